@@ -1,0 +1,76 @@
+"""The attention API: plan a batch once, then call the plan in every layer."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from cbjax_kernels.pool import PagedKV
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
+from cbjax_kernels.xla import XlaBackend
+
+FlatAttention = Callable[[Heads, KeysOrValues, KeysOrValues], Heads]
+PagedAttention = Callable[[Heads, PagedKV], Heads]
+
+
+class Backend(Protocol):
+    """Plans attention for a batch of `tokens` tokens, a multiple of 8.
+
+    The pool must already hold the batch's own K and V. The result is undefined at tokens that
+    belong to no row. No sequence's values, not even NaN, reach another's result.
+    """
+
+    def plan_prefill(self, spec: AttentionSpec, rows: Rows, tokens: int) -> FlatAttention:
+        """For rows with no past: `kv_lens == q_lens`."""
+
+    def plan_decode(self, spec: AttentionSpec, rows: Rows) -> PagedAttention:
+        """For rows with at most one new token, that of row `i` being token `i`."""
+
+    def plan_ragged(self, spec: AttentionSpec, rows: Rows, tokens: int) -> PagedAttention:
+        """For any rows."""
+
+
+def plan_mixed(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -> PagedAttention:
+    """Sends rows with one new token to the decode kernel, and the others to the ragged one."""
+    single = rows.q_lens == 1
+    singles = rows._replace(q_starts=jnp.arange(len(single)), q_lens=single.astype(jnp.int32))
+    decode = backend.plan_decode(spec, singles)
+    chunks = rows._replace(q_lens=jnp.where(single, 0, rows.q_lens))
+    ragged = backend.plan_ragged(spec, chunks, tokens)
+    at = jnp.where(single, rows.q_starts, tokens)
+
+    def attend(q: Heads, kv: PagedKV) -> Heads:
+        decoded = decode(q.at[at].get(mode="clip"), kv)
+        return ragged(q, kv).at[at].set(decoded, mode="drop", unique_indices=True)
+
+    return attend
+
+
+def select_backend(name: str, device: Any) -> Backend:
+    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+    if name == "xla":
+        return XlaBackend.for_platform(device.platform)
+    if name == "mosaic":
+        from cbjax_kernels.mosaic import MosaicBackend  # Needs a recent JAX.
+
+        return MosaicBackend(multiprocessors=device.core_count)
+    raise ValueError(f"the attention back ends are 'xla' and 'mosaic', not {name!r}")
+
+
+def mosaic_obstacle(
+    device: Any, dtype: DTypeLike, head_dim: int, page_size: int, lanes: int
+) -> str | None:
+    """Why the Mosaic GPU kernels cannot serve a layer, or None if they can."""
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"they need a Hopper GPU, and the device is {device.device_kind}"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"they need jax 0.11.2 or later (on Python 3.12), and this is {jax.__version__}"
+    if jnp.dtype(dtype).itemsize != 2:
+        return f"they need bfloat16 or float16, and dtype is {jnp.dtype(dtype).name}"
+    if head_dim > 256 or lanes % 64:
+        return f"they need heads of 64, 128, 192 or 256 in every layer, and here are {head_dim}"
+    if page_size % 16:
+        return f"they need pages in multiples of 16 tokens, and page_size is {page_size}"
+    return None

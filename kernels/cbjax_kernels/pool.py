@@ -1,0 +1,54 @@
+"""Where a layer's keys and values lie in the pool, and how they get there."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Shaped
+
+from cbjax_kernels.spec import KeysOrValues
+
+
+class PagedKV(NamedTuple):
+    """One layer's view of the pool.
+
+    A tile is one page of one head's K or V, `lanes` wide; a wider head takes several tiles.
+    Tile `t` of a page is `pool[table[slot, page % pages, t // tiles], t % tiles]`. The layer's
+    tiles start at `first_tile` and run in the order (KV head, K or V, part of the head).
+
+    Whatever no live token owns may hold anything, NaN included. The XLA back end also takes a
+    pool of unsigned integers that hold the floats' bits.
+    """
+
+    pool: Shaped[Array, "blocks tiles page_size lanes"]
+    table: Int[Array, "slots pages blocks_per_page"]
+    first_tile: Int[Array, ""]
+
+    def tiles(self, kv_heads: int, head_dim: int) -> Int[Array, "kv_heads 2 parts"]:
+        """The numbers of this layer's tiles."""
+        parts = head_dim // self.pool.shape[3]
+        return self.first_tile + jnp.arange(kv_heads * 2 * parts).reshape(kv_heads, 2, parts)
+
+    def locate(self, slot: Array, page: Array, tile: Array) -> tuple[Array, Array]:
+        """Indices into the pool's first two axes. The arguments broadcast together."""
+        column, within = jnp.divmod(tile, self.pool.shape[1])
+        return self.table.at[slot, page % self.table.shape[1], column].get(mode="clip"), within
+
+
+@jax.jit
+def write_kv(
+    kv: PagedKV,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    slots: Int[Array, "tokens"],
+    positions: Int[Array, "tokens"],
+) -> PagedKV:
+    """Stores each token's K and V at its position. A negative position marks padding."""
+    blocks, _, page_size, lanes = kv.pool.shape
+    tokens, kv_heads, head_dim = k.shape
+    page, offset = jnp.divmod(positions[:, None], page_size)
+    block, tile = kv.locate(slots[:, None], page, kv.tiles(kv_heads, head_dim).ravel())
+    block = jnp.where(page < 0, blocks, block)
+    new = jnp.stack([k, v], axis=2).reshape(tokens, -1, lanes).view(kv.pool.dtype)
+    pool = kv.pool.at[block, tile, offset].set(new, mode="drop", unique_indices=True)
+    return kv._replace(pool=pool)

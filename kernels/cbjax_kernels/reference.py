@@ -1,0 +1,18 @@
+"""Attention as the textbook has it: the standard that the back ends are held to."""
+
+import jax
+import jax.numpy as jnp
+
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues
+
+
+def dense_attention(spec: AttentionSpec, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
+    """Causal attention over one sequence, in float32. `q` holds its last `len(q)` tokens."""
+    queries, keys, values = (x.astype(jnp.float32) for x in (q, k, v))
+    scores = jnp.einsum("qhgd,khd->hgqk", queries, keys, precision="highest") * spec.scale
+    if spec.soft_cap is not None:
+        scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
+    age = jnp.arange(len(k) - len(q), len(k))[:, None] - jnp.arange(len(k))
+    visible = (age >= 0) & (age < (spec.window or len(k)))
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("hgqk,khd->qhgd", weights, values, precision="highest").astype(q.dtype)
