@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints, from the Hub or a folder."""

@@ -1,0 +1,102 @@
+"""Finds a checkpoint's files, and fetches them from the Hub if that is where they are."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    INDEX,
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """A folder with a checkpoint's small files. For a Hub model, the weights come on request."""
+
+    name: str
+    folder: Path
+    on_hub: bool
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> Self:
+        name, path = os.fspath(source), Path(source).expanduser()
+        if path.is_dir():
+            if revision is not None:
+                raise ValueError(f"revision applies to Hub models, and {name} is a folder")
+            return cls(name, path, on_hub=False)
+        if path.exists():
+            raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
+        if isinstance(source, os.PathLike):
+            raise FileNotFoundError(f"there is no folder {name}; check the path")
+        return cls(name, _download(name, revision, SMALL_FILES), on_hub=True)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if self.on_hub and missing:
+            _download(self.name, self.folder.name, missing)  # A snapshot is named after its commit.
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """None if there is no such file."""
+        path = self.folder / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object")
+        return content
+
+
+class _PatientBar(tqdm):
+    """Stays hidden when everything is in the cache."""
+
+    __init__ = functools.partialmethod(tqdm.__init__, delay=2)  # type: ignore[assignment]
+
+
+def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=list(files), tqdm_class=_PatientBar
+        )
+    except errors.HFValidationError as error:
+        raise FileNotFoundError(f"there is no folder {name}; check the path") from error
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is gated: ask for access at https://huggingface.co/{name}, "
+            "then run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no revision {revision!r}; check the name") from error
+    except errors.RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a Hub model; check the spelling, "
+            "or run `hf auth login` if it is private"
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name} is not a folder, is not cached, and the Hub did not supply it ({cause}); "
+            "check the spelling and the connection"
+        ) from error
+    return Path(folder)

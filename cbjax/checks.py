@@ -1,0 +1,85 @@
+"""Checks on options. Each returns the value in its plain Python form, or raises `ValueError`."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Check = Callable[[str, Any], Any]
+
+
+def check_keywords(cls: Any, given: Iterable[str], advice: Mapping[str, str]) -> None:
+    """Raises `TypeError` for a keyword that is not a field of the dataclass `cls`."""
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in given:
+        if name in known:
+            continue
+        if name in advice:
+            hint = f"use {advice[name]}"
+        elif close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+            hint = f"did you mean {close[0]}?"
+        else:
+            hint = f"the fields of {cls.__name__} are {', '.join(known)}"
+        raise TypeError(f"unknown keyword {name!r}: {hint}")
+
+
+def check_fields(options: Any, checks: Mapping[str, Check]) -> None:
+    """Checks and normalizes the fields of a frozen dataclass. None stands for the default."""
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        value = field.default if value is None else checks[field.name](field.name, value)
+        object.__setattr__(options, field.name, value)
+
+
+def integer(low: float = -math.inf, high: float = math.inf) -> Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise ValueError(f"{name} must be an integer, not {value!r}")
+        if not low <= (number := operator.index(value)) <= high:
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ValueError(f"{name} must be {allowed}, not {number}")
+        return number
+
+    return check
+
+
+def real(allowed: str, accept: Callable[[float], bool]) -> Check:
+    def check(name: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+        if isinstance(value, bool) or not is_number or not accept(float(value)):
+            raise ValueError(f"{name} must be {allowed}, not {value!r}")
+        return float(value)
+
+    return check
+
+
+def one_of(*choices: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        return choices[choices.index(value)]
+
+    return check
+
+
+def several(each: Check) -> Check:
+    """A tuple of values, or a lone one."""
+
+    def check(name: str, value: Any) -> tuple[Any, ...]:
+        lone = isinstance(value, str | bytes) or not isinstance(value, Iterable)
+        return tuple(each(f"each of {name}", item) for item in ([value] if lone else value))
+
+    return check
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, not {value!r}")
+    return dict(value)
+
+
+flag = one_of(True, False)
+fraction = real("above 0 and at most 1", lambda x: 0 < x <= 1)

@@ -1,0 +1,162 @@
+"""`Engine`: a loaded model that serves requests by continuous batching."""
+
+import contextlib
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Generator, Iterable
+from typing import Any, Self
+
+from cbjax import startup
+from cbjax.config import EngineConfig
+from cbjax.intake import Intake, Sampling
+from cbjax.loop import Loop
+from cbjax.models.decoder import Decoder
+from cbjax.outputs import Completion, Delta, EngineStats
+from cbjax.progress import progress_bar
+from cbjax.request import Outbox, Request
+from cbjax.resolve import NoRoomError
+from cbjax.sampling import SamplingParams
+from cbjax.text.prompts import Prompt, split_prompts
+from cbjax.text.tokenizer import Tokenizer
+from cbjax.worker import Worker
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    """Holds a model and its KV pool. Calls from several threads share the batch.
+
+    Args:
+        model: A Hub id, a Hugging Face folder, or what `load_model` returns.
+        config: Options; keywords named after its fields override it.
+        tokenizer: A transformers tokenizer, or a Hub id or folder with one, in place of the
+            model's own. Without any, prompts must be token ids.
+    """
+
+    def __init__(
+        self,
+        model: startup.Model,
+        config: EngineConfig | None = None,
+        *,
+        tokenizer: Any = None,
+        **config_fields: Any,
+    ) -> None:
+        if not isinstance(config, EngineConfig | None):
+            raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
+        config = dataclasses.replace(config or EngineConfig(), **config_fields)
+        checkpoint = startup.describe(model)
+        tokenizer = Tokenizer.choose(tokenizer, checkpoint.files)
+        try:
+            loaded = model if isinstance(model, Decoder) else None
+            plan, runner = startup.start(checkpoint, loaded, config)
+        except NoRoomError as error:
+            others = [e._intake.checkpoint.name for e in _engines if e._worker.is_open]
+            advice = "".join(
+                f". The engine for {name} holds memory too; close() it" for name in others
+            )
+            raise ValueError(f"{error}{advice}") from None
+        self._config = plan.config
+        self._intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
+        self._worker = Worker(Loop(runner, plan))
+        self._request_ids = itertools.count()
+        self._added = Outbox(streaming=True)
+        _engines.add(self)
+
+    @property
+    def config(self) -> EngineConfig:
+        """The resolved config, with every field filled in."""
+        return self._config
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling: Sampling = None,
+        *,
+        progress: bool | None = None,
+        **sampling_fields: Any,
+    ) -> list[Completion]:
+        """Runs prompts to the end, and returns their completions by prompt, then by sample.
+
+        Args:
+            prompts: Strings, token ids or lists of chat messages; or a lone one of these.
+            sampling: One `SamplingParams`, or one per prompt. Keywords override its fields.
+            progress: Shows a bar on stderr. By default, only on a terminal or in a notebook.
+        """
+        requests = self._intake.requests(split_prompts(prompts), sampling, sampling_fields)
+        outbox, samples = Outbox(streaming=False), sum(request.params.n for request in requests)
+        with (
+            progress_bar(samples, progress) as update,
+            contextlib.closing(self._run(requests, outbox)) as steps,
+        ):
+            for _ in steps:
+                update(len(outbox.deltas), outbox.tokens)
+        completions = [delta.completion for delta in outbox.deltas if delta.completion]
+        return sorted(completions, key=lambda c: (c.prompt_index, c.sample_index))
+
+    def stream(
+        self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
+    ) -> Generator[Delta, None, None]:
+        """Yields one prompt's deltas as they come. Closing or dropping the stream cancels it."""
+        requests = self._intake.requests([prompt], sampling, sampling_fields)
+
+        def deltas(outbox: Outbox) -> Generator[Delta, None, None]:
+            with contextlib.closing(self._run(requests, outbox)) as steps:
+                for _ in steps:
+                    yield from outbox.drain()
+            yield from outbox.drain()  # Another thread's step may have finished the request.
+
+        return deltas(Outbox(streaming=True))
+
+    def add_request(
+        self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
+    ) -> int:
+        """Queues one prompt, whose deltas `step` will return, and gives its request id."""
+        requests = self._numbered(self._intake.requests([prompt], sampling, sampling_fields))
+        self._worker.call(lambda loop: loop.add(requests, self._added))
+        return next(iter(requests))
+
+    def step(self) -> list[Delta]:
+        """Runs one batch, and returns what is new for the requests from `add_request`."""
+        self._worker.call(Loop.step)
+        return self._added.drain()
+
+    def has_unfinished(self) -> bool:
+        """Whether `step` has yet to return the last delta of a request from `add_request`."""
+        return bool(self._added.unfinished or self._added.deltas)
+
+    def cancel(self, request_id: int) -> None:
+        """Ends a request with what it has so far. One that has already ended is left as it is."""
+        self._worker.call(lambda loop: loop.cancel(request_id))
+
+    def warmup(self) -> None:
+        """Compiles every program now, on several threads, so that no later step has to."""
+        self._worker.call(lambda loop: loop.runner.programs).compile_all()
+
+    def stats(self) -> EngineStats:
+        return self._worker.call(Loop.stats)
+
+    def close(self) -> None:
+        """Frees the pool and the engine's thread. Calls under way raise, as do later ones."""
+        self._worker.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._worker.close(wait=kind is not KeyboardInterrupt)
+
+    def _numbered(self, requests: list[Request]) -> dict[int, Request]:
+        return {next(self._request_ids): request for request in requests}
+
+    def _run(self, requests: list[Request], outbox: Outbox) -> Generator[None, None, None]:
+        """Yields after each step until these requests end. Cancels them if it is left sooner."""
+        numbered = self._numbered(requests)
+        try:
+            self._worker.call(lambda loop: loop.add(numbered, outbox))
+            while outbox.unfinished:
+                self._worker.call(Loop.step)
+                yield
+        except BaseException:
+            self._worker.abandon(numbered)
+            raise

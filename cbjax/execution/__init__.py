@@ -1,0 +1,1 @@
+"""Runs scheduled chunks on the device."""

@@ -1,0 +1,39 @@
+"""The few sizes that batches are padded to, so that few programs serve them all."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+MIN_ROWS = 8  # Smaller matmuls are slower, on a GPU and on a CPU.
+COARSE = tuple(MIN_ROWS << shift for shift in range(20))
+FINE = tuple(sorted({*COARSE, *(size * 3 // 2 for size in COARSE if size >= 64)}))
+
+
+def up_to(ladder: Sequence[int], limit: int) -> tuple[int, ...]:
+    """The rungs below `limit`, and one that just holds it."""
+    top = limit + -limit % MIN_ROWS
+    return (*(size for size in ladder if size < top), top)
+
+
+def smallest_holding(ladder: Sequence[int], count: int) -> int:
+    return ladder[bisect.bisect_left(ladder, count)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    """Sizes for steps with prompts, for decode steps, and for the head and sampler."""
+
+    tokens: tuple[int, ...]
+    decodes: tuple[int, ...]
+    sampled: tuple[int, ...]
+
+    @classmethod
+    def build(cls, ladder: Sequence[int], max_tokens: int, max_requests: int) -> Self:
+        rows = min(max_tokens, max_requests)
+        reachable = ladder[: bisect.bisect_left(ladder, max_tokens) + 1]
+        return cls(tuple(reachable), up_to(ladder, rows), up_to(COARSE, rows))
+
+    @property
+    def max_rows(self) -> int:
+        return self.decodes[-1]

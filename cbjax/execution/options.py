@@ -1,0 +1,101 @@
+"""A request's sampling options, in the form that the sampler takes them."""
+
+import enum
+import struct
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbjax.request import Sample
+
+GREEDY_BELOW = 1e-6
+HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
+
+# The bits of an entry of `State.marks`. The rest counts the token's occurrences in the output.
+IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
+
+
+class Variant(enum.IntEnum):
+    """How much of the sampler runs. Each does all that those before it do, with equal results."""
+
+    GREEDY = 0
+    RANDOM = 1  # Temperature and min-p.
+    FILTERED = 2  # Top-k and top-p.
+    EVERYTHING = 3  # Penalties, bias and a minimum length.
+
+
+class Options(NamedTuple):
+    """Numbers for one request on the host, and arrays over a batch's rows in the sampler."""
+
+    slot: Any
+    position: Any
+    variant: Any
+    key_high: Any
+    key_low: Any
+    min_length: Any
+    top_k: Any
+    temperature: Any
+    top_p: Any
+    min_p: Any
+    repetition_penalty: Any
+    presence_penalty: Any
+    frequency_penalty: Any
+
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        request = sample.request
+        params: Any = request.params  # Its defaults are filled in.
+        greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        if penalties != (1, 0, 0) or params.logit_bias or params.min_new_tokens:
+            variant = Variant.EVERYTHING
+        elif greedy:
+            variant = Variant.GREEDY
+        else:
+            variant = Variant.FILTERED if params.top_k > 0 or params.top_p < 1 else Variant.RANDOM
+        key_high, key_low = struct.unpack("<2i", sample.key)
+        return cls(
+            slot=sample.slot,
+            position=0,
+            variant=variant,
+            key_high=key_high,
+            key_low=key_low,
+            min_length=min(len(request.prompt_ids) + params.min_new_tokens, sample.max_length),
+            top_k=min(params.top_k, HUGE) if params.top_k > 0 else np.inf,
+            temperature=0 if greedy else min(params.temperature, HUGE),
+            top_p=params.top_p if params.top_p < 1 else np.inf,
+            min_p=params.min_p,
+            repetition_penalty=np.clip(params.repetition_penalty, 1 / HUGE, HUGE),
+            presence_penalty=np.clip(params.presence_penalty, -HUGE, HUGE),
+            frequency_penalty=np.clip(params.frequency_penalty, -HUGE, HUGE),
+        )
+
+    def pack(self) -> np.ndarray:
+        floats = np.array(self[FIRST_FLOAT:], np.float32).view(np.int32)
+        return np.concatenate([np.array(self[:FIRST_FLOAT], np.int32), floats])
+
+    @classmethod
+    def unpack(cls, rows: jax.Array) -> Self:
+        """Columns of shape [rows, 1], which broadcast against logits."""
+        columns = [rows[:, i, None] for i in range(len(cls._fields))]
+        return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
+
+
+SLOT, POSITION, VARIANT, FIRST_FLOAT = map(
+    Options._fields.index, ["slot", "position", "variant", "top_k"]
+)
+
+
+def token_tables(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A sample's rows of `State.marks` and `State.bias`, from its confirmed tokens."""
+    request = sample.request
+    output = np.array(sample.output_ids, np.int64)
+    marks = np.bincount(output, minlength=vocab_size).astype(np.int32) * ONE_OCCURRENCE
+    marks[request.prompt_ids] |= IN_PROMPT
+    marks[[token for token in request.stop_ids if token < vocab_size]] |= STOPS
+    bias = np.zeros(vocab_size, np.float32)
+    for token, amount in (request.params.logit_bias or {}).items():
+        bias[token] = amount if amount > -HUGE else -np.inf
+    return marks, bias

@@ -1,0 +1,97 @@
+"""Chooses each row's next token, on the device.
+
+The order is transformers': bias, penalties, minimum length, temperature, top-k, top-p, min-p.
+A draw follows from the sample's key and position alone, so the batch cannot change it.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from cbjax.execution.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
+from cbjax.execution.state import State
+
+Logits = Float[Array, "rows vocab"]
+
+NO_TOKEN = -1  # For a row whose logits hold NaN or +inf, or are all -inf.
+
+
+def sample(
+    state: State, logits: Logits, options: Options, variant: Variant
+) -> tuple[State, Int[Array, "rows"]]:
+    slots = options.slot[:, 0]
+    if variant >= Variant.EVERYTHING:
+        marks, bias = (table.at[slots].get(mode="clip") for table in (state.marks, state.bias))
+        # Other requests' slots still hold some earlier request's tables.
+        wanted = options.variant == Variant.EVERYTHING
+        logits = jnp.where(wanted, _adjust(logits, marks, bias, options), logits)
+
+    top = logits.max(axis=1, keepdims=True)
+    scores = logits
+    if variant >= Variant.RANDOM:
+        greedy = options.temperature == 0
+        scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
+        if variant >= Variant.FILTERED:
+            scores = _filter(scores, options)
+        scores = jnp.where(scores >= jnp.log(options.min_p), scores, -jnp.inf)
+        scores = jnp.where(greedy, logits, scores + _gumbel_noise(options, logits.shape[1]))
+    tokens = scores.argmax(axis=1).astype(jnp.int32)
+
+    state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
+    if variant >= Variant.EVERYTHING:
+        state = state._replace(marks=state.marks.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop"))
+    broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(top[:, 0])
+    return state, jnp.where(broken, NO_TOKEN, tokens)
+
+
+def load_token_tables(state: State, slot: Array, marks: Array, bias: Array) -> State:
+    marks, bias = state.marks.at[slot].set(marks), state.bias.at[slot].set(bias)
+    return state._replace(marks=marks, bias=bias)
+
+
+def _adjust(logits: Logits, marks: Array, bias: Array, options: Options) -> Logits:
+    logits += bias
+    count, penalty = marks // ONE_OCCURRENCE, options.repetition_penalty
+    repeated = (count > 0) | (marks & IN_PROMPT > 0)
+    logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    logits -= options.frequency_penalty * count + options.presence_penalty * (count > 0)
+    too_early = (marks & STOPS > 0) & (options.position < options.min_length)
+    return jnp.where(too_early, -jnp.inf, logits)
+
+
+def _filter(scores: Logits, options: Options) -> Logits:
+    scores = jnp.where(_leading(scores, jnp.ones_like(scores), options.top_k), scores, -jnp.inf)
+    weights = jnp.exp(scores)
+    share = options.top_p * weights.sum(axis=1, keepdims=True)
+    # The first token weighs 1, so a floor below that keeps it alone, however small top_p is.
+    return jnp.where(_leading(scores, weights, jnp.maximum(share, 0.5)), scores, -jnp.inf)
+
+
+def _leading(scores: Logits, weights: Logits, budget: Array) -> Bool[Array, "rows vocab"]:
+    """The tokens ahead of which lies less than `budget` of weight. Ties go to the lower id.
+
+    Scores are at most 0, so their magnitudes' bits rank them, and bisection replaces a sort.
+    """
+    depth = jnp.abs(scores).view(jnp.int32)
+
+    def weight_above(cut: Array) -> Array:
+        return jnp.where(depth < cut, weights, 0).sum(axis=1, keepdims=True)
+
+    def settle_bit(i: Array, cut: Array) -> Array:
+        deeper = cut | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
+        return jnp.where(weight_above(deeper) < budget, deeper, cut)
+
+    cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(budget.shape, jnp.int32))
+    tied = jnp.where(depth == cut, weights, 0)
+    tied_ahead = jnp.cumsum(tied, axis=1) - tied
+    return (depth < cut) | ((depth == cut) & (weight_above(cut) + tied_ahead < budget))
+
+
+def _gumbel_noise(options: Options, vocab_size: int) -> Logits:
+    def draw(bits: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(key, position), (vocab_size,), jnp.float32)
+
+    keys = jnp.concatenate([options.key_high, options.key_low], axis=1).view(jnp.uint32)
+    return jax.vmap(draw)(keys, options.position[:, 0])

@@ -1,0 +1,94 @@
+"""Checks prompts and sampling options against a model, and makes requests of them."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.request import Request
+from cbjax.sampling import SamplingParams, sample_key, with_defaults
+from cbjax.text.prompts import Prompt, encode_prompt
+from cbjax.text.tokenizer import Tokenizer
+
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """`length_limit` tells a user how to raise `max_len`."""
+
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    max_len: int
+    length_limit: str
+
+    def requests(
+        self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
+    ) -> list[Request]:
+        """One request a prompt, or an error that names the first bad one. `fields` override."""
+        shared = sampling is None or isinstance(sampling, SamplingParams)
+        if shared:
+            settings = [self._settle(sampling or SamplingParams(), fields)] * len(prompts)
+        elif not isinstance(sampling, Sequence):
+            raise TypeError(
+                f"sampling must be a SamplingParams or a list of them, not {sampling!r}"
+            )
+        elif len(sampling) != len(prompts):
+            raise ValueError(f"there are {len(sampling)} SamplingParams for {len(prompts)} prompts")
+        else:
+            settings = [self._settle(params, fields) for params in sampling]
+
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompts, settings, strict=True)):
+            try:
+                requests.append(self._request(index, prompt, params, shared or "seed" in fields))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from error
+        return requests
+
+    def _settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        return with_defaults(
+            dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
+        )
+
+    def _request(
+        self, index: int, prompt: Prompt, params: SamplingParams, shared_seed: bool
+    ) -> Request:
+        ids = encode_prompt(prompt, self.tokenizer, params.chat_template_kwargs or {}, self.max_len)
+        if not ids:
+            raise ValueError("it is empty; give it at least one token")
+        if len(ids) >= self.max_len:
+            raise ValueError(
+                f"its {len(ids)} tokens leave no room for output within the limit of "
+                f"{self.max_len}; shorten it, or {self.length_limit}"
+            )
+        self._check_vocabulary("token id", ids)
+        self._check_vocabulary("stop token id", params.stop_token_ids)
+        self._check_vocabulary("logit_bias id", list(params.logit_bias or ()))
+        if params.stop and self.tokenizer is None:
+            raise ValueError(
+                "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
+            )
+
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        eos_ids = () if params.ignore_eos else self.checkpoint.eos_ids
+        return Request(
+            prompt_ids=ids,
+            prompt_index=index,
+            params=params,
+            max_length=min(len(ids) + (params.max_new_tokens or self.max_len), self.max_len),
+            stop_ids=frozenset((*eos_ids, *params.stop_token_ids)),
+            keys=[sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)],
+            tokenizer=self.tokenizer,
+        )
+
+    def _check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
+        size = self.checkpoint.config.vocab_size
+        for extreme in (min(ids), max(ids)) if ids else ():
+            if not 0 <= extreme < size:
+                raise ValueError(
+                    f"{what} {extreme} is outside the model's vocabulary; use ids from 0 to {size - 1}"
+                )

@@ -1,0 +1,90 @@
+"""Rotary position embeddings, and the ways in which checkpoints stretch them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Parameters = Mapping[str, Any]
+
+
+class Phases(NamedTuple):
+    cos: Float[Array, "tokens half_head"]
+    sin: Float[Array, "tokens half_head"]
+
+    def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
+        cos, sin = self.cos[:, None, None], self.sin[:, None, None]
+        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Constants and not weights, so that they stay float32 whatever the model's dtype."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float
+
+    @classmethod
+    def from_parameters(cls, rope: Parameters, head_dim: int) -> Self:
+        """From one layer type's `rope_parameters`, as transformers standardizes them."""
+        kind = rope["rope_type"]
+        if kind not in _STRETCHES:
+            raise ValueError(f"rope_type {kind!r} is not supported; use {', '.join(_STRETCHES)}")
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise ValueError("a partial_rotary_factor other than 1 is not supported")
+        # Rounded where transformers rounds: far positions magnify a frequency's last bit.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
+        kept = _STRETCHES[kind](rope, frequencies)
+        stretched = frequencies * kept + frequencies / rope.get("factor", 1) * (1 - kept)
+        return cls(tuple(stretched.tolist()), _yarn_amplitude(rope) if kind == "yarn" else 1.0)
+
+    def phases(self, positions: Int[Array, "tokens"]) -> Phases:
+        angles = positions.astype(jnp.float32)[:, None] * np.float32(self.frequencies)
+        return Phases(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
+
+
+def _llama3(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return np.clip((turns - low) / (high - low), 0, 1)
+
+
+def _yarn(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        wavelengths = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return pairs * math.log(wavelengths, rope["rope_theta"])
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+
+
+def _yarn_amplitude(rope: Parameters) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)
+
+
+# Each gives the share of every frequency that is kept; the rest is slowed by `factor`.
+_STRETCHES: dict[str, Callable[[Parameters, np.ndarray], np.ndarray]] = {
+    "default": lambda rope, frequencies: np.ones_like(frequencies),
+    "linear": lambda rope, frequencies: np.zeros_like(frequencies),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

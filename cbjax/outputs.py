@@ -1,0 +1,66 @@
+"""What the engine gives back."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Seconds from submission to the first token (None if there was none) and to the end."""
+
+    first_token: float | None
+    total: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One finished sample.
+
+    Attributes:
+        text: The output without its stop string or token; empty when there is no tokenizer.
+        token_ids: Every sampled token, a final EOS or stop included.
+        stop_reason: The stop string or token id, when `finish_reason` is "stop".
+        error: What went wrong, when `finish_reason` is "error".
+    """
+
+    text: str
+    token_ids: list[int]
+    prompt_ids: list[int]
+    prompt_index: int
+    sample_index: int
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    error: str | None
+    timing: Timing = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Delta:
+    """A sample's new tokens and text. Its last delta carries the whole `completion`."""
+
+    request_id: int
+    sample_index: int
+    token_ids: list[int]
+    text: str
+    completion: Completion | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """Counts since the engine was built.
+
+    Attributes:
+        pages_in_use: Pages that live requests hold now.
+        preemptions: Times that a request gave up its pages, to be recomputed later.
+        peak_running: The most samples that ran at once.
+        compiles: Programs compiled, or loaded from the persistent cache.
+        steps: Steps run, by kind: "prefill", "decode" and "mixed".
+    """
+
+    pages_in_use: int
+    preemptions: int
+    peak_running: int
+    compiles: int
+    steps: dict[str, int]

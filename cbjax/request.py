@@ -1,0 +1,114 @@
+"""A checked request, and each of its samples on the way from tokens to a `Completion`."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections import deque
+
+from cbjax.outputs import Completion, Delta, FinishReason, Timing
+from cbjax.sampling import SamplingParams
+from cbjax.scheduling.sequence import Sequence
+from cbjax.text.output import OutputText
+from cbjax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(eq=False)
+class Outbox:
+    """Where one caller's results collect. Unless `streaming`, only final deltas are made."""
+
+    streaming: bool
+    deltas: deque[Delta] = dataclasses.field(default_factory=deque)
+    unfinished: int = 0
+    tokens: int = 0
+
+    def drain(self) -> list[Delta]:
+        """Safe beside the engine's thread, which adds deltas, and beside other readers."""
+        drained = []
+        with contextlib.suppress(IndexError):
+            while True:
+                drained.append(self.deltas.popleft())
+        return drained
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """`params` has its defaults filled in. `keys` has one entry for each sample."""
+
+    prompt_ids: list[int]
+    prompt_index: int
+    params: SamplingParams
+    max_length: int
+    stop_ids: frozenset[int]
+    keys: list[bytes]
+    tokenizer: Tokenizer | None
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Sample(Sequence):
+    request: Request
+    request_id: int
+    index: int
+    outbox: Outbox
+    submitted_at: float
+    first_token_at: float | None = None
+
+    @property
+    def key(self) -> bytes:
+        return self.request.keys[self.index]
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.token_ids[len(self.request.prompt_ids) :]
+
+    @functools.cached_property
+    def text(self) -> OutputText:
+        return OutputText(self.request.tokenizer, self.request.prompt_ids, self.request.params)
+
+    def advance(self) -> Delta | None:
+        """Takes in the token that was just confirmed. Returns a delta if one is due."""
+        request, token = self.request, self.token_ids[-1]
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        if token in request.stop_ids:
+            return self.finish("stop", [token], stop_token=token)
+        if len(self.token_ids) == self.max_length:
+            return self.finish("length", [token])
+        if not self.outbox.streaming and not request.params.stop:
+            return None  # Nobody needs the text yet, and decoding it all at once is far cheaper.
+        self.text.read(self.token_ids, len(self.token_ids))
+        if self.text.stop_string:
+            return self.finish("stop", [token])
+        return self._delta([token], None) if self.outbox.streaming else None
+
+    def finish(
+        self,
+        reason: FinishReason,
+        new_ids: list[int],
+        stop_token: int | None = None,
+        error: str | None = None,
+    ) -> Delta:
+        """The final delta, with all the text that was still held back."""
+        request, start, first = self.request, self.submitted_at, self.first_token_at
+        hide_last = stop_token is not None and not request.params.include_stop_in_text
+        text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)
+        completion = Completion(
+            text=text,
+            token_ids=self.output_ids,
+            prompt_ids=request.prompt_ids.copy(),
+            prompt_index=request.prompt_index,
+            sample_index=self.index,
+            finish_reason="stop" if self.text.stop_string else reason,
+            stop_reason=self.text.stop_string or stop_token,
+            error=error,
+            timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
+        )
+        return self._delta(new_ids, completion)
+
+    def _delta(self, new_ids: list[int], completion: Completion | None) -> Delta:
+        return Delta(
+            request_id=self.request_id,
+            sample_index=self.index,
+            token_ids=new_ids,
+            text=self.text.take_new(),
+            completion=completion,
+        )

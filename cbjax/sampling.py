@@ -1,0 +1,169 @@
+"""What a request asks for: `SamplingParams`, and the rules for its defaults and seeds."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from cbjax import checks
+from cbjax.config import EngineConfig
+
+MAX_SAMPLES = 65_536
+
+# The fields that shape the distribution, each at the value that leaves it alone.
+NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose a request's tokens, and when to stop.
+
+    Given no temperature, filter or penalty, a request takes those of the checkpoint's
+    `generation_config.json`, and is greedy where that does not sample. Given any of them, the
+    others are neutral.
+
+    Attributes:
+        max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`.
+        min_new_tokens: Until then, stop tokens cannot be sampled and stop strings do not count.
+        temperature: 0 is greedy.
+        top_k: Keeps the k likeliest tokens. 0 and -1 are off.
+        top_p: Keeps the fewest likeliest tokens whose probability adds up to this.
+        min_p: Drops tokens whose probability is below this share of the likeliest one's.
+        repetition_penalty: Divides the positive logits of tokens in the prompt or the output,
+            and multiplies the negative ones.
+        presence_penalty: Is subtracted from the logits of tokens in the output.
+        frequency_penalty: The same, once for each occurrence.
+        logit_bias: Is added to logits, by token id. `-inf` bans a token.
+        n: Samples per prompt.
+        seed: An int or a JAX key. Without one, each call differs.
+        stop: Strings that end the output.
+        stop_token_ids: Tokens that end the output, besides the checkpoint's EOS ids.
+        ignore_eos: Goes on past the checkpoint's EOS ids.
+        include_stop_in_text: Keeps the stop string or token in `text`.
+        skip_special_tokens: Leaves special tokens out of `text`.
+        chat_template_kwargs: Go to the chat template, such as `tools` or `enable_thinking`.
+    """
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    n: int = 1
+    seed: int | jax.Array | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_in_text: bool = False
+    skip_special_tokens: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __new__(cls, **fields: Any) -> Self:
+        checks.check_keywords(cls, fields, _OUR_NAMES)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self, _CHECKS)
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens ({self.min_new_tokens}) must not exceed "
+                f"max_new_tokens ({self.max_new_tokens})"
+            )
+
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    """Fills in the temperature, filters and penalties. `defaults` are the checkpoint's."""
+    given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
+    return dataclasses.replace(params, **(NEUTRAL | (given or dict(defaults))))
+
+
+def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
+    """The 64 bits from which one sample's random draws follow."""
+    return hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
+
+
+def _seed(name: str, value: Any) -> int:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if value.shape:
+            raise ValueError(f"{name} must be one key, not an array of shape {value.shape}")
+        value = jax.random.key_data(value)
+    if getattr(value, "shape", None) in [(2,), (4,)] and value.dtype == np.uint32:
+        return int.from_bytes(np.asarray(value).astype(">u4").tobytes())
+    if np.ndim(value):
+        raise ValueError(f"{name} must be an integer or a JAX key, not {value!r}")
+    return checks.integer()(name, value)
+
+
+def _stop_string(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(
+            f"{name} must be a non-empty string (ids go in stop_token_ids), not {value!r}"
+        )
+    return value
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float]:
+    bias = checks.real("a number below 1e30, or -inf", lambda x: x < 1e30)
+    return {
+        checks.integer(0)(f"each key of {name}", token): bias(f"{name}[{token}]", amount)
+        for token, amount in checks.mapping(name, value).items()
+    }
+
+
+_finite = checks.real("a finite number", math.isfinite)
+_CHECKS: dict[str, checks.Check] = {
+    "max_new_tokens": checks.integer(1),
+    "min_new_tokens": checks.integer(0),
+    "temperature": checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
+    "top_k": checks.integer(-1),
+    "top_p": checks.fraction,
+    "min_p": checks.real("from 0 to 1", lambda x: 0 <= x <= 1),
+    "repetition_penalty": checks.real("finite and above 0", lambda x: 0 < x < math.inf),
+    "presence_penalty": _finite,
+    "frequency_penalty": _finite,
+    "logit_bias": _logit_bias,
+    "n": checks.integer(1, MAX_SAMPLES),
+    "seed": _seed,
+    "stop": checks.several(_stop_string),
+    "stop_token_ids": checks.several(checks.integer(0)),
+    "ignore_eos": checks.flag,
+    "include_stop_in_text": checks.flag,
+    "skip_special_tokens": checks.flag,
+    "chat_template_kwargs": checks.mapping,
+}
+
+_OUR_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "max_length": "max_new_tokens, which does not count the prompt",
+    "min_tokens": "min_new_tokens",
+    "do_sample": "temperature=0 for greedy decoding, or a temperature above 0 to sample",
+    "num_return_sequences": "n",
+    "stop_strings": "stop",
+    "stop_sequences": "stop",
+    "eos_token_id": "stop_token_ids",
+    "include_stop_str_in_output": "include_stop_in_text",
+    "sampling_params": "sampling",
+    "tools": "chat_template_kwargs={'tools': ...}",
+    "enable_thinking": "chat_template_kwargs={'enable_thinking': ...}",
+} | {
+    field.name: f"Engine(model, {field.name}=...), or config=EngineConfig({field.name}=...)"
+    for field in dataclasses.fields(EngineConfig)
+}

@@ -1,0 +1,1 @@
+"""Prompts in, incremental text out."""

@@ -1,0 +1,45 @@
+"""One sample's text: its tokens decoded, up to a stop string."""
+
+from cbjax.sampling import SamplingParams
+from cbjax.text.detokenizer import Detokenizer
+from cbjax.text.stops import StopFilter
+from cbjax.text.tokenizer import Tokenizer
+
+
+class OutputText:
+    """Without a tokenizer the text stays empty."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt_ids: list[int], params: SamplingParams
+    ) -> None:
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer, prompt_ids, params.skip_special_tokens
+        )
+        self._stops = StopFilter(params.stop, params.include_stop_in_text)
+        self._min_length = len(prompt_ids) + params.min_new_tokens
+        self._read = len(prompt_ids)
+        self._pieces: list[str] = []
+        self._taken = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    def read(self, token_ids: list[int], end: int) -> None:
+        """Catches up with `token_ids[:end]`, which start with the prompt."""
+        if self._detokenizer and not self.stop_string:
+            piece = self._detokenizer.push(token_ids[self._read : end])
+            self._pieces.append(self._stops.push(piece, armed=end > self._min_length))
+            self._read = end
+
+    def close(self, token_ids: list[int], end: int) -> str:
+        """Reads for the last time, lets go of what was held back, and returns the whole text."""
+        self.read(token_ids, end)
+        if self._detokenizer and not self.stop_string:
+            self._pieces.append(self._stops.flush() + self._detokenizer.flush())
+        return "".join(self._pieces)
+
+    def take_new(self) -> str:
+        """The text that has come since the last call."""
+        new, self._taken = self._pieces[self._taken :], len(self._pieces)
+        return "".join(new)

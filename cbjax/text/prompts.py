@@ -1,0 +1,73 @@
+"""Tells the three forms of a prompt apart, and turns each into token ids."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cbjax.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Any  # Or an array of token ids.
+
+FORMS = "a string, token ids or a list of chat messages"
+
+
+def split_prompts(prompts: Any) -> list[Prompt]:
+    """A lone string, a flat list of ids or one conversation is one prompt."""
+    if hasattr(prompts, "__array__"):
+        prompts = np.asarray(prompts).tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    is_one = items and (
+        isinstance(items[0], numbers.Number | Mapping) or _is_scalar_array(items[0])
+    )
+    return [items] if is_one else items
+
+
+def encode_prompt(
+    prompt: Prompt, tokenizer: Tokenizer | None, chat_options: Mapping[str, Any], max_tokens: int
+) -> list[int]:
+    """Text that cannot possibly fit in `max_tokens` is refused without tokenizing it."""
+    if hasattr(prompt, "__array__"):
+        prompt = np.asarray(prompt).tolist()
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise ValueError(f"it must be {FORMS}, not {type(prompt).__name__}")
+    if not prompt:
+        return []
+    if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+        return [_token_id(item) for item in prompt]
+
+    if tokenizer is None:
+        raise ValueError("the model has no tokenizer; pass token ids, or Engine(tokenizer=...)")
+    if isinstance(prompt, str):
+        text = prompt
+    else:
+        for index, message in enumerate(prompt):
+            _check_message(index, message)
+        text = tokenizer.render_chat(prompt, chat_options)
+    if len(text) > max_tokens and len(text) > max_tokens * tokenizer.longest_token:
+        raise ValueError(f"its {len(text)} characters are far over {max_tokens} tokens; shorten it")
+    text.encode()  # A lone surrogate gets a clear error here, and an obscure one from tokenizers.
+    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+
+
+def _is_scalar_array(value: Any) -> bool:
+    return getattr(value, "ndim", None) == 0 and not isinstance(value, str)
+
+
+def _token_id(value: Any) -> int:
+    if _is_scalar_array(value):
+        value = value.item()
+    if type(value) is not int:
+        raise ValueError(f"it must be {FORMS}, but holds {value!r:.60}")
+    return value
+
+
+def _check_message(index: int, message: Any) -> None:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"message {index} must be a dict with a 'role' and a 'content'")
+    # Templates drop other content, or print it as Python would.
+    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+        raise ValueError(f"the 'content' of message {index} must be a string")

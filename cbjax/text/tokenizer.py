@@ -1,0 +1,76 @@
+"""The part of a transformers tokenizer that the engine uses."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jinja2
+
+from cbjax._transformers import AutoTokenizer
+from cbjax.checkpoints.files import Files
+
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+
+
+class Tokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise TypeError(
+                "tokenizer must be a Hub id, a folder or a fast transformers tokenizer, "
+                f"not {type(tokenizer).__name__}"
+            )
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
+        self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+    @classmethod
+    def choose(cls, given: Any, files: Files | None) -> Self | None:
+        """The tokenizer that the user gave, or else the one among the model's files, if any."""
+        if isinstance(given, str | os.PathLike):
+            if (tokenizer := cls._load(Files.find(given))) is None:
+                raise FileNotFoundError(f"{given} has none of {', '.join(VOCABULARY_FILES)}")
+            return tokenizer
+        if given is None:
+            return cls._load(files) if files else None
+        return given if isinstance(given, cls) else cls(given)
+
+    @classmethod
+    def _load(cls, files: Files) -> Self | None:
+        # Without a vocabulary, transformers would build an empty tokenizer and not complain.
+        if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
+            return None
+        try:
+            return cls(AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False))
+        except Exception as error:  # The tokenizers library raises plain `Exception`.
+            raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render_chat(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+        """The template's text, which holds all the special tokens that the model should get."""
+        if not self.has_chat_template:
+            raise ValueError("the tokenizer has no chat template; pass a string or token ids")
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+
+    def printable(self, token_ids: Iterable[int], skip_special: bool) -> list[int]:
+        """Drops special tokens if asked to, and the ids with which a model pads its vocabulary."""
+        skipped = self._special if skip_special else ()
+        known = self._backend.id_to_token
+        return [i for i in token_ids if i not in skipped and known(i) is not None]
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)

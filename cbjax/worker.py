@@ -1,0 +1,58 @@
+"""Runs an engine's `Loop` on a thread of its own, one call at a time.
+
+So callers on several threads need no locks, and Ctrl-C, which lands on a caller's thread, never
+cuts a step in half or has to wait for one.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from cbjax.loop import Loop
+
+T = TypeVar("T")
+
+CLOSED = "the engine is closed; build a new one"
+
+
+class Worker:
+    def __init__(self, loop: Loop) -> None:
+        self._loop: Loop | None = loop
+        self._failure: Exception | None = None
+        self._abandoned: deque[Iterable[int]] = deque()
+        self._thread = ThreadPoolExecutor(1, "cbjax-engine")
+
+    @property
+    def is_open(self) -> bool:
+        return self._loop is not None
+
+    def call(self, action: Callable[[Loop], T]) -> T:
+        try:
+            outcome = self._thread.submit(self._run, action)
+        except RuntimeError:
+            raise RuntimeError(CLOSED) from None
+        return outcome.result()
+
+    def abandon(self, request_ids: Iterable[int]) -> None:
+        """Cancels requests ahead of the next call. It takes no lock, so finalizers may use it."""
+        self._abandoned.append(request_ids)
+
+    def close(self, wait: bool) -> None:
+        """Lets go of the device's memory as soon as the running call, if any, is over."""
+        self._loop = None
+        self._thread.shutdown(wait=wait)
+
+    def _run(self, action: Callable[[Loop], T]) -> T:
+        loop = self._loop
+        if loop is None:
+            raise RuntimeError(CLOSED)
+        if self._failure is None:
+            try:
+                while self._abandoned:
+                    for request_id in self._abandoned.popleft():
+                        loop.cancel(request_id)
+                return action(loop)
+            except Exception as error:  # The state was donated to the step, so nothing can go on.
+                self._failure = error
+        raise RuntimeError(f"the engine has failed: {self._failure}") from self._failure
