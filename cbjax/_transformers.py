@@ -1,11 +1,16 @@
-"""transformers, imported without its notice that PyTorch is missing: cbjax does not need it."""
+"""transformers, imported on first use: it takes seconds, and more where PyTorch is installed."""
 
+import functools
 import logging
+from typing import Any
 
-logging.getLogger("transformers").addFilter(
-    lambda record: "PyTorch was not found" not in record.getMessage()
-)
 
-from transformers import AutoConfig, AutoTokenizer  # noqa: E402
+@functools.cache
+def import_transformers() -> Any:
+    # It announces that PyTorch is missing, which cbjax does not need.
+    logging.getLogger("transformers").addFilter(
+        lambda record: "PyTorch was not found" not in record.getMessage()
+    )
+    import transformers
 
-__all__ = ["AutoConfig", "AutoTokenizer"]
+    return transformers

@@ -11,7 +11,6 @@ from cbjax.models.decoder import Decoder
 from cbjax.outputs import Completion
 from cbjax.resolve import MODEL_LENGTH_LIMIT
 from cbjax.text.prompts import Prompt, split_prompts
-from cbjax.text.tokenizer import Tokenizer
 
 
 def generate(
@@ -28,11 +27,12 @@ def generate(
     For several calls keep an `Engine`, which loads and compiles only once.
     """
     checkpoint = startup.describe(model)
-    tokenizer = Tokenizer.choose(None, checkpoint.files)
     # A bad prompt or option should not cost the user a download and a load.
-    intake = Intake(checkpoint, tokenizer, checkpoint.config.max_positions, MODEL_LENGTH_LIMIT)
+    intake = Intake(
+        checkpoint, checkpoint.tokenizer, checkpoint.config.max_positions, MODEL_LENGTH_LIMIT
+    )
     requests = intake.requests(split_prompts(prompts), sampling, sampling_fields)
     source = model if isinstance(model, Decoder) else checkpoint
-    with Engine(source, config, tokenizer=tokenizer) as engine:
+    with Engine(source, config) as engine:
         prompt_ids = [request.prompt_ids for request in requests]
         return engine.generate(prompt_ids, sampling, progress=progress, **sampling_fields)

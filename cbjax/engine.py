@@ -46,7 +46,7 @@ class Engine:
             raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
         config = dataclasses.replace(config or EngineConfig(), **config_fields)
         checkpoint = startup.describe(model)
-        tokenizer = Tokenizer.choose(tokenizer, checkpoint.files)
+        tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
         try:
             loaded = model if isinstance(model, Decoder) else None
             plan, runner = startup.start(checkpoint, loaded, config)
@@ -57,8 +57,8 @@ class Engine:
             )
             raise ValueError(f"{error}{advice}") from None
         self._config = plan.config
-        self._intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
-        self._worker = Worker(Loop(runner, plan))
+        self._intake: Intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
+        self._worker: Worker = Worker(Loop(runner, plan))
         self._request_ids = itertools.count()
         self._added = Outbox(streaming=True)
         _engines.add(self)

@@ -90,5 +90,5 @@ class Intake:
         for extreme in (min(ids), max(ids)) if ids else ():
             if not 0 <= extreme < size:
                 raise ValueError(
-                    f"{what} {extreme} is outside the model's vocabulary; use ids from 0 to {size - 1}"
+                    f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
                 )

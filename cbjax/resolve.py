@@ -35,8 +35,13 @@ class Defaults:
 CPU_DEFAULTS = Defaults(16, 512, 64, buckets.COARSE, async_batching=False, largest_pool=2 * GIB)
 GPU_DEFAULTS = Defaults(64, 4096, 512, buckets.FINE, async_batching=True, largest_pool=None)
 
-# cuBLAS without autotuning compiles twice as fast, and is faster on small batches.
-GPU_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+GPU_COMPILER_OPTIONS = {
+    # cuBLAS without autotuning compiles twice as fast, and is faster on small batches.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    # This pass miscounts the pool, concludes that the card is full, and repeats work to save room.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,7 +139,7 @@ def resolve(user: EngineConfig, model: DecoderConfig, device: Any, free_bytes: i
 def _batch_limits(
     user: EngineConfig, defaults: Defaults, model: DecoderConfig, budget: int
 ) -> tuple[int, int, int]:
-    """Tokens and requests per step, and the bytes they need. Unset ones shrink to spare the pool."""
+    """Tokens and requests a step, and the bytes they need. Unset ones shrink to spare the pool."""
     largest_bucket = max(user.token_buckets) if user.token_buckets else None
     fixed_tokens = user.max_batch_tokens or largest_bucket
     if fixed_tokens and largest_bucket and fixed_tokens > largest_bucket:

@@ -2,17 +2,19 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 from huggingface_hub.errors import StrictDataclassError
 
-from cbjax._transformers import AutoConfig
+from cbjax._transformers import import_transformers
 from cbjax.checkpoints.files import Files
 from cbjax.models import FAMILIES
 from cbjax.models.config import DecoderConfig
 from cbjax.sampling import NEUTRAL, SamplingParams
+from cbjax.text.tokenizer import Tokenizer
 
 GREEDY = {"temperature": 0.0}
 
@@ -29,6 +31,10 @@ class Checkpoint:
     @property
     def name(self) -> str:
         return self.files.name if self.files else "a model built in memory"
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.files) if self.files else None
 
     @classmethod
     def open(
@@ -84,9 +90,12 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
         raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
     if fields.get("quantization_config"):
         raise ValueError("quantized checkpoints are not supported; use the unquantized one")
+    auto_config = import_transformers().AutoConfig
     known = (
-        stored.keys() | AutoConfig.for_model(kind).to_dict().keys() | {"rope_theta", "rope_scaling"}
+        stored.keys()
+        | auto_config.for_model(kind).to_dict().keys()
+        | {"rope_theta", "rope_scaling"}
     )
     if unknown := overrides.keys() - known:
         raise ValueError(f"config_overrides names {sorted(unknown)}, which {kind} does not have")
-    return AutoConfig.for_model(**fields)
+    return auto_config.for_model(**fields)

@@ -71,7 +71,7 @@ class Files:
 class _PatientBar(tqdm):
     """Stays hidden when everything is in the cache."""
 
-    __init__ = functools.partialmethod(tqdm.__init__, delay=2)  # type: ignore[assignment]
+    __init__ = functools.partialmethod(tqdm.__init__, delay=2)
 
 
 def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:

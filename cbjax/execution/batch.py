@@ -54,7 +54,8 @@ class BatchShape:
         """A new array each time: a CPU device may still be reading the last one."""
         packed = np.zeros(self.size, np.int32)
         batch, page_size, count = self.unpack(packed), self.layout.page_size, len(chunks)
-        token_ids, sampled, begun = [], [], []
+        token_ids: list[int] = []
+        sampled, begun = [], []
         for sequence, start, end, samples, _ in chunks:
             token_ids += sequence.token_ids[start:end] or [IN_FLIGHT]
             if samples:

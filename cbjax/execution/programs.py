@@ -93,7 +93,7 @@ class Programs:
 
     def _lower_step(self, kind: str, shape: BatchShape) -> jax.stages.Lowered:
         def step(weights: Weights, state: State, packed: Array) -> tuple[State, Array]:
-            model, places = self._structure.unflatten(weights), self._plan.layout.places
+            model, places = jax.tree.unflatten(self._structure, weights), self._plan.layout.places
             state, hidden = STEPS[kind](
                 model, state, shape.unpack(packed), places=places, backends=self._backends
             )
@@ -104,7 +104,7 @@ class Programs:
 
     def _lower_head(self, variant: Variant, rows: int) -> jax.stages.Lowered:
         def head(weights: Weights, state: State, hidden: Array, options: Array) -> Any:
-            logits = self._structure.unflatten(weights).logits(hidden[:rows])
+            logits = jax.tree.unflatten(self._structure, weights).logits(hidden[:rows])
             return sampler.sample(state, logits, Options.unpack(options), variant)
 
         hidden = Shape((self._plan.buckets.max_rows, self._config.hidden_size), self._plan.dtype)

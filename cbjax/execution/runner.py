@@ -75,7 +75,8 @@ class Runner:
         rows = self._options[[chunk.sequence.slot for chunk in chunks] + [0] * (size - count)]
         rows[:count, options.POSITION] = [chunk.end for chunk in chunks]
         rows[count:, options.SLOT] = NO_SLOT
-        tokens = self._run(Key(Variant(rows[:count, options.VARIANT].max()), size), hidden, rows)
+        variant = Variant(int(rows[:count, options.VARIANT].max()))
+        tokens = self._run(Key(variant, size), hidden, rows)
         tokens.copy_to_host_async()
         return tokens
 

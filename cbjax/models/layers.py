@@ -24,13 +24,14 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None) -> Array:
+        *outputs, inputs = self.weight.shape
         y = jnp.tensordot(
             x,
-            self.weight[...],
-            (-1, -1),
+            self.weight[...].reshape(-1, inputs),  # XLA would transpose a weight with more axes.
+            (1, 1),
             precision="highest" if x.dtype == jnp.float32 else None,
             preferred_element_type=dtype or x.dtype,
-        )
+        ).reshape(len(x), *outputs)
         return y if self.bias is None else y + self.bias[...]
 
 

@@ -45,7 +45,7 @@ class Rotary:
         return cls(tuple(stretched.tolist()), _yarn_amplitude(rope) if kind == "yarn" else 1.0)
 
     def phases(self, positions: Int[Array, "tokens"]) -> Phases:
-        angles = positions.astype(jnp.float32)[:, None] * np.float32(self.frequencies)
+        angles = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
         return Phases(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
 
 

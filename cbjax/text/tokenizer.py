@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jinja2
 
-from cbjax._transformers import AutoTokenizer
+from cbjax._transformers import import_transformers
 from cbjax.checkpoints.files import Files
 
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -24,23 +24,22 @@ class Tokenizer:
         self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     @classmethod
-    def choose(cls, given: Any, files: Files | None) -> Self | None:
-        """The tokenizer that the user gave, or else the one among the model's files, if any."""
-        if isinstance(given, str | os.PathLike):
-            if (tokenizer := cls._load(Files.find(given))) is None:
-                raise FileNotFoundError(f"{given} has none of {', '.join(VOCABULARY_FILES)}")
-            return tokenizer
-        if given is None:
-            return cls._load(files) if files else None
-        return given if isinstance(given, cls) else cls(given)
+    def given(cls, source: Any) -> Self:
+        """From a user's transformers tokenizer, or the Hub id or folder of one."""
+        if not isinstance(source, str | os.PathLike):
+            return cls(source)
+        if (tokenizer := cls.load(Files.find(source))) is None:
+            raise FileNotFoundError(f"{source} has none of {', '.join(VOCABULARY_FILES)}")
+        return tokenizer
 
     @classmethod
-    def _load(cls, files: Files) -> Self | None:
+    def load(cls, files: Files) -> Self | None:
         # Without a vocabulary, transformers would build an empty tokenizer and not complain.
         if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
             return None
+        auto_tokenizer = import_transformers().AutoTokenizer
         try:
-            return cls(AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False))
+            return cls(auto_tokenizer.from_pretrained(files.folder, trust_remote_code=False))
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from cbjax_kernels.indexing import put, take
 from cbjax_kernels.pool import PagedKV
 from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
 from cbjax_kernels.xla import XlaBackend
@@ -42,8 +43,8 @@ def plan_mixed(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -
     at = jnp.where(single, rows.q_starts, tokens)
 
     def attend(q: Heads, kv: PagedKV) -> Heads:
-        decoded = decode(q.at[at].get(mode="clip"), kv)
-        return ragged(q, kv).at[at].set(decoded, mode="drop", unique_indices=True)
+        decoded = decode(take(q, at), kv)
+        return put(ragged(q, kv), at, decoded)
 
     return attend
 

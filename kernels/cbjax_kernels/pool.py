@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
+from cbjax_kernels.indexing import put, take
 from cbjax_kernels.spec import KeysOrValues
 
 
@@ -31,8 +32,10 @@ class PagedKV(NamedTuple):
 
     def locate(self, slot: Array, page: Array, tile: Array) -> tuple[Array, Array]:
         """Indices into the pool's first two axes. The arguments broadcast together."""
-        column, within = jnp.divmod(tile, self.pool.shape[1])
-        return self.table.at[slot, page % self.table.shape[1], column].get(mode="clip"), within
+        _, ring, blocks_per_page = self.table.shape
+        # With one block a page, the blocks do not depend on the layer, and XLA finds them once.
+        column, within = jnp.divmod(tile, self.pool.shape[1]) if blocks_per_page > 1 else (0, tile)
+        return take(self.table, (slot, page % ring, column)), within
 
 
 @jax.jit
@@ -50,5 +53,4 @@ def write_kv(
     block, tile = kv.locate(slots[:, None], page, kv.tiles(kv_heads, head_dim).ravel())
     block = jnp.where(page < 0, blocks, block)
     new = jnp.stack([k, v], axis=2).reshape(tokens, -1, lanes).view(kv.pool.dtype)
-    pool = kv.pool.at[block, tile, offset].set(new, mode="drop", unique_indices=True)
-    return kv._replace(pool=pool)
+    return kv._replace(pool=put(kv.pool, (block, tile, offset), new))

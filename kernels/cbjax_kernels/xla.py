@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from cbjax_kernels.indexing import put, take
 from cbjax_kernels.pool import PagedKV
 from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
 from cbjax_kernels.tiles import Tiles, plan_tiles
@@ -79,7 +80,7 @@ def _flat_attention(
 
     def read(tiles: Tiles, first_key: Array) -> list[Array]:
         token = (first_key - tiles.shift)[:, None] + jnp.arange(block)
-        return [x.at[token].get(mode="clip").swapaxes(1, 2) for x in (k, v)]
+        return [take(x, token).swapaxes(1, 2) for x in (k, v)]
 
     return _attend(spec, dataclasses.replace(tiling, block=block), table, passes, q, read)
 
@@ -99,7 +100,7 @@ def _paged_attention(
         page = (first_key // page_size)[:, None, None, None] + jnp.arange(pages)[:, None]
         found = (kv.locate(slot, page, layer_tiles[:, side, None]) for side in range(2))
         shape = tiling.together, spec.kv_heads, block, spec.head_dim
-        gathered = (kv.pool.at[index].get(mode="clip") for index in found)
+        gathered = (take(kv.pool, index) for index in found)
         return [x.view(q.dtype).swapaxes(3, 4).reshape(shape) for x in gathered]
 
     return _attend(spec, dataclasses.replace(tiling, block=block), table, passes, q, read)
@@ -113,10 +114,10 @@ def _attend(
     def run_pass(i: Array, out: Heads) -> Heads:
         tiles = Tiles(*lax.dynamic_slice_in_dim(table, i * tiling.together, tiling.together, 1))
         token = tiles.first[:, None] + jnp.arange(tiling.size)
-        queries = q.at[token].get(mode="clip").swapaxes(1, 2)
+        queries = take(q, token).swapaxes(1, 2)
         result = _attend_tiles(spec, tiling.block, tiles, queries, read).swapaxes(1, 2)
         owned = jnp.where(token < tiles.own_end[:, None], token, len(q))
-        return out.at[owned].set(result, mode="drop", unique_indices=True)
+        return put(out, owned, result)
 
     return lax.fori_loop(0, passes, run_pass, jnp.zeros_like(q))
 

@@ -87,7 +87,7 @@ def add_products(accs: list[Array], a: Array, buffer: Ref) -> list[Array]:
 
 
 def cap_scores(spec: AttentionSpec, products: Array) -> tuple[Array, float]:
-    """Scores, and the factor that takes them to base 2, kept apart so it fuses with a subtraction."""
+    """Scores, and their factor to base 2, kept apart so that it fuses with a subtraction."""
     if spec.soft_cap is None:
         return products, spec.scale * math.log2(math.e)
     return jnp.tanh(products * (spec.scale / spec.soft_cap)), spec.soft_cap * math.log2(math.e)

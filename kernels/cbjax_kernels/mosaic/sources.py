@@ -61,7 +61,7 @@ class PoolSource:
 
         def find(strip: int, tile: Array, lane: int) -> Ref:
             number = jnp.maximum(jnp.minimum(index * strips + strip, highest), lowest)
-            page, rows = div(number, strips_per_page), slice(None)
+            page, rows = div(number, strips_per_page), pl.ds(0, self.strip)
             if self.spec.window is not None:
                 page = rem(page, ring)
             if strips_per_page > 1:

@@ -1,0 +1,32 @@
+"""The `cbjax` command."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from cbjax.cli.generate import generate
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(generate)
+
+
+@app.callback()
+def describe() -> None:
+    """Paged continuous batching for language models in JAX."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, _exit_at_once)
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        sys.exit(f"cbjax: {error}")
+
+
+def _exit_at_once(number: int, frame: object) -> None:
+    """An orderly exit would wait for XLA to finish what it is compiling."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # The progress bar hides the cursor.
+    os._exit(128 + number)

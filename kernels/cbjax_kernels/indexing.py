@@ -1,0 +1,13 @@
+"""Gathers and scatters that stay within bounds, at the least cost to compile and run."""
+
+from jaxtyping import Array
+
+
+def take(x: Array, index: Array | tuple[Array | int, ...]) -> Array:
+    """`x[index]`, clamped to the bounds. Skipping the wrap of negative indices saves a kernel."""
+    return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def put(x: Array, index: Array | tuple[Array, ...], values: Array) -> Array:
+    """`x[index] = values` for distinct indices, dropping those out of bounds."""
+    return x.at[index].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
