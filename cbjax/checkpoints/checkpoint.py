@@ -21,10 +21,11 @@ GREEDY = {"temperature": 0.0}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """`files` is None for a model that was built in memory."""
+    """`settings` is transformers' config. A model built in memory has neither that nor `files`."""
 
     config: DecoderConfig
     files: Files | None = None
+    settings: Any = None
     eos_ids: tuple[int, ...] = ()
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=GREEDY.copy)
 
@@ -34,7 +35,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.files) if self.files else None
+        return Tokenizer.load(self.files, self.settings) if self.files else None
 
     @classmethod
     def open(
@@ -69,7 +70,7 @@ class Checkpoint:
             )
         except ValueError as error:
             raise ValueError(f"{files.name}: generation_config.json: {error}") from error
-        return cls(config, files, tuple(checked.stop_token_ids), defaults)
+        return cls(config, files, settings, tuple(checked.stop_token_ids), defaults)
 
 
 def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:

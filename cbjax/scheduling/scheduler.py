@@ -80,8 +80,9 @@ class Scheduler(Generic[S]):
         while self.waiting and self.slots.available:
             sequence = next(iter(self.waiting))
             sequence.length = len(sequence.token_ids)
-            # A whole prompt's pages are taken at once, so only decodes ever run short.
-            if not self._reserve(sequence):
+            # With pages for the whole prompt, only decodes ever run short. With room for one more
+            # token, a sequence cannot be admitted and preempted for ever without gaining any.
+            if not self._reserve(sequence, sequence.length + 1):
                 return
             del self.waiting[sequence]
             self.running[sequence] = None
@@ -91,20 +92,20 @@ class Scheduler(Generic[S]):
 
     def _make_room_for_decodes(self) -> None:
         for sequence in [s for s in self.running if s.reserved < s.length < s.max_length]:
-            while sequence in self.running and not self._reserve(sequence):
+            while sequence in self.running and not self._reserve(sequence, sequence.length):
                 self._preempt(next(reversed(self.running)))
 
-    def _reserve(self, sequence: S) -> bool:
-        """Gives a sequence the pages for its whole length, or nothing."""
+    def _reserve(self, sequence: S, tokens: int) -> bool:
+        """Gives a sequence the pages for `tokens` tokens in all, or nothing."""
         layout = self.layout
-        missing = layout.blocks_for(sequence.length) - layout.blocks_for(sequence.reserved)
+        missing = layout.blocks_for(tokens) - layout.blocks_for(sequence.reserved)
         if missing > self.blocks.available:
             return False
         sequence.pages = sequence.pages or [[] for _ in layout.groups]
-        wanted = layout.pages_for(sequence.length)
+        wanted = layout.pages_for(tokens)
         for group, pages, count in zip(layout.groups, sequence.pages, wanted, strict=True):
             pages += [self.blocks.take(group.blocks_per_page) for _ in range(count - len(pages))]
-        sequence.reserved = sequence.length + -sequence.length % layout.page_size
+        sequence.reserved = tokens + -tokens % layout.page_size
         return True
 
     def _start(self, sequence: S, end: int) -> Chunk[S]:

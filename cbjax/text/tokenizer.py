@@ -33,13 +33,17 @@ class Tokenizer:
         return tokenizer
 
     @classmethod
-    def load(cls, files: Files) -> Self | None:
+    def load(cls, files: Files, settings: Any = None) -> Self | None:
         # Without a vocabulary, transformers would build an empty tokenizer and not complain.
         if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
             return None
         auto_tokenizer = import_transformers().AutoTokenizer
         try:
-            return cls(auto_tokenizer.from_pretrained(files.folder, trust_remote_code=False))
+            return cls(
+                auto_tokenizer.from_pretrained(
+                    files.folder, config=settings, trust_remote_code=False
+                )
+            )
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
 

@@ -1,0 +1,114 @@
+"""Times whole engine steps of Llama-3.1-8B's shape on random weights, host work included.
+
+On an H200 it fails if a decode step takes over 5% longer than its target.
+`--tiny` runs a small model instead, to check the script on any device.
+"""
+
+import argparse
+import time
+
+import jax
+import numpy as np
+from flax import nnx
+from transformers import LlamaConfig
+
+import cbjax
+from cbjax.models import llama
+from cbjax.models.decoder import Decoder
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+
+# Milliseconds by (rows, context), of a bare program that writes KV, attends and takes an argmax.
+H200_TARGETS = {
+    (8, 384): 4.40,
+    (32, 384): 4.86,
+    (64, 384): 5.37,
+    (96, 384): 6.00,
+    (128, 384): 7.87,
+    (192, 384): 8.75,
+    (256, 384): 10.50,
+    (384, 384): 14.66,
+    (512, 384): 19.03,
+    (32, 1024): 5.57,
+    (32, 8192): 12.68,
+    (256, 1024): 14.95,
+}
+ALLOWANCE = 1.05
+SETTLING_STEPS, TIMED_STEPS = 8, 40
+
+
+def add_requests(engine: cbjax.Engine, count: int, length: int, new: int) -> list[int]:
+    prompts = np.random.default_rng(0).integers(0, 256, (count, length))
+    return [engine.add_request(p, max_new_tokens=new, ignore_eos=True) for p in prompts]
+
+
+def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
+    """Milliseconds a step, once steps of this kind have begun. Ends the requests afterwards."""
+    first = engine.stats().steps[kind]
+    while engine.stats().steps[kind] < first + SETTLING_STEPS:
+        engine.step()
+    before, start = engine.stats(), time.perf_counter()
+    for _ in range(TIMED_STEPS):
+        engine.step()
+    seconds, after = time.perf_counter() - start, engine.stats()
+    steady = after.steps[kind] - before.steps[kind] == TIMED_STEPS
+    if not steady or (after.compiles, after.preemptions) != (before.compiles, before.preemptions):
+        raise RuntimeError(f"these were not steady {kind} steps: {before} became {after}")
+    for request in requests:
+        engine.cancel(request)
+    engine.step()
+    return seconds / TIMED_STEPS * 1e3
+
+
+def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200: bool) -> bool:
+    passed = True
+    # Prompts go first and alone, so that all rows decode in step and end near `context`.
+    with cbjax.Engine(model, scheduler="prefill_first", mixed_batches=False) as engine:
+        print(
+            f"attention: {engine.config.attention}, pool: {engine.config.kv_cache_bytes >> 20} MiB"
+        )
+        for (rows, context), target in targets.items():
+            new = SETTLING_STEPS + TIMED_STEPS + 2
+            ms = time_steps(engine, "decode", add_requests(engine, rows, context - new, new))
+            missed = on_h200 and ms > ALLOWANCE * target
+            passed &= not missed
+            verdict = f"{ms / target - 1:+.1%} on {target:.2f}" if on_h200 else "no target here"
+            print(f"decode {rows:3} x {context:4}: {ms:7.2f} ms, {verdict}", "MISSED" * missed)
+    return passed
+
+
+def time_prompts(model: Decoder, tokens: int, decodes: int) -> None:
+    steps = SETTLING_STEPS + TIMED_STEPS + 2
+    with cbjax.Engine(model, max_batch_tokens=tokens) as engine:
+        ms = time_steps(engine, "prefill", add_requests(engine, steps, tokens, 1))
+        print(f"prefill of {tokens} tokens: {ms:.2f} ms")
+        requests = add_requests(engine, decodes, 1, 2 * steps)
+        requests += add_requests(engine, steps, tokens - decodes, 1)
+        ms = time_steps(engine, "mixed", requests)
+        print(f"mixed, {decodes} decodes among {tokens} tokens: {ms:.2f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    tiny, device = parser.parse_args().tiny, jax.devices()[0]
+    print(f"jax {jax.__version__} on {device.device_kind}")
+    config = llama.decoder_config(LlamaConfig(**LLAMA_8B | (TINY if tiny else {})))
+    model = Decoder(config, "bfloat16", nnx.Rngs(0))
+    targets = {(8, 64): np.nan} if tiny else H200_TARGETS
+    passed = time_decodes(model, targets, on_h200="H200" in device.device_kind)
+    time_prompts(model, *((32, 4) if tiny else (2048, 64)))
+    raise SystemExit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+import os
+
+# Set before JAX starts. scripts/check_gpu.sh chooses the GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("PJRT_NPROC", "16")  # Interpreted warpgroups wait for one another.
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    if item.get_closest_marker("gpu") and not on_hopper:
+        pytest.skip("needs a Hopper GPU: run scripts/check_gpu.sh")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Lets engines of one shape share their programs, and keeps the user's cache clean."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.tiny import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def shared_engine(llama):
+    with llama.engine() as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """One engine for many tests, each of which has to leave it idle."""
+    yield shared_engine
+    assert shared_engine.stats().pages_in_use == 0
+    assert not shared_engine.has_unfinished()

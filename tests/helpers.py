@@ -1,0 +1,88 @@
+"""Ways to drive and watch an engine that need no PyTorch."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbjax import SamplingParams
+from cbjax._transformers import import_transformers
+from cbjax.execution.runner import Runner
+from cbjax.models import FAMILIES
+from cbjax_kernels import dense_attention
+
+
+def random_prompts(lengths, vocab=256, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(3, vocab, length).tolist() for length in lengths]
+
+
+def exactly(lengths, **fields):
+    """Sampling that makes each prompt's output exactly this long."""
+    return [SamplingParams(max_new_tokens=n, ignore_eos=True, **fields) for n in lengths]
+
+
+def tokens(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def drain(engine, max_steps=2000):
+    """Steps until the added requests are done, and returns their deltas."""
+    deltas = []
+    for _ in range(max_steps):
+        if not engine.has_unfinished():
+            return deltas
+        deltas += engine.step()
+    raise AssertionError(f"not finished after {max_steps} steps")
+
+
+def completions_of(deltas):
+    finals = sorted(
+        (d for d in deltas if d.completion), key=lambda d: (d.request_id, d.sample_index)
+    )
+    return [delta.completion for delta in finals]
+
+
+def runner_of(engine):
+    return engine._worker.call(lambda loop: loop.runner)
+
+
+def decoder_config(family, **settings):
+    return FAMILIES[family](import_transformers().AutoConfig.for_model(family, **settings))
+
+
+@jax.jit
+def dense_logits(model, ids, positions=None):
+    """The model's own forward pass over one sequence, with no pages."""
+
+    def attend(layer, q, k, v):
+        return dense_attention(model.config.layers[layer].attention, q, k, v)
+
+    positions = jnp.arange(len(ids)) if positions is None else positions
+    return model.logits(model(jnp.asarray(ids), positions, attend))
+
+
+@contextlib.contextmanager
+def recorded_logits(model):
+    """Yields the logits that engines sample from, as {prompt index: {position: logits}}."""
+    recorded, sample = {}, Runner._sample
+
+    def record(self, chunks, hidden):
+        logits = np.asarray(jax.jit(type(model).logits)(model, hidden))
+        for chunk, row in zip(chunks, logits, strict=False):
+            recorded.setdefault(chunk.sequence.request.prompt_index, {})[chunk.end] = row
+        return sample(self, chunks, hidden)
+
+    with mock.patch.object(Runner, "_sample", record):
+        yield recorded
+
+
+def stacked(recorded):
+    """All recorded logits, by prompt and then by position."""
+    return np.stack([rows[at] for _, rows in sorted(recorded.items()) for at in sorted(rows)])
+
+
+def rms(x):
+    return float(np.sqrt(np.mean(np.square(x))))

@@ -1,0 +1,141 @@
+"""Whole steps with the Mosaic kernels in them, checked with no card and no PyTorch."""
+
+import re
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import cbjax
+from cbjax.execution.options import Variant
+from cbjax.execution.programs import Key, Programs
+from cbjax.memory.sizing import GIB
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.resolve import resolve
+from tests.helpers import decoder_config, exactly, random_prompts, recorded_logits, rms, stacked
+from tests.kernels.hopper import (
+    described_h100,
+    interpreted,
+    needs_cuda_compiler,
+    needs_mosaic,
+    small_card,
+)
+
+pytestmark = [pytest.mark.slow, needs_mosaic]
+
+FREE = 56 * GIB  # On an 80 GB card, beside the weights.
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+def h100_programs(family, free_bytes=FREE, attention="auto", **settings):
+    model, device = decoder_config(family, **LLAMA_8B, **settings), described_h100()
+    plan = resolve(cbjax.EngineConfig(attention=attention), model, device, free_bytes)
+    return plan, Programs(abstract_decoder(model, plan.dtype), plan, device)
+
+
+def check_pool_stays_in_place(plan, program):
+    memory = program.memory_analysis()
+    assert memory.alias_size_in_bytes >= plan.config.kv_cache_bytes > 32 * GIB
+    assert memory.alias_size_in_bytes + memory.temp_size_in_bytes < 0.9 * FREE
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize(
+    ("key", "kernels_a_layer"),
+    [(Key("decode", 64), 2), (Key("mixed", 512), 3), (Key("prefill", 4096), 1)],
+)
+def test_a_step_of_llama_8b_compiles_for_sm_90(key, kernels_a_layer):
+    plan, programs = h100_programs("llama", num_hidden_layers=32)
+    assert plan.backends == ("mosaic",)
+    check_pool_stays_in_place(plan, programs[key])
+    text = programs[key].as_text()
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 32 * kernels_a_layer
+    assert ".remat" not in text
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize("attention", ["mosaic", "xla"])
+@pytest.mark.parametrize("key", [Key("decode", 64), Key("mixed", 512)])
+def test_two_layer_groups_share_the_pool_in_place(key, attention):
+    windows = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 1}
+    plan, programs = h100_programs("qwen3", attention=attention, num_hidden_layers=4, **windows)
+    assert [group.blocks_per_page for group in plan.layout.groups] == [1, 3]
+    check_pool_stays_in_place(plan, programs[key])
+
+
+@needs_cuda_compiler
+def test_the_largest_sampler_leaves_the_pool_in_place():
+    plan, programs = h100_programs("llama", num_hidden_layers=2)
+    check_pool_stays_in_place(plan, programs[Key(Variant.EVERYTHING, 512)])
+
+
+@needs_cuda_compiler
+def test_processes_lower_the_same_programs_whatever_memory_is_free():
+    """Otherwise the persistent cache would never hit."""
+    script = (
+        "import hashlib, sys\n"
+        "from tests.kernels.test_steps import *\n"
+        "_, programs = h100_programs('llama', int(sys.argv[1]), num_hidden_layers=2)\n"
+        "for key in Key('mixed', 8), Key('decode', 8):\n"
+        "    print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script, str(free)], text=True)
+        for free in (FREE, FREE + 50_000_000)
+    )
+    assert len(first.split()) == 2
+    assert first == second
+
+
+def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end():
+    config = decoder_config(
+        "qwen3",
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=64,
+        use_sliding_window=True,
+        sliding_window=20,
+        max_window_layers=1,
+    )
+    model = Decoder(config, "bfloat16", nnx.Rngs(0))
+    prompts = random_prompts([5, 21, 100])
+    # The bias fixes the tokens, so that every engine computes the same sequences.
+    sampling = [exactly([n], logit_bias={10 + n: 100})[0] for n in (7, 3, 3)]
+
+    def logits(attention, dtype):
+        options = {"token_buckets": (32,), "max_batch_requests": 8, "max_model_len": 128}
+        with (
+            cbjax.Engine(
+                model, attention=attention, dtype=dtype, page_size=16, **options
+            ) as engine,
+            recorded_logits(jax.tree.map(lambda x: x.astype(dtype), model)) as recorded,
+        ):
+            engine.generate(prompts, sampling)
+            assert all(engine.stats().steps.values())
+        return stacked(recorded)
+
+    exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
+    with (
+        mock.patch("cbjax.resolve.mosaic_obstacle", return_value=None),
+        mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
+        interpreted(),
+    ):
+        mosaic = logits("mosaic", "bfloat16")
+    assert not np.array_equal(mosaic, xla)
+    assert rms(mosaic - xla) < 0.02 * rms(xla)
+    assert rms(mosaic - exact) < 1.5 * rms(xla - exact)

@@ -1,0 +1,161 @@
+"""Checkpoints as they are found: tied, sharded, damaged, unsupported."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import cbjax
+from tests.helpers import dense_logits
+from tests.tiny import Reference, edit_json
+
+IDS = np.arange(3, 23)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return llama.copy(tmp_path)
+
+
+@pytest.fixture
+def sharded(llama, tmp_path):
+    llama.model.save_pretrained(tmp_path, max_shard_size="60KB")
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    return tmp_path, tmp_path / index["weight_map"][QUERY]
+
+
+def edit_tensors(path, edit):
+    tensors = load_file(path)
+    edit(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def check_logits(folder, reference):
+    found = dense_logits(cbjax.load_model(folder), IDS)
+    np.testing.assert_allclose(found, reference.logits(IDS), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors: tensors.pop(HEAD),
+        lambda tensors: tensors.pop(EMBEDDING),
+        lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].copy()}),
+        lambda tensors: None,
+    ],
+    ids=["no-head", "no-embedding", "equal", "different"],
+)
+def test_a_tied_head_however_it_is_stored(folder, edit):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder / "model.safetensors", edit)
+    check_logits(folder, Reference(folder))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(HEAD), f"lacks the tensor {HEAD}"),
+        (
+            lambda tensors: tensors.update({QUERY: tensors[QUERY][:8]}),
+            rf"{QUERY} has shape \(8, 48\)",
+        ),
+        (lambda tensors: tensors.update({QUERY: tensors[QUERY].astype(np.int8)}), f"{QUERY} is I8"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, edit, message):
+    edit_tensors(folder / "model.safetensors", edit)
+    with pytest.raises(ValueError, match=message):
+        cbjax.load_model(folder)
+
+
+def test_unused_tensors_are_reported(folder, caplog):
+    cbjax.load_model(folder, config_overrides={"num_hidden_layers": 1})
+    assert "9 tensors are unused, such as model.layers.1." in caplog.text
+
+
+def test_the_index_decides_over_stray_copies(llama, sharded):
+    folder, shard = sharded
+    wrong = {QUERY: np.zeros((48, 48), np.float32)}
+    save_file(wrong, folder / "model-99999-of-99999.safetensors")
+    for other in set(folder.glob("model-0*")) - {shard}:
+        edit_tensors(other, lambda tensors: tensors.update(wrong))
+    check_logits(folder, llama)
+
+
+@pytest.mark.parametrize("keep", [None, 0, 4, -10])
+def test_a_missing_or_cut_shard_is_named(sharded, keep):
+    folder, shard = sharded
+    if keep is None:
+        shard.unlink()
+    else:
+        shard.write_bytes(shard.read_bytes()[:keep])
+    with pytest.raises((ValueError, OSError), match=f"{shard.name} is (missing|damaged)"):
+        cbjax.load_model(folder)
+
+
+def test_16_bit_weights_load_bit_for_bit(llama, folder):
+    llama.load("bfloat16").save_pretrained(folder)
+    stored, cast = (cbjax.load_model(source, dtype="bfloat16") for source in (folder, llama.folder))
+    for a, b in zip(jax.tree.leaves(stored), jax.tree.leaves(cast), strict=True):
+        assert a.dtype == "bfloat16"
+        np.testing.assert_array_equal(a, b)
+
+
+def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    check_logits(folder, llama)
+    with cbjax.Engine(folder) as engine:
+        engine.add_request("The tokenizer loads too.")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported; use a llama or qwen2 or qwen3 model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized .* use the unquantized"),
+        (
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+            "'dynamic' is not supported; use",
+        ),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "config.json: .*factor"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"hidden_size": "wide"}, "config.json: .*hidden_size"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        cbjax.Engine(folder)
+
+
+def test_a_misspelt_override_is_refused(folder):
+    with pytest.raises(ValueError, match="max_positions"):
+        cbjax.load_model(folder, config_overrides={"max_positions": 9})
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_a_cut_file_is_named(folder, name):
+    (folder / name).write_text("{")
+    with pytest.raises(ValueError, match=name.removesuffix(".json")):
+        cbjax.Engine(folder)
+
+
+def test_a_wrong_path_gets_one_line(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "weights.bin").touch()
+    for source, message in [
+        (str(folder / "absent"), "there is no folder .*absent; check the path"),
+        (folder / "absent", "there is no folder"),
+        (folder / "weights.bin", "is a file; give the folder"),
+        (folder, "has no config.json"),
+    ]:
+        with pytest.raises(OSError, match=message):
+            cbjax.Engine(source)

@@ -1,0 +1,45 @@
+"""The engine on a Hopper card, against transformers on random weights."""
+
+import pytest
+
+import cbjax
+from tests.helpers import exactly, random_prompts, tokens
+from tests.tiny import Tiny, check_bfloat16_error
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"hidden_size": 512, "intermediate_size": 1024, "max_position_embeddings": 4096}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 1}
+MODELS = {
+    "llama": {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128},
+    "qwen2": {"hidden_size": 448, "num_attention_heads": 7, "num_key_value_heads": 1, **WINDOWS},
+    "qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 256},
+}
+PROMPTS = random_prompts([5, 1, 300, 64, 1500, 129, 33])
+OPTIONS = {"token_buckets": (8, 256), "max_batch_requests": 8}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def tiny(request, tmp_path_factory):
+    return Tiny(
+        tmp_path_factory.mktemp(request.param), request.param, **WIDE | MODELS[request.param]
+    )
+
+
+def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
+    assert check_bfloat16_error(tiny, PROMPTS, **OPTIONS).attention == "mosaic"
+
+
+def test_float32_gives_transformers_tokens(tiny):
+    with cbjax.Engine(tiny.folder, dtype="float32", **OPTIONS) as engine:
+        tiny.check_greedy(engine.generate(PROMPTS, exactly([20] * 7)), [20] * 7)
+
+
+@pytest.mark.parametrize("tiny", ["llama"], indirect=True)
+def test_the_highest_pages_of_a_pool_past_2_to_the_32_elements(tiny):
+    """The allocator starts from the top, so a wrapped index would alias or miss pages."""
+    results = []
+    for pool_bytes in 2**27, 9 * 2**30:
+        with cbjax.Engine(tiny.folder, kv_cache_bytes=pool_bytes, **OPTIONS) as engine:
+            results.append(tokens(engine.generate(PROMPTS, exactly([20] * 7))))
+    assert results[0] == results[1]

@@ -1,0 +1,123 @@
+"""Interrupts, failures, closing, and sharing a machine."""
+
+import concurrent.futures
+import gc
+import os
+import signal
+import threading
+import weakref
+
+import jax
+import pytest
+
+import cbjax
+from cbjax.execution.compile_cache import use_persistent_cache
+from cbjax.execution.runner import Runner
+from tests.helpers import exactly, random_prompts, runner_of
+from tests.tiny import ENGINE
+
+PROMPTS = random_prompts([5, 9])
+
+
+def before_step(monkeypatch, number, action):
+    launch, calls = Runner.launch, iter(range(10**6))
+
+    def hooked(self, chunks):
+        if next(calls) == number:
+            action()
+        return launch(self, chunks)
+
+    monkeypatch.setattr(Runner, "launch", hooked)
+
+
+def test_ctrl_c_returns_mid_step_and_leaves_the_engine_usable(llama, engine, monkeypatch):
+    caller_is_back, overtook = threading.Event(), []
+
+    def interrupt_a_long_step():
+        os.kill(os.getpid(), signal.SIGINT)
+        overtook.append(caller_is_back.wait(30))
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    before_step(monkeypatch, 3, interrupt_a_long_step)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS * 9, ignore_eos=True)
+    caller_is_back.set()
+    assert engine.stats().pages_in_use == 0
+    assert overtook == [True]
+    llama.check_greedy(engine.generate(PROMPTS, exactly([5, 5])), [5, 5])
+
+
+def test_a_failed_step_reaches_every_waiter_and_every_later_call(llama, monkeypatch):
+    def fail():
+        raise MemoryError("the device is full")
+
+    before_step(monkeypatch, 5, fail)
+    with llama.engine() as engine, concurrent.futures.ThreadPoolExecutor(3) as threads:
+        calls = [threads.submit(engine.generate, PROMPTS, ignore_eos=True) for _ in range(3)]
+        for call in calls:
+            with pytest.raises(RuntimeError, match="failed: the device is full") as caught:
+                call.result(timeout=60)
+            assert isinstance(caught.value.__cause__, MemoryError)
+        with pytest.raises(RuntimeError, match="failed: the device is full"):
+            engine.add_request([3])
+
+
+def test_closing_mid_stream_wakes_the_reader_and_refuses_new_work(llama):
+    engine = llama.engine()
+    stream = engine.stream(PROMPTS[0], ignore_eos=True)
+    next(stream)
+    engine.close()
+    engine.close()
+    for call in lambda: next(stream), lambda: engine.generate([3]), engine.step:
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_the_pool_and_the_thread_are_freed(llama, how):
+    others = set(threading.enumerate())
+    engine = llama.engine()
+    engine.generate([3], max_new_tokens=2)
+    pool = weakref.ref(runner_of(engine).state.pool)
+    (thread,) = (t for t in set(threading.enumerate()) - others if t.name.startswith("cbjax"))
+    if how == "close":
+        engine.close()
+    else:
+        del engine
+        gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
+    assert pool() is None
+
+
+def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatch):
+    with llama.engine() as first:
+        monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: 700_000)
+        with llama.engine() as second:
+            assert second.config.kv_cache_bytes < min(first.config.kv_cache_bytes, 700_000)
+        monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: 1000)
+        with pytest.raises(ValueError, match=f"engine for {llama.folder} holds memory too; close"):
+            llama.engine()
+
+
+def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
+    model = cbjax.load_model(llama.folder)
+    with cbjax.Engine(model, **ENGINE) as engine:
+        model.norm.weight[...] = -model.norm.weight[...]
+        llama.check_greedy(engine.generate(PROMPTS, exactly([4, 4])), [4, 4])
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_an_unusable_donation_is_an_error(llama, monkeypatch):
+    def reshaping_step(model, state, batch, **where):
+        return state._replace(pool=state.pool[1:]), model.embed_tokens.weight[:8]
+
+    monkeypatch.setitem(cbjax.execution.steps.STEPS, "prefill", reshaping_step)
+    with llama.engine() as engine, pytest.raises(RuntimeError, match="would copy the KV pool"):
+        engine.generate([3])
+
+
+def test_the_users_choice_of_compilation_cache_stands():
+    chosen = jax.config.jax_compilation_cache_dir
+    use_persistent_cache()
+    assert jax.config.jax_compilation_cache_dir == chosen is not None

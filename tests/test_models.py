@@ -1,0 +1,121 @@
+"""Every family against transformers, with settings that are not the defaults."""
+
+import numpy as np
+import pytest
+import torch
+
+import cbjax
+from tests.helpers import dense_logits, exactly, random_prompts
+from tests.tiny import Tiny, check_bfloat16_error, edit_json
+
+OLD_LENGTH = {"original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
+LLAMA3 = OLD_LENGTH | {
+    "rope_type": "llama3",
+    "rope_theta": 300.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 6.0,
+}
+YARN = OLD_LENGTH | {"rope_type": "yarn", "rope_theta": 200.0, "factor": 4.0}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}
+
+FAMILIES = {
+    "llama": {
+        "head_dim": 20,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rms_norm_eps": 0.01,
+        "rope_parameters": LLAMA3,
+    },
+    "qwen2": {
+        "num_attention_heads": 6,
+        "num_hidden_layers": 3,
+        "tie_word_embeddings": True,
+        "rope_parameters": YARN,
+        **WINDOWS,
+    },
+    "qwen3": {
+        "head_dim": 16,
+        "num_key_value_heads": 1,
+        "attention_bias": True,
+        "rope_parameters": LINEAR,
+        **WINDOWS,
+    },
+}
+IDS = random_prompts([90])[0]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def tiny(request, tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp(request.param), request.param, **FAMILIES[request.param])
+
+
+def check_logits(model, reference):
+    np.testing.assert_allclose(dense_logits(model, np.array(IDS)), reference.logits(IDS), atol=2e-4)
+
+
+def test_logits(tiny):
+    check_logits(cbjax.load_model(tiny.folder), tiny)
+
+
+@pytest.mark.parametrize("chunk", [32, pytest.param(1, marks=pytest.mark.slow), 7])
+def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
+    prompts, lengths = random_prompts([5, 1, 12, 40, 4, 33, 8, 17]), [50, 40, 30, 20, 9, 1, 35, 25]
+    with tiny.engine(max_model_len=60, max_batch_tokens=chunk, max_batch_requests=1) as alone:
+        one_request = alone.config.kv_cache_bytes
+    with tiny.engine(kv_cache_bytes=one_request * 3 // 2, max_batch_tokens=chunk) as engine:
+        completions = engine.generate(prompts, exactly(lengths))
+        assert engine.stats().preemptions > 0 or chunk == 1
+        assert engine.stats().pages_in_use == 0
+    tiny.check_greedy(completions, lengths)
+
+
+def test_bfloat16_is_as_accurate_as_transformers(tiny):
+    check_bfloat16_error(
+        tiny, random_prompts([20, 45, 3, 30]), token_buckets=(32,), max_batch_requests=8
+    )
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default", "rope_theta": 77.0},
+        YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.3},
+        YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+    ids=["default", "yarn-tuned", "yarn-mscale"],
+)
+def test_more_rotary_types(tmp_path, rope):
+    tiny = Tiny(tmp_path, "llama", rope_parameters=rope)
+    check_logits(cbjax.load_model(tmp_path), tiny)
+
+
+def test_every_spelling_of_rope_settings(tmp_path):
+    tiny = Tiny(tmp_path, "qwen2", rope_parameters=YARN, max_position_embeddings=100)
+    config, scaling = tmp_path / "config.json", OLD_LENGTH | {"type": "yarn", "factor": 4.0}
+    expected = cbjax.load_model(tmp_path).config
+    assert expected.max_positions == 4 * 64
+
+    edit_json(config, rope_parameters={"full_attention": YARN})
+    assert cbjax.load_model(tmp_path).config == expected
+    edit_json(config, rope_parameters={"rope_type": "default", "rope_theta": 200.0})
+    assert cbjax.load_model(tmp_path, config_overrides={"rope_scaling": scaling}).config == expected
+    edit_json(config, rope_parameters=None, rope_theta=200.0, rope_scaling=LINEAR)
+    assert cbjax.load_model(tmp_path, config_overrides={"rope_parameters": YARN}).config == expected
+    edit_json(config, rope_scaling=scaling)
+    check_logits(cbjax.load_model(tmp_path), tiny)
+
+
+def test_rotary_phases_stay_float32_in_a_bfloat16_model(tmp_path):
+    rope = LLAMA3 | {"rope_theta": 500000.0, "original_max_position_embeddings": 8192}
+    tiny = Tiny(
+        tmp_path, "llama", rope_parameters=rope, head_dim=128, max_position_embeddings=32768
+    )
+    positions = np.array([4095, 32767])
+    cos, sin = tiny.model.model.rotary_emb(torch.zeros(1), torch.tensor(positions)[None])
+    rotary = cbjax.load_model(tmp_path, dtype="bfloat16").config.layers[0].rotary
+    # A frequency's last bit moves a phase by up to 0.002 here. In bfloat16 it would be noise.
+    np.testing.assert_allclose(
+        rotary.phases(positions), np.stack([cos, sin])[:, 0, :, :64], atol=2e-3
+    )

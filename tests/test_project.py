@@ -1,0 +1,44 @@
+"""The package as users install it, and the scripts beside it."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engine, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "cbjax"))
+    run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    installed = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {name for name in installed if "dist-info" not in name} == {"cbjax", "cbjax_kernels"}
+
+    (expected,) = engine.generate([{"role": "user", "content": "hi"}], max_new_tokens=12)
+    assert expected.text
+    outside = {"cwd": tmp_path, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
+    for source in wheel, f"git+{ROOT.resolve().as_uri()}":
+        run(python, "-m", "pip", "install", "-q", "--no-compile", source)
+        assert "torch" not in run(python, "-m", "pip", "list", "--format=freeze")
+        arguments = [command, "generate", llama.folder, "--prompt=hi", "--max-new-tokens=12"]
+        result = subprocess.run(arguments, capture_output=True, check=True, **outside)
+        assert (result.stdout.decode(), result.stderr) == (expected.text + "\n", b"")
+        run(python, "-m", "pip", "uninstall", "-qy", "cbjax")
+
+
+def test_the_timing_script_runs(tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    report = run(sys.executable, ROOT / "scripts" / "time_steps.py", "--tiny", env=environment)
+    timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
+    assert timed == ["decode", "prefill", "mixed,"]

@@ -1,0 +1,139 @@
+"""The sampler on given logits, against transformers' logits processors."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from transformers.generation import logits_process
+
+from cbjax import SamplingParams
+from cbjax.execution import sampler
+from cbjax.execution.options import Options, Variant, token_tables
+from cbjax.execution.state import State
+from cbjax.request import Outbox, Request, Sample
+from cbjax.sampling import sample_key, with_defaults
+
+LOGITS = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 1.5
+TIED = np.float32([0, 5, 1, 5, -np.inf, 5, 4, -np.inf] + [0] * 16)
+PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(variant, logits, rows, marks, bias):
+    state = State(None, (), jnp.zeros(len(rows), jnp.int32), marks, bias)
+    return sampler.sample(state, logits, Options.unpack(rows), variant)[1]
+
+
+def draw(logits, settings, count=1, variant=None):
+    """`count` tokens for each of the settings, all in one batch, at successive positions."""
+    rows, tables = [], []
+    for slot, fields in enumerate(settings):
+        params = with_defaults(SamplingParams(**fields), {})
+        request = Request(
+            prompt_ids=PROMPT,
+            prompt_index=0,
+            params=params,
+            max_length=99,
+            stop_ids=frozenset(params.stop_token_ids),
+            keys=[sample_key(0, 0, 0)],
+            tokenizer=None,
+        )
+        where = {"request_id": 0, "index": 0, "outbox": Outbox(False), "submitted_at": 0}
+        sample = Sample(
+            token_ids=PROMPT + OUTPUT, max_length=99, request=request, slot=slot, **where
+        )
+        options = Options.of(sample)
+        rows += [options._replace(position=8 + i).pack() for i in range(count)]
+        tables.append(token_tables(sample, len(logits)))
+    variant = variant or Variant(max(Options(*row).variant for row in rows))
+    batch = np.tile(logits, (len(rows), 1))
+    tokens = run(variant, batch, np.stack(rows), *map(np.stack, zip(*tables, strict=True)))
+    return np.asarray(tokens).reshape(len(settings), count)
+
+
+def expected_probabilities(fields):
+    scores = torch.tensor(LOGITS)[None].clone()
+    for token, bias in fields.get("logit_bias", {}).items():
+        scores[0, token] += bias
+    history = torch.tensor([PROMPT + OUTPUT])
+    scores = logits_process.RepetitionPenaltyLogitsProcessor(fields.get("repetition_penalty", 1.0))(
+        history, scores
+    )
+    for token in set(OUTPUT):  # As OpenAI defines these two.
+        scores[0, token] -= fields.get("presence_penalty", 0)
+        scores[0, token] -= fields.get("frequency_penalty", 0) * OUTPUT.count(token)
+    for name, warper in {
+        "temperature": logits_process.TemperatureLogitsWarper,
+        "top_k": logits_process.TopKLogitsWarper,
+        "top_p": logits_process.TopPLogitsWarper,
+        "min_p": logits_process.MinPLogitsWarper,
+    }.items():
+        if name in fields:
+            scores = warper(fields[name])(history, scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.6, "min_p": 0.1},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"temperature": 2.0, "top_k": 9, "top_p": 0.75},
+        {"repetition_penalty": 2.5, "logit_bias": {3: 3.0, 9: 1.0, 6: -np.inf}},
+        {"presence_penalty": -1.0, "frequency_penalty": -0.7, "top_p": 0.9},
+    ],
+    ids=str,
+)
+def test_draws_follow_transformers_distribution(fields):
+    count, expected = 8000, expected_probabilities(fields)
+    found = np.bincount(draw(LOGITS, [fields], count)[0], minlength=len(LOGITS)) / count
+    assert not found[expected == 0].any()
+    standard_error = np.sqrt(expected * (1 - expected) / count)
+    assert (np.abs(found - expected) <= 4 * standard_error + 1 / count).all()
+
+
+def test_every_variant_gives_a_request_the_same_tokens():
+    settings = [{"temperature": 0}, {"temperature": 0.8, "min_p": 0.02}]
+    plain = draw(LOGITS, settings, 100)
+    for variant in Variant.FILTERED, Variant.EVERYTHING:
+        np.testing.assert_array_equal(draw(LOGITS, settings, 100, variant), plain)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize(
+    ("fields", "candidates"),
+    [
+        ({"top_k": 1}, {1}),
+        ({"top_p": 1e-300}, {1}),
+        ({"top_k": 2}, {1, 3}),
+        ({"top_k": 3}, {1, 3, 5}),
+    ],
+)
+def test_ties_go_to_the_lowest_ids(fields, candidates, batch):
+    assert {*draw(TIED, [fields] * batch, 60).ravel()} == candidates
+
+
+def test_extreme_temperatures_beside_banned_tokens():
+    temperatures = [0, 1e-30, 1e-4, 1, 1e300]
+    logits = np.where(np.arange(24) % 3, LOGITS, -np.inf).astype(np.float32)
+    drawn = draw(logits, [{"temperature": t} for t in temperatures], 200)
+    assert (drawn[:3] == logits.argmax()).all()
+    assert {*drawn[3]} <= {*drawn[4]} == {*np.flatnonzero(np.isfinite(logits))}
+
+
+def test_stop_tokens_are_banned_until_the_minimum_length():
+    best, second = np.argsort(-LOGITS)[:2].tolist()
+    fields = {"temperature": 0, "min_new_tokens": len(OUTPUT) + 2, "stop_token_ids": [best]}
+    assert draw(LOGITS, [fields], 4).tolist() == [[second, second, best, best]]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_broken_logits_give_no_token(value):
+    logits = np.where(np.arange(24) == 20, value, LOGITS).astype(np.float32)
+    assert (draw(logits, [{"temperature": 0}, {"top_p": 0.5}]) == sampler.NO_TOKEN).all()
+    assert (draw(np.full(24, -np.inf, np.float32), [{"temperature": 0}]) == sampler.NO_TOKEN).all()

@@ -1,0 +1,52 @@
+"""Real weights: HuggingFaceTB/SmolLM2-135M-Instruct, from the Hub."""
+
+import pytest
+import torch
+
+import cbjax
+from tests.helpers import exactly
+from tests.tiny import Reference, check_bfloat16_error
+
+pytestmark = pytest.mark.slow
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "The tide comes in because",
+    "A",
+    [{"role": "user", "content": "Name three flamingo facts 🦩"}],
+    "def fibonacci(n):\n    if n < 2:\n        return n\n",
+    "Lisbon, Porto, Coimbra and Braga are cities of Portugal. " * 3,
+]
+LENGTHS = [40, 48, 24, 30, 16]
+FEW_PROGRAMS = {"token_buckets": (32,), "max_batch_requests": 8}
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return Reference(MODEL)
+
+
+@pytest.mark.parametrize(("chunk", "late"), [(32, False), (7, True)])
+def test_greedy_tokens_with_room_for_one_and_a_half_requests(smollm2, chunk, late):
+    token_bytes = 30 * 2 * 3 * 64 * 4
+    options = {
+        "kv_cache_bytes": 96 * token_bytes,
+        "max_batch_tokens": chunk,
+        "async_batching": late,
+    }
+    with cbjax.Engine(MODEL, dtype="float32", page_size=8, **options, **FEW_PROGRAMS) as engine:
+        smollm2.check_greedy(engine.generate(PROMPTS, exactly(LENGTHS)), LENGTHS)
+        assert engine.stats().preemptions > 0
+
+
+def test_generate_answers_a_chat_as_transformers_does(smollm2):
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    ids = smollm2.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = smollm2.model.generate(torch.tensor([ids]), max_new_tokens=60)[0, len(ids) :]
+    (answer,) = cbjax.generate(MODEL, chat, max_new_tokens=60)
+    assert (answer.token_ids, answer.finish_reason) == (expected.tolist(), "stop")
+    assert answer.text == smollm2.tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_bfloat16_is_as_accurate_as_transformers(smollm2):
+    check_bfloat16_error(smollm2, PROMPTS, **FEW_PROGRAMS)

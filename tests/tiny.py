@@ -1,0 +1,106 @@
+"""Tiny random checkpoints that transformers saves, and checks against what it computes."""
+
+import json
+import shutil
+
+import numpy as np
+import torch
+import transformers
+
+import cbjax
+from tests import vocabularies
+from tests.helpers import recorded_logits, rms, stacked
+
+VOCAB = 272  # A dozen more than the tokenizer has.
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "eos_token_id": vocabularies.EOS,
+}
+# Few buckets make few programs.
+ENGINE = {"dtype": "float32", "page_size": 4, "token_buckets": (32,), "max_batch_requests": 8}
+TIE = 1e-4
+
+
+class Reference:
+    """A checkpoint as transformers runs it: in float32, one request at a time."""
+
+    def __init__(self, source):
+        self.source = source
+        self.model = self.load(torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+
+    def load(self, dtype):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.source, dtype=dtype)
+
+    def logits(self, ids, model=None):
+        with torch.no_grad():
+            return (model or self.model)(torch.tensor([list(ids)])).logits[0].float().numpy()
+
+    def output_logits(self, completion, model=None):
+        """The logits from which each of a completion's tokens had to be chosen."""
+        ids = completion.prompt_ids + completion.token_ids[:-1]
+        return self.logits(ids, model)[len(completion.prompt_ids) - 1 :]
+
+    def check_greedy(self, completions, lengths):
+        """Every token is transformers' choice, or ties with it."""
+        assert [len(c.token_ids) for c in completions] == list(lengths)
+        for completion in completions:
+            logits = self.output_logits(completion)
+            chosen = logits[np.arange(len(logits)), completion.token_ids]
+            assert (logits.max(axis=1) - chosen).max() < TIE, f"prompt {completion.prompt_index}"
+
+
+class Tiny(Reference):
+    def __init__(self, folder, family, **settings):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **(SHAPE | settings))
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        with torch.no_grad():
+            # Large enough that context matters, and that no bias or norm is neutral.
+            for name, weight in model.named_parameters():
+                scale = 0.3 if weight.ndim == 1 else 1.5 * weight.shape[1] ** -0.5
+                weight.normal_(1 if "norm" in name else 0, scale)
+        model.save_pretrained(folder)
+        vocabularies.byte_level().save_pretrained(folder)
+        self.folder = folder
+        super().__init__(folder)
+
+    def engine(self, **config):
+        return cbjax.Engine(self.folder, **(ENGINE | config))
+
+    def cramped_engine(self, **config):
+        """For the default shape, a pool of 56 tokens: one and a half requests of 36."""
+        return self.engine(kv_cache_bytes=56 * 2 * 2 * 2 * 12 * 4, **config)
+
+    def copy(self, target):
+        return shutil.copytree(self.folder, target / "copy")
+
+
+def check_bfloat16_error(reference, prompts, new=16, **config):
+    """The engine's bfloat16 logits stray from float32 at most 1.5 times as far as transformers'."""
+    model = cbjax.load_model(reference.source, dtype="bfloat16")
+    with cbjax.Engine(model, **config) as engine, recorded_logits(model) as recorded:
+        completions = engine.generate(prompts, max_new_tokens=new, ignore_eos=True)
+        assert all(engine.stats().steps.values())
+    exact, theirs = (
+        np.concatenate([reference.output_logits(c, version) for c in completions])
+        for version in (reference.model, reference.load(torch.bfloat16))
+    )
+    ratio = rms(stacked(recorded) - exact) / rms(theirs - exact)
+    print(f"bfloat16 error: {ratio:.2f} times that of transformers")
+    assert ratio <= 1.5
+    return engine.config
+
+
+def edit_json(path, **changes):
+    """None removes a field."""
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(
+        json.dumps({name: value for name, value in fields.items() if value is not None})
+    )
