@@ -16,14 +16,14 @@ def default_dtype(device: Any) -> str:
     return "float32" if device.platform == "cpu" else "bfloat16"
 
 
-def free_bytes(device: Any) -> int:
-    """What JAX's allocator can still hand out, which may be far less than the card has."""
+def free_bytes(device: Any) -> int | None:
+    """What JAX's allocator can still hand out, if it says. That may be far less than a card has."""
     if device.platform == "cpu":
         return psutil.virtual_memory().available
     stats = device.memory_stats() or {}
-    if "bytes_limit" not in stats:
-        raise ValueError(
-            f"{device.device_kind} reports no memory limit, so the KV pool cannot be sized; "
-            "unset XLA_PYTHON_CLIENT_ALLOCATOR"
-        )
-    return stats["bytes_limit"] - stats["bytes_in_use"]
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
+def nbytes(tree: Any) -> int:
+    """The size of a pytree's arrays, which may be mere shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

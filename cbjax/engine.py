@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
+import threading
 import weakref
 from collections.abc import Generator, Iterable
 from typing import Any, Self
@@ -59,7 +59,7 @@ class Engine:
         self._config = plan.config
         self._intake: Intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
         self._worker: Worker = Worker(Loop(runner, plan))
-        self._request_ids = itertools.count()
+        self._issued, self._issuing = 0, threading.Lock()
         self._added = Outbox(streaming=True)
         _engines.add(self)
 
@@ -127,6 +127,8 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         """Ends a request with what it has so far. One that has already ended is left as it is."""
+        if request_id not in range(self._issued):
+            raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
         self._worker.call(lambda loop: loop.cancel(request_id))
 
     def warmup(self) -> None:
@@ -147,7 +149,9 @@ class Engine:
         self._worker.close(wait=kind is not KeyboardInterrupt)
 
     def _numbered(self, requests: list[Request]) -> dict[int, Request]:
-        return {next(self._request_ids): request for request in requests}
+        with self._issuing:
+            self._issued += len(requests)
+            return dict(enumerate(requests, self._issued - len(requests)))
 
     def _run(self, requests: list[Request], outbox: Outbox) -> Generator[None, None, None]:
         """Yields after each step until these requests end. Cancels them if it is left sooner."""

@@ -130,7 +130,7 @@ def resolve(user: EngineConfig, model: DecoderConfig, device: Any, free_bytes: i
         length_limit=length_limit,
         reasons=(
             *reasons,
-            f"the KV pool takes {format_bytes(pool_bytes)} of {format_bytes(free_bytes)} free",
+            f"the KV pool takes {format_bytes(pool_bytes)} in {blocks} blocks",
             f"max_model_len is {max_len}; for more, {length_limit}",
         ),
     )

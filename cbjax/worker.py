@@ -40,7 +40,7 @@ class Worker:
 
     def close(self, wait: bool) -> None:
         """Lets go of the device's memory as soon as the running call, if any, is over."""
-        self._loop = None
+        self._loop = self._failure = None
         self._thread.shutdown(wait=wait)
 
     def _run(self, action: Callable[[Loop], T]) -> T:

@@ -97,6 +97,15 @@ def time_prompts(model: Decoder, tokens: int, decodes: int) -> None:
         print(f"mixed, {decodes} decodes among {tokens} tokens: {ms:.2f} ms")
 
 
+def time_growth(model: Decoder, pool_bytes: int) -> None:
+    """Neither a larger pool nor a higher length limit should make a step slower."""
+    for pool, limit in (1, 1), (16, 1), (16, 16):
+        options = {"kv_cache_bytes": pool * pool_bytes, "max_model_len": limit * 8192}
+        with cbjax.Engine(model, **options) as engine:
+            ms = time_steps(engine, "decode", add_requests(engine, 8, 64, 64))
+        print(f"growth, pool x {pool:2} and max_model_len x {limit:2}: {ms:.2f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
@@ -107,6 +116,7 @@ def main() -> None:
     targets = {(8, 64): np.nan} if tiny else H200_TARGETS
     passed = time_decodes(model, targets, on_h200="H200" in device.device_kind)
     time_prompts(model, *((32, 4) if tiny else (2048, 64)))
+    time_growth(model, 2**27 if tiny else 2**31)
     raise SystemExit(not passed)
 
 

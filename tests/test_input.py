@@ -144,6 +144,7 @@ def test_an_unknown_keyword_gets_our_name(engine, keyword, advice):
         ({"prompts": [4] * 300}, ValueError, "leave no room"),
         ({"max_tokens": 3}, TypeError, "max_new_tokens"),
         ({"config": EngineConfig(attention="mosaic")}, ValueError, "need a Hopper GPU"),
+        ({"config": EngineConfig(compiler_options={"xla_typo": 1})}, ValueError, "xla_typo"),
         ({"config": {"page_size": 4}}, TypeError, "config must be an EngineConfig"),
     ],
 )
@@ -168,6 +169,11 @@ def test_generate_refuses_before_it_reads_weights(llama, tmp_path, options, erro
 def test_a_bad_engine_option_is_named(fields, error, message):
     with pytest.raises(error, match=message):
         cbjax.Engine("never/looked-up", **fields)
+
+
+def test_cancelling_an_unknown_request_is_an_error(engine):
+    with pytest.raises(ValueError, match="no request has the id 'first'"):
+        engine.cancel("first")
 
 
 def test_options_are_normalized_and_survive_pickling():

@@ -100,6 +100,14 @@ def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatc
             llama.engine()
 
 
+def test_a_device_that_reports_no_memory_needs_an_explicit_pool(llama, monkeypatch):
+    monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: None)
+    with pytest.raises(ValueError, match="does not report its memory; set kv_cache_bytes"):
+        llama.engine()
+    with llama.cramped_engine() as engine:
+        assert engine.config.max_model_len == 56
+
+
 def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
     model = cbjax.load_model(llama.folder)
     with cbjax.Engine(model, **ENGINE) as engine:

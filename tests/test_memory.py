@@ -108,8 +108,7 @@ def test_what_cannot_work_is_refused_with_the_way_out(options, message):
 def test_free_memory_is_the_allocators_and_not_the_cards():
     stats = {"bytes_limit": 8 * GIB, "bytes_in_use": GIB}
     assert free_bytes(SimpleNamespace(**vars(H100), memory_stats=lambda: stats)) == 7 * GIB
-    with pytest.raises(ValueError, match="XLA_PYTHON_CLIENT_ALLOCATOR"):
-        free_bytes(SimpleNamespace(**vars(H100), memory_stats=lambda: None))
+    assert free_bytes(SimpleNamespace(**vars(H100), memory_stats=lambda: None)) is None
 
 
 @pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (5, 100), (100, 20), (4096, 512)])

@@ -41,4 +41,4 @@ def test_the_timing_script_runs(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     report = run(sys.executable, ROOT / "scripts" / "time_steps.py", "--tiny", env=environment)
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
-    assert timed == ["decode", "prefill", "mixed,"]
+    assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3]

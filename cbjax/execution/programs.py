@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
+from cbjax.device import nbytes
 from cbjax.execution import sampler
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.options import Options, Variant
@@ -125,7 +126,7 @@ class Programs:
 
     def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
         compiled: Any = lowered.compile(dict(self._plan.config.compiler_options or {}))
-        if compiled.memory_analysis().alias_size_in_bytes < self._state.nbytes:
+        if compiled.memory_analysis().alias_size_in_bytes < nbytes(self._state):
             raise RuntimeError(f"the program for {key} would copy the KV pool on every step")
         self._compiled[key] = compiled
 

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -41,7 +40,3 @@ class State(NamedTuple):
             marks=jnp.zeros((slots, vocab_size), jnp.int32),
             bias=jnp.zeros((slots, vocab_size), jnp.float32),
         )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self))

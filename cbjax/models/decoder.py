@@ -1,5 +1,6 @@
 """A decoder-only transformer that is handed its attention, and so knows nothing of pages."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -78,4 +79,10 @@ class Decoder(nnx.Module):
 
 def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
     """A decoder whose weights are only shapes."""
-    return jax.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
+    return _random_decoder.eval_shape(config, dtype)
+
+
+# Jitted for its cache of traces: an engine asks for the same shapes twice.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _random_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
+    return Decoder(config, dtype, nnx.Rngs(0))

@@ -63,7 +63,7 @@ def plan(spec: AttentionSpec, multiprocessors: int, rows: Rows) -> Work:
     stops = jnp.cumsum(counts)
     merges = jnp.stack([row, stops - counts, stops], axis=1) * (counts > 1)[:, None]
     merges = merges[jnp.argsort(counts <= 1)[: shares // 2]]
-    return Work(splits * used[:, None], merges)
+    return Work((splits * used[:, None]).astype(jnp.int32), merges.astype(jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)

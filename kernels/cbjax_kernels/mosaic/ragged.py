@@ -75,7 +75,7 @@ def block_size(spec: AttentionSpec) -> int:
 def plan(spec: AttentionSpec, rows: Rows, tokens: int, paged: bool) -> Array:
     size = CONSUMERS * span(spec)
     tiles = plan_tiles(rows, tokens=tokens, size=size, align=ALIGN, window=spec.window, paged=paged)
-    return jnp.stack(tiles, axis=1)
+    return jnp.stack(tiles, axis=1, dtype=jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=0)
