@@ -6,10 +6,8 @@ from typing import Any
 from cbjax import startup
 from cbjax.config import EngineConfig
 from cbjax.engine import Engine
-from cbjax.intake import Intake, Sampling
-from cbjax.models.decoder import Decoder
+from cbjax.intake import Sampling
 from cbjax.outputs import Completion
-from cbjax.resolve import MODEL_LENGTH_LIMIT
 from cbjax.text.prompts import Prompt, split_prompts
 
 
@@ -26,13 +24,9 @@ def generate(
 
     For several calls keep an `Engine`, which loads and compiles only once.
     """
-    checkpoint = startup.describe(model)
     # A bad prompt or option should not cost the user a download and a load.
-    intake = Intake(
-        checkpoint, checkpoint.tokenizer, checkpoint.config.max_positions, MODEL_LENGTH_LIMIT
-    )
-    requests = intake.requests(split_prompts(prompts), sampling, sampling_fields)
-    source = model if isinstance(model, Decoder) else checkpoint
-    with Engine(source, config) as engine:
+    setup = startup.prepare(model, config)
+    requests = setup.intake.requests(split_prompts(prompts), sampling, sampling_fields)
+    with Engine(setup.loaded or setup.checkpoint, config) as engine:
         prompt_ids = [request.prompt_ids for request in requests]
         return engine.generate(prompt_ids, sampling, progress=progress, **sampling_fields)

@@ -3,10 +3,10 @@
 import dataclasses
 import difflib
 import math
-import numbers
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 Check = Callable[[str, Any], Any]
 
@@ -34,11 +34,17 @@ def check_fields(options: Any, checks: Mapping[str, Check]) -> None:
         object.__setattr__(options, field.name, value)
 
 
+def plain(value: Any) -> Any:
+    """An array, or one of NumPy's scalars, as Python's lists and numbers."""
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
 def integer(low: float = -math.inf, high: float = math.inf) -> Check:
     def check(name: str, value: Any) -> int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
+        number = plain(value)
+        if not isinstance(number, int) or isinstance(number, bool):
             raise ValueError(f"{name} must be an integer, not {value!r}")
-        if not low <= (number := operator.index(value)) <= high:
+        if not low <= number <= high:
             allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise ValueError(f"{name} must be {allowed}, not {number}")
         return number
@@ -48,10 +54,10 @@ def integer(low: float = -math.inf, high: float = math.inf) -> Check:
 
 def real(allowed: str, accept: Callable[[float], bool]) -> Check:
     def check(name: str, value: Any) -> float:
-        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-        if isinstance(value, bool) or not is_number or not accept(float(value)):
+        number = plain(value)
+        if not isinstance(number, int | float) or isinstance(number, bool) or not accept(number):
             raise ValueError(f"{name} must be {allowed}, not {value!r}")
-        return float(value)
+        return float(number)
 
     return check
 
@@ -69,6 +75,7 @@ def several(each: Check) -> Check:
     """A tuple of values, or a lone one."""
 
     def check(name: str, value: Any) -> tuple[Any, ...]:
+        value = plain(value)
         lone = isinstance(value, str | bytes) or not isinstance(value, Iterable)
         return tuple(each(f"each of {name}", item) for item in ([value] if lone else value))
 

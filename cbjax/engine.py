@@ -1,27 +1,20 @@
 """`Engine`: a loaded model that serves requests by continuous batching."""
 
 import contextlib
-import dataclasses
 import threading
-import weakref
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
-from cbjax import startup
+from cbjax import checks, startup
 from cbjax.config import EngineConfig
-from cbjax.intake import Intake, Sampling
+from cbjax.intake import Sampling
 from cbjax.loop import Loop
-from cbjax.models.decoder import Decoder
 from cbjax.outputs import Completion, Delta, EngineStats
 from cbjax.progress import progress_bar
 from cbjax.request import Outbox, Request
-from cbjax.resolve import NoRoomError
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
-from cbjax.text.tokenizer import Tokenizer
 from cbjax.worker import Worker
-
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
@@ -42,26 +35,11 @@ class Engine:
         tokenizer: Any = None,
         **config_fields: Any,
     ) -> None:
-        if not isinstance(config, EngineConfig | None):
-            raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
-        config = dataclasses.replace(config or EngineConfig(), **config_fields)
-        checkpoint = startup.describe(model)
-        tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
-        try:
-            loaded = model if isinstance(model, Decoder) else None
-            plan, runner = startup.start(checkpoint, loaded, config)
-        except NoRoomError as error:
-            others = [e._intake.checkpoint.name for e in _engines if e._worker.is_open]
-            advice = "".join(
-                f". The engine for {name} holds memory too; close() it" for name in others
-            )
-            raise ValueError(f"{error}{advice}") from None
-        self._config = plan.config
-        self._intake: Intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
-        self._worker: Worker = Worker(Loop(runner, plan))
+        setup = startup.prepare(model, config, tokenizer, **config_fields)
+        self._config, self._intake = setup.plan.config, setup.intake
+        self._worker = Worker(Loop(setup.start(), setup.plan))
         self._issued, self._issuing = 0, threading.Lock()
         self._added = Outbox(streaming=True)
-        _engines.add(self)
 
     @property
     def config(self) -> EngineConfig:
@@ -127,7 +105,8 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         """Ends a request with what it has so far. One that has already ended is left as it is."""
-        if request_id not in range(self._issued):
+        request_id = checks.integer()("request_id", request_id)
+        if not 0 <= request_id < self._issued:
             raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
         self._worker.call(lambda loop: loop.cancel(request_id))
 
@@ -162,5 +141,6 @@ class Engine:
                 self._worker.call(Loop.step)
                 yield
         except BaseException:
+            outbox.abandoned = True  # In case the worker has yet to add the requests.
             self._worker.abandon(numbered)
             raise

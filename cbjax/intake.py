@@ -74,16 +74,25 @@ class Intake:
             )
 
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        eos_ids = () if params.ignore_eos else self.checkpoint.eos_ids
         return Request(
             prompt_ids=ids,
             prompt_index=index,
             params=params,
             max_length=min(len(ids) + (params.max_new_tokens or self.max_len), self.max_len),
-            stop_ids=frozenset((*eos_ids, *params.stop_token_ids)),
+            stop_ids=self._stop_ids(params),
             keys=[sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)],
             tokenizer=self.tokenizer,
         )
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        tokenizer = self.tokenizer
+        ids: list[int | None] = [*params.stop_token_ids]
+        if not params.ignore_eos:
+            # Chat fine-tunes often name their end of turn in the tokenizer alone.
+            ids += [*self.checkpoint.eos_ids, tokenizer.eos_id if tokenizer else None]
+        if tokenizer and params.skip_special_tokens:  # These stops would never reach the text.
+            ids += map(tokenizer.special_ids.get, params.stop)
+        return frozenset(token for token in ids if token is not None)
 
     def _check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
         size = self.checkpoint.config.vocab_size

@@ -31,6 +31,8 @@ class Loop:
         self._unfinished: dict[int, dict[int, Sample]] = {}  # By request id, then sample index.
 
     def add(self, requests: dict[int, Request], outbox: Outbox) -> None:
+        if outbox.abandoned:
+            return
         now = time.perf_counter()
         for request_id, request in requests.items():
             samples = self._unfinished[request_id] = {}

@@ -21,6 +21,7 @@ class Outbox:
     deltas: deque[Delta] = dataclasses.field(default_factory=deque)
     unfinished: int = 0
     tokens: int = 0
+    abandoned: bool = False
 
     def drain(self) -> list[Delta]:
         """Safe beside the engine's thread, which adds deltas, and beside other readers."""

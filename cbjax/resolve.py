@@ -14,8 +14,6 @@ from cbjax.memory.sizing import GIB, format_bytes
 from cbjax.models.config import DecoderConfig
 from cbjax_kernels import mosaic_obstacle
 
-MODEL_LENGTH_LIMIT = "stretch the model's positions with load_model(config_overrides=...)"
-
 
 class NoRoomError(ValueError):
     """The device has too little free memory for the engine as configured."""
@@ -98,7 +96,7 @@ def resolve(user: EngineConfig, model: DecoderConfig, device: Any, free_bytes: i
             f"raise kv_cache_bytes, as the KV pool of {format_bytes(pool_bytes)} holds no more"
         )
     else:
-        length_limit = MODEL_LENGTH_LIMIT
+        length_limit = "stretch the model's positions with load_model(config_overrides=...)"
 
     ladder = user.token_buckets or buckets.up_to(defaults.token_buckets, tokens)
     options = GPU_COMPILER_OPTIONS if device.platform == "gpu" else {}

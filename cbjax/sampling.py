@@ -106,8 +106,6 @@ def _seed(name: str, value: Any) -> int:
         value = jax.random.key_data(value)
     if getattr(value, "shape", None) in [(2,), (4,)] and value.dtype == np.uint32:
         return int.from_bytes(np.asarray(value).astype(">u4").tobytes())
-    if np.ndim(value):
-        raise ValueError(f"{name} must be an integer or a JAX key, not {value!r}")
     return checks.integer()(name, value)
 
 

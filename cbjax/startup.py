@@ -1,10 +1,11 @@
-"""Brings a model onto the device. Whatever can be refused is refused before weights are read."""
+"""Brings a model onto the device in two stages, so that refusals come before weights are read."""
 
 import dataclasses
 import gc
 import logging
 import os
 import sys
+import weakref
 from typing import Any
 
 import jax
@@ -15,15 +16,70 @@ from cbjax.config import EngineConfig
 from cbjax.device import default_device, default_dtype, free_bytes, nbytes
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
+from cbjax.intake import Intake
 from cbjax.models.decoder import Decoder, abstract_decoder
-from cbjax.resolve import Plan, resolve
-
-logger = logging.getLogger("cbjax")
+from cbjax.resolve import NoRoomError, Plan, resolve
+from cbjax.text.tokenizer import Tokenizer
 
 Model = str | os.PathLike[str] | Decoder | Checkpoint
 
+logger = logging.getLogger("cbjax")
 
-def describe(model: Model) -> Checkpoint:
+# The model names of the engines that hold device memory now.
+_holders: weakref.WeakKeyDictionary[Runner, str] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """An engine that is planned, but has no memory yet. `loaded` is a module that the user gave."""
+
+    checkpoint: Checkpoint
+    loaded: Decoder | None
+    device: Any
+    plan: Plan
+    intake: Intake
+
+    def start(self) -> Runner:
+        for reason in self.plan.reasons:
+            logger.info(reason)
+        use_persistent_cache()
+        if self.loaded is None:
+            model = load_weights(self.checkpoint, self.plan.dtype, self.device)
+        else:
+            model = jax.tree.map(lambda weight: weight.astype(self.plan.dtype), self.loaded)
+        runner = Runner(model, self.plan, self.device)
+        _holders[runner] = self.checkpoint.name
+        return runner
+
+
+def prepare(
+    model: Model, config: EngineConfig | None, tokenizer: Any = None, **fields: Any
+) -> Setup:
+    if not isinstance(config, EngineConfig | None):
+        raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
+    config = dataclasses.replace(config or EngineConfig(), **fields)
+    _check_compiler_options(config)
+    checkpoint, device = _describe(model), default_device()
+    loaded = model if isinstance(model, Decoder) else None
+
+    dtype = config.dtype or (loaded.dtype.name if loaded else default_dtype(device))
+    in_place = loaded is not None and loaded.dtype == dtype and _devices(loaded) == {device}
+    incoming = 0 if in_place else nbytes(abstract_decoder(checkpoint.config, dtype))
+    free = _free_bytes(device, config) - incoming
+    try:
+        plan = resolve(dataclasses.replace(config, dtype=dtype), checkpoint.config, device, free)
+    except NoRoomError as error:
+        others = (
+            f". The engine for {name} holds memory too; close() it" for name in _holders.values()
+        )
+        raise ValueError("".join([str(error), *others])) from None
+
+    tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
+    intake = Intake(checkpoint, tokenizer, plan.max_len, plan.length_limit)
+    return Setup(checkpoint, loaded, device, plan, intake)
+
+
+def _describe(model: Model) -> Checkpoint:
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, Decoder):
@@ -34,28 +90,6 @@ def describe(model: Model) -> Checkpoint:
         "model must be a Hub id, a folder, or what cbjax.load_model returns, "
         f"not {type(model).__name__}"
     )
-
-
-def start(
-    checkpoint: Checkpoint, loaded: Decoder | None, config: EngineConfig
-) -> tuple[Plan, Runner]:
-    """Plans the engine and allocates it, around `loaded` or the checkpoint's own weights."""
-    device = default_device()
-    dtype = config.dtype or (loaded.dtype if loaded else default_dtype(device))
-    config = dataclasses.replace(config, dtype=dtype)
-    _check_compiler_options(config)
-    in_place = loaded is not None and loaded.dtype == dtype and _devices(loaded) == {device}
-    incoming = 0 if in_place else nbytes(abstract_decoder(checkpoint.config, dtype))
-    plan = resolve(config, checkpoint.config, device, _free_bytes(device, config) - incoming)
-    for reason in plan.reasons:
-        logger.info(reason)
-
-    use_persistent_cache()
-    if loaded is None:
-        model = load_weights(checkpoint, dtype, device)
-    else:
-        model = jax.tree.map(lambda weight: weight.astype(dtype), loaded)
-    return plan, Runner(model, plan, device)
 
 
 def _check_compiler_options(config: EngineConfig) -> None:

@@ -4,6 +4,7 @@ So callers on several threads need no locks, and Ctrl-C, which lands on a caller
 cuts a step in half or has to wait for one.
 """
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,6 @@ from cbjax.loop import Loop
 
 T = TypeVar("T")
 
-CLOSED = "the engine is closed; build a new one"
-
 
 class Worker:
     def __init__(self, loop: Loop) -> None:
@@ -23,15 +22,12 @@ class Worker:
         self._abandoned: deque[Iterable[int]] = deque()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
 
-    @property
-    def is_open(self) -> bool:
-        return self._loop is not None
-
     def call(self, action: Callable[[Loop], T]) -> T:
         try:
             outcome = self._thread.submit(self._run, action)
-        except RuntimeError:
-            raise RuntimeError(CLOSED) from None
+        except RuntimeError as error:
+            self._open_loop()  # Raises if that is because the engine is closed.
+            raise RuntimeError("Python is exiting; join the threads that use an engine") from error
         return outcome.result()
 
     def abandon(self, request_ids: Iterable[int]) -> None:
@@ -40,19 +36,27 @@ class Worker:
 
     def close(self, wait: bool) -> None:
         """Lets go of the device's memory as soon as the running call, if any, is over."""
-        self._loop = self._failure = None
+        self._loop = None
         self._thread.shutdown(wait=wait)
 
-    def _run(self, action: Callable[[Loop], T]) -> T:
+    def _open_loop(self) -> Loop:
         loop = self._loop
+        if self._failure is not None:
+            raise RuntimeError(f"the engine has failed: {self._failure}") from self._failure
         if loop is None:
-            raise RuntimeError(CLOSED)
-        if self._failure is None:
-            try:
-                while self._abandoned:
-                    for request_id in self._abandoned.popleft():
-                        loop.cancel(request_id)
-                return action(loop)
-            except Exception as error:  # The state was donated to the step, so nothing can go on.
-                self._failure = error
-        raise RuntimeError(f"the engine has failed: {self._failure}") from self._failure
+            raise RuntimeError("the engine is closed; build a new one") from None
+        return loop
+
+    def _run(self, action: Callable[[Loop], T]) -> T:
+        loop = self._open_loop()
+        try:
+            while self._abandoned:
+                for request_id in self._abandoned.popleft():
+                    loop.cancel(request_id)
+            return action(loop)
+        except Exception as error:
+            # The state was donated, so nothing can go on. The traceback must not keep the pool.
+            self._failure, self._loop = error, None
+            del loop
+            traceback.clear_frames(error.__traceback__)
+            raise RuntimeError(f"the engine has failed: {error}") from error

@@ -142,6 +142,8 @@ def test_an_unknown_keyword_gets_our_name(engine, keyword, advice):
     [
         ({"prompts": [[4], []]}, ValueError, "prompt 1: it is empty"),
         ({"prompts": [4] * 300}, ValueError, "leave no room"),
+        ({"config": EngineConfig(max_model_len=3)}, ValueError, "raise max_model_len"),
+        ({"prompts": [4] * 99, "config": EngineConfig(kv_cache_bytes=9000)}, ValueError, "pool"),
         ({"max_tokens": 3}, TypeError, "max_new_tokens"),
         ({"config": EngineConfig(attention="mosaic")}, ValueError, "need a Hopper GPU"),
         ({"config": EngineConfig(compiler_options={"xla_typo": 1})}, ValueError, "xla_typo"),
@@ -172,8 +174,10 @@ def test_a_bad_engine_option_is_named(fields, error, message):
 
 
 def test_cancelling_an_unknown_request_is_an_error(engine):
-    with pytest.raises(ValueError, match="no request has the id 'first'"):
-        engine.cancel("first")
+    with pytest.raises(ValueError, match="no request has the id 1000000"):
+        engine.cancel(10**6)
+    with pytest.raises(ValueError, match="request_id must be an integer"):
+        engine.cancel(np.array([0]))
 
 
 def test_options_are_normalized_and_survive_pickling():

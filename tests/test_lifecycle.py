@@ -19,6 +19,14 @@ from tests.tiny import ENGINE
 PROMPTS = random_prompts([5, 9])
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def before_step(monkeypatch, number, action):
     launch, calls = Runner.launch, iter(range(10**6))
 
@@ -37,7 +45,6 @@ def test_ctrl_c_returns_mid_step_and_leaves_the_engine_usable(llama, engine, mon
         os.kill(os.getpid(), signal.SIGINT)
         overtook.append(caller_is_back.wait(30))
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     before_step(monkeypatch, 3, interrupt_a_long_step)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPTS * 9, ignore_eos=True)
@@ -47,12 +54,24 @@ def test_ctrl_c_returns_mid_step_and_leaves_the_engine_usable(llama, engine, mon
     llama.check_greedy(engine.generate(PROMPTS, exactly([5, 5])), [5, 5])
 
 
+def test_ctrl_c_before_the_requests_are_queued_leaves_none_behind(engine):
+    caller_is_back = threading.Event()
+    engine._worker._thread.submit(caller_is_back.wait, 30)  # Stands for a long compilation.
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS, ignore_eos=True)
+    caller_is_back.set()
+    engine.step()
+    assert engine.stats().pages_in_use == 0
+
+
 def test_a_failed_step_reaches_every_waiter_and_every_later_call(llama, monkeypatch):
     def fail():
         raise MemoryError("the device is full")
 
     before_step(monkeypatch, 5, fail)
     with llama.engine() as engine, concurrent.futures.ThreadPoolExecutor(3) as threads:
+        runner = weakref.ref(runner_of(engine))
         calls = [threads.submit(engine.generate, PROMPTS, ignore_eos=True) for _ in range(3)]
         for call in calls:
             with pytest.raises(RuntimeError, match="failed: the device is full") as caught:
@@ -60,6 +79,8 @@ def test_a_failed_step_reaches_every_waiter_and_every_later_call(llama, monkeypa
             assert isinstance(caught.value.__cause__, MemoryError)
         with pytest.raises(RuntimeError, match="failed: the device is full"):
             engine.add_request([3])
+        gc.collect()
+        assert runner() is None, "the error keeps the device's memory"
 
 
 def test_closing_mid_stream_wakes_the_reader_and_refuses_new_work(llama):

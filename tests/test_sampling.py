@@ -104,11 +104,17 @@ def test_the_checkpoints_defaults_apply_only_when_none_is_given(llama, engine, t
             assert opinionated.generate(PROMPT, **common, **given) == expected
 
 
+def test_a_special_token_works_as_a_stop_string(engine):
+    (completion,) = engine.generate(PROMPT, stop="<s>", logit_bias={1: 100}, max_new_tokens=3)
+    assert (completion.token_ids, completion.finish_reason) == ([1], "stop")
+
+
+@pytest.mark.parametrize("listed", [[2, 7], 7], ids=["both", "2-in-the-tokenizer-alone"])
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
-def test_each_of_the_checkpoints_eos_ids_stops(llama, tmp_path, file):
+def test_each_of_the_checkpoints_eos_ids_stops(llama, tmp_path, file, listed):
     folder = llama.copy(tmp_path)
     (folder / "generation_config.json").unlink()
-    fields = json.loads((llama.folder / file).read_text()) | {"eos_token_id": [2, 7]}
+    fields = json.loads((llama.folder / file).read_text()) | {"eos_token_id": listed}
     (folder / file).write_text(json.dumps(fields))
     sampling = [SamplingParams(logit_bias={eos: 100}, max_new_tokens=3) for eos in (2, 7)]
     sampling += [

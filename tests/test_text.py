@@ -53,7 +53,18 @@ def test_any_tokens_stream_to_what_the_tokenizer_decodes(output, skip):
 def test_invalid_fallback_bytes_lose_no_later_text():
     ids = SENTENCEPIECE.convert_tokens_to_ids(["a", "<0xC3>", "<0xA9>", "<0xC3>", "b", "▁a"])
     _, text = stream(SENTENCEPIECE, ids, 1)
-    assert text.replace("\ufffd", "") == "éb a"
+    assert text == "é\ufffdb a"
+
+
+@each_tokenizer
+@pytest.mark.parametrize(("prompt", "output"), [("a\n", "你好"), ("a", "\n😀😀"), ("a😀", "😀")])
+def test_output_cut_inside_a_character_keeps_the_whole_ones(tokenizer, prompt, output):
+    ids, split = tokenizer.encode(prompt + output)[:-1], len(tokenizer.encode(prompt))
+    _, streamed = stream(tokenizer, ids, split)
+    at_once = OutputText(Tokenizer(tokenizer), ids[:split], SamplingParams()).close(ids, len(ids))
+    assert at_once == streamed
+    assert streamed.rstrip("\ufffd") == output[:-1]
+    assert 0 < streamed.count("\ufffd") < len(output[-1].encode())
 
 
 def test_a_space_survives_a_skipped_or_unknown_token_before_it():

@@ -18,9 +18,10 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._window: list[int] = []
-        self._settled = 0  # Tokens of the window that end on a whole character.
-        self._shown = 0  # Characters of the window's text that have been given out.
+        self._context: list[int] = []  # The last tokens that ended on a whole character.
+        self._context_text = ""
+        self._pending: list[int] = []  # Those since.
+        self._shown = 0  # Characters of the pending tokens that have been given out.
         self._prompts_share = ""
 
         tail = tokenizer.printable(prompt_ids[-PROMPT_CONTEXT:], skip_special)
@@ -34,23 +35,31 @@ class Detokenizer:
         new_ids = self._tokenizer.printable(token_ids, self._skip_special)
         if not new_ids:
             return ""
-        self._window += new_ids
-        text = self._tokenizer.decode(self._window)
+        text = self._decode(self._pending + new_ids)
+        if len(new_ids) > 1 and UNFINISHED in text:  # One broken character may hide whole ones.
+            return "".join(self.push([token]) for token in new_ids)
+
+        self._pending += new_ids
         whole = text.rstrip(UNFINISHED)
         new = whole[self._shown :]
+        self._shown += len(new)
         if whole == text:
-            self._window = self._window[self._settled :]
-            self._settled = len(self._window)
-            self._shown = len(self._tokenizer.decode(self._window))
-        else:
-            self._shown += len(new)
+            self._context, self._pending, self._shown = self._pending, [], 0
+            self._context_text = self._tokenizer.decode(self._context)
         if new and self._prompts_share:
             new, self._prompts_share = new.removeprefix(self._prompts_share), ""
         return new
 
     def flush(self) -> str:
         """What is held back, as the tokenizer would decode it."""
-        return self._tokenizer.decode(self._window)[self._shown :].removeprefix(self._prompts_share)
+        return self._decode(self._pending)[self._shown :].removeprefix(self._prompts_share)
+
+    def _decode(self, ids: list[int]) -> str:
+        text = self._tokenizer.decode(self._context + ids)
+        if text.startswith(self._context_text):
+            return text.removeprefix(self._context_text)
+        # SentencePiece replaces a whole run of bytes if one is invalid, the context's included.
+        return self._tokenizer.decode(ids)
 
     def _last_character_start(self, ids: list[int]) -> int:
         for start in reversed(range(len(ids))):

@@ -1,11 +1,9 @@
 """Tells the three forms of a prompt apart, and turns each into token ids."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from cbjax.checks import plain
 from cbjax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Any  # Or an array of token ids.
@@ -15,14 +13,11 @@ FORMS = "a string, token ids or a list of chat messages"
 
 def split_prompts(prompts: Any) -> list[Prompt]:
     """A lone string, a flat list of ids or one conversation is one prompt."""
-    if hasattr(prompts, "__array__"):
-        prompts = np.asarray(prompts).tolist()
+    prompts = plain(prompts)
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts)
-    is_one = items and (
-        isinstance(items[0], numbers.Number | Mapping) or _is_scalar_array(items[0])
-    )
+    is_one = items and isinstance(plain(items[0]), int | float | Mapping)
     return [items] if is_one else items
 
 
@@ -30,8 +25,7 @@ def encode_prompt(
     prompt: Prompt, tokenizer: Tokenizer | None, chat_options: Mapping[str, Any], max_tokens: int
 ) -> list[int]:
     """Text that cannot possibly fit in `max_tokens` is refused without tokenizing it."""
-    if hasattr(prompt, "__array__"):
-        prompt = np.asarray(prompt).tolist()
+    prompt = plain(prompt)
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
         raise ValueError(f"it must be {FORMS}, not {type(prompt).__name__}")
     if not prompt:
@@ -53,13 +47,8 @@ def encode_prompt(
     return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
 
 
-def _is_scalar_array(value: Any) -> bool:
-    return getattr(value, "ndim", None) == 0 and not isinstance(value, str)
-
-
 def _token_id(value: Any) -> int:
-    if _is_scalar_array(value):
-        value = value.item()
+    value = plain(value)
     if type(value) is not int:
         raise ValueError(f"it must be {FORMS}, but holds {value!r:.60}")
     return value

@@ -21,7 +21,10 @@ class Tokenizer:
                 f"not {type(tokenizer).__name__}"
             )
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
-        self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = {token.content: i for i, token in added.items() if token.special}
+        self.eos_id: int | None = tokenizer.eos_token_id
+        self._special = frozenset(self.special_ids.values())
 
     @classmethod
     def given(cls, source: Any) -> Self:

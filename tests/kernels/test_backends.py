@@ -103,7 +103,7 @@ def test_decode_work_is_shared_by_real_lengths(lengths):
     row, sizes = work.splits[:, 0], work.splits[:, 5] - work.splits[:, 4]
     blocks = lengths // decode.BLOCK
     np.testing.assert_array_equal(np.bincount(row, sizes, len(lengths)), blocks)
-    fair_share = blocks.sum() / (132 * decode.RESIDENT // 8)
+    fair_share = blocks.sum() / (132 * 3 // 8)
     assert sizes.max() <= max(2 * fair_share, 2 * decode.MIN_SPLIT)
     split_rows = np.flatnonzero(np.bincount(row[sizes > 0], minlength=1) > 1)
     assert sorted(work.merges[work.merges[:, 2] > 0, 0]) == split_rows.tolist()

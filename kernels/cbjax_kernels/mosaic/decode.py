@@ -25,7 +25,6 @@ from cbjax_kernels.spec import AttentionSpec, Heads, Rows
 from cbjax_kernels.tiles import spread_counts
 
 BLOCK = 64  # Keys per pass of the inner loop.
-RESIDENT = 3  # Warpgroups whose buffers fit one multiprocessor together.
 MIN_SPLIT = 2  # Blocks. Below this a split's set-up outweighs its work.
 MERGE_UNROLL = 4  # Partial results loaded together, to hide the latency of global memory.
 
@@ -44,6 +43,11 @@ class Work(NamedTuple):
     merges: Array
 
 
+def resident(spec: AttentionSpec) -> int:
+    """Warpgroups whose registers and buffers fit one multiprocessor together."""
+    return 3 if spec.head_dim < 256 else 2
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def plan(spec: AttentionSpec, multiprocessors: int, rows: Rows) -> Work:
     row = jnp.argsort(-rows.kv_lens * rows.q_lens)
@@ -53,7 +57,7 @@ def plan(spec: AttentionSpec, multiprocessors: int, rows: Rows) -> Work:
     blocks = (end + BLOCK - 1) // BLOCK - first_block
 
     # Each sequence gets its share of the splits that the card can run at once, and at least one.
-    shares = max(multiprocessors * RESIDENT // spec.kv_heads, 2)
+    shares = max(multiprocessors * resident(spec) // spec.kv_heads, 2)
     fair = jnp.minimum(blocks * shares // jnp.maximum(blocks.sum(), 1), blocks // MIN_SPLIT)
     counts = jnp.where(blocks > 0, jnp.maximum(fair, 1), 0)
     i, nth, used = spread_counts(counts, len(row) + shares)
