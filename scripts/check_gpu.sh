@@ -12,9 +12,12 @@ python=${PYTHON:-python3}
 "$python" -c 'import jax; assert jax.devices()[0].compute_capability == "9.0"' ||
     { echo "This needs a Hopper GPU, and a JAX that can use it." >&2; exit 1; }
 
-kernels() { timeout 120 "$python" -m pytest -q --tb=short -m gpu tests/kernels/test_backends.py; }
-engine() { timeout 150 "$python" -m pytest -q --tb=short -s -m gpu tests/test_gpu.py; }
-steps() { timeout 310 "$python" scripts/time_steps.py; }
+kernels() { # Autotuning the reference's many shapes would take longer than the tests.
+    XLA_FLAGS=--xla_gpu_autotune_level=0 \
+        timeout 150 "$python" -m pytest -q --tb=short -m gpu tests/kernels/test_backends.py
+}
+engine() { timeout 140 "$python" -m pytest -q --tb=short -s -m gpu tests/test_gpu.py; }
+steps() { timeout 290 "$python" scripts/time_steps.py; }
 
 [ $# -gt 0 ] || set -- kernels engine steps
 status=0

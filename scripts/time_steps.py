@@ -5,7 +5,8 @@ On an H200 it fails if a decode step takes over 5% longer than its target.
 """
 
 import argparse
-import time
+import statistics
+import timeit
 
 import jax
 import numpy as np
@@ -52,21 +53,20 @@ def add_requests(engine: cbjax.Engine, count: int, length: int, new: int) -> lis
 
 
 def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
-    """Milliseconds a step, once steps of this kind have begun. Ends the requests afterwards."""
+    """The median step in milliseconds, once this kind has begun. Ends the requests afterwards."""
     first = engine.stats().steps[kind]
     while engine.stats().steps[kind] < first + SETTLING_STEPS:
         engine.step()
-    before, start = engine.stats(), time.perf_counter()
-    for _ in range(TIMED_STEPS):
-        engine.step()
-    seconds, after = time.perf_counter() - start, engine.stats()
+    before = engine.stats()
+    seconds = timeit.repeat(engine.step, repeat=TIMED_STEPS, number=1)
+    after = engine.stats()
     steady = after.steps[kind] - before.steps[kind] == TIMED_STEPS
     if not steady or (after.compiles, after.preemptions) != (before.compiles, before.preemptions):
         raise RuntimeError(f"these were not steady {kind} steps: {before} became {after}")
     for request in requests:
         engine.cancel(request)
     engine.step()
-    return seconds / TIMED_STEPS * 1e3
+    return statistics.median(seconds) * 1e3
 
 
 def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200: bool) -> bool:

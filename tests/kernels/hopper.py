@@ -88,8 +88,17 @@ def interpreted(visible_products=True):
     def add_products(accs, a, buffer):
         return [acc + product(a, buffer.at[i]) for i, acc in enumerate(accs)]
 
-    detector = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
+    # Each launch gets a new detector, and jax 0.11 only sets a flag on it.
+    interpreter = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
+    new_detector, detectors = interpreter.GPURaceDetectionState, []
+
+    def keep_detector(*arguments, **options):
+        detectors.append(new_detector(*arguments, **options))
+        return detectors[-1]
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(interpreter, "GPURaceDetectionState", keep_detector))
+        stack.callback(interpreter.reset_gpu_interpret_mode_state)
         if visible_products:
             swaps = {"sum_of_products": sum_of_products, "add_products": add_products}
             stack.enter_context(mock.patch.multiple(compute, **swaps))
@@ -100,4 +109,5 @@ def interpreted(visible_products=True):
         faulthandler.dump_traceback_later(600, exit=True)  # A barrier mistake hangs for ever.
         stack.callback(faulthandler.cancel_dump_traceback_later)
         yield
-        assert not detector.get_races().races_found
+        assert detectors, "no kernel was interpreted"
+        assert not any(detector.races_found for detector in detectors), "a race was detected"

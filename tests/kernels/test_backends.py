@@ -9,7 +9,7 @@ import pytest
 
 from cbjax_kernels import AttentionSpec, PagedKV, Rows, dense_attention, select_backend, write_kv
 from cbjax_kernels.xla import XlaBackend
-from tests.kernels.cases import CASES, LARGE_CASES, Problem
+from tests.kernels.cases import CASES, LARGE_CASES, Case, Problem
 from tests.kernels.hopper import (
     described_h100,
     interpreted,
@@ -60,6 +60,15 @@ def test_xla_as_tiled_for_a_gpu(case):
 def test_mosaic_interpreted_without_races(case):
     with interpreted():
         run(case, small_card())
+
+
+@pytest.mark.slow
+@needs_mosaic
+def test_a_planted_race_is_caught(monkeypatch):
+    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
+    with pytest.raises(Exception, match=r"(?i)\brace\b"), interpreted():
+        run(Case("short", "decode", ((1, 9),)), small_card())
+    jax._src.dispatch.runtime_tokens.clear()  # Or later callbacks would inherit the error.
 
 
 @pytest.mark.slow
