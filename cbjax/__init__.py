@@ -7,6 +7,8 @@ from cbjax.engine import Engine
 from cbjax.outputs import Completion, Delta, EngineStats, Timing
 from cbjax.sampling import SamplingParams
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Completion",
     "Delta",

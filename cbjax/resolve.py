@@ -30,8 +30,22 @@ class Defaults:
 
 
 # A CPU's memory is shared with everything else, and its programs are slow to compile.
-CPU_DEFAULTS = Defaults(16, 512, 64, buckets.COARSE, async_batching=False, largest_pool=2 * GIB)
-GPU_DEFAULTS = Defaults(64, 4096, 512, buckets.FINE, async_batching=True, largest_pool=None)
+CPU_DEFAULTS = Defaults(
+    page_size=16,
+    max_batch_tokens=512,
+    max_batch_requests=64,
+    token_buckets=buckets.COARSE,
+    async_batching=False,
+    largest_pool=2 * GIB,
+)
+GPU_DEFAULTS = Defaults(
+    page_size=64,
+    max_batch_tokens=4096,
+    max_batch_requests=512,
+    token_buckets=buckets.FINE,
+    async_batching=True,
+    largest_pool=None,
+)
 
 GPU_COMPILER_OPTIONS = {
     # cuBLAS without autotuning compiles twice as fast, and is faster on small batches.
@@ -89,17 +103,11 @@ def resolve(user: EngineConfig, model: DecoderConfig, device: Any, free_bytes: i
     blocks = _pool_blocks(user, defaults, layout, budget - working, requests, wanted_len)
     max_len = layout.longest_request(blocks, wanted_len)
     pool_bytes = blocks * layout.block_bytes
-    if user.max_model_len:
-        length_limit = "raise max_model_len"
-    elif max_len < wanted_len:
-        length_limit = (
-            f"raise kv_cache_bytes, as the KV pool of {format_bytes(pool_bytes)} holds no more"
-        )
-    else:
-        length_limit = "stretch the model's positions with load_model(config_overrides=...)"
+    length_limit = _way_to_a_longer_limit(user, pool_bytes, pool_binds=max_len < wanted_len)
 
     ladder = user.token_buckets or buckets.up_to(defaults.token_buckets, tokens)
     options = GPU_COMPILER_OPTIONS if device.platform == "gpu" else {}
+    overlap = defaults.async_batching if user.async_batching is None else user.async_batching
     config = dataclasses.replace(
         user,
         dtype=dtype,
@@ -111,9 +119,7 @@ def resolve(user: EngineConfig, model: DecoderConfig, device: Any, free_bytes: i
         attention=backends[0] if len(set(backends)) == 1 else "auto",
         token_buckets=ladder,
         compiler_options=options | dict(user.compiler_options or {}),
-        async_batching=defaults.async_batching
-        if user.async_batching is None
-        else user.async_batching,
+        async_batching=overlap,
     )
     return Plan(
         config=config,
@@ -193,3 +199,11 @@ def _pool_blocks(
             "(and on a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION)"
         )
     return blocks
+
+
+def _way_to_a_longer_limit(user: EngineConfig, pool_bytes: int, pool_binds: bool) -> str:
+    if user.max_model_len:
+        return "raise max_model_len"
+    if pool_binds:
+        return f"raise kv_cache_bytes, as the KV pool of {format_bytes(pool_bytes)} holds no more"
+    return "stretch the model's positions with load_model(config_overrides=...)"

@@ -59,7 +59,7 @@ def test_logits(tiny):
     check_logits(cbjax.load_model(tiny.folder), tiny)
 
 
-@pytest.mark.parametrize("chunk", [32, pytest.param(1, marks=pytest.mark.slow), 7])
+@pytest.mark.parametrize("chunk", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 32))])
 def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
     prompts, lengths = random_prompts([5, 1, 12, 40, 4, 33, 8, 17]), [50, 40, 30, 20, 9, 1, 35, 25]
     with tiny.engine(max_model_len=60, max_batch_tokens=chunk, max_batch_requests=1) as alone:
@@ -71,6 +71,7 @@ def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
     tiny.check_greedy(completions, lengths)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_as_accurate_as_transformers(tiny):
     check_bfloat16_error(
         tiny, random_prompts([20, 45, 3, 30]), token_buckets=(32,), max_batch_requests=8
