@@ -22,6 +22,7 @@ from cbjax_kernels import (
     plan_mixed,
     write_kv,
 )
+from cbjax_kernels.tiles import spread_counts
 
 # Gets a layer's new Q, K and V, and its view of the pool with that K and V already written.
 Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV], Heads]
@@ -84,9 +85,8 @@ def _step(
 
 def _locate_tokens(rows: Rows, tokens: int) -> tuple[Array, Array]:
     """Each token's slot, and its position: -1 for padding."""
-    q_ends, token = rows.q_starts + rows.q_lens, jnp.arange(tokens)
-    row = jnp.minimum((token[:, None] >= q_ends).sum(axis=1), len(q_ends) - 1)
-    return rows.slots[row], jnp.where(token < q_ends[-1], token + (rows.kv_lens - q_ends)[row], -1)
+    row, nth, used = spread_counts(rows.q_lens, tokens)
+    return rows.slots[row], jnp.where(used, (rows.kv_lens - rows.q_lens)[row] + nth, -1)
 
 
 # Rows with no past attend to their own keys, and never read the pool back.

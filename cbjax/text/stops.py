@@ -8,6 +8,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops, self._include_stop = stops, include_stop
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.found: str | None = None
 
@@ -21,8 +22,7 @@ class StopFilter:
             before, stop, _ = text.partition(self.found)
             return before + stop if self._include_stop else before
 
-        longest = max(map(len, self._stops), default=0)
-        for start in range(max(len(text) - longest, 0), len(text)):
+        for start in range(max(len(text) - self._longest, 0), len(text)):
             rest = text[start:]
             if any(stop.startswith(rest) and stop != rest for stop in self._stops):
                 self._held = rest
