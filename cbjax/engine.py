@@ -129,7 +129,7 @@ class Engine:
             contextlib.closing(self._run(requests, outbox)) as steps,
         ):
             for _ in steps:
-                update(len(outbox.deltas), outbox.tokens)
+                update(len(outbox.deltas), outbox.finished_tokens + outbox.running_tokens)
         completions = [delta.completion for delta in outbox.deltas if delta.completion]
         return sorted(completions, key=lambda c: (c.prompt_index, c.sample_index))
 
@@ -139,12 +139,12 @@ class Engine:
             return dict(enumerate(requests, self._issued - len(requests)))
 
     def _run(self, requests: list[Request], outbox: Outbox) -> Generator[None, None, None]:
-        """Yields after each step until these requests end. Cancels them if it is left sooner."""
+        """Yields after each turn until these requests end. Cancels them if it is left sooner."""
         numbered = self._numbered(requests)
         try:
             self._worker.call(lambda loop: loop.add(numbered, outbox))
             while outbox.unfinished:
-                self._worker.call(Loop.step)
+                self._worker.call(lambda loop: loop.run(outbox))
                 yield
         except BaseException:
             outbox.abandoned = True  # In case the worker has yet to add the requests.

@@ -59,6 +59,10 @@ class EngineStats:
         peak_running: The most samples that ran at once.
         compiles: Programs compiled, or loaded from the persistent cache.
         steps: Steps run, by kind: "prefill", "decode" and "mixed".
+        computed_tokens: Tokens that steps ran, of prompts and of outputs.
+        padding_tokens: Those that filled steps up to their buckets.
+        seconds: The time of steps, by what the host did: its own work ("host"), calling programs
+            ("dispatch"), waiting for the device ("wait"), and compiling on first use ("compile").
     """
 
     pages_in_use: int
@@ -68,3 +72,6 @@ class EngineStats:
     peak_running: int
     compiles: int
     steps: dict[str, int]
+    computed_tokens: int
+    padding_tokens: int
+    seconds: dict[str, float] = dataclasses.field(compare=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections import deque
 
@@ -20,7 +19,8 @@ class Outbox:
     streaming: bool
     deltas: deque[Delta] = dataclasses.field(default_factory=deque)
     unfinished: int = 0
-    tokens: int = 0
+    finished_tokens: int = 0
+    running_tokens: int = 0
     abandoned: bool = False
 
     def drain(self) -> list[Delta]:
@@ -45,14 +45,18 @@ class Request:
     tokenizer: Tokenizer | None
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sample(Sequence):
+    """Unless it is `watched`, a token that is no stop is only appended, with no `advance`."""
+
+    watched: bool = True
+    outbox: Outbox
     request: Request
     request_id: int
     index: int
-    outbox: Outbox
     submitted_at: float
     first_token_at: float | None = None
+    _text: OutputText | None = None
 
     @property
     def key(self) -> bytes:
@@ -62,9 +66,11 @@ class Sample(Sequence):
     def output_ids(self) -> list[int]:
         return self.token_ids[len(self.request.prompt_ids) :]
 
-    @functools.cached_property
+    @property
     def text(self) -> OutputText:
-        return OutputText(self.request.tokenizer, self.request.prompt_ids, self.request.params)
+        request = self.request
+        self._text = self._text or OutputText(request.tokenizer, request.prompt_ids, request.params)
+        return self._text
 
     def advance(self) -> Delta | None:
         """Takes in the token that was just confirmed. Returns a delta if one is due."""
@@ -75,7 +81,8 @@ class Sample(Sequence):
         if len(self.token_ids) == self.max_length:
             return self.finish("length", [token])
         if not self.outbox.streaming and not request.params.stop:
-            return None  # Nobody needs the text yet, and decoding it all at once is far cheaper.
+            self.watched = False  # Decoding all the text at the end is far cheaper.
+            return None
         self.text.read(self.token_ids, len(self.token_ids))
         if self.text.stop_string:
             return self.finish("stop", [token])
@@ -89,6 +96,7 @@ class Sample(Sequence):
         error: str | None = None,
     ) -> Delta:
         """The final delta, with all the text that was still held back."""
+        self.watched = True  # So that a token in flight is dropped.
         request, start, first = self.request, self.submitted_at, self.first_token_at
         hide_last = stop_token is not None and not request.params.include_stop_in_text
         text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)

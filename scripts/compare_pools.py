@@ -2,8 +2,7 @@
 
 import math
 
-from shapes import shape
-
+from cbjax.bench.shapes import shape
 from cbjax.memory.layout import KVLayout, LayerGroup
 from cbjax.memory.units import GIB
 from cbjax.planning.footprint import kv_layout

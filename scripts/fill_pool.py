@@ -9,10 +9,10 @@ import argparse
 import jax
 import numpy as np
 from flax import nnx
-from shapes import TINY, shape
 
 import cbjax
 from cbjax import startup
+from cbjax.bench.shapes import TINY, shape
 from cbjax.memory.units import GIB, MIB
 from cbjax.models.decoder import Decoder
 

@@ -1,41 +1,22 @@
 """Shows what the host spends on each quarter of a long generation: time a step, memory a token.
 
-Four requests stream from a tiny model with a windowed and a full layer. Host time is the CPU time
-of a step less that of its programs and of the wait for them.
+Four requests stream from a tiny model with a windowed and a full layer.
 """
 
 import argparse
-import statistics
-import time
 import tracemalloc
 from collections.abc import Callable
-from typing import Any
-from unittest import mock
 
 from flax import nnx
-from shapes import TINY, shape
 
 import cbjax
-from cbjax.execution.runner import Launch, Runner
-from cbjax.loop import Loop
+from cbjax.bench.shapes import TINY, shape
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import Decoder
 
 REQUESTS, PARTS = 4, 4
 CHANGES = TINY | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "vocab_size": 4096}
 CHANGES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-def timed(owner: type, name: str, record: Callable[[float], None]) -> Any:
-    method = getattr(owner, name)
-
-    def wrapper(*arguments: Any) -> Any:
-        start = time.thread_time()
-        result = method(*arguments)
-        record(time.thread_time() - start)
-        return result
-
-    return mock.patch.object(owner, name, wrapper)
 
 
 def generate(engine: cbjax.Engine, tokens: int, after_each_part: Callable[[], None]) -> None:
@@ -50,23 +31,9 @@ def generate(engine: cbjax.Engine, tokens: int, after_each_part: Callable[[], No
 
 
 def microseconds_a_step(engine: cbjax.Engine, tokens: int) -> list[float]:
-    device: list[float] = []
-    host: list[float] = []
-    medians: list[float] = []
-
-    def end_step(seconds: float) -> None:
-        host.append(seconds - sum(device))
-        device.clear()
-
-    with (
-        timed(Runner, "_run", device.append),
-        timed(Launch, "wait", device.append),
-        timed(Loop, "step", end_step),
-    ):
-        generate(
-            engine, tokens, lambda: medians.append(statistics.median(host[-tokens // PARTS :]))
-        )
-    return [1e6 * median for median in medians]
+    totals = [0.0]
+    generate(engine, tokens, lambda: totals.append(engine.stats().seconds["host"]))
+    return [1e6 * (totals[i + 1] - totals[i]) / (tokens / PARTS) for i in range(PARTS)]
 
 
 def bytes_a_token(engine: cbjax.Engine, tokens: int) -> list[float]:

@@ -1,19 +1,22 @@
 """Times whole engine steps of Llama-3.1-8B's shape on random weights, host work included.
 
-On an H200 it fails if a decode step takes over 5% longer than its target.
+On an H200 it fails if a decode step takes over 5% longer than its target. It also shows how long
+the device idles in steady decoding, there and for Qwen3-0.6B's shape.
 `--tiny` runs a small model instead, to check the script on any device.
 """
 
 import argparse
 import statistics
 import timeit
+from unittest import mock
 
 import jax
 import numpy as np
 from flax import nnx
-from shapes import TINY, shape
 
 import cbjax
+from cbjax.bench.shapes import TINY, shape
+from cbjax.execution.runner import Runner
 from cbjax.models.decoder import Decoder
 
 # Milliseconds by (rows, context), of a bare program that writes KV, attends and takes an argmax.
@@ -75,6 +78,34 @@ def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200:
     return passed
 
 
+def time_idling(name: str, model: Decoder, rows: int) -> None:
+    """Compares an engine's decode step with its two programs, replayed back to back."""
+    with cbjax.Engine(model, scheduler="prefill_first", mixed_batches=False) as engine:
+        requests = add_requests(engine, rows, 64, SETTLING_STEPS + TIMED_STEPS + 8)
+        while not engine.stats().steps["decode"]:
+            engine.step()
+        with mock.patch.object(Runner, "_run", autospec=True, side_effect=Runner._run) as spy:
+            engine.step()
+        before = engine.stats()
+        ms, after = time_steps(engine, "decode", requests), engine.stats()
+
+        def replay() -> None:  # Only now, since it writes to pages that are free.
+            for call in spy.call_args_list * TIMED_STEPS:
+                result = Runner._run(*call.args)
+            result.block_until_ready()
+
+        bare = min(timeit.repeat(replay, repeat=2, number=1)) / TIMED_STEPS * 1e3
+        spy.reset_mock()  # It holds the pool.
+    steps = after.steps["decode"] - before.steps["decode"]
+    host, dispatch = (
+        1e3 * (after.seconds[x] - before.seconds[x]) / steps for x in ("host", "dispatch")
+    )
+    print(
+        f"idle {1 - bare / ms:.1%} for {name} at {rows} rows: {ms:.2f} ms a step, "
+        f"{bare:.2f} replayed; the host works for {host:.2f} and dispatches for {dispatch:.2f}"
+    )
+
+
 def time_prompts(model: Decoder, tokens: int, decodes: int) -> None:
     steps = SETTLING_STEPS + TIMED_STEPS + 2
     with cbjax.Engine(model, max_batch_tokens=tokens) as engine:
@@ -106,6 +137,12 @@ def main() -> None:
     passed = time_decodes(model, targets, on_h200="H200" in device.device_kind)
     time_prompts(model, *((32, 4) if tiny else (2048, 64)))
     time_growth(model, 2**27 if tiny else 2**31)
+    if tiny:
+        time_idling("a tiny model", model, 8)
+    else:
+        for rows in 16, 512:
+            time_idling("Llama-3.1-8B", model, rows)
+        time_idling("Qwen3-0.6B", Decoder(shape("Qwen3-0.6B"), "bfloat16", nnx.Rngs(0)), 16)
     raise SystemExit(not passed)
 
 

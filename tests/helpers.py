@@ -66,15 +66,22 @@ def dense_logits(model, ids, positions=None):
 @contextlib.contextmanager
 def recorded_logits(model):
     """Yields the logits that engines sample from, as {prompt index: {position: logits}}."""
-    recorded, sample = {}, Runner._sample
+    recorded, prompt_in, launch, sample = {}, {}, Runner.launch, Runner._sample
 
-    def record(self, chunks, hidden):
-        logits = np.asarray(jax.jit(type(model).logits)(model, hidden))
-        for chunk, row in zip(chunks, logits, strict=False):
-            recorded.setdefault(chunk.sequence.request.prompt_index, {})[chunk.end] = row
-        return sample(self, chunks, hidden)
+    def note_slots(self, step):
+        prompt_in.update({s.slot: s.request.prompt_index for s in step.newcomers})
+        return launch(self, step)
 
-    with mock.patch.object(Runner, "_sample", record):
+    def record(self, head, ends):
+        logits = np.asarray(jax.jit(type(model).logits)(model, ends.hidden))
+        for slot, length, row in zip(
+            ends.slots.tolist(), ends.lengths.tolist(), logits, strict=True
+        ):
+            if slot in prompt_in:
+                recorded.setdefault(prompt_in[slot], {})[length] = row
+        return sample(self, head, ends)
+
+    with mock.patch.multiple(Runner, launch=note_slots, _sample=record):
         yield recorded
 
 

@@ -6,13 +6,19 @@ from collections import Counter, deque
 from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.swapping import SwapPlan
 from cbjax.scheduling.scheduler import Scheduler
-from cbjax.scheduling.sequence import Sequence
+from cbjax.scheduling.sequence import Chunk, Sequence
 from cbjax.scheduling.swap import NO_BLOCK, HostCache
 
 FULL = KVShape(kv_heads=1, head_dim=8, window=None)
 WINDOWED = KVShape(kv_heads=2, head_dim=8, window=10)
 NARROW = KVShape(kv_heads=1, head_dim=24, window=3)
 FREE_COPIES = {"piece_cost": 0, "token_cost": 1, "key_cost": 0}
+
+
+def chunks_of(step):
+    """Every row of a step, decodes included."""
+    decodes = zip(step.decodes, step.lengths, strict=True)
+    return [Chunk(sequence, length - 1, length) for sequence, length in decodes] + step.chunks
 
 
 class Simulation:
@@ -42,7 +48,7 @@ class Simulation:
         )
         self.pool = self.scheduler.pager.pool
         self.rings = [pages for pages, _ in self.layout.table_rows(max_len, tokens)]
-        self.tables, self.contents, self.in_flight = {}, {}, deque()
+        self.tables, self.contents, self.last_sampled, self.in_flight = {}, {}, {}, deque()
         self.live, self.ended, self.computed = {}, [], 0  # `live` has each one's whole text.
 
     def arrive(self, prompt, new, stop_after=None, story=None, scope=None):
@@ -63,22 +69,29 @@ class Simulation:
     def step(self):
         """Returns each chunk's (start, end)."""
         oldest = next(iter(self.scheduler.running), None)
-        chunks = self.scheduler.schedule()
+        step = self.scheduler.schedule()
+        chunks = chunks_of(step)
         assert not oldest or oldest is next(iter(self.scheduler.running)), "the oldest gave way"
-        assert chunks or any(self.in_flight) or not self.live, "nothing runs"
+        assert chunks or any(x.sampling for x in self.in_flight) or not self.live, "nothing runs"
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
-        self.compute(chunks)
-        self.in_flight.append([chunk for chunk in chunks if chunk.samples])
-        for chunk in self.in_flight.popleft() if len(self.in_flight) > self.late else ():
-            if chunk.is_current:
-                text, _ = self.live[chunk.sequence]
-                assert chunk.end == len(chunk.sequence.token_ids)
-                chunk.sequence.token_ids.append(text[chunk.end])
-                if chunk.end + 1 == len(text):
-                    self.end(chunk.sequence)
+        self.compute(step)
+        self.in_flight.append(step)
+        if len(self.in_flight) > self.late:
+            self.confirm(self.in_flight.popleft())
         self.check_pages()
         return [(chunk.start, chunk.end) for chunk in chunks]
+
+    def confirm(self, step):
+        for sequence, chunk in zip(step.sampling, chunks_of(step), strict=False):
+            assert sequence is chunk.sequence
+            if step.number > sequence.void_until:
+                text, _ = self.live[sequence]
+                assert chunk.end == len(sequence.token_ids)
+                sequence.token_ids.append(text[chunk.end])
+                assert (sequence in step.ending) == (chunk.end + 1 == sequence.max_length)
+                if chunk.end + 1 == len(text):
+                    self.end(sequence)
 
     def finish(self):
         for _ in range(3 * sum(sequence.max_length + 1 for sequence in self.live) ** 2):
@@ -104,23 +117,27 @@ class Simulation:
             for column, block in enumerate(blocks):
                 yield block, offset, (group, column, position, kvs[position])
 
-    def compute(self, chunks):
+    def compute(self, step):
+        chunks = chunks_of(step)
+        for decode in zip(step.slots, step.decodes, step.lengths, strict=True):
+            assert self.last_sampled[decode[0]] == decode[1:], "the device has another token"
+        for sequence, _, end in chunks[: len(step.sampling)]:
+            self.last_sampled[sequence.slot] = sequence, end + 1
+        assert all(end <= len(sequence.token_ids) for sequence, _, end in step.chunks)
         for chunk in chunks:
             assert chunk.start < chunk.end < chunk.sequence.max_length
-            known = len(chunk.sequence.token_ids)
-            assert chunk.end <= known or chunk.start == chunk.end - 1 == known
             self.computed += chunk.end - chunk.start
-            for page in chunk.new_pages:
-                entry = page.number % self.rings[page.group]
-                self.tables[chunk.sequence.slot, page.group, entry] = page.blocks
-                if page.number * self.layout.page_size >= chunk.start:
-                    self.contents |= {block: {} for block in page.blocks}
+        starts = {chunk.sequence.slot: chunk.start for chunk in chunks}
+        for slot, page in step.new_pages:
+            self.tables[slot, page.group, page.number % self.rings[page.group]] = page.blocks
+            if page.number * self.layout.page_size >= starts[slot]:
+                self.contents |= {block: {} for block in page.blocks}
         for index, group in enumerate(self.layout.groups):
-            for sequence, start, end, *_ in chunks:
+            for sequence, start, end in chunks:
                 for block, offset, kv in self.cells(sequence, index, range(start, end)):
                     assert offset not in self.contents[block], "a page was written twice"
                     self.contents[block][offset] = kv
-            for sequence, start, end, *_ in chunks:
+            for sequence, start, end in chunks:
                 seen = range(max(start + 1 - (group.shape.window or end), 0), end)
                 for block, offset, kv in self.cells(sequence, index, seen):
                     assert self.contents[block][offset] == kv

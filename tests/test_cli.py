@@ -13,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 import cbjax
+from cbjax.bench.shapes import SHAPES
 from cbjax.cli import app, flags
-from scripts.shapes import SHAPES
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
 

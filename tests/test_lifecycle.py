@@ -31,10 +31,10 @@ def interruptible():
 def before_step(monkeypatch, number, action):
     launch, calls = Runner.launch, iter(range(10**6))
 
-    def hooked(self, chunks):
+    def hooked(self, step):
         if next(calls) == number:
             action()
-        return launch(self, chunks)
+        return launch(self, step)
 
     monkeypatch.setattr(Runner, "launch", hooked)
 
@@ -141,7 +141,8 @@ def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_an_unusable_donation_is_an_error(llama, monkeypatch):
     def reshaping_step(model, state, batch, **where):
-        return state._replace(pool=state.pool[1:]), model.embed_tokens.weight[:8]
+        ends = cbjax.execution.steps.Ends(model.embed_tokens.weight[:8], batch.slots, batch.kv_lens)
+        return state._replace(pool=state.pool[1:]), ends
 
     monkeypatch.setitem(cbjax.execution.steps.STEPS, "prefill", reshaping_step)
     with llama.engine() as engine, pytest.raises(RuntimeError, match="would copy the KV pool"):

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 import cbjax
+from cbjax.bench.shapes import shape
 from cbjax.device import PINNED_LIMIT, check_host_cache, free_bytes, nbytes
 from cbjax.memory import host
 from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.units import GIB, MIB, parse_bytes
 from cbjax.planning.footprint import kv_layout
 from cbjax.planning.resolve import resolve
-from scripts.shapes import shape
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.tiny import GEMMA_4, Tiny
 

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbjax import EngineConfig
+from cbjax.bench.shapes import shape
 from cbjax.execution.keys import all_keys
 from cbjax.memory.units import GIB, MIB
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Workload
 from cbjax.planning.resolve import COMMAND_BUFFERS, resolve
-from scripts.shapes import shape
 
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 H100 = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")

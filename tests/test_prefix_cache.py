@@ -20,6 +20,7 @@ from tests.helpers import (
     random_prompts,
     tokens,
 )
+from tests.simulation import chunks_of
 from tests.tiny import ENGINE, SHAPE, VOCAB, Tiny
 
 PAGE = ENGINE["page_size"]
@@ -47,9 +48,9 @@ def computed_positions():
     """Yields the position of every token that a step computes."""
     positions, launch = [], Runner.launch
 
-    def record(self, chunks):
-        positions.extend(p for chunk in chunks for p in range(chunk.start, chunk.end))
-        return launch(self, chunks)
+    def record(self, step):
+        positions.extend(p for chunk in chunks_of(step) for p in range(chunk.start, chunk.end))
+        return launch(self, step)
 
     with mock.patch.object(Runner, "launch", record):
         yield positions

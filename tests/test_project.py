@@ -60,7 +60,16 @@ def test_host_memory_for_each_token_stays_flat(tmp_path):
     assert max(later) < 1.5 * second < 300
 
 
+def test_the_script_that_times_the_host_runs(tmp_path):
+    report = script(tmp_path, "time_host.py", "--tokens=20", "--queue=20")
+    assert [line.split()[0] for line in report.splitlines()] == [
+        *["generate,"] * 2,
+        *["step,"] * 2,
+        "queue:",
+    ]
+
+
 def test_the_timing_script_runs(tmp_path):
     report = script(tmp_path, "time_steps.py", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
-    assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3]
+    assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3, "idle"]

@@ -10,22 +10,22 @@ import torch
 from transformers.generation import logits_process
 
 from cbjax import SamplingParams
-from cbjax.execution import sampler
-from cbjax.execution.filters import filter_scores
+from cbjax.execution import filters, sampler
 from cbjax.execution.options import Options, Variant, token_tables
 from cbjax.execution.state import State
 from cbjax.request import Outbox, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 
 LOGITS = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 1.5
+WIDE = np.random.default_rng(1).standard_normal(8300).astype(np.float32) * 2
 TIED = np.float32([0, 5, 1, 5, -np.inf, 5, 4, -np.inf] + [0] * 16)
 PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(variant, logits, rows, marks, bias):
-    state = State(None, (), jnp.zeros(len(rows), jnp.int32), marks, bias, None)
-    return sampler.sample(state, logits, Options.unpack(rows), variant)[1]
+def run(variant, logits, slots, lengths, options, marks, bias):
+    state = State(None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None)
+    return sampler.sample(state, logits, slots, lengths, options, variant)[1]
 
 
 def draw(logits, settings, count=1, variant=None):
@@ -46,17 +46,17 @@ def draw(logits, settings, count=1, variant=None):
         sample = Sample(
             token_ids=PROMPT + OUTPUT, max_length=99, request=request, slot=slot, **where
         )
-        options = Options.of(sample)
-        rows += [options._replace(position=8 + i).pack() for i in range(count)]
+        rows.append(Options.of(sample).pack())
         tables.append(token_tables(sample, len(logits)))
     variant = variant or Variant(max(Options(*row).variant for row in rows))
-    batch = np.tile(logits, (len(rows), 1))
-    tokens = run(variant, batch, np.stack(rows), *map(np.stack, zip(*tables, strict=True)))
+    slots, positions = np.indices((len(rows), count), np.int32).reshape(2, -1)
+    batch = np.tile(logits, (len(slots), 1)), slots, 8 + positions, np.stack(rows)
+    tokens = run(variant, *batch, *map(np.stack, zip(*tables, strict=True)))
     return np.asarray(tokens).reshape(len(settings), count)
 
 
-def expected_probabilities(fields):
-    scores = torch.tensor(LOGITS)[None].clone()
+def expected_probabilities(fields, logits=LOGITS):
+    scores = torch.tensor(logits)[None].clone()
     for token, bias in fields.get("logit_bias", {}).items():
         scores[0, token] += bias
     history = torch.tensor([PROMPT + OUTPUT])
@@ -96,6 +96,53 @@ def test_draws_follow_transformers_distribution(fields):
     assert not found[expected == 0].any()
     standard_error = np.sqrt(expected * (1 - expected) / count)
     assert (np.abs(found - expected) <= 4 * standard_error + 1 / count).all()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1.0},
+        {"top_k": 64, "top_p": 0.9},  # From the shortlist.
+        {"top_k": 30, "min_p": 0.1},
+        {"top_p": 0.8},  # By rejection.
+        {"top_p": 0.15, "min_p": 0.01},  # Rejection often fails.
+        {"top_k": 100, "top_p": 0.9},  # Within the cut.
+    ],
+    ids=str,
+)
+def test_draws_from_a_large_vocabulary_follow_transformers_distribution(fields):
+    """Tokens are counted in eight bins of equal probability, by rank and by id."""
+    count, expected = 1000, expected_probabilities(fields, WIDE)
+    found = np.bincount(draw(WIDE, [fields], count, Variant.FILTERED)[0], minlength=len(WIDE))
+    assert not found[expected == 0].any()
+    for order in np.argsort(-WIDE), np.arange(len(WIDE)):
+        bins = np.minimum(expected[order].cumsum() * 8, 7).astype(int)
+        due, got = (np.bincount(bins, x[order]) for x in (expected * count, found))
+        assert (np.abs(got - due) <= 4 * np.sqrt(due)).all()
+
+
+def test_a_draw_does_not_depend_on_the_way_that_its_neighbours_take():
+    settings = [{"temperature": 1.0}, {"top_k": 9}, {"top_p": 0.9}, {"top_k": 500}]
+    together = draw(WIDE, settings, 250)
+    for fields, tokens in zip(settings, together, strict=True):
+        np.testing.assert_array_equal(draw(WIDE, [fields] * 4, 250)[0], tokens)
+
+
+@pytest.mark.slow
+def test_the_forms_for_a_gpu_draw_the_same_tokens(monkeypatch):
+    settings = [{"top_p": 0.9}, {"top_p": 0.2}, {"top_k": 500, "top_p": 0.7}]
+    expected = draw(WIDE, settings, 50)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    run.clear_cache()
+    found = draw(WIDE, settings, 50)
+    run.clear_cache()
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_shortlist_of_a_long_row_breaks_ties_as_a_stable_sort_would():
+    scores = -np.random.default_rng(0).integers(0, [[3], [400], [10**6]], (3, 20_000)) / 1.0
+    _, ids = jax.jit(filters._best, static_argnums=1)(np.float32(scores), (128, 8))
+    np.testing.assert_array_equal(ids, np.argsort(-scores, kind="stable")[:, : filters.SHORTLIST])
 
 
 def test_every_variant_gives_a_request_the_same_tokens():
@@ -147,7 +194,7 @@ def test_the_filters_keep_what_a_stable_sort_would_in_a_long_row(levels):
     top_p = np.float32([np.inf] * 8 + [0.3, 0.9, 0.8])[:, None]
     scores = (-rng.integers(0, levels, (len(top_k), 1000)) / levels).astype(np.float32)
     scores -= scores.max(axis=1, keepdims=True)
-    kept = np.isfinite(jax.jit(filter_scores)(scores, top_k, top_p))
+    kept = np.isfinite(jax.jit(filters.filter_scores)(scores, top_k, top_p))
     for row, k, p, found in zip(scores, top_k[:, 0], top_p[:, 0], kept, strict=True):
         order = np.argsort(-row, kind="stable")[: int(min(k, 1000))]
         weights = np.exp(row[order].astype(np.float64))

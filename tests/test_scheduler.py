@@ -79,13 +79,14 @@ def test_finish_cancel_and_preempt_in_one_step_release_once(order):
     run = Simulation(blocks=6, late=True)
     run.arrive(3, 20)
     target = run.arrive(3, 20)
-    while target.scheduled < 11:
+    while len(target.token_ids) < 11:
         run.step()
-    (chunk,) = [chunk for chunk in run.scheduler.schedule() if chunk.sequence is target]
+    step = run.scheduler.schedule()
+    assert target in step.sampling
     for event in order:
         if event == "preempt":
             run.scheduler.schedule()  # The older one needs the target's page.
-        elif target in run.live and (event == "cancel" or chunk.is_current):
+        elif target in run.live and (event == "cancel" or step.number > target.void_until):
             run.end(target)
         run.check_pages()
     assert run.ended == [target]
@@ -124,7 +125,7 @@ def test_a_budget_used_up_by_decodes_yields_no_chunk():
     ("policy", "expected"),
     [
         ({}, [[(2, 3), (0, 7)], [(3, 4), (7, 12)]]),
-        ({"prefill_first": True}, [[(0, 8)], [(8, 12), (2, 3)]]),
+        ({"prefill_first": True}, [[(0, 8)], [(2, 3), (8, 12)]]),
         ({"mixed": False}, [[(2, 3)], [(0, 8)], [(3, 4)], [(8, 12)]]),
         ({"mixed": False, "prefill_first": True}, [[(0, 8)], [(8, 12)], [(2, 3), (12, 13)]]),
     ],
@@ -172,7 +173,7 @@ def test_a_step_does_not_look_at_the_queue():
         scheduler.add(Watched(token_ids=[0], max_length=2))
     touched.clear()
     for _ in range(5):
-        for chunk in scheduler.schedule():
+        for chunk in scheduler.schedule().chunks:
             scheduler.remove(chunk.sequence)
     assert len(touched) == 20
 

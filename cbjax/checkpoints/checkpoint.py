@@ -40,6 +40,15 @@ class Checkpoint:
         return Tokenizer.load(self.files, self.settings) if self.files else None
 
     @classmethod
+    def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:
+        """A model with no files, from the fields of a config.json."""
+        try:
+            settings = _read_settings(copy.deepcopy(dict(fields)), overrides or {})
+            return cls(decoder_config(settings), settings=settings)
+        except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
+            raise ValueError(" ".join(str(error).split())) from error
+
+    @classmethod
     def open(
         cls,
         source: str | os.PathLike[str],
@@ -53,12 +62,11 @@ class Checkpoint:
                 f"{files.name} has no config.json; give a Hugging Face checkpoint"
             )
         try:
-            settings = _read_settings(stored, config_overrides or {})
-            config = decoder_config(settings)
-        except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
-            cause = " ".join(str(error).split())
-            raise ValueError(f"{files.name}: config.json: {cause}") from error
+            described = cls.describe(stored, config_overrides)
+        except ValueError as error:
+            raise ValueError(f"{files.name}: config.json: {error}") from error
 
+        config, settings = described.config, described.settings
         generation = files.read_json("generation_config.json") or {}
         sources = generation, settings.to_dict(), settings.get_text_config().to_dict()
         eos = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), ())

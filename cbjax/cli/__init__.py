@@ -6,12 +6,14 @@ import sys
 
 import typer
 
+from cbjax.cli.bench import bench
 from cbjax.cli.generate import generate
 from cbjax.cli.plan import plan
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(plan)
+app.command()(bench)
 
 
 @app.callback()

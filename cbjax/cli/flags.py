@@ -23,7 +23,7 @@ class Flag(NamedTuple):
     parse: Callable[[Any], Any] = lambda value: value
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     value = json.loads(text)
     if not isinstance(value, dict):
         raise ValueError("it must be a JSON object")
@@ -31,7 +31,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _logit_bias(text: str) -> dict[int, float]:
-    return {int(token): bias for token, bias in _json_object(text).items()}
+    return {int(token): bias for token, bias in json_object(text).items()}
 
 
 FLAGS = {
@@ -52,9 +52,7 @@ FLAGS = {
     "ignore_eos": Flag(bool, "Go on past the checkpoint's EOS ids."),
     "include_stop_in_text": Flag(bool, "Print the stop string or token too."),
     "skip_special_tokens": Flag(bool, "Leave special tokens out of the text, as by default."),
-    "chat_template_kwargs": Flag(
-        str, "JSON, such as '{\"enable_thinking\": false}'.", _json_object
-    ),
+    "chat_template_kwargs": Flag(str, "JSON, such as '{\"enable_thinking\": false}'.", json_object),
     "dtype": Flag(str, "bfloat16 (the default on a GPU), float16 or float32 (on a CPU)."),
     "page_size": Flag(int, "Tokens per page of the KV pool."),
     "max_model_len": Flag(int, "The longest prompt plus output."),
@@ -68,7 +66,7 @@ FLAGS = {
     "token_buckets": Flag(list[int], "A token count that steps are padded to. Repeatable."),
     "max_cached_programs": Flag(int, "The most programs to compile; buckets are thinned to fit."),
     "cuda_graphs": Flag(bool, "Launch programs as CUDA graphs, as by default on a GPU."),
-    "compiler_options": Flag(str, "XLA options, as JSON.", _json_object),
+    "compiler_options": Flag(str, "XLA options, as JSON.", json_object),
     "prefix_cache": Flag(bool, "Let requests reuse each other's pages, as by default."),
     "mixed_batches": Flag(bool, "Let prompt chunks and decodes share a step, as by default."),
     "async_batching": Flag(bool, "Overlap host and device, as by default on a GPU."),

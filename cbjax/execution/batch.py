@@ -1,16 +1,17 @@
 """A step's input: one array of int32 that the host packs and the program unpacks."""
 
 import dataclasses
-import math
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cbjax.memory.layout import KVLayout
-from cbjax.scheduling.sequence import Chunk
+from cbjax.scheduling.sequence import Step
 
-IN_FLIGHT = -1  # Stands for the token that the slot sampled last.
+LAST_SAMPLED = -1  # Stands for the token that the slot sampled last.
 NO_SLOT = np.iinfo(np.int32).max  # Out of bounds, so that scatters drop it.
 
 Entry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
@@ -22,7 +23,7 @@ class Batch(NamedTuple):
     Attributes:
         token_ids: The rows' new tokens, end to end.
         slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length.
-        sampled: The indices of the tokens whose next token is sampled.
+        samples: For each row, whether its next token is sampled.
         new_pages: For each layer group, the entries that its table gains.
     """
 
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
     slots: Any
     q_lens: Any
     kv_lens: Any
-    sampled: Any
+    samples: Any
     new_pages: list[Any]
 
 
@@ -43,47 +44,45 @@ class BatchShape:
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self._parts()))
+        return self._parts[-1].stop
 
     def unpack(self, packed: Any) -> Batch:
-        parts, start = [], 0
-        for shape in self._parts():
-            parts.append(packed[start : start + math.prod(shape)].reshape(shape))
-            start += math.prod(shape)
-        token_ids, slots, q_lens, kv_lens, sampled, *new_pages = parts
-        return Batch(token_ids, slots, q_lens, kv_lens, sampled, new_pages)
+        token_ids, slots, q_lens, kv_lens, samples, *entries = [packed[x] for x in self._parts]
+        new_pages = [flat.reshape(self.pages, -1) for flat in entries]
+        return Batch(token_ids, slots, q_lens, kv_lens, samples, new_pages)
 
-    def pack(self, chunks: Sequence[Chunk[Any]], pages: Sequence[Sequence[Entry]]) -> np.ndarray:
+    def pack(self, step: Step[Any], pages: Sequence[Sequence[Entry]]) -> np.ndarray:
         """A new array each time: a CPU device may still be reading the last one."""
         packed = np.zeros(self.size, np.int32)
-        batch, count = self.unpack(packed), len(chunks)
-        token_ids: list[int] = []
-        sampled = []
-        for chunk in chunks:
-            token_ids += chunk.sequence.token_ids[chunk.start : chunk.end] or [IN_FLIGHT]
-            if chunk.samples:
-                sampled.append(len(token_ids) - 1)
-
-        batch.token_ids[: len(token_ids)] = token_ids
-        batch.slots[:count] = [chunk.sequence.slot for chunk in chunks]
-        batch.q_lens[:count] = [chunk.end - chunk.start for chunk in chunks]
-        batch.kv_lens[:count] = [chunk.end for chunk in chunks]
-        batch.sampled[: len(sampled)] = sampled
+        batch, count = self.unpack(packed), len(step.decodes)
+        batch.token_ids[:count], batch.q_lens[:count] = LAST_SAMPLED, 1
+        batch.slots[:count], batch.kv_lens[:count] = step.slots, step.lengths
+        at = count
+        for row, (sequence, start, end) in enumerate(step.chunks, count):
+            batch.token_ids[at : at + end - start] = sequence.token_ids[start:end]
+            batch.slots[row], batch.q_lens[row], batch.kv_lens[row] = (
+                sequence.slot,
+                end - start,
+                end,
+            )
+            at += end - start
+        batch.samples[: len(step.sampling)] = True
         for view, entries in zip(batch.new_pages, pages, strict=True):
             view[:, 0] = NO_SLOT
             if entries:
                 view[: len(entries)] = entries
         return packed
 
-    def _parts(self) -> list[tuple[int, ...]]:
-        new_pages = [(self.pages, 2 + group.blocks_per_page) for group in self.layout.groups]
-        return [(self.tokens,), *[(self.rows,)] * 4, *new_pages]
+    @functools.cached_property
+    def _parts(self) -> list[slice]:
+        new_pages = [self.pages * (2 + group.blocks_per_page) for group in self.layout.groups]
+        bounds = itertools.accumulate([0, self.tokens, *[self.rows] * 4, *new_pages])
+        return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
-def table_entries(chunks: Sequence[Chunk[Any]], groups: int) -> list[list[Entry]]:
-    """For each layer group, what its table lacks for these chunks."""
+def table_entries(step: Step[Any], groups: int) -> list[list[Entry]]:
+    """For each layer group, what its table lacks for this step."""
     entries: list[list[Entry]] = [[] for _ in range(groups)]
-    for chunk in chunks:
-        for page in chunk.new_pages:
-            entries[page.group].append((chunk.sequence.slot, page.number, *page.blocks))
+    for slot, page in step.new_pages:
+        entries[page.group].append((slot, page.number, *page.blocks))
     return entries

@@ -29,8 +29,6 @@ class Variant(enum.IntEnum):
 class Options(NamedTuple):
     """Numbers for one request on the host, and arrays over a batch's rows in the sampler."""
 
-    slot: Any
-    position: Any
     variant: Any
     key_high: Any
     key_low: Any
@@ -57,8 +55,6 @@ class Options(NamedTuple):
             variant = Variant.FILTERED if params.top_k > 0 or params.top_p < 1 else Variant.RANDOM
         key_high, key_low = struct.unpack("<2i", sample.key)
         return cls(
-            slot=sample.slot,
-            position=0,
             variant=variant,
             key_high=key_high,
             key_low=key_low,
@@ -67,14 +63,13 @@ class Options(NamedTuple):
             temperature=0 if greedy else min(params.temperature, HUGE),
             top_p=params.top_p if params.top_p < 1 else np.inf,
             min_p=params.min_p,
-            repetition_penalty=np.clip(params.repetition_penalty, 1 / HUGE, HUGE),
-            presence_penalty=np.clip(params.presence_penalty, -HUGE, HUGE),
-            frequency_penalty=np.clip(params.frequency_penalty, -HUGE, HUGE),
+            repetition_penalty=min(max(params.repetition_penalty, 1 / HUGE), HUGE),
+            presence_penalty=min(max(params.presence_penalty, -HUGE), HUGE),
+            frequency_penalty=min(max(params.frequency_penalty, -HUGE), HUGE),
         )
 
     def pack(self) -> np.ndarray:
-        floats = np.array(self[FIRST_FLOAT:], np.float32).view(np.int32)
-        return np.concatenate([np.array(self[:FIRST_FLOAT], np.int32), floats])
+        return np.frombuffer(PACKED.pack(*self), np.int32)
 
     @classmethod
     def unpack(cls, rows: jax.Array) -> Self:
@@ -83,9 +78,8 @@ class Options(NamedTuple):
         return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
 
 
-SLOT, POSITION, VARIANT, FIRST_FLOAT = map(
-    Options._fields.index, ["slot", "position", "variant", "top_k"]
-)
+VARIANT, FIRST_FLOAT = map(Options._fields.index, ["variant", "top_k"])
+PACKED = struct.Struct("i" * FIRST_FLOAT + "f" * (len(Options._fields) - FIRST_FLOAT))
 
 
 def token_tables(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:

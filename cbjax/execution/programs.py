@@ -8,16 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, export
 from jax import ShapeDtypeStruct as Shape
 
 from cbjax.device import nbytes
 from cbjax.execution import copies, keys, sampler
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.keys import SET_PAGES, Key
+from cbjax.execution.lowering_cache import LoweringCache
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.state import State
-from cbjax.execution.steps import STEPS
+from cbjax.execution.steps import STEPS, Ends
 from cbjax.models.decoder import Decoder
 from cbjax.planning.plan import Plan
 from cbjax_kernels import select_backend
@@ -25,6 +26,12 @@ from cbjax_kernels import select_backend
 Weights = list[Array]
 
 PAGES_AT_ONCE = 1024
+# Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
+# better without tuning, and compiles sooner.
+AUTOTUNED_TOKENS = range(97, 257)
+
+export.register_namedtuple_serialization(State, serialized_name="cbjax.State")
+export.register_namedtuple_serialization(Ends, serialized_name="cbjax.Ends")
 
 
 class Programs:
@@ -44,18 +51,28 @@ class Programs:
         self._weights, self._structure = jax.tree.flatten(self._abstract(model))
         self._state = self._abstract(jax.eval_shape(self.empty_state))
         self._compiled: dict[Key, Any] = {}
+        self._shapes: dict[Key, BatchShape] = {}
+        self._autotunes = device.platform == "gpu"
+        self._cache = LoweringCache(
+            model, device, (plan.layout, plan.buckets.max_rows, self._backends)
+        )
 
     @property
     def compiles(self) -> int:
         return len(self._compiled)
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._compiled
+
     def __getitem__(self, key: Key) -> Callable[..., tuple[State, Any]]:
         if key not in self._compiled:
-            self._compile(key, self.lower(key))
+            self.compile(key)
         return self._compiled[key]
 
+    def compile(self, key: Key) -> None:
+        self._compile(key, self.lower(key))
+
     def compile_all(self) -> None:
-        # Lowering stays serial and in order: on jax 0.11 the persistent cache's keys depend on it.
         wanted = keys.all_keys(self._plan.config, self._plan.buckets)
         missing = [key for key in wanted if key not in self._compiled]
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "cbjax-compile")
@@ -66,37 +83,52 @@ class Programs:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def batch_shape(self, key: Key) -> BatchShape:
-        layout, rows = self._plan.layout, min(key.size, self._plan.buckets.max_rows)
-        pages = PAGES_AT_ONCE if key == SET_PAGES else rows + key.size // layout.page_size
-        return BatchShape(key.size, rows, pages, layout)
+        if key not in self._shapes:
+            layout, rows = self._plan.layout, min(key.size, self._plan.buckets.max_rows)
+            pages = PAGES_AT_ONCE if key == SET_PAGES else rows + key.size // layout.page_size
+            self._shapes[key] = BatchShape(key.size, rows, pages, layout)
+        return self._shapes[key]
 
     def lower(self, key: Key) -> jax.stages.Lowered:
-        if isinstance(key.kind, Variant):
-            return self._lower_head(key.kind, key.size)
-        if key.kind in STEPS:
-            return self._lower_step(key.kind, self.batch_shape(key))
-        copy, *inputs = self._copies()[key]
-        return self._lower(lambda weights, *arguments: copy(*arguments), *inputs)
+        program, *inputs = self._program(key)
+        arguments = self._weights, self._state, *self._abstract(inputs)
+        has_processors = isinstance(key.kind, Variant) and self._plan.config.logits_processors
+        if not has_processors:  # The cache could not tell when a user's code changes.
+            program = self._cache.stand_in(repr(key), program, *arguments)
+        return jax.jit(program, donate_argnums=1).lower(*arguments)
 
-    def _lower_step(self, kind: str, shape: BatchShape) -> jax.stages.Lowered:
-        def step(weights: Weights, state: State, packed: Array) -> tuple[State, Array]:
+    def _program(self, key: Key) -> tuple[Any, ...]:
+        """Its function, then the shapes of its inputs."""
+        if isinstance(key.kind, Variant):
+            return self._head(key.kind, key.size)
+        if key.kind in STEPS:
+            return self._step(key.kind, self.batch_shape(key))
+        copy, *inputs = self._copies()[key]
+        return lambda weights, *arguments: copy(*arguments), *inputs
+
+    def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
+        def step(weights: Weights, state: State, packed: Array) -> tuple[State, Ends]:
             model, places = jax.tree.unflatten(self._structure, weights), self._plan.layout.places
-            state, hidden = STEPS[kind](
+            state, ends = STEPS[kind](
                 model, state, shape.unpack(packed), places=places, backends=self._backends
             )
             # One shape for all buckets, so that head programs add to the steps and not multiply.
-            return state, jnp.pad(hidden, ((0, self._plan.buckets.max_rows - shape.rows), (0, 0)))
+            return state, ends.padded(self._plan.buckets.max_rows)
 
-        return self._lower(step, Shape((shape.size,), jnp.int32))
+        return step, Shape((shape.size,), jnp.int32)
 
-    def _lower_head(self, variant: Variant, rows: int) -> jax.stages.Lowered:
-        def head(weights: Weights, state: State, hidden: Array, options: Array) -> Any:
-            logits = jax.tree.unflatten(self._structure, weights).logits(hidden[:rows])
+    def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
+        def head(weights: Weights, state: State, ends: Ends, options: Array) -> Any:
+            hidden, slots, lengths = (x[:rows] for x in ends)
+            logits = jax.tree.unflatten(self._structure, weights).logits(hidden)
             processors = self._plan.config.logits_processors
-            return sampler.sample(state, logits, Options.unpack(options), variant, processors)
+            return sampler.sample(state, logits, slots, lengths, options, variant, processors)
 
-        hidden = Shape((self._plan.buckets.max_rows, self._config.hidden_size), self._plan.dtype)
-        return self._lower(head, hidden, Shape((rows, len(Options._fields)), jnp.int32))
+        most = self._plan.buckets.max_rows
+        hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
+        ints: Any = Shape((most,), jnp.int32)
+        options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
+        return head, Ends(hidden, ints, ints), options
 
     def _copies(self) -> dict[Key, tuple[Any, ...]]:
         """Each small program's function, then the shapes of its inputs."""
@@ -118,12 +150,10 @@ class Programs:
             keys.RESTORE_BLOCKS: (copies.restore_blocks, ints(blocks), piece),
         }
 
-    def _lower(self, program: Callable[..., Any], *inputs: Shape) -> jax.stages.Lowered:
-        arguments = self._weights, self._state, *self._abstract(inputs)
-        return jax.jit(program, donate_argnums=1).lower(*arguments)
-
     def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
-        compiled: Any = lowered.compile(dict(self._plan.config.compiler_options or {}))
+        tuned = key.kind in STEPS and key.size in AUTOTUNED_TOKENS
+        options = {"xla_gpu_autotune_level": 4 * tuned} if self._autotunes else {}
+        compiled: Any = lowered.compile({**options, **(self._plan.config.compiler_options or {})})
         if compiled.memory_analysis().alias_size_in_bytes < nbytes(self._state):
             raise RuntimeError(f"the program for {key} would copy the KV pool on every step")
         self._compiled[key] = compiled

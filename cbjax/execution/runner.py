@@ -1,87 +1,98 @@
-"""Turns chunks into calls of the compiled programs, and holds the device's state between them."""
+"""Turns steps into calls of the compiled programs, and holds the device's state between them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 from cbjax.execution import keys, options
-from cbjax.execution.batch import NO_SLOT, table_entries
+from cbjax.execution.batch import BatchShape, table_entries
 from cbjax.execution.buckets import smallest_holding
 from cbjax.execution.keys import Key
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.programs import Programs
+from cbjax.execution.steps import Ends
 from cbjax.models.decoder import Decoder
 from cbjax.planning.plan import Plan
 from cbjax.request import Sample
-from cbjax.scheduling.sequence import STEP_KINDS, Chunk, StepKind
+from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
+from cbjax.stopwatch import Stopwatch
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A step on its way through the device. `result` holds tokens if any chunk samples."""
+    """A step on its way through the device. `result` holds tokens if any row samples."""
 
-    sampling: list[Chunk[Sample]]
+    step: Step[Sample]
     result: jax.Array
-
-    def wait(self) -> list[tuple[Chunk[Sample], int]]:
-        if not self.sampling:
-            self.result.block_until_ready()
-            return []
-        return list(zip(self.sampling, np.asarray(self.result).tolist(), strict=False))
 
 
 class Runner:
     def __init__(self, model: Decoder, plan: Plan, device: Any) -> None:
         self.programs = Programs(model, plan, device)
         self.steps: dict[str, int] = dict.fromkeys(STEP_KINDS, 0)
+        self.computed_tokens = self.padding_tokens = 0
+        self.stopwatch = Stopwatch()
         self._plan, self._vocab_size = plan, model.config.vocab_size
-        self._weights = jax.device_put(jax.tree.leaves(model), self.programs.sharding)
+        self._upload = functools.partial(jax.device_put, device=self.programs.sharding)
+        self._weights = self._upload(jax.tree.leaves(model))
         self.state = jax.jit(self.programs.empty_state, out_shardings=self.programs.sharding)()
+        # By slot. The device gets a new copy only when a slot changes hands.
         self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
+        self._device_options = self._upload(self._options.copy())
 
-    def launch(self, chunks: list[Chunk[Sample]]) -> Launch:
+    def launch(self, step: Step[Sample]) -> Launch:
         """Dispatches a step without waiting for it."""
-        for chunk in chunks:
-            if chunk.takes_slot:
-                self._take_slot(chunk.sequence)
+        for sample in step.newcomers:
+            self._take_slot(sample)
+        if step.newcomers:
+            self._device_options = self._upload(self._options.copy())
 
-        tokens, buckets = sum(chunk.end - chunk.start for chunk in chunks), self._plan.buckets
-        kind = self._kind(chunks, tokens)
-        key = Key(
-            kind, smallest_holding(buckets.decodes if kind == "decode" else buckets.tokens, tokens)
-        )
-        hidden = self._run(key, self._pack(key, chunks))
+        kind, tokens, buckets = self._kind(step), step.tokens, self._plan.buckets
+        size = smallest_holding(buckets.decodes if kind == "decode" else buckets.tokens, tokens)
         self.steps[kind] += 1
+        self.computed_tokens += tokens
+        self.padding_tokens += size - tokens
 
-        sampling = [chunk for chunk in chunks if chunk.samples]
-        return Launch(sampling, self._sample(sampling, hidden) if sampling else hidden)
+        key = Key(kind, size)
+        packed, head = self._pack(self.programs.batch_shape(key), step), self._head(step)
+        ends = self._run(key, packed)
+        return Launch(step, self._sample(head, ends) if head else ends.slots)
+
+    def wait(self, launch: Launch) -> list[int]:
+        """The tokens of the rows that sample."""
+        with self.stopwatch("wait"):
+            result = np.asarray(launch.result)
+        return result[: len(launch.step.sampling)].tolist()
 
     def save(self, blocks: list[int]) -> jax.Array:
         """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""
         piece = self._run(keys.SAVE_BLOCKS, np.array(blocks, np.int32))
         host = self.programs.sharding.with_memory_kind("pinned_host")
-        return jax.device_put(piece, host).block_until_ready()
+        with self.stopwatch("wait"):
+            return jax.device_put(piece, host).block_until_ready()
 
     def restore(self, piece: jax.Array, blocks: list[int]) -> None:
-        piece = jax.device_put(piece, self.programs.sharding)
-        self._run(keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
-        self.state.pool.block_until_ready()
+        self._run(keys.RESTORE_BLOCKS, np.array(blocks, np.int32), self._upload(piece))
+        with self.stopwatch("wait"):
+            self.state.pool.block_until_ready()
 
-    def _pack(self, key: Key, chunks: list[Chunk[Sample]]) -> np.ndarray:
+    def _pack(self, shape: BatchShape, step: Step[Sample]) -> np.ndarray:
         """Table entries that the step has no room for, as after a cache hit, go up ahead of it."""
-        shape, ahead = self.programs.batch_shape(key), self.programs.batch_shape(keys.SET_PAGES)
-        entries = table_entries(chunks, len(self._plan.layout.groups))
+        entries = table_entries(step, len(self._plan.layout.groups))
         while max(map(len, entries)) > shape.pages:
-            self._run(keys.SET_PAGES, ahead.pack([], [x[: ahead.pages] for x in entries]))
+            ahead = self.programs.batch_shape(keys.SET_PAGES)
+            self._run(keys.SET_PAGES, ahead.pack(Step(0), [x[: ahead.pages] for x in entries]))
             entries = [x[ahead.pages :] for x in entries]
-        return shape.pack(chunks, entries)
+        return shape.pack(step, entries)
 
-    def _kind(self, chunks: list[Chunk[Sample]], tokens: int) -> StepKind:
-        if all(chunk.start == 0 for chunk in chunks):
+    def _kind(self, step: Step[Sample]) -> StepKind:
+        if not step.decodes and all(chunk.start == 0 for chunk in step.chunks):
             return "prefill"
-        return "decode" if tokens == len(chunks) and self._plan.config.decode_fast_path else "mixed"
+        is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
+        return "decode" if is_decode else "mixed"
 
     def _take_slot(self, sample: Sample) -> None:
         settings = Options.of(sample)
@@ -94,17 +105,28 @@ class Runner:
             history[: len(sample.token_ids)] = sample.token_ids
             self._run(keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
-    def _sample(self, chunks: list[Chunk[Sample]], hidden: jax.Array) -> jax.Array:
-        count = len(chunks)
-        size = smallest_holding(self._plan.buckets.sampled, count)
-        rows = self._options[[chunk.sequence.slot for chunk in chunks] + [0] * (size - count)]
-        rows[:count, options.POSITION] = [chunk.end for chunk in chunks]
-        rows[count:, options.SLOT] = NO_SLOT
-        variant = Variant(int(rows[:count, options.VARIANT].max()))
-        tokens = self._run(Key(variant, size), hidden, rows)
-        tokens.copy_to_host_async()
+    def _head(self, step: Step[Sample]) -> Key | None:
+        """The cheapest program that serves all the rows that sample."""
+        if not step.sampling:
+            return None
+        variants, prompts = self._options[:, options.VARIANT], step.sampling[len(step.decodes) :]
+        needs = [
+            variants[step.slots].max(initial=0),
+            *(variants[sample.slot] for sample in prompts),
+        ]
+        variant = Variant(int(max(needs)))
+        return Key(variant, smallest_holding(self._plan.buckets.sampled, len(step.sampling)))
+
+    def _sample(self, head: Key, ends: Ends) -> jax.Array:
+        tokens = self._run(head, ends, self._device_options)
+        with self.stopwatch("dispatch"):
+            tokens.copy_to_host_async()
         return tokens
 
     def _run(self, key: Key, *inputs: Any) -> Any:
-        self.state, result = self.programs[key](self._weights, self.state, *inputs)
+        if key not in self.programs:
+            with self.stopwatch("compile"):
+                self.programs.compile(key)
+        with self.stopwatch("dispatch"):
+            self.state, result = self.programs[key](self._weights, self.state, *inputs)
         return result

@@ -7,13 +7,13 @@ A draw follows from the sample's key and position alone, so the batch cannot cha
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from cbjax.config import LogitsProcessor
-from cbjax.execution.filters import filter_scores
+from cbjax.execution.draws import Noise, draw
+from cbjax.execution.filters import draw_filtered
 from cbjax.execution.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
 from cbjax.execution.state import State
 
@@ -25,31 +25,36 @@ NO_TOKEN = -1  # For a row whose logits hold NaN or +inf, or are all -inf.
 def sample(
     state: State,
     logits: Logits,
-    options: Options,
+    slots: Int[Array, "rows"],
+    lengths: Int[Array, "rows"],
+    option_table: Int[Array, "slots fields"],
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
 ) -> tuple[State, Int[Array, "rows"]]:
-    slots, lengths = options.slot[:, 0], options.position[:, 0]
+    # A row with no slot gets zeros, and so is greedy.
+    options = Options.unpack(option_table.at[slots].get(mode="fill", fill_value=0))
     for process in processors:
         logits = process(logits, state.history.at[slots].get(mode="clip"), lengths)
     if variant >= Variant.EVERYTHING:
         marks, bias = (table.at[slots].get(mode="clip") for table in (state.marks, state.bias))
         # Other requests' slots still hold some earlier request's tables.
         wanted = options.variant == Variant.EVERYTHING
-        logits = jnp.where(wanted, _adjust(logits, marks, bias, options), logits)
+        logits = jnp.where(wanted, _adjust(logits, marks, bias, lengths, options), logits)
 
-    top = logits.max(axis=1, keepdims=True)
-    scores, broken = logits, jnp.isnan(logits).any(axis=1) | jnp.isinf(top[:, 0])
+    top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
+    broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(top[:, 0])
     if variant >= Variant.RANDOM:
         greedy = options.temperature == 0
         scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
+        noise = Noise(options.key_high, options.key_low, lengths[:, None])
         if variant >= Variant.FILTERED:
             # The barrier lets the logits go before the filters make their arrays.
-            scores, broken = lax.optimization_barrier((scores, broken))
-            scores = filter_scores(scores, options.top_k, options.top_p)
-        scores = jnp.where(scores >= jnp.log(options.min_p), scores, -jnp.inf)
-        scores += jnp.where(greedy, 0, _gumbel_noise(options, logits.shape[1]))
-    tokens = scores.argmax(axis=1).astype(jnp.int32)
+            scores, tokens, broken = lax.optimization_barrier((scores, tokens, broken))
+            drawn = draw_filtered(scores, options, noise)
+        else:
+            (drawn,) = draw(scores, options.min_p, noise, range(1)).T
+        tokens = jnp.where(greedy[:, 0], tokens, drawn)
+    tokens = tokens.astype(jnp.int32)
 
     state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
     if variant >= Variant.EVERYTHING:
@@ -59,20 +64,11 @@ def sample(
     return state, jnp.where(broken, NO_TOKEN, tokens)
 
 
-def _adjust(logits: Logits, marks: Array, bias: Array, options: Options) -> Logits:
+def _adjust(logits: Logits, marks: Array, bias: Array, lengths: Array, options: Options) -> Logits:
     logits += bias
     count, penalty = marks // ONE_OCCURRENCE, options.repetition_penalty
     repeated = (count > 0) | (marks & IN_PROMPT > 0)
     logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     logits -= options.frequency_penalty * count + options.presence_penalty * (count > 0)
-    too_early = (marks & STOPS > 0) & (options.position < options.min_length)
+    too_early = (marks & STOPS > 0) & (lengths[:, None] < options.min_length)
     return jnp.where(too_early, -jnp.inf, logits)
-
-
-def _gumbel_noise(options: Options, vocab_size: int) -> Logits:
-    def draw(bits: Array, position: Array) -> Array:
-        key = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, position), (vocab_size,), jnp.float32)
-
-    keys = jnp.concatenate([options.key_high, options.key_low], axis=1).view(jnp.uint32)
-    return jax.vmap(draw)(keys, options.position[:, 0])

@@ -15,7 +15,7 @@ class State(NamedTuple):
 
     Attributes:
         tables: The block table of each layer group.
-        last_tokens: The input of a decode whose token has not reached the host yet.
+        last_tokens: Each decode's input, which may not have reached the host yet.
         marks, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
         history: Each request's tokens, for `logits_processors`. Without any it has no columns.
     """

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from cbjax.execution.batch import IN_FLIGHT, Batch
+from cbjax.execution.batch import LAST_SAMPLED, NO_SLOT, Batch
 from cbjax.execution.state import State
 from cbjax.memory.layout import Place
 from cbjax.models.decoder import Decoder
@@ -27,6 +27,19 @@ from cbjax_kernels.tiles import spread_counts
 # Gets a layer's new Q, K and V, and its view of the pool with that K and V already written.
 Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV], Heads]
 Planner = Callable[[Backend, AttentionSpec, Rows, int], Attention]
+
+
+class Ends(NamedTuple):
+    """What the head needs of each row. One that does not sample has `NO_SLOT`."""
+
+    hidden: Hidden
+    slots: Int[Array, "rows"]
+    lengths: Int[Array, "rows"]
+
+    def padded(self, rows: int) -> "Ends":
+        extra = 0, rows - len(self.slots)
+        slots = jnp.pad(self.slots, extra, constant_values=NO_SLOT)
+        return Ends(jnp.pad(self.hidden, (extra, (0, 0))), slots, jnp.pad(self.lengths, extra))
 
 
 def _prefill_attention(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -> Attention:
@@ -52,12 +65,13 @@ def _step(
     *,
     places: Sequence[Place],
     backends: Sequence[Backend],
-) -> tuple[State, Hidden]:
-    """Writes the batch's KV, and returns the hidden states of its `sampled` tokens."""
+) -> tuple[State, Ends]:
+    """Writes the batch's KV, and returns the hidden state of each row's last token."""
     state = state.with_pages(batch.new_pages)
     rows = Rows(batch.slots, jnp.cumsum(batch.q_lens) - batch.q_lens, batch.q_lens, batch.kv_lens)
     slots, positions = _locate_tokens(rows, len(batch.token_ids))
-    token_ids = jnp.where(batch.token_ids == IN_FLIGHT, state.last_tokens[slots], batch.token_ids)
+    given = batch.token_ids
+    token_ids = jnp.where(given == LAST_SAMPLED, state.last_tokens[slots], given)
 
     specs = [layer.attention for layer in model.config.layers]
     groups = {spec: place.group for spec, place in zip(specs, places, strict=True)}
@@ -76,8 +90,9 @@ def _step(
             pool = cache.pool
         return attentions[specs[layer]](q, k, v, cache)
 
-    hidden = model(token_ids, positions, attend)
-    return state._replace(pool=pool), hidden[batch.sampled]
+    hidden = model(token_ids, positions, attend)[rows.q_starts + rows.q_lens - 1]
+    ends = Ends(hidden, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
+    return state._replace(pool=pool), ends
 
 
 def _locate_tokens(rows: Rows, tokens: int) -> tuple[Array, Array]:

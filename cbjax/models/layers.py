@@ -1,8 +1,11 @@
 """The parts of a decoder. Attributes are named as in Hugging Face checkpoints."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -12,6 +15,8 @@ from cbjax_kernels import Heads, KeysOrValues
 
 Hidden = Float[Array, "tokens hidden"]
 KV = tuple[KeysOrValues, KeysOrValues]
+
+FEW_TOKENS = 128
 
 
 class Linear(nnx.Module):
@@ -28,15 +33,20 @@ class Linear(nnx.Module):
         *outputs, inputs = self.weight.shape
         matrix = self.weight[...].reshape(-1, inputs)  # XLA would transpose one with more axes.
         precision, result = "highest" if x.dtype == jnp.float32 else None, dtype or x.dtype
+        dot = functools.partial(jnp.einsum, precision=precision)
 
-        def product(kind: DTypeLike) -> Array:
-            y = jnp.tensordot(x, matrix, (1, 1), precision=precision, preferred_element_type=kind)
-            return y.astype(result).reshape(len(x), *outputs)
+        def on_cpu() -> Array:
+            # Asked for bfloat16, jax 0.10 first makes a float32 copy of every weight.
+            wide = functools.partial(dot, preferred_element_type=jnp.float32)
+            if len(x) > FEW_TOKENS:
+                return wide("ti,oi->to", x, matrix).astype(result)
+            # XLA repacks the right operand in every call. The barriers keep the small one there.
+            y = wide("oi,it->ot", matrix, optimization_barrier(x.T))
+            return optimization_barrier(y).T.astype(result)
 
-        # Asked for bfloat16, jax 0.10 on a CPU first makes a float32 copy of every weight.
         y = jax.lax.platform_dependent(
-            cpu=lambda: product(jnp.float32), default=lambda: product(result)
-        )
+            cpu=on_cpu, default=lambda: dot("ti,oi->to", x, matrix, preferred_element_type=result)
+        ).reshape(len(x), *outputs)
         return y if self.bias is None else y + self.bias[...]
 
     def rows(self, ids: Array) -> Array:

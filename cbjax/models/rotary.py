@@ -1,10 +1,12 @@
 """Rotary position embeddings, and the ways in which checkpoints stretch them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -17,9 +19,11 @@ class Phases(NamedTuple):
     sin: Float[Array, "tokens half_head"]
 
     def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
-        cos, sin = self.cos[:, None, None], self.sin[:, None, None]
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+        """With no concatenation, which a CPU does not vectorize."""
+        cos, sin = self.cos[:, None, None, None], self.sin[:, None, None, None]
+        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+        turned = halves * cos + jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)
+        return turned.reshape(x.shape).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +51,13 @@ class Rotary:
         return cls(tuple(stretched.tolist()), _yarn_amplitude(rope) if kind == "yarn" else 1.0)
 
     def phases(self, positions: Int[Array, "tokens"]) -> Phases:
-        angles = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
-        return Phases(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
+        def at(position: Array) -> Phases:
+            angles = position.astype(jnp.float32) * np.array(self.frequencies, np.float32)
+            return Phases(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
+
+        # Only a loop stops a CPU from computing them again for every head of every layer.
+        looped = functools.partial(jax.lax.map, at)
+        return jax.lax.platform_dependent(positions, cpu=looped, default=jax.vmap(at))
 
 
 def _llama3(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:

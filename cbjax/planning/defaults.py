@@ -47,9 +47,8 @@ GPU = Defaults(
     max_batch_requests=512,
     token_buckets=buckets.FINE,
     compiler_options={
-        # cuBLAS without autotuning compiles twice as fast, and is faster on small batches.
+        # cuBLAS compiles twice as fast, and is faster on small batches.
         "xla_gpu_enable_triton_gemm": False,
-        "xla_gpu_autotune_level": 0,
         # This pass miscounts the pool, concludes that the card is full, and repeats work.
         "xla_disable_hlo_passes": "rematerialization",
     },

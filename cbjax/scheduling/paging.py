@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from cbjax.memory.layout import KVLayout, LayerGroup
 from cbjax.scheduling.pool import PagePool
 from cbjax.scheduling.prefixes import Page, Prefix
@@ -30,6 +32,12 @@ class Pager:
         self.host = host
         self._page_size, self._groups = layout.page_size, layout.groups
         self._windowed = [(i, group) for i, group in enumerate(layout.groups) if group.shape.window]
+        # By the offset in a page of a decode's scheduled tokens: whether it has just begun a page,
+        # which confirms the one before, or a window has just left one.
+        window_ends = [group.shape.window - 1 for group in layout.groups if group.shape.window]
+        self.turns_pages = np.zeros(layout.page_size, bool)
+        self.turns_pages[np.array([1, *window_ends]) % layout.page_size] = True
+        self._blocks_a_page = sum(group.blocks_per_page for group in layout.groups)
 
     def announce(self, sequence: Sequence) -> None:
         """Tells those ahead of a new sequence which of their windows it will need."""
@@ -70,8 +78,7 @@ class Pager:
 
     def grow(self, sequence: Sequence, tokens: int) -> int:
         """Adds pages up to `tokens` tokens, as far as the pool allows, and returns how far."""
-        blocks = sum(group.blocks_per_page for group in self._groups)
-        while sequence.reserved < tokens and self.pool.available >= blocks:
+        while sequence.reserved < tokens and self.pool.available >= self._blocks_a_page:
             number = sequence.reserved // self._page_size
             for index in range(len(self._groups)):
                 self._hold(sequence, self.pool.new_page(index, number))

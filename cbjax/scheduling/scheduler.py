@@ -4,15 +4,19 @@ Every sequence fits the pool alone and the oldest is never preempted, so the old
 advances. Nothing here reads a clock or a salted hash: the same calls give the same batches.
 """
 
-from collections import OrderedDict
+import itertools
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Generic
+
+import numpy as np
 
 from cbjax.memory.layout import KVLayout
 from cbjax.scheduling.admission import Admission
 from cbjax.scheduling.allocator import Allocator
+from cbjax.scheduling.decodes import Decodes
 from cbjax.scheduling.paging import Pager
-from cbjax.scheduling.sequence import Chunk, S
+from cbjax.scheduling.sequence import Chunk, S, Step
 from cbjax.scheduling.swap import HostCache
 
 
@@ -39,8 +43,10 @@ class Scheduler(Generic[S]):
         self.running: dict[S, None] = {}
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = self.swaps = self.cached_prompt_tokens = self.peak_running = 0
+        self._decodes: Decodes[S] = Decodes(max_requests)
         self._prompts_turn = True
-        self._newcomer: S | None = None
+        self._steps = 0
+        self._advanced: deque[S] = deque()  # In this step, so their windows may have moved.
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
@@ -56,7 +62,7 @@ class Scheduler(Generic[S]):
         self.pager.forget(sequence)
         if spoiled:
             self.pager.withdraw(sequence)
-        sequence.epoch += 1
+        sequence.void_until = self._steps
 
     def start_over(self, sequence: S) -> None:
         """Has a sequence compute all its KV itself, as the youngest of those that have run."""
@@ -65,41 +71,68 @@ class Scheduler(Generic[S]):
         sequence.scope, sequence.borrowed = object(), False
         self._requeue(sequence)
 
-    def schedule(self) -> list[Chunk[S]]:
-        """The next step's chunks. There are none only if nothing can run before results arrive."""
-        self._make_room_for_decodes()
-        phases = [self._decodes, self._prompts]
+    def schedule(self) -> Step[S]:
+        """The next step. It is empty only if nothing can run before results arrive."""
+        self._steps += 1
+        step: Step[S] = Step(self._steps)
+        decodes = self._make_room_for_decodes()
         if self.prefill_first or (self._prompts_turn and not self.mixed):
-            phases.reverse()
+            self._add_prompts(step)
+            if self.mixed or not step.chunks:
+                self._add_decodes(step, decodes)
+        else:
+            self._add_decodes(step, decodes)
+            if self.mixed or not step.decodes:
+                self._add_prompts(step)
+        if step.rows:
+            self._prompts_turn = not step.chunks
+        while self._advanced:  # Only now, or a chunk could overwrite what another one reads.
+            self.pager.slide(self._advanced.popleft())
+        return step
 
-        batch: dict[S, Chunk[S]] = {}
-        budget = self.max_tokens
-        for phase in phases:
-            candidates = phase()
-            while budget > 0 and (sequence := next(candidates, None)):
-                if sequence in batch:  # A prompt that has just been scheduled to its end.
-                    continue
-                end = min(sequence.length, sequence.scheduled + budget)
-                if end > sequence.reserved:
-                    end = self.pager.grow(sequence, end)
-                if end > sequence.scheduled:
-                    budget -= end - sequence.scheduled
-                    batch[sequence] = self._start(sequence, end)
-                if sequence not in batch or not batch[sequence].samples:
-                    break  # Nobody overtakes a prompt, since they may share its pages.
-            if batch and not self.mixed:
-                self._prompts_turn = phase == self._decodes
-                break
-        for sequence in batch:  # Only now, or a chunk could overwrite what another one reads.
-            self.pager.slide(sequence)
-        return list(batch.values())
+    def _make_room_for_decodes(self) -> np.ndarray:
+        """Returns the slots of the decodes that are left."""
+        decodes, preemptions = self._decodes, self.preemptions
+        slots = decodes.unfinished()
+        at_a_new_page = slots[(decodes.lengths[slots] - 1) % self.layout.page_size == 0]
+        for sequence in [decodes.visit(slot) for slot in at_a_new_page.tolist()]:
+            length = sequence.length
+            while sequence in self.running and self.pager.grow(sequence, length) < length:
+                self._preempt(next(reversed(self.running)))
+        return slots if self.preemptions == preemptions else decodes.unfinished()
 
-    def _decodes(self) -> Iterator[S]:
-        return (s for s in self.running if s.scheduled + 1 == s.length < s.max_length)
+    def _add_decodes(self, step: Step[S], slots: np.ndarray) -> None:
+        decodes = self._decodes
+        step.slots = slots = slots[: self.max_tokens - step.tokens]
+        step.lengths = lengths = decodes.lengths[slots]
+        step.decodes = decodes.sequences[slots].tolist()
+        step.sampling[:0] = step.decodes
+        decodes.lengths[slots] = lengths + 1
+        step.ending += decodes.sequences[slots[(decodes.lengths == decodes.limits)[slots]]].tolist()
+        for slot in slots[self.pager.turns_pages[lengths % self.layout.page_size]].tolist():
+            self._turn_pages(step, decodes.visit(slot))
 
-    def _prompts(self) -> Iterator[S]:
+    def _add_prompts(self, step: Step[S]) -> None:
+        budget, prompts = self.max_tokens - step.tokens, self._prompts(step)
+        while budget > 0 and (sequence := next(prompts, None)):
+            start = sequence.scheduled
+            end = self.pager.grow(sequence, min(sequence.length, start + budget))
+            if end > start:
+                step.chunks.append(Chunk(sequence, start, end))
+                sequence.scheduled, budget = end, budget - (end - start)
+                self._turn_pages(step, sequence)
+            if end < sequence.length:
+                break  # Nobody overtakes a prompt, since they may share its pages.
+            step.sampling.append(sequence)
+            sequence.length += 1
+            self._decodes.add(sequence)
+            if sequence.length == sequence.max_length:
+                step.ending.append(sequence)
+
+    def _prompts(self, step: Step[S]) -> Iterator[S]:
         """Unfinished prompts, then newcomers, each admitted only when it is asked for."""
-        yield from (s for s in self.running if s.scheduled + 1 < s.length)
+        unfinished = len(self.running) - len(self._decodes)  # They are the youngest.
+        yield from reversed([*itertools.islice(reversed(self.running), unfinished)])
         while self.waiting and self.slots.available and not self.admission.is_hopeless:
             sequence = next(iter(self.waiting))
             if sequence.length > len(sequence.token_ids):
@@ -113,26 +146,17 @@ class Scheduler(Generic[S]):
             self.pager.begin(sequence, start)
             self.cached_prompt_tokens += 0 if sequence.preempted else start.tokens
             self.peak_running = max(self.peak_running, len(self.running))
-            self._newcomer = sequence
+            step.newcomers.append(sequence)
             yield sequence
 
-    def _make_room_for_decodes(self) -> None:
-        for sequence in [s for s in self._decodes() if s.reserved < s.length]:
-            length = sequence.length
-            while sequence in self.running and self.pager.grow(sequence, length) < length:
-                self._preempt(next(reversed(self.running)))
-
-    def _start(self, sequence: S, end: int) -> Chunk[S]:
-        start, samples = sequence.scheduled, end == sequence.length
-        is_new = self._newcomer is sequence
-        chunk = Chunk(sequence, start, end, samples, is_new, sequence.new_pages, sequence.epoch)
-        sequence.scheduled, sequence.new_pages, self._newcomer = end, [], None
-        sequence.length += samples
-        if end - sequence.published >= self.layout.page_size:
-            self.pager.publish(sequence)
-        return chunk
+    def _turn_pages(self, step: Step[S], sequence: S) -> None:
+        step.new_pages += [(sequence.slot, page) for page in sequence.new_pages]
+        sequence.new_pages = []
+        self.pager.publish(sequence)
+        self._advanced.append(sequence)
 
     def _preempt(self, sequence: S) -> None:
+        self._decodes.discard(sequence)  # First, to bring its counts up to date.
         self.pager.swap_out(sequence)
         self._release(sequence)
         self._requeue(sequence)
@@ -146,6 +170,7 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S) -> None:
         del self.running[sequence]
+        self._decodes.discard(sequence)
         self.admission.leave(sequence)
         self.slots.release([sequence.slot])
         self.pager.release(sequence)

@@ -1,9 +1,11 @@
-"""A sample as the scheduler sees it, and the pieces of it that steps compute."""
+"""A sample as the scheduler sees it, and the steps that compute its tokens."""
 
 import dataclasses
 from collections import deque
 from collections.abc import Hashable
 from typing import Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from cbjax.scheduling.prefixes import Page, Prefix
 from cbjax.scheduling.swap import Swapped
@@ -11,8 +13,10 @@ from cbjax.scheduling.swap import Swapped
 StepKind = Literal["prefill", "decode", "mixed"]
 STEP_KINDS: tuple[StepKind, ...] = "prefill", "decode", "mixed"
 
+_NONE = np.empty(0, np.intp)
 
-@dataclasses.dataclass(eq=False, kw_only=True)
+
+@dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
     """Invariant: `published <= scheduled <= length <= max_length`.
 
@@ -30,7 +34,7 @@ class Sequence:
         new_pages: Those that the device's tables do not have yet.
         swapped: Its KV in host memory, while it is preempted.
         borrowed: Whether it has ever taken a page from the cache.
-        epoch: Goes up when its results in flight become void.
+        void_until: The last step whose token is of no use to it, since it ended or started over.
     """
 
     token_ids: list[int]
@@ -50,7 +54,7 @@ class Sequence:
     swapped: Swapped | None = None
     borrowed: bool = False
     preempted: bool = False
-    epoch: int = 0
+    void_until: int = 0
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.token_ids)
@@ -60,23 +64,43 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Chunk(NamedTuple, Generic[S]):
-    """Tokens [start, end) of a sequence.
-
-    Attributes:
-        samples: It reaches the sequence's last token, so the next one is sampled.
-        takes_slot: It is the first since the sequence was admitted.
-        new_pages: These have to enter the device's tables before it runs.
-    """
+    """Tokens [start, end) of a prompt."""
 
     sequence: S
     start: int
     end: int
-    samples: bool
-    takes_slot: bool
-    new_pages: list[Page]
-    epoch: int
+
+
+@dataclasses.dataclass
+class Step(Generic[S]):
+    """What one step runs: a row for each decode, then one for each chunk.
+
+    A decode has no record of its own, since there are hundreds in every step. Its token is the
+    one that its slot sampled last.
+
+    Attributes:
+        slots, lengths: Of the decodes, the latter with this step's token.
+        sampling: The rows that reach their last token, so that the next is sampled: all of them,
+            or all but the last.
+        ending: Those that sample the last token they have room for.
+        newcomers: Those that have just taken their slots.
+        new_pages: Each has to enter the device's table, at this slot, before the step runs.
+    """
+
+    number: int
+    decodes: list[S] = dataclasses.field(default_factory=list)
+    slots: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
+    lengths: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
+    chunks: list[Chunk[S]] = dataclasses.field(default_factory=list)
+    sampling: list[S] = dataclasses.field(default_factory=list)
+    ending: list[S] = dataclasses.field(default_factory=list)
+    newcomers: list[S] = dataclasses.field(default_factory=list)
+    new_pages: list[tuple[int, Page]] = dataclasses.field(default_factory=list)
 
     @property
-    def is_current(self) -> bool:
-        """Whether its token may still be confirmed: not once its sequence ends or starts over."""
-        return self.epoch == self.sequence.epoch
+    def rows(self) -> int:
+        return len(self.decodes) + len(self.chunks)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.decodes) + sum([chunk.end - chunk.start for chunk in self.chunks])

@@ -1,7 +1,9 @@
 """The memory that a back end needs beside its queries and its result, known with no device."""
 
 from cbjax_kernels.spec import AttentionSpec
-from cbjax_kernels.xla import Tiling, XlaBackend
+from cbjax_kernels.xla import XlaBackend
+from cbjax_kernels.xla.blocks import Tiling
+from cbjax_kernels.xla.decode import blocks_a_pass
 
 RESIDENT_WARPGROUPS = 3 * 144  # The most that the decode kernel has on any Hopper card.
 
@@ -29,4 +31,7 @@ def workspace_bytes(
         return min(tiling.together, tiles) * spec.kv_heads * (gathered + scores_and_sums)
 
     xla = XlaBackend.for_platform(platform)
-    return max(one_pass(xla.decode, rows), one_pass(xla.ragged, rows + tokens // xla.ragged.size))
+    return max(
+        one_pass(xla.decode, blocks_a_pass(xla.decode, rows)),
+        one_pass(xla.ragged, rows + tokens // xla.ragged.size),
+    )

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from cbjax import EngineConfig
+from cbjax.bench.shapes import shape
 from cbjax.device import nbytes
 from cbjax.execution.keys import all_keys
 from cbjax.execution.options import Variant
@@ -13,7 +14,6 @@ from cbjax.memory.units import GIB, MIB
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import abstract_decoder
 from cbjax.planning.resolve import resolve
-from scripts.shapes import shape
 from tests.kernels.hopper import described_h100, needs_cuda_compiler, needs_mosaic
 
 pytestmark = pytest.mark.slow
@@ -53,6 +53,8 @@ def check_peaks(device, name, options):
             x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in reports
         )
 
+    if device.platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
+        assert " while(" not in programs[largest[Variant.EVERYTHING]].as_text()
     for planned, compiled in (
         (overhead.layer_peak, needed(STEPS)),
         (overhead.head_peak, needed([Variant.EVERYTHING])),
@@ -72,7 +74,7 @@ def check_peaks(device, name, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("Llama-3.1-8B", EVERY_OPTION),
+        pytest.param("Llama-3.1-8B", EVERY_OPTION, id="every-option"),
         ("Llama-3.1-8B", SMALLEST),
         ("Llama-3.1-8B", {"dtype": "float32", "max_batch_tokens": 512}),
         ("Qwen3-0.6B", {"max_batch_tokens": 32768, "max_batch_requests": 1024}),

@@ -11,13 +11,13 @@ import pytest
 from flax import nnx
 
 import cbjax
+from cbjax.bench.shapes import shape
 from cbjax.execution.keys import Key
 from cbjax.execution.programs import Programs
 from cbjax.memory.units import GIB
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.planning.resolve import resolve
-from scripts.shapes import shape
 from tests.helpers import decoder_config, exactly, random_prompts, recorded_logits, rms, stacked
 from tests.kernels.hopper import (
     described_h100,
@@ -30,6 +30,7 @@ from tests.kernels.hopper import (
 pytestmark = [pytest.mark.slow, needs_mosaic]
 
 FREE = 56 * GIB  # On an 80 GB card, beside the weights.
+LAUNCH = re.compile(r" (?:fusion|custom-call|copy|sort|while)\(")
 SMALL = {
     "vocab_size": 256,
     "hidden_size": 64,
@@ -77,6 +78,14 @@ def test_a_step_of_llama_8b_compiles_for_sm_90(key, kernels_a_layer):
     text = programs[key].as_text()
     assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 32 * kernels_a_layer
     assert ".remat" not in text
+
+
+@needs_cuda_compiler
+def test_a_layer_of_a_decode_step_is_eleven_launches():
+    """Four matmuls, two norms, the gate, two for attention, the KV write and Q's padding."""
+    texts = (h100_programs(num_hidden_layers=n)[1][Key("decode", 512)].as_text() for n in (2, 3))
+    two, three = (len(LAUNCH.findall(text.partition("\nENTRY")[2])) for text in texts)
+    assert three - two == 11
 
 
 @needs_cuda_compiler
@@ -132,6 +141,7 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
     with (
         mock.patch("cbjax.planning.resolve.mosaic_obstacle", return_value=None),
         mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
+        mock.patch("cbjax.execution.provenance.source_digest", return_value=None),
         interpreted(),
     ):
         mosaic = logits("mosaic", "bfloat16")

@@ -6,15 +6,19 @@ from cbjax import models
 from cbjax._transformers import import_transformers
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 
+SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 
-def _shape(family: str, vocab: int, hidden: int, mlp: int, layers: int, *heads: int) -> dict:
-    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
-    sizes += "num_attention_heads", "num_key_value_heads", "head_dim"
-    fields = dict(zip(sizes, (vocab, hidden, mlp, layers, *heads), strict=True))
+
+def _shape(family: str, *sizes: int) -> dict[str, Any]:
+    fields = dict(zip(SIZES, sizes, strict=True))
     return {"model_type": family, "max_position_embeddings": 131072, **fields}
 
 
 SHAPES = {
+    "tiny": _shape("llama", 4096, 128, 384, 2, 4, 2, 32),  # To time the host, or try a command.
     "SmolLM2-135M": _shape("llama", 49152, 576, 1536, 30, 9, 3, 64)
     | {"max_position_embeddings": 8192, "tie_word_embeddings": True},
     "Qwen3-0.6B": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128)

@@ -1,0 +1,113 @@
+"""Times cbjax."""
+
+import dataclasses
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from cbjax.bench.results import Output, Result, summarize
+from cbjax.bench.roofline import Machine
+from cbjax.bench.subject import Subject
+from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
+from cbjax.checkpoints.weights import load_weights
+from cbjax.config import EngineConfig
+from cbjax.device import default_device
+from cbjax.engine import Engine
+from cbjax.models.decoder import Decoder
+from cbjax.outputs import EngineStats
+from cbjax.planning.footprint import kv_layout
+from cbjax.sampling import SamplingParams
+
+TRACED_TOKENS = 64  # New ones, for each request.
+KEEP_GRAPHS = {"xla_enable_command_buffers_during_profiling": True}
+
+
+class Ours:
+    def __init__(
+        self,
+        subject: Subject,
+        machine: Machine,
+        config: EngineConfig,
+        warmup: bool,
+        traces: Path | None,
+    ) -> None:
+        checkpoint = subject.open()
+        if subject.is_random:
+            self._model = Decoder(checkpoint.config, machine.dtype, nnx.Rngs(0))
+        else:
+            self._model = load_weights(checkpoint, machine.dtype, default_device())
+        jax.block_until_ready(self._model)
+        if traces and machine.platform == "gpu":
+            options = {**KEEP_GRAPHS, **(config.compiler_options or {})}
+            config = dataclasses.replace(config, compiler_options=options)
+        self._config, self._warmup, self._traces = config, warmup, traces
+
+    def run(self, name: str, workload: Workload) -> Result:
+        """After a short rehearsal, it repeats the workload until a run compiles nothing."""
+        runs = itertools.count()
+
+        def jobs(most_new: int | None = None) -> list[Job]:
+            return workload.jobs(self._model.config.vocab_size, next(runs), most_new)
+
+        start = time.perf_counter()
+        with Engine(self._model, self._config, **self._fields(workload)) as engine:
+            if self._warmup:
+                engine.warmup()
+            ready = time.perf_counter() - start
+            _generate(engine, workload, jobs(REHEARSED_TOKENS))
+            while True:
+                before, timed = engine.stats(), jobs()
+                seconds, outputs = _generate(engine, workload, timed)
+                if (after := engine.stats()).compiles == before.compiles:
+                    break
+            if self._traces:
+                options = jax.profiler.ProfileOptions()
+                options.python_tracer_level = 0  # It would slow the host severalfold.
+                with jax.profiler.trace(self._traces / name, profiler_options=options):
+                    _generate(engine, workload, jobs(TRACED_TOKENS))
+        return Result(
+            attention=engine.config.attention,
+            seconds=seconds,
+            startup=ready + after.seconds["compile"],
+            **summarize(outputs, timed, workload.n),
+            **_between(before, after),
+        )
+
+    def _fields(self, workload: Workload) -> dict[str, Any]:
+        if not workload.pool_tokens:
+            return dict(workload.engine)
+        token = kv_layout(self._model.config, page_size=1, dtype=self._model.dtype.name)
+        size = workload.pool_tokens * token.blocks_for(1) * token.block_bytes
+        return {**workload.engine, "kv_cache_bytes": size}
+
+
+def _generate(engine: Engine, workload: Workload, jobs: list[Job]) -> tuple[float, list[Output]]:
+    fields = {name: getattr(workload, name) for name in ("n", "temperature", "top_k", "top_p")}
+    sampling = [SamplingParams(max_new_tokens=job.new_tokens, **fields) for job in jobs]
+    prompts, start = [job.prompt for job in jobs], time.perf_counter()
+    completions = engine.generate(prompts, sampling, ignore_eos=True, seed=0, progress=False)
+    seconds = time.perf_counter() - start
+    for completion in completions:
+        if completion.error:
+            raise ValueError(completion.error)
+        if len(completion.token_ids) < jobs[completion.prompt_index].new_tokens:
+            limit = engine.config.max_model_len
+            raise ValueError(f"its requests outgrow max_model_len, which is {limit} here")
+    return seconds, [
+        Output(len(c.token_ids), c.timing.first_token or 0, c.timing.total) for c in completions
+    ]
+
+
+def _between(before: EngineStats, after: EngineStats) -> dict[str, Any]:
+    steps = sum(after.steps.values()) - sum(before.steps.values())
+    padding = after.padding_tokens - before.padding_tokens
+    return {
+        "host_per_step": (after.seconds["host"] - before.seconds["host"]) / steps,
+        "dispatch_per_step": (after.seconds["dispatch"] - before.seconds["dispatch"]) / steps,
+        "padding": padding / (padding + after.computed_tokens - before.computed_tokens),
+        "preemptions": after.preemptions - before.preemptions,
+    }

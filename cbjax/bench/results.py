@@ -1,0 +1,54 @@
+"""What one engine did with one workload."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cbjax.bench.workloads import Job
+
+
+class Output(NamedTuple):
+    """A sample's length, and the seconds from the start to its first token and to its last."""
+
+    tokens: int
+    first: float
+    last: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """Times are in seconds. The fields after `startup` are None for a peer.
+
+    Attributes:
+        first_token, between_tokens: The median and the 99th percentile over samples, the latter
+            of each sample's mean gap.
+        startup: From loaded weights to an engine that has all the programs for this workload.
+        host_per_step, dispatch_per_step: The host's own work, and its calls of programs.
+        padding: The share of the steps' tokens that only filled their buckets.
+    """
+
+    attention: str
+    output_tokens: int
+    seconds: float
+    first_token: list[float]
+    between_tokens: list[float] | None
+    startup: float
+    host_per_step: float | None = None
+    dispatch_per_step: float | None = None
+    padding: float | None = None
+    preemptions: int | None = None
+
+
+def summarize(outputs: Sequence[Output], jobs: Sequence[Job], n: int) -> dict:
+    """The fields of a `Result` that follow from a run's outputs."""
+    if sorted(x.tokens for x in outputs) != sorted([job.new_tokens for job in jobs] * n):
+        made, due = sum(x.tokens for x in outputs), n * sum(job.new_tokens for job in jobs)
+        raise ValueError(f"the run made {made} tokens where {due} were due, so it does not count")
+    gaps = [(x.last - x.first) / (x.tokens - 1) for x in outputs if x.tokens > 1]
+    return {
+        "output_tokens": sum(x.tokens for x in outputs),
+        "first_token": np.percentile([x.first for x in outputs], [50, 99]).tolist(),
+        "between_tokens": np.percentile(gaps, [50, 99]).tolist() if gaps else None,
+    }

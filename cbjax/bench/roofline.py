@@ -1,0 +1,88 @@
+"""The least time in which a device could do a workload."""
+
+import dataclasses
+import functools
+import timeit
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cbjax.bench.workloads import Workload
+from cbjax.device import default_device, default_dtype, nbytes
+from cbjax.memory.units import GIB
+from cbjax.models.config import DecoderConfig
+from cbjax.models.decoder import abstract_decoder
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A device, and its limits in `dtype`: bytes a second, and matmul operations a second."""
+
+    platform: str
+    device: str
+    dtype: str
+    bandwidth: float
+    matmul_rate: float
+
+    @classmethod
+    def measure(cls, dtype: str | None, bandwidth: float | None, rate: float | None) -> Self:
+        """Measures the limits that are not given."""
+        device = default_device()
+        dtype, small = dtype or default_dtype(device), device.platform == "cpu"
+        bandwidth = bandwidth or _bandwidth(GIB // 4 if small else 2 * GIB)
+        rate = rate or _matmul_rate(dtype, 1536 if small else 8192)
+        return cls(device.platform, device.device_kind, dtype, bandwidth, rate)
+
+    def __str__(self) -> str:
+        limits = f"{self.bandwidth / 1e9:,.0f} GB/s, {self.matmul_rate / 1e9:,.0f} GFLOP/s"
+        return f"{self.dtype} on {self.device} ({limits})"
+
+    def least_seconds(self, model: DecoderConfig, workload: Workload) -> float:
+        """Reading the weights or multiplying by them, whichever is slower, plus reading the KV.
+
+        The weights are read once for each token of the longest output. A shared prefix and a
+        prompt with several samples are computed once, but read by each sample.
+        """
+        itemsize, (prompts, outputs) = (
+            jnp.dtype(self.dtype).itemsize,
+            np.array(workload.lengths()).T,
+        )
+        layers = nbytes(abstract_decoder(model, self.dtype).layers) / itemsize
+        head, new = model.vocab_size * model.hidden_size, workload.n * outputs.sum()
+        reading = outputs.max() * (layers + head) * itemsize / self.bandwidth
+        operations = 2 * layers * (workload.shared_prefix + prompts.sum() + new) + 2 * head * new
+
+        first, kv_numbers = workload.shared_prefix + prompts, 0
+        for spec in (layer.attention for layer in model.layers):
+            seen = np.arange(workload.longest + 1).clip(0, spec.window or workload.longest).cumsum()
+            keys = workload.n * (seen[first + outputs - 1] - seen[first]).sum()
+            kv_numbers += 2 * keys * spec.kv_heads * spec.head_dim
+        kv_seconds = kv_numbers * itemsize / self.bandwidth
+        return float(max(reading, operations / self.matmul_rate) + kv_seconds)
+
+
+def _bandwidth(size: int) -> float:
+    """Of an update in place, which reads and writes every byte."""
+    return 2 * size / _seconds_a_call(jnp.multiply, jnp.ones(size // 4, jnp.float32), 1.001)
+
+
+def _matmul_rate(dtype: str, side: int) -> float:
+    x = jax.random.normal(jax.random.key(0), (side, side), dtype)  # Zeros would run faster.
+    product = functools.partial(jnp.dot, precision="highest" if dtype == "float32" else None)
+    return 2 * side**3 / _seconds_a_call(product, x, x / side**0.5)
+
+
+def _seconds_a_call(update: Callable[..., jax.Array], x: jax.Array, operand: ArrayLike) -> float:
+    step, calls = jax.jit(update, donate_argnums=0), 4
+
+    def run() -> None:
+        nonlocal x
+        for _ in range(calls):
+            x = step(x, operand)
+        x.block_until_ready()
+
+    return min(timeit.repeat(run, repeat=3, number=1)) / calls

@@ -1,0 +1,82 @@
+"""Runs workloads on cbjax, then on its peers."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cbjax.bench import processes
+from cbjax.bench.report import Report
+from cbjax.bench.roofline import Machine
+from cbjax.bench.subject import Subject
+from cbjax.bench.workloads import Workload
+from cbjax.config import EngineConfig
+from cbjax.sampling import SamplingParams
+
+PEERS = {"transformers": "ContinuousBatching", "generate": "PaddedGenerate"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """`limits` is the device's bandwidth and matmul rate, where the user gave them."""
+
+    subject: Subject
+    workloads: dict[str, Workload]
+    config: EngineConfig
+    peers: Sequence[str]
+    limits: tuple[float | None, float | None]
+    warmup: bool
+    traces: Path | None
+
+    def check(self) -> None:
+        """Refuses what can be refused before anything is loaded."""
+        for peer in self.peers:
+            if peer not in PEERS:
+                raise ValueError(f"--compare takes {' or '.join(PEERS)}, not {peer!r}")
+        if self.peers and not importlib.util.find_spec("torch"):
+            raise ValueError("--compare needs PyTorch; install cbjax[bench]")
+        limit = self.config.max_model_len or self.subject.open().config.max_positions
+        for name, work in self.workloads.items():
+            SamplingParams(
+                n=work.n, temperature=work.temperature, top_k=work.top_k, top_p=work.top_p
+            )
+            if not work.temperature and (work.n > 1 or work.top_k > 0 or work.top_p < 1):
+                raise ValueError(f"{name} is greedy; --n, --top-k and --top-p need a --temperature")
+            if work.longest > (most := min(limit, work.pool_tokens or limit)):
+                raise ValueError(
+                    f"{name} has requests of up to {work.longest} tokens, but the limit is {most}; "
+                    "lower --new-tokens or --prompt-tokens"
+                )
+
+    def run(self) -> Iterator[Report]:
+        """Yields the report each time that it gains a row."""
+        with processes.process(apart=bool(self.peers)) as call:
+            machine = call(Machine.measure, self.config.dtype, *self.limits)
+            report, options = self._empty_report(machine), (self.config, self.warmup, self.traces)
+            call(processes.build, "cbjax.bench.ours:Ours", self.subject, machine, *options)
+            yield from self._add_rows(report, "cbjax", call)
+        for peer in self.peers:
+            with processes.process(apart=True) as call:
+                call(processes.build, f"cbjax.bench.peers:{PEERS[peer]}", self.subject, machine)
+                yield from self._add_rows(report, peer, call)
+
+    def _empty_report(self, machine: Machine) -> Report:
+        model, libraries = self.subject.open().config, ["jax", "transformers"]
+        libraries += ["torch"] * bool(self.peers)
+        return Report(
+            subject=self.subject,
+            machine=machine,
+            versions={name: importlib.metadata.version(name) for name in libraries},
+            workloads=self.workloads,
+            rooflines={name: machine.least_seconds(model, x) for name, x in self.workloads.items()},
+        )
+
+    def _add_rows(self, report: Report, engine: str, call: Callable[..., Any]) -> Iterator[Report]:
+        for name, workload in self.workloads.items():
+            try:
+                report.add(name, engine, call(processes.run, name, workload))
+            except (ValueError, RuntimeError) as error:  # The other rows are still worth having.
+                report.add(name, engine, str(error))
+            yield report

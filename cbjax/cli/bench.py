@@ -1,0 +1,100 @@
+"""`cbjax bench`."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cbjax.bench import kernels as kernel_bench
+from cbjax.bench.shapes import SHAPES
+from cbjax.bench.subject import Subject
+from cbjax.bench.suite import Suite
+from cbjax.bench.workloads import WORKLOADS, parse_span, select
+from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
+from cbjax.config import EngineConfig
+
+MODEL = f"A Hub id, a folder, or a shape to fill with random weights: {', '.join(SHAPES)}."
+WORKLOAD = f"suite, or one of {', '.join(WORKLOADS)}. Repeatable. By default, few."
+COMPARE = "transformers (its continuous batching) or generate (its padded one). Repeatable."
+
+
+def _change(description: str, least: int | None = None) -> Any:
+    return typer.Option(help=description, min=least, rich_help_panel="Changes to the workloads")
+
+
+@with_flags(EngineConfig)
+def bench(
+    model: Annotated[str, typer.Argument(help=MODEL)],
+    workload: Annotated[list[str] | None, typer.Option(help=WORKLOAD)] = None,
+    compare: Annotated[list[str] | None, typer.Option(help=COMPARE)] = None,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Time attention alone.")] = False,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", help="Write the results here too, or to - alone.")
+    ] = None,
+    profile: Annotated[Path | None, typer.Option(help="A folder for JAX traces.")] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Read only the model's config.")
+    ] = False,
+    config_overrides: Annotated[str, typer.Option(help="Fields of config.json, as JSON.")] = "{}",
+    warmup: Annotated[
+        bool, typer.Option("--warmup", help="Compile every program as part of start-up.")
+    ] = False,
+    bandwidth: Annotated[
+        float | None, typer.Option(min=1, help="The roofline's bytes a second, if not measured.")
+    ] = None,
+    matmul_rate: Annotated[
+        float | None, typer.Option(min=1, help="Its operations a second, if not measured.")
+    ] = None,
+    requests: Annotated[int | None, _change("How many arrive.", 1)] = None,
+    prompt_tokens: Annotated[str | None, _change("A length, or a range such as 32-128.")] = None,
+    new_tokens: Annotated[str | None, _change("A length or a range.")] = None,
+    shared_prefix: Annotated[int | None, _change("Tokens ahead of every prompt.", 0)] = None,
+    pool_tokens: Annotated[int | None, _change("What the KV pool holds.", 2)] = None,
+    n: Annotated[int | None, _change("Samples per prompt.")] = None,
+    temperature: Annotated[float | None, _change("0 is greedy.")] = None,
+    top_k: Annotated[int | None, _change("0 is off.")] = None,
+    top_p: Annotated[float | None, _change("1 is off.")] = None,
+    **flags: Any,
+) -> None:
+    """Measure throughput and latency, beside the device's limit and beside transformers."""
+    config, limits = from_flags(EngineConfig, flags), (bandwidth, matmul_rate)
+    overrides = parse_flag("config_overrides", config_overrides, json_object)
+    subject = Subject(model, random_weights, overrides)
+    spans = {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+    fields: dict[str, Any] = {
+        **{name: parse_flag(name, x, parse_span) for name, x in spans.items() if x is not None},
+        **{"requests": requests, "shared_prefix": shared_prefix, "pool_tokens": pool_tokens},
+        **{"n": n, "temperature": temperature, "top_k": top_k, "top_p": top_p},
+    }
+    changes = {name: value for name, value in fields.items() if value is not None}
+    if kernels:
+        if workload or compare or profile or warmup or changes:
+            raise ValueError(
+                "--kernels has its own cases and peers; leave the workload's flags out"
+            )
+        return _show(kernel_bench.run(subject.open().config, config, limits), json_path)
+    workloads, peers = select(workload or ["few"], changes), list(dict.fromkeys(compare or ()))
+    suite = Suite(subject, workloads, config, peers, limits, warmup, profile)
+    suite.check()
+    if profile:
+        profile.mkdir(parents=True, exist_ok=True)
+    _show(suite.run(), json_path)
+
+
+def _show(reports: Iterator[Any], json_path: Path | None) -> None:
+    """Saves the report as it grows, so that a run which is cut short loses nothing."""
+    file = None if json_path == Path("-") else json_path
+    if file:
+        file.open("a").close()  # A bad path should not cost a run.
+    for report in reports:
+        text = json.dumps(dataclasses.asdict(report), indent=1)
+        if file:
+            file.write_text(text + "\n")
+        print(report.latest, file=sys.stderr)
+    print(text if json_path and not file else report)
+    if failed := [row for row in report.rows if "error" in row]:
+        raise ValueError("; ".join("{workload} on {engine}: {error}".format(**x) for x in failed))

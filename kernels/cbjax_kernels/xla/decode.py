@@ -1,0 +1,69 @@
+"""Attention for one new token per sequence.
+
+All sequences' blocks of keys form one list, and a single loop takes several of them a pass. So a
+long sequence among short ones, or alone, costs no more than its keys.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbjax_kernels.indexing import put, take
+from cbjax_kernels.pool import PagedKV
+from cbjax_kernels.spec import AttentionSpec, Heads, Rows
+from cbjax_kernels.tiles import Tiles
+from cbjax_kernels.xla.blocks import Softmax, Source, Tiling
+
+
+def plan(spec: AttentionSpec, rows: Rows) -> Array:
+    """A tile for each row, as `Tiles` stacked along the second axis."""
+    token, end = jnp.arange(len(rows.slots)), rows.kv_lens * rows.q_lens
+    start = jnp.zeros_like(end) if spec.window is None else jnp.maximum(end - spec.window, 0)
+    tiles = Tiles(rows.slots, token, token, token + 1, end - 1 - token, start, end, end)
+    return jnp.stack(tiles, axis=1, dtype=jnp.int32)
+
+
+def blocks_a_pass(tiling: Tiling, rows: int) -> int:
+    """A pass costs the same however empty it is, so a small batch takes small ones."""
+    return min(tiling.together, 2 * rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attention(spec: AttentionSpec, tiling: Tiling, table: Array, q: Heads, kv: PagedKV) -> Heads:
+    source = Source.paged(spec, kv, q.dtype, tiling.block)
+    block, together, rows = source.block, blocks_a_pass(tiling, len(q)), Tiles(*table.T)
+    stops = jnp.cumsum((rows.end + block - 1) // block - rows.start // block)
+    empty = Softmax.empty((together, spec.kv_heads, 1, spec.group, spec.head_dim))
+
+    # Results replace their queries. XLA would allocate every layer's array of zeros up front.
+    def run_pass(i: Array, carry: tuple[Heads, Softmax]) -> tuple[Heads, Softmax]:
+        heads, softmax = carry
+        item = i * together + jnp.arange(together)
+        row = (item[:, None] >= stops).sum(axis=1)  # Past the last row once the list is over.
+        tiles, to_come = Tiles(*take(table, row).T), take(stops, row) - 1 - item
+        first_key = ((tiles.end - 1) // block - to_come) * block
+        softmax = softmax.absorb(spec, source, tiles, take(heads, row)[:, :, None], first_key)
+        softmax = _merge(softmax, row)
+        heads = put(heads, jnp.where(to_come == 0, row, len(q)), softmax.result(q.dtype)[:, 0])
+
+        # The pass may end inside a row, which then goes on in the first place of the next.
+        goes_on = ((item == item[0]) & (to_come[-1] > 0)).reshape(-1, 1, 1, 1, 1)
+        return heads, jax.tree.map(lambda x, none: jnp.where(goes_on, x[-1], none), softmax, empty)
+
+    return lax.fori_loop(0, (stops[-1] + together - 1) // together, run_pass, (q, empty))[0]
+
+
+def _merge(parts: Softmax, row: Array) -> Softmax:
+    """Gives each part the whole of its row's. A scatter's order of addition would vary on a GPU."""
+    same = row[:, None] == row
+    among = same.reshape(*same.shape, 1, 1, 1, 1)
+    top = jnp.where(among, parts.top, -jnp.inf).max(axis=1)
+    decay = jnp.exp(parts.top - top)
+    # The product would spread a NaN to other rows, so that goes by way of the total.
+    finite = jnp.isfinite(parts.values)
+    total = jnp.where(finite.all(axis=-1, keepdims=True), parts.total * decay, jnp.nan)
+    values = jnp.where(finite & jnp.isfinite(decay), parts.values * decay, 0)
+    values = jnp.tensordot(same.astype(jnp.float32), values, 1, precision="highest")
+    return Softmax(values, top, jnp.where(among, total, 0).sum(axis=1))
