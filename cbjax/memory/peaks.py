@@ -62,7 +62,7 @@ class Compiler:
         mlp_bytes = 32 if gelu else 12
         if dtype == "bfloat16":  # Until jax 0.11, gate and up come out in float32.
             mlp_bytes = (24 if gelu else 6) if jax_version >= (0, 11) else (32 if gelu else 10)
-        return cls(WORD, mlp_bytes, 6.25, dtype == "float16", 256 * KIB)
+        return cls(WORD, mlp_bytes, 5.25, dtype == "float16", 256 * KIB)
 
     def with_margin(self, size: float) -> int:
         """For indices, alignment, and the gaps that packing leaves."""
@@ -92,7 +92,8 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int) -> int
     def stage(row: float) -> int:
         return compiler.with_margin(rows * WORD * (2 * model.hidden + row))
 
-    logits = stage(model.vocab) + WORD * model.vocab * model.hidden * compiler.widens_weights
+    widened = WORD * model.vocab * model.hidden * compiler.widens_weights
+    logits = stage(model.vocab * 9 / 8) + widened  # The draws' noise may be made this early.
     processors = stage(2 * model.vocab + history)  # What one is given, and what it returns.
     return max(logits, processors, stage(compiler.logit_arrays * model.vocab))
 

@@ -36,13 +36,13 @@ class Linear(nnx.Module):
         dot = functools.partial(jnp.einsum, precision=precision)
 
         def on_cpu() -> Array:
-            # Asked for bfloat16, jax 0.10 first makes a float32 copy of every weight.
+            # Any other form of a bfloat16 product makes jax 0.10 copy every weight to float32.
             wide = functools.partial(dot, preferred_element_type=jnp.float32)
-            if len(x) > FEW_TOKENS:
+            if len(x) > FEW_TOKENS or x.dtype != jnp.float32:
                 return wide("ti,oi->to", x, matrix).astype(result)
             # XLA repacks the right operand in every call. The barriers keep the small one there.
             y = wide("oi,it->ot", matrix, optimization_barrier(x.T))
-            return optimization_barrier(y).T.astype(result)
+            return optimization_barrier(y).T
 
         y = jax.lax.platform_dependent(
             cpu=on_cpu, default=lambda: dot("ti,oi->to", x, matrix, preferred_element_type=result)
