@@ -34,7 +34,8 @@ def is_stored(tmp_path, monkeypatch):
             return 2 * x
 
         arguments = np.zeros(5, np.float32), np.arange(size, dtype=np.float32)
-        cache = lowering_cache.LoweringCache(model, jax.devices()[0], facts)
+        source = provenance.source_digest(with_mosaic=False)
+        cache = lowering_cache.LoweringCache(model, jax.devices()[0], source, facts)
         program = jax.jit(cache.stand_in(name, double, *arguments)).lower(*arguments).compile()
         np.testing.assert_array_equal(program(*arguments), 2 * arguments[1])
         assert program.memory_analysis().argument_size_in_bytes == arguments[1].nbytes
@@ -53,7 +54,7 @@ def test_whatever_shapes_a_program_is_in_its_key(is_stored, monkeypatch):
     assert not is_stored(lambda model: setattr(model.layers[1].mlp, "activation", "gelu"))
     is_stored.config.jax_default_matmul_precision = "highest"
     assert not is_stored()
-    monkeypatch.setattr(provenance, "source_digest", lambda: b"a fork")
+    monkeypatch.setattr(provenance, "source_digest", lambda with_mosaic: b"a fork")
     assert not is_stored()
     assert is_stored()
 

@@ -2,7 +2,7 @@
 
 import flashinfer
 import torch
-from triton.testing import do_bench
+from triton.testing import do_bench_cudagraph
 
 from cbjax.memory.units import MIB
 from cbjax_kernels import AttentionSpec
@@ -14,7 +14,7 @@ class Decode:
         self._workspace = torch.zeros(512 * MIB, dtype=torch.uint8, device="cuda")
 
     def run(self, lengths: list[int]) -> float:
-        """The median seconds, without the plan, over shuffled pages."""
+        """The median seconds, over shuffled pages. As ours, it runs back to back in a graph."""
         spec, size, heads = self._spec, self._page_size, self._spec.kv_heads * self._spec.group
         pages = torch.tensor([0, *(-(-length // size) for length in lengths)])
         count, last_pages = int(pages.sum()), (torch.tensor(lengths) - 1) % size + 1
@@ -29,4 +29,4 @@ class Decode:
             torch.randn(*shape, spec.head_dim, dtype=self._dtype, device="cuda")
             for shape in ((len(lengths), heads), (count, 2, size, spec.kv_heads))
         )
-        return do_bench(lambda: kernel.run(q, pool), return_mode="median") / 1e3
+        return do_bench_cudagraph(lambda: kernel.run(q, pool), return_mode="median") / 1e3

@@ -98,7 +98,7 @@ def _generate(engine: Engine, workload: Workload, jobs: list[Job]) -> tuple[floa
             limit = engine.config.max_model_len
             raise ValueError(f"its requests outgrow max_model_len, which is {limit} here")
     return seconds, [
-        Output(len(c.token_ids), c.timing.first_token or 0, c.timing.total) for c in completions
+        Output(len(c.token_ids), c.timing.first_token, c.timing.total) for c in completions
     ]
 
 

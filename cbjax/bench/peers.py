@@ -35,7 +35,8 @@ class Peer:
         self._model.generation_config = transformers.GenerationConfig()
 
     def _time(self, workload: Workload, run: Callable[[list[Job]], list[Output]]) -> dict[str, Any]:
-        run(workload.jobs(self._vocab_size, 0, REHEARSED_TOKENS))
+        # On a GPU it captures a CUDA graph for each new shape, so the rehearsal has to be whole.
+        run(workload.jobs(self._vocab_size, 0, None if self._on_gpu else REHEARSED_TOKENS))
         jobs, start = workload.jobs(self._vocab_size, 1), time.perf_counter()
         outputs = run(jobs)
         seconds, attention = time.perf_counter() - start, self._model.config._attn_implementation
@@ -55,10 +56,9 @@ class ContinuousBatching(Peer):
                 if result := manager.get_result(timeout=1):
                     if result.error:
                         raise ValueError(result.error)
-                    first, last = result.timestamps[0], result.timestamps[-1]
-                    outputs.append(
-                        Output(len(result.generated_tokens), first - start, last - start)
-                    )
+                    count, times = len(result.generated_tokens), result.timestamps
+                    first = times[0] - start if len(times) == count else None
+                    outputs.append(Output(count, first, times[-1] - start))
                 elif not manager.is_running():
                     raise ValueError("transformers' generation thread has stopped")
             return outputs

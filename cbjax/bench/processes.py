@@ -1,7 +1,9 @@
 """Gives each engine a process of its own, since neither JAX nor PyTorch gives a card back."""
 
 import multiprocessing
+import os
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -17,8 +19,18 @@ def process(apart: bool) -> Iterator[Callable[..., Any]]:
         yield lambda function, *arguments: function(*arguments)
         _built.clear()
         return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent) as child:
         yield lambda function, *arguments: child.submit(function, *arguments).result()
+
+
+def _end_with_parent() -> None:
+    """Or Ctrl-C would leave it waiting for work, with the card's memory."""
+
+    def wait(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def build(name: str, *arguments: Any) -> None:

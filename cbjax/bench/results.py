@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ class Output(NamedTuple):
     """A sample's length, and the seconds from the start to its first token and to its last."""
 
     tokens: int
-    first: float
+    first: float | None  # transformers forgets it when it preempts a request.
     last: float
 
 
@@ -32,7 +32,7 @@ class Result:
     attention: str
     output_tokens: int
     seconds: float
-    first_token: list[float]
+    first_token: list[float] | None
     between_tokens: list[float] | None
     startup: float
     host_per_step: float | None = None
@@ -41,14 +41,15 @@ class Result:
     preemptions: int | None = None
 
 
-def summarize(outputs: Sequence[Output], jobs: Sequence[Job], n: int) -> dict:
+def summarize(outputs: Sequence[Output], jobs: Sequence[Job], n: int) -> dict[str, Any]:
     """The fields of a `Result` that follow from a run's outputs."""
     if sorted(x.tokens for x in outputs) != sorted([job.new_tokens for job in jobs] * n):
         made, due = sum(x.tokens for x in outputs), n * sum(job.new_tokens for job in jobs)
         raise ValueError(f"the run made {made} tokens where {due} were due, so it does not count")
-    gaps = [(x.last - x.first) / (x.tokens - 1) for x in outputs if x.tokens > 1]
+    firsts = [x.first for x in outputs if x.first]
+    gaps = [(x.last - x.first) / (x.tokens - 1) for x in outputs if x.first and x.tokens > 1]
     return {
         "output_tokens": sum(x.tokens for x in outputs),
-        "first_token": np.percentile([x.first for x in outputs], [50, 99]).tolist(),
+        "first_token": np.percentile(firsts, [50, 99]).tolist() if firsts else None,
         "between_tokens": np.percentile(gaps, [50, 99]).tolist() if gaps else None,
     }

@@ -54,7 +54,8 @@ class Suite:
         """Yields the report each time that it gains a row."""
         with processes.process(apart=bool(self.peers)) as call:
             machine = call(Machine.measure, self.config.dtype, *self.limits)
-            report, options = self._empty_report(machine), (self.config, self.warmup, self.traces)
+            report = call(self._empty_report, machine)
+            options = self.config, self.warmup, self.traces
             call(processes.build, "cbjax.bench.ours:Ours", self.subject, machine, *options)
             yield from self._add_rows(report, "cbjax", call)
         for peer in self.peers:
@@ -77,6 +78,6 @@ class Suite:
         for name, workload in self.workloads.items():
             try:
                 report.add(name, engine, call(processes.run, name, workload))
-            except (ValueError, RuntimeError) as error:  # The other rows are still worth having.
-                report.add(name, engine, str(error))
+            except Exception as error:  # The other rows are still worth having.
+                report.add(name, engine, str(error) or repr(error))
             yield report

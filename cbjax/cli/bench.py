@@ -1,6 +1,7 @@
 """`cbjax bench`."""
 
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -86,15 +87,21 @@ def bench(
 
 
 def _show(reports: Iterator[Any], json_path: Path | None) -> None:
-    """Saves the report as it grows, so that a run which is cut short loses nothing."""
+    """`reports` yields one report as it grows. It is saved each time, so that no row is lost."""
     file = None if json_path == Path("-") else json_path
     if file:
         file.open("a").close()  # A bad path should not cost a run.
-    for report in reports:
-        text = json.dumps(dataclasses.asdict(report), indent=1)
-        if file:
-            file.write_text(text + "\n")
-        print(report.latest, file=sys.stderr)
-    print(text if json_path and not file else report)
+    report = next(reports)
+    try:
+        for _ in itertools.chain([report], reports):
+            print(report.latest, file=sys.stderr)
+            if file:
+                file.write_text(_as_json(report) + "\n")
+    finally:
+        print(_as_json(report) if json_path and not file else report)
     if failed := [row for row in report.rows if "error" in row]:
         raise ValueError("; ".join("{workload} on {engine}: {error}".format(**x) for x in failed))
+
+
+def _as_json(report: Any) -> str:
+    return json.dumps(dataclasses.asdict(report), indent=1)

@@ -18,7 +18,6 @@ import jaxlib
 from flax import nnx
 from jax import export
 
-from cbjax.execution import provenance
 from cbjax.models.decoder import Decoder
 
 TRACED_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision"
@@ -29,13 +28,12 @@ class LoweringCache:
     """`facts` has whatever shapes the programs, beside the model and their arguments' shapes.
 
     It is off if JAX's cache is off or remote, if the model has a module that is not ours, or if
-    cbjax's code has changed since it was imported.
+    there is no digest of cbjax's `source`.
     """
 
-    def __init__(self, model: Decoder, device: Any, facts: object) -> None:
+    def __init__(self, model: Decoder, device: Any, source: bytes | None, facts: object) -> None:
         folder, settings = jax.config.jax_compilation_cache_dir, _settings_of(model)
         is_on = folder and "://" not in folder and jax.config.jax_enable_compilation_cache
-        source = provenance.source_digest()
         self._folder = Path(folder) / "cbjax-lowered" if is_on and settings and source else None
         self._platform = "cuda" if device.platform == "gpu" else device.platform
         versions = jax.__version__, jaxlib.__version__, flax.__version__
@@ -65,6 +63,8 @@ def _settings_of(model: Decoder) -> list[Any] | None:
         is_ours = isinstance(module, nnx.List) or type(module).__module__.startswith("cbjax.")
         if not is_ours or any(callable(x) for x in fields.values() if type(x) is not nnx.Param):
             return None
+        if fields.get("config", model.config) != model.config:
+            settings.append(fields["config"])
         plain = {name: x for name, x in fields.items() if isinstance(x, str | int | float | None)}
         settings.append((path, type(module).__name__, sorted(plain.items())))
     return settings

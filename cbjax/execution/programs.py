@@ -12,7 +12,7 @@ from jax import Array, export
 from jax import ShapeDtypeStruct as Shape
 
 from cbjax.device import nbytes
-from cbjax.execution import copies, keys, sampler
+from cbjax.execution import copies, keys, provenance, sampler
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.keys import SET_PAGES, Key
 from cbjax.execution.lowering_cache import LoweringCache
@@ -42,6 +42,8 @@ class Programs:
 
     def __init__(self, model: Decoder, plan: Plan, device: Any) -> None:
         self._plan, self._config = plan, model.config
+        if with_mosaic := "mosaic" in plan.backends:
+            provenance.import_mosaic()
         self._backends = [select_backend(name, device) for name in plan.backends]
         self.sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
         self.empty_state = functools.partial(
@@ -53,9 +55,8 @@ class Programs:
         self._compiled: dict[Key, Any] = {}
         self._shapes: dict[Key, BatchShape] = {}
         self._autotunes = device.platform == "gpu"
-        self._cache = LoweringCache(
-            model, device, (plan.layout, plan.buckets.max_rows, self._backends)
-        )
+        facts = plan.layout, plan.buckets.max_rows, self._backends
+        self._cache = LoweringCache(model, device, provenance.source_digest(with_mosaic), facts)
 
     @property
     def compiles(self) -> int:
@@ -160,3 +161,6 @@ class Programs:
 
     def _abstract(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.sharding), tree)
+
+
+provenance.watch("cbjax.execution.", "cbjax.models.", "cbjax_kernels.")

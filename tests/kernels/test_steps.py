@@ -98,21 +98,27 @@ def test_two_layer_groups_share_the_pool_in_place(attention):
 
 
 @needs_cuda_compiler
-def test_processes_lower_the_same_programs_whatever_memory_is_free():
+def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
     """Otherwise the persistent cache would never hit."""
     script = (
         "import hashlib, sys\n"
         "from tests.kernels.test_steps import *\n"
+        "from cbjax.execution import provenance\n"
+        "jax.config.update('jax_compilation_cache_dir', sys.argv[2])\n"
         "_, programs = h100_programs(free_bytes=int(sys.argv[1]), num_hidden_layers=2)\n"
         "for key in Key('mixed', 8), Key('decode', 8):\n"
         "    print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
+        "assert provenance.source_digest(with_mosaic=True)\n"
+        "sys.modules['cbjax_kernels.mosaic.decode'].BLOCK = 128\n"
+        "assert not provenance.source_digest(with_mosaic=True)\n"
     )
     first, second = (
-        subprocess.check_output([sys.executable, "-c", script, str(free)], text=True)
+        subprocess.check_output([sys.executable, "-c", script, str(free), tmp_path], text=True)
         for free in (FREE, FREE + 50_000_000)
     )
     assert len(first.split()) == 2
     assert first == second
+    assert len(list(tmp_path.glob("cbjax-lowered/*"))) == 2
 
 
 @pytest.mark.parametrize("family", INTERPRETED)
@@ -141,7 +147,6 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
     with (
         mock.patch("cbjax.planning.resolve.mosaic_obstacle", return_value=None),
         mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
-        mock.patch("cbjax.execution.provenance.source_digest", return_value=None),
         interpreted(),
     ):
         mosaic = logits("mosaic", "bfloat16")
