@@ -31,12 +31,7 @@ def generate(
     requests = setup.intake().requests(split_prompts(prompts), sampling, sampling_fields)
     if not requests:
         return []
-    outputs = [request.params.max_new_tokens for request in requests]
-    workload = Workload(
-        longest_prompt=max(len(request.prompt_ids) for request in requests),
-        longest_output=max(filter(None, outputs)) if all(outputs) else None,
-        samples=sum(request.params.n for request in requests),
-    )
-    setup = dataclasses.replace(setup, workload=workload)
+    each = [Workload(len(r.prompt_ids), r.params.max_new_tokens, r.params.n) for r in requests]
+    setup = dataclasses.replace(setup, workload=sum(each[1:], each[0]))
     setup.intake(setup.forecast()).fitted(requests)
     return run_once(setup, requests, progress)

@@ -55,8 +55,9 @@ def integer(low: float = -math.inf, high: float = math.inf) -> Check:
 def real(allowed: str, accept: Callable[[float], bool]) -> Check:
     def check(name: str, value: Any) -> float:
         number = plain(value)
-        if not isinstance(number, int | float) or isinstance(number, bool) or not accept(number):
-            raise ValueError(f"{name} must be {allowed}, not {value!r}")
+        fits = isinstance(number, float) or (type(number) is int and number.bit_length() < 1024)
+        if not fits or not accept(number):
+            raise ValueError(f"{name} must be {allowed}, not {value!r:.60}")
         return float(number)
 
     return check

@@ -1,13 +1,14 @@
 """`Engine`: a loaded model that serves requests by continuous batching."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
 from cbjax import checks, startup
 from cbjax.config import EngineConfig
-from cbjax.intake import Sampling
+from cbjax.intake import Intake, Sampling
 from cbjax.loop import Loop
 from cbjax.outputs import Completion, Delta, EngineStats
 from cbjax.progress import progress_bar
@@ -16,12 +17,16 @@ from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
 from cbjax.worker import Worker
 
+BACKLOG = 4  # Batches of samples that a fed engine holds, so that it is full throughout a turn.
+
+Turn = tuple[list[Completion], int]  # What finished in it, and all the tokens so far.
+
 
 class Engine:
     """Holds a model and its KV pool. Calls from several threads share the batch.
 
     Args:
-        model: A Hub id, a Hugging Face folder, or what `load_model` returns.
+        model: A Hub id, a Hugging Face or converted folder, or what `load_model` returns.
         config: Options; keywords named after its fields override it.
         tokenizer: A transformers tokenizer, or a Hub id or folder with one, in place of the
             model's own. Without any, prompts must be token ids.
@@ -133,6 +138,22 @@ class Engine:
         completions = [delta.completion for delta in outbox.deltas if delta.completion]
         return sorted(completions, key=lambda c: (c.prompt_index, c.sample_index))
 
+    def _feed(self, requests: Iterator[Request]) -> Iterator[Turn]:
+        outbox, backlog = Outbox(streaming=False), BACKLOG * (self._config.max_batch_requests or 1)
+        while True:
+            taken, room = [], backlog - outbox.unfinished
+            while room > 0 and (request := next(requests, None)):
+                taken.append(request)
+                room -= len(request.keys)
+            if taken:
+                add = functools.partial(Loop.add, requests=self._numbered(taken), outbox=outbox)
+                self._worker.call(add)
+            if not outbox.unfinished:
+                return
+            self._worker.call(lambda loop: loop.run(outbox))
+            completions = [delta.completion for delta in outbox.drain() if delta.completion]
+            yield completions, outbox.finished_tokens + outbox.running_tokens
+
     def _numbered(self, requests: list[Request]) -> dict[int, Request]:
         with self._issuing:
             self._issued += len(requests)
@@ -156,7 +177,19 @@ def run_once(
     setup: startup.Setup, requests: list[Request], progress: bool | None
 ) -> list[Completion]:
     """Builds an engine for requests that are checked already, runs them, and closes it."""
+    with _started(setup) as engine:
+        return engine._complete(engine._intake.fitted(requests), progress)
+
+
+def run_fed(
+    setup: startup.Setup, requests: Callable[[Intake], Iterator[Request]]
+) -> Generator[Turn, None, None]:
+    """Builds an engine, and draws requests as it gets room for them, so they can be any number."""
+    with _started(setup) as engine:
+        yield from engine._feed(requests(engine._intake))
+
+
+def _started(setup: startup.Setup) -> Engine:
     engine = Engine.__new__(Engine)
     engine._start(setup)
-    with engine:
-        return engine._complete(engine._intake.fitted(requests), progress)
+    return engine

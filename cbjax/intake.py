@@ -42,29 +42,23 @@ class Intake:
 
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, settings, strict=True)):
-            with _naming(index):
-                requests.append(self._request(index, prompt, params, shared or "seed" in fields))
+            with naming(f"prompt {index}"):
+                requests.append(self.request(index, prompt, params, shared or "seed" in fields))
         return requests
 
     def fitted(self, requests: Sequence[Request]) -> list[Request]:
         """Holds requests that were made under a longer limit to this one."""
         for request in requests:
-            with _naming(request.prompt_index):
+            with naming(f"prompt {request.prompt_index}"):
                 self._check_length(request.prompt_ids)
         return [
             dataclasses.replace(r, max_length=min(r.max_length, self.max_len)) for r in requests
         ]
 
-    def _settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
-        return with_defaults(
-            dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
-        )
-
-    def _request(
+    def request(
         self, index: int, prompt: Prompt, params: SamplingParams, shared_seed: bool
     ) -> Request:
+        """`params` has its defaults filled in. A shared seed is combined with `index`."""
         ids = encode_prompt(prompt, self.tokenizer, params.chat_template_kwargs or {}, self.max_len)
         if not ids:
             raise ValueError("it is empty; give it at least one token")
@@ -84,8 +78,15 @@ class Intake:
             params=params,
             max_length=min(len(ids) + (params.max_new_tokens or self.max_len), self.max_len),
             stop_ids=self._stop_ids(params),
-            keys=[sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)],
+            keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
             tokenizer=self.tokenizer,
+        )
+
+    def _settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        return with_defaults(
+            dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
         )
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
@@ -115,8 +116,8 @@ class Intake:
 
 
 @contextlib.contextmanager
-def _naming(index: int) -> Iterator[None]:
+def naming(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"prompt {index}: {error}") from error
+        raise ValueError(f"{place}: {error}") from error

@@ -44,7 +44,7 @@ class Loop:
         for request_id, request in requests.items():
             self._notable_tokens |= request.stop_ids
             samples = self._unfinished[request_id] = {}
-            for index in range(request.params.n):
+            for index in request.keys:
                 samples[index] = Sample(
                     token_ids=request.prompt_ids.copy(),
                     max_length=request.max_length,

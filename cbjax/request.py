@@ -34,14 +34,14 @@ class Outbox:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
-    """`params` has its defaults filled in. `keys` has one entry for each sample."""
+    """`params` has its defaults filled in. `keys` has each sample to make, by its index."""
 
     prompt_ids: list[int]
     prompt_index: int
     params: SamplingParams
     max_length: int
     stop_ids: frozenset[int]
-    keys: list[bytes]
+    keys: dict[int, bytes]
     tokenizer: Tokenizer | None
 
 

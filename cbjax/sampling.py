@@ -99,6 +99,14 @@ def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
     return hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
 
 
+def with_integer_keys(logit_bias: Mapping[str, float]) -> dict[int, float]:
+    """JSON has only strings for keys."""
+    try:
+        return {int(token): bias for token, bias in logit_bias.items()}
+    except ValueError:
+        raise ValueError("each key of logit_bias must be a token id") from None
+
+
 def _seed(name: str, value: Any) -> int:
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         if value.shape:
@@ -147,7 +155,8 @@ _CHECKS: dict[str, checks.Check] = {
     "chat_template_kwargs": checks.mapping,
 }
 
-_OUR_NAMES = {
+# Other libraries' names for sampling fields, and ours.
+FOREIGN_NAMES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "max_length": "max_new_tokens, which does not count the prompt",
@@ -158,10 +167,11 @@ _OUR_NAMES = {
     "stop_sequences": "stop",
     "eos_token_id": "stop_token_ids",
     "include_stop_str_in_output": "include_stop_in_text",
-    "sampling_params": "sampling",
     "tools": "chat_template_kwargs={'tools': ...}",
     "enable_thinking": "chat_template_kwargs={'enable_thinking': ...}",
-} | {
+}
+_OUR_NAMES = FOREIGN_NAMES | {"sampling_params": "sampling"}
+_OUR_NAMES |= {
     field.name: f"Engine(model, {field.name}=...), or config=EngineConfig({field.name}=...)"
     for field in dataclasses.fields(EngineConfig)
 }

@@ -56,7 +56,7 @@ class Setup:
     def intake(self, plan: Plan | None = None) -> Intake:
         """Without a plan, only the model and the user limit the length."""
         max_len = self.config.max_model_len or self.checkpoint.config.max_positions
-        limit = max_len, way_to_a_longer_limit(self.config)
+        limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
         limit = (plan.max_len, plan.length_limit) if plan else limit
         return Intake(self.checkpoint, self.tokenizer, *limit)
 

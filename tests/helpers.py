@@ -1,16 +1,48 @@
 """Ways to drive and watch an engine that need no PyTorch."""
 
 import contextlib
+import json
+import resource
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typer.testing import CliRunner
 
 from cbjax import SamplingParams, models
 from cbjax._transformers import import_transformers
+from cbjax.cli import app
 from cbjax.execution.runner import Runner
 from cbjax_kernels import dense_attention
+
+SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
+
+
+def command(*arguments):
+    """Runs `cbjax` in this process."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def results_in(path):
+    """A job's results in order, without their timing."""
+    rows = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    for row in rows:
+        del row["timing"]
+    return sorted(rows, key=lambda row: (row["prompt_index"], row["sample_index"]))
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """Stands in for a full disk: a write stops short, and the next one fails."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def random_prompts(lengths, vocab=256, seed=0):

@@ -65,6 +65,10 @@ def test_a_tied_head_however_it_is_stored(folder, edit):
             rf"{QUERY} has shape \(8, 48\)",
         ),
         (lambda tensors: tensors.update({QUERY: tensors[QUERY].astype(np.int8)}), f"{QUERY} is I8"),
+        (
+            lambda tensors: tensors.update({f"{QUERY}_scale": np.ones(1)}),
+            f"has {QUERY}_scale, so it is quantized",
+        ),
     ],
 )
 def test_a_bad_tensor_is_named(folder, edit, message):
@@ -119,7 +123,10 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported; use one of gemma2, .* qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized .* use the unquantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized .*\(awq\).* unquantized"),
+        ({"quantization": {"bits": 4}}, "quantized"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "needs an encoder"),
         (
             {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
             "'dynamic' is not supported; use",
@@ -145,6 +152,17 @@ def test_a_cut_file_is_named(folder, name):
     (folder / name).write_text("{")
     with pytest.raises(ValueError, match=name.removesuffix(".json")):
         cbjax.Engine(folder)
+
+
+def test_other_kinds_of_checkpoint_are_refused_by_name(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(OSError, match=r"does not read PyTorch's \.bin"):
+        cbjax.load_model(folder)
+    with pytest.raises(ValueError, match="GGUF is not supported"):
+        cbjax.load_model((folder / "pytorch_model.bin").rename(folder / "q4.gguf"))
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="is a PEFT adapter"):
+        cbjax.load_model(folder)
 
 
 def test_a_wrong_path_gets_one_line(folder):

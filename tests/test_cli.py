@@ -10,29 +10,24 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
 import cbjax
 from cbjax.bench.shapes import SHAPES
-from cbjax.cli import app, flags
-
-SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
+from cbjax.cli import flags
+from tests.helpers import SMALL, command
 
 
 def invoke(llama, *arguments):
-    result = CliRunner().invoke(app, ["generate", str(llama.folder), *SMALL, *arguments])
-    if result.exception:
-        raise result.exception
-    return result.stdout_bytes.decode()
+    return command("generate", llama.folder, *SMALL, *arguments).stdout_bytes.decode()
 
 
 def program(llama, tmp_path, *arguments, **popen_options):
     """The command as installed, with its default compilation cache under `tmp_path`."""
-    command = [sys.executable, "-c", "from cbjax.cli import main; main()", "generate", llama.folder]
+    start = [sys.executable, "-m", "cbjax", "generate", llama.folder]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "TERM": "xterm"}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | popen_options
-    return subprocess.Popen([*command, *SMALL, *arguments], env=environment, text=True, **streams)
+    return subprocess.Popen([*start, *SMALL, *arguments], env=environment, text=True, **streams)
 
 
 def test_a_prompt_is_a_users_message_unless_raw(llama, engine):
@@ -75,7 +70,7 @@ def test_bad_input_is_refused(llama, arguments, message):
 
 def plan(folder, *arguments):
     (folder / "config.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"]))
-    return CliRunner().invoke(app, ["plan", str(folder), *arguments], catch_exceptions=False).stdout
+    return command("plan", folder, *arguments).stdout
 
 
 def test_plan_needs_only_a_config(tmp_path):

@@ -10,8 +10,18 @@ import torch
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.planning.footprint import kv_layout
-from tests.helpers import dense_logits, exactly, random_prompts
-from tests.tiny import ENGINE, GEMMA_4, SHAPE, Tiny, check_bfloat16_error, edit_json
+from tests.helpers import command, dense_logits, exactly, random_prompts
+from tests.tiny import (
+    ENGINE,
+    GEMMA_4,
+    SHAPE,
+    Reference,
+    Tiny,
+    check_bfloat16_error,
+    check_same_tensors,
+    edit_json,
+    stored_tensors,
+)
 
 OLD_LENGTH = {"original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
@@ -65,6 +75,12 @@ FAMILIES = {
         },
     },
     "gemma4_text": GEMMA_4,
+    "gpt2": {
+        "n_inner": 72,
+        "layer_norm_epsilon": 0.01,
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+    },
 }
 UNIFIED = {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
 IDS = random_prompts([90])[0]
@@ -79,8 +95,17 @@ def check_logits(model, reference):
     np.testing.assert_allclose(dense_logits(model, np.array(IDS)), reference.logits(IDS), atol=2e-4)
 
 
-def test_logits(tiny):
+def check_conversion(tiny, folder):
+    command("convert", tiny.folder, folder / "orbax")
+    check_logits(cbjax.load_model(folder / "orbax"), tiny)
+    command("convert", folder / "orbax", folder / "back", "--to=hf")
+    check_same_tensors(stored_tensors(folder / "back"), stored_tensors(tiny.folder))
+    np.testing.assert_array_equal(Reference(folder / "back").logits(IDS), tiny.logits(IDS))
+
+
+def test_logits_directly_and_after_conversion(tiny, tmp_path):
     check_logits(cbjax.load_model(tiny.folder), tiny)
+    check_conversion(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("chunk", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 32))])
@@ -124,6 +149,8 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog, kind, famil
     assert "unused" not in caplog.text
     shorter = cbjax.load_model(tmp_path, config_overrides={"max_position_embeddings": 99})
     assert shorter.config.max_positions == 99
+    if kind == "gemma4":
+        check_conversion(tiny, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +159,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog, kind, famil
         ("ministral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8}),
         ("gemma4_text", {"hidden_size_per_layer_input": 0, "head_dim": 8, "global_head_dim": 16}),
         ("gemma4_unified_text", UNIFIED),
+        ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
     ],
 )
 def test_more_variants(tmp_path, family, settings):

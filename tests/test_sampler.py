@@ -39,7 +39,7 @@ def draw(logits, settings, count=1, variant=None):
             params=params,
             max_length=99,
             stop_ids=frozenset(params.stop_token_ids),
-            keys=[sample_key(0, 0, 0)],
+            keys={0: sample_key(0, 0, 0)},
             tokenizer=None,
         )
         where = {"request_id": 0, "index": 0, "outbox": Outbox(False), "submitted_at": 0}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cbjax
-from tests.helpers import exactly
+from tests.helpers import command, exactly
 from tests.tiny import Reference, check_bfloat16_error
 
 pytestmark = pytest.mark.slow
@@ -39,11 +39,12 @@ def test_greedy_tokens_with_room_for_one_and_a_half_requests(smollm2, chunk, lat
         assert engine.stats().preemptions > 0
 
 
-def test_generate_answers_a_chat_as_transformers_does(smollm2):
+def test_converted_it_answers_a_chat_as_transformers_does(smollm2, tmp_path):
+    command("convert", MODEL, tmp_path)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     ids = smollm2.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     expected = smollm2.model.generate(torch.tensor([ids]), max_new_tokens=60)[0, len(ids) :]
-    (answer,) = cbjax.generate(MODEL, chat, max_new_tokens=60)
+    (answer,) = cbjax.generate(tmp_path, chat, max_new_tokens=60)
     assert (answer.token_ids, answer.finish_reason) == (expected.tolist(), "stop")
     assert answer.text == smollm2.tokenizer.decode(expected, skip_special_tokens=True)
 

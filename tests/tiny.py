@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file
 
 import cbjax
 from tests import vocabularies
@@ -92,7 +93,7 @@ class Tiny(Reference):
             # Large enough that context matters, and that no bias or norm is neutral.
             for name, weight in model.named_parameters():
                 scale = 0.3 if weight.ndim < 2 else 1.5 * weight.shape[1] ** -0.5
-                weight.normal_(1 if "norm" in name else 0, scale)
+                weight.normal_(1 if "norm" in name or ".ln_" in name else 0, scale)
             for name, buffer in model.named_buffers():
                 if name.endswith("layer_scalar"):
                     buffer.uniform_(0.5, 1.5)
@@ -126,6 +127,17 @@ def check_bfloat16_error(reference, prompts, new=16, **config):
     print(f"bfloat16 error: {ratio:.2f} times that of transformers")
     assert ratio <= 1.5
     return engine.config
+
+
+def stored_tensors(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def check_same_tensors(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert found[name].tobytes() == tensor.tobytes(), name
 
 
 def edit_json(path, **changes):

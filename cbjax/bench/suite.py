@@ -37,7 +37,11 @@ class Suite:
                 raise ValueError(f"--compare takes {' or '.join(PEERS)}, not {peer!r}")
         if self.peers and not importlib.util.find_spec("torch"):
             raise ValueError("--compare needs PyTorch; install cbjax[bench]")
-        limit = self.config.max_model_len or self.subject.open().config.max_positions
+        checkpoint = self.subject.open()
+        is_converted = checkpoint.files and checkpoint.files.is_converted()
+        if self.peers and is_converted and not self.subject.is_random:
+            raise ValueError("transformers cannot read a converted folder; give its source")
+        limit = self.config.max_model_len or checkpoint.config.max_positions
         for name, work in self.workloads.items():
             SamplingParams(
                 n=work.n, temperature=work.temperature, top_k=work.top_k, top_p=work.top_p

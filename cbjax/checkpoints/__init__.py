@@ -1,1 +1,1 @@
-"""Reads Hugging Face checkpoints, from the Hub or a folder."""
+"""Reads and converts checkpoints: Hugging Face's, and Orbax folders."""

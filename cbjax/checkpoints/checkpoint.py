@@ -10,7 +10,10 @@ from typing import Any, Self
 from huggingface_hub.errors import StrictDataclassError
 
 from cbjax._transformers import import_transformers
-from cbjax.checkpoints.files import Files
+from cbjax.checkpoints.files import ADAPTER, Files
+from cbjax.checkpoints.hf_format import Safetensors
+from cbjax.checkpoints.orbax_format import OrbaxTensors
+from cbjax.checkpoints.tensors import Tensors
 from cbjax.models import MULTIMODAL, check_model_type, decoder_config
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.sampling import NEUTRAL, SamplingParams
@@ -18,7 +21,7 @@ from cbjax.text.tokenizer import Tokenizer
 
 GREEDY = {"temperature": 0.0}
 TIED = "tie_word_embeddings"
-GENERATORS = "ForCausalLM", "ForConditionalGeneration"
+GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +42,12 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self.files, self.settings) if self.files else None
 
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        """For a Hub model, this is what downloads the weights."""
+        assert self.files is not None
+        return (OrbaxTensors if self.files.is_converted() else Safetensors)(self.files)
+
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:
         """A model with no files, from the fields of a config.json."""
@@ -56,10 +65,17 @@ class Checkpoint:
         config_overrides: Mapping[str, Any] | None = None,
     ) -> Self:
         files = Files.find(source, revision)
+        files.is_converted()  # A later format may not mean the same by its other files.
         stored = files.read_json("config.json")
+        if files.matching([ADAPTER]):
+            raise ValueError(
+                f"{files.name} has {ADAPTER}, so it is a PEFT adapter; "
+                "merge it into its base model, and save that to another folder"
+            )
         if stored is None:
             raise FileNotFoundError(
-                f"{files.name} has no config.json; give a Hugging Face checkpoint"
+                f"{files.name} has no config.json; give a Hugging Face or converted checkpoint "
+                "(GGUF is not supported)"
             )
         try:
             described = cls.describe(stored, config_overrides)
@@ -97,12 +113,21 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     classes: list[str] = fields.get("architectures") or []
     if classes and not any(name.endswith(GENERATORS) for name in classes):
         raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
-    if fields.get("quantization_config"):
-        raise ValueError("quantized checkpoints are not supported; use the unquantized one")
+    _refuse_quantized(fields)
+    _refuse_quantized(fields.get("text_config") or {})
     settings = auto_config.for_model(**fields)
     if TIED in overrides or TIED not in stored:  # The outer default may not suit the text model.
         setattr(settings, TIED, getattr(settings.get_text_config(), TIED))
     return settings
+
+
+def _refuse_quantized(fields: Mapping[str, Any]) -> None:
+    for field in "quantization_config", "compression_config", "quantization":
+        if details := fields.get(field):
+            method = details.get("quant_method", field) if isinstance(details, dict) else details
+            raise ValueError(
+                f"quantized checkpoints ({method}) are not supported; use the unquantized one"
+            )
 
 
 def _overridden(

@@ -13,10 +13,11 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = (
+FORMAT_FILE, FORMAT_VERSION = "cbjax.json", 1  # Of a converted folder.
+# The files that go with the weights in either format.
+COMPANIONS = (
     "config.json",
     "generation_config.json",
-    INDEX,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -25,8 +26,12 @@ SMALL_FILES = (
     "vocab.json",
     "merges.txt",
     "*.jinja",
+    "additional_chat_templates/*.jinja",
     "chat_template.json",
 )
+EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
+ADAPTER = "adapter_config.json"
+SMALL_FILES = *COMPANIONS, *EXTRAS, INDEX, FORMAT_FILE, ADAPTER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Files:
             if revision is not None:
                 raise ValueError(f"revision applies to Hub models, and {name} is a folder")
             return cls(name, path, on_hub=False)
+        if path.suffix.lower() == ".gguf":
+            raise ValueError(f"{name}: GGUF is not supported; use the unquantized safetensors")
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         if isinstance(source, os.PathLike):
@@ -51,9 +58,23 @@ class Files:
         return cls(name, _download(name, revision, SMALL_FILES), on_hub=True)
 
     def fetch(self, names: Iterable[str]) -> None:
+        """`names` may be patterns."""
         missing = [name for name in names if not (self.folder / name).exists()]
         if self.on_hub and missing:
             _download(self.name, self.folder.name, missing)  # A snapshot is named after its commit.
+
+    def matching(self, patterns: Iterable[str]) -> list[Path]:
+        return sorted({path for x in patterns for path in self.folder.glob(x) if path.is_file()})
+
+    def is_converted(self) -> bool:
+        """Raises if it is in a format that this release does not know."""
+        marker = self.read_json(FORMAT_FILE)
+        if marker is not None and marker.get("format_version") != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.folder / FORMAT_FILE} has format_version {marker.get('format_version')!r}, "
+                f"and this release reads {FORMAT_VERSION}; upgrade cbjax"
+            )
+        return marker is not None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""

@@ -10,21 +10,21 @@ import numpy as np
 
 from cbjax.models.config import DecoderConfig
 
-# Where the decoder's tensors lie, and its head. The first two are multimodal checkpoints.
-ROOTS = {
-    "model.language_model.": "lm_head.weight",
-    "language_model.model.": "language_model.lm_head.weight",
-    "model.": "lm_head.weight",
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A stored tensor, and the index of the part of a weight that it fills."""
+    """A stored tensor, and the indices of the parts of a weight that it fills, in order."""
 
     name: str
     shape: tuple[int, ...]
-    part: Any
+    parts: list[Any]
+    transposed: bool
+
+    def fill(self, weight: np.ndarray, tensor: np.ndarray) -> None:
+        rest = tensor.T if self.transposed else tensor
+        for part in (weight[index] for index in self.parts):
+            rows = part.size // rest[0].size
+            part[...], rest = rest[:rows].reshape(part.shape), rest[rows:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,10 @@ class Names:
 
     @classmethod
     def find(cls, config: DecoderConfig, stored: Collection[str]) -> Self:
-        root = next((r for r in ROOTS if any(name.startswith(r) for name in stored)), "model.")
-        embedding, head = root + "embed_tokens.weight", ROOTS[root]
+        roots = config.storage.roots
+        root = next((r for r in roots if any(name.startswith(r) for name in stored)), roots[-1])
+        embedding = root + config.storage.name("embed_tokens", "weight")
+        head = ("language_model." if root.startswith("language_model.") else "") + "lm_head.weight"
         if config.tied_head and head in stored and embedding not in stored:
             embedding = head  # As in transformers, either name will do.
         return cls(config, root, embedding, head)
@@ -46,29 +48,37 @@ class Names:
         """The tensors that make up the weight at `path` in a `Decoder`."""
         *parents, module, leaf = map(str, path)
         inputs = shape[-1:] if leaf == "weight" and len(shape) > 1 else ()
-        tables = {"embed_tokens": self.embedding, "lm_head": self.head}
+        tables, storage = (
+            {"embed_tokens": self.embedding, "lm_head": self.head},
+            self.config.storage,
+        )
+        transposed = storage.transposed and path[0] == "layers"
 
-        def source(stored_module: str, part: Any) -> Source:
-            name = tables.get(module) or self.root + ".".join([*parents, stored_module, leaf])
-            outputs = np.broadcast_to(0, shape)[part].size // math.prod(inputs)
-            return Source(name, (outputs, *inputs), part)
+        def source(stored_module: str, parts: list[Any]) -> Source:
+            name = tables.get(module) or self.root + storage.name(*parents, stored_module, leaf)
+            size = sum(np.broadcast_to(0, shape)[part].size for part in parts)
+            stored = size // math.prod(inputs), *inputs
+            return Source(name, stored[::-1] if transposed else stored, parts, transposed)
 
-        return [source(*entry) for entry in self._parts(path)]
+        return [source(*entry) for entry in self._parts(path).items()]
 
     def unexpected(self, unused: Iterable[str]) -> list[str]:
         """Leaves out other modalities, and tensors that checkpoints store to no purpose."""
         reusing = (i for i, layer in enumerate(self.config.layers) if layer.kv_from is not None)
-        idle = re.compile("|".join(["inv_freq", *(rf"\.{i}\.self_attn\.[kv]_" for i in reusing)]))
+        patterns = self.config.storage.idle, *(rf"\.{i}\.self_attn\.[kv]_" for i in reusing)
+        idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
 
-    def _parts(self, path: tuple[Any, ...]) -> Iterable[tuple[str, Any]]:
-        """The checkpoint's modules behind a weight, and the part of it that each fills."""
+    def _parts(self, path: tuple[Any, ...]) -> dict[str, list[Any]]:
+        """The checkpoint's modules behind a weight, and the parts of it that each fills."""
         match path:
             case "layers", index, "self_attn", "qkv_proj", _:
                 layer = self.config.layers[index]
                 group = layer.attention.group
-                parts = np.s_[:, :group], np.s_[:, group], np.s_[:, group + 1]
-                return zip(layer.projections, parts, strict=False)
+                parts = [np.s_[:, :group], np.s_[:, group], np.s_[:, group + 1]]
+                if self.config.storage.stacked_qkv:
+                    return {"qkv_proj": parts}
+                return {name: [x] for name, x in zip(layer.projections, parts, strict=False)}
             case *_, "gate_up_proj", _:
-                return [("gate_proj", 0), ("up_proj", 1)]
-        return [(str(path[-2]), ...)]
+                return {"gate_proj": [0], "up_proj": [1]}
+        return {str(path[-2]): [...]}

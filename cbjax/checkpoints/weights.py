@@ -1,9 +1,10 @@
-"""Loads a Hugging Face checkpoint's tensors into a decoder."""
+"""Loads a checkpoint's tensors into a decoder."""
 
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,13 +14,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.names import Names
-from cbjax.checkpoints.tensors import Tensors
+from cbjax.checkpoints.names import Names, Source
+from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.device import default_device, default_dtype
 from cbjax.models.decoder import Decoder, abstract_decoder
 
 logger = logging.getLogger("cbjax")
+
+# Tensors that change what the weight beside them means.
+MODIFIERS = re.compile(r"\.(qweight|scales|weight_scale|scale_weight|weight_packed|SCB|lora_A)")
 
 
 def load_model(
@@ -29,7 +33,7 @@ def load_model(
     dtype: DTypeLike | None = None,
     config_overrides: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """Loads a Hub model or a Hugging Face folder as a Flax NNX module.
+    """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
 
     Args:
         revision: A branch, tag or commit of a Hub model.
@@ -42,34 +46,66 @@ def load_model(
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, device: Any) -> Decoder:
-    """Checks every tensor's header first, then holds one weight at a time on the host."""
-    assert checkpoint.files is not None
-    tensors = Tensors(checkpoint.files)
-    config, names = checkpoint.config, Names.find(checkpoint.config, tensors.paths)
-    # As in transformers, what is stored decides: a head that is unlike the embedding unties them.
-    if config.tied_head and names.head in tensors.paths.keys() - {names.embedding}:
-        alike = np.array_equal(tensors.read(names.head), tensors.read(names.embedding))
-        config = dataclasses.replace(config, tied_head=alike)
+    loader = Loader(checkpoint, dtype)
+    loader.warn_of_unused()
+    loader.load(device)
+    return loader.model
 
-    model = abstract_decoder(config, dtype)
-    model.checkpoint = checkpoint
-    weights = [
-        (weight, names.sources(path, weight.shape))
-        for path, weight in nnx.iter_graph(model)
-        if isinstance(weight, nnx.Param)
-    ]
-    needed = {source.name: source.shape for _, sources in weights for source in sources}
-    for name, shape in needed.items():
-        tensors.check(name, shape)
-    unused = names.unexpected(tensors.paths.keys() - needed.keys())
-    if unused:
-        logger.warning(
-            "%s: %d tensors are unused, such as %s", checkpoint.name, len(unused), unused[0]
-        )
 
-    for weight, sources in weights:
-        value = np.empty(weight.shape, jnp.dtype(dtype))
-        for source in sources:
-            value[source.part] = tensors.read(source.name).reshape(value[source.part].shape)
-        weight.set_value(jax.device_put(value, device).block_until_ready())
-    return model
+class Loader:
+    """Checks every tensor's header. `model` has only shapes, until its weights are loaded."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike) -> None:
+        self._name, self._tensors = checkpoint.name, checkpoint.tensors
+        config, stored = checkpoint.config, self._tensors.headers.keys()
+        if modifier := next(filter(MODIFIERS.search, stored), None):
+            raise ValueError(
+                f"{self._name} has {modifier}, so it is quantized or holds an adapter; "
+                "use an unquantized checkpoint with its adapters merged"
+            )
+        names = Names.find(config, stored)
+        # As in transformers, what is stored decides: a head unlike the embedding unties them.
+        if config.tied_head and names.head in stored - {names.embedding}:
+            self._check(names.head, (config.vocab_size, config.hidden_size))
+            head, embedding = self._tensors.read([names.head, names.embedding])
+            config = dataclasses.replace(config, tied_head=np.array_equal(head, embedding))
+
+        self.model = abstract_decoder(config, dtype)
+        self.model.checkpoint = checkpoint
+        self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[Source]]] = {
+            path: (weight, names.sources(path, weight.shape))
+            for path, weight in nnx.iter_graph(self.model)
+            if isinstance(weight, nnx.Param)
+        }
+        needed = {x.name: x.shape for _, sources in self._weights.values() for x in sources}
+        for name, shape in needed.items():
+            self._check(name, shape)
+        self._unused = names.unexpected(stored - needed.keys())
+
+    def warn_of_unused(self) -> None:
+        if self._unused:
+            details = self._name, len(self._unused), self._unused[0]
+            logger.warning("%s: %d tensors are unused, such as %s", *details)
+
+    def load(self, device: Any, wanted: Callable[[tuple[Any, ...]], bool] = any) -> None:
+        """Loads the weights whose paths are `wanted`, fusing one at a time on the host."""
+        weights = [entry for path, entry in self._weights.items() if wanted(path)]
+        tensors = self._tensors.read([x.name for _, sources in weights for x in sources])
+        for weight, sources in weights:
+            value = np.empty(weight.shape, jnp.dtype(weight.dtype))
+            for source in sources:
+                source.fill(value, next(tensors))
+            weight.set_value(jax.device_put(value, device).block_until_ready())
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        header = self._tensors.headers.get(name)
+        if header is None:
+            raise ValueError(f"{self._name} lacks the tensor {name}, which config.json calls for")
+        if header.dtype not in FLOATS:
+            raise ValueError(
+                f"{self._name}: {name} is {header.dtype}; use an unquantized checkpoint"
+            )
+        if header.shape != shape:
+            raise ValueError(
+                f"{self._name}: {name} has shape {header.shape}, and config.json implies {shape}"
+            )

@@ -7,11 +7,13 @@ import sys
 import typer
 
 from cbjax.cli.bench import bench
+from cbjax.cli.convert import convert
 from cbjax.cli.generate import generate
 from cbjax.cli.plan import plan
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
+app.command()(convert)
 app.command()(plan)
 app.command()(bench)
 
@@ -21,10 +23,10 @@ def describe() -> None:
     """Paged continuous batching for language models in JAX."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGINT, _exit_at_once)
     try:
-        app()
+        app(arguments)
     except (ValueError, OSError) as error:
         sys.exit(f"cbjax: {error}")
 

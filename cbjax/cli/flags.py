@@ -9,7 +9,7 @@ import typer
 
 from cbjax.config import EngineConfig
 from cbjax.memory.units import parse_bytes
-from cbjax.sampling import SamplingParams
+from cbjax.sampling import SamplingParams, with_integer_keys
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -31,7 +31,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def _logit_bias(text: str) -> dict[int, float]:
-    return {int(token): bias for token, bias in json_object(text).items()}
+    return with_integer_keys(json_object(text))
 
 
 FLAGS = {

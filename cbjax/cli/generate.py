@@ -1,6 +1,8 @@
 """`cbjax generate`."""
 
 import logging
+import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,38 +11,65 @@ from cbjax import api
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, with_flags
 from cbjax.config import EngineConfig
+from cbjax.jobs.job import Job
 from cbjax.sampling import SamplingParams
+from cbjax.text.prompts import as_user_message
 
 SEPARATOR = "\n" + "-" * 40 + "\n"
 
 
+def _for_jobs(description: str) -> Any:
+    return typer.Option(help=description, rich_help_panel="Batch jobs")
+
+
 @with_flags(SamplingParams, EngineConfig)
 def generate(
-    model: Annotated[str, typer.Argument(help="A Hub id or a Hugging Face folder.")],
-    prompt: Annotated[
-        list[str],
-        typer.Option(help="A user's message, if the model has a chat template. Repeatable."),
+    model: Annotated[
+        str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
     ],
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(help="A user's message, if the model has a chat template. Repeatable."),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Explain the engine's choices.")
     ] = False,
+    input: Annotated[Path | None, _for_jobs("Prompts, in a .jsonl, .json or .txt file.")] = None,
+    output: Annotated[
+        Path | None, _for_jobs("The .jsonl file for their results. A job resumes from it.")
+    ] = None,
+    encoding: Annotated[str, _for_jobs("The input's.")] = "utf-8",
     **flags: Any,
 ) -> None:
-    """Print a model's answer to a prompt."""
+    """Print a model's answer to a prompt, or run a file of prompts."""
     sampling, config = from_flags(SamplingParams, flags), from_flags(EngineConfig, flags)
     logger = logging.getLogger("cbjax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    if prompt and not input and not output:
+        _answer(Checkpoint.open(model), prompt, sampling, config, raw)
+    elif input and output and not prompt:
+        _run(Job(model, input.expanduser(), output.expanduser(), sampling, config, raw, encoding))
+    else:
+        raise ValueError("give either --prompt TEXT, or --input FILE with --output FILE.jsonl")
 
-    checkpoint = Checkpoint.open(model)
-    as_chat = (
-        not raw and checkpoint.tokenizer is not None and checkpoint.tokenizer.has_chat_template
-    )
-    # An empty prompt stays as it is, to be refused, and not hidden in a template.
-    prompts = [[{"role": "user", "content": text}] if as_chat and text else text for text in prompt]
-    completions = api.generate(checkpoint, prompts, sampling, config=config)
+
+def _answer(
+    model: Checkpoint, texts: list[str], sampling: SamplingParams, config: EngineConfig, raw: bool
+) -> None:
+    prompts = [text if raw else as_user_message(text, model.tokenizer) for text in texts]
+    completions = api.generate(model, prompts, sampling, config=config)
     print(SEPARATOR.join(completion.text for completion in completions))
     for completion in completions:
         if completion.error:
             raise ValueError(f"prompt {completion.prompt_index}: {completion.error}")
+
+
+def _run(job: Job) -> None:
+    total, new, failures = job.run()
+    print(f"{job.output} is complete: {total:,} results, {new:,} of them new", file=sys.stderr)
+    if failures:
+        raise ValueError(
+            f"{failures:,} of them failed; their `error` says why. To retry, delete their lines"
+        )

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from cbjax.models import gemma2, gemma3, gemma4, llama, mistral, qwen2, qwen3
+from cbjax.models import gemma2, gemma3, gemma4, gpt2, llama, mistral, qwen2, qwen3
 from cbjax.models.config import DecoderConfig
 
 # By the `model_type` of config.json.
@@ -13,6 +13,7 @@ FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
     "gemma3_text": gemma3.decoder_config,
     "gemma4_text": gemma4.decoder_config,
     "gemma4_unified_text": gemma4.decoder_config,
+    "gpt2": gpt2.decoder_config,
     "llama": llama.decoder_config,
     "ministral": mistral.decoder_config,
     "mistral": mistral.decoder_config,

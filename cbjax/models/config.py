@@ -8,7 +8,35 @@ from cbjax.models.rotary import Rotary
 from cbjax_kernels import AttentionSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+ACTIVATIONS = {  # From transformers' names to those of `jax.nn`.
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_new": "gelu",
+    "relu": "relu",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Storage:
+    """How a family's checkpoints name and shape their tensors. The defaults are Llama's.
+
+    Attributes:
+        roots: What the decoder's tensors may start with. The first that is found applies.
+        renames: Pairs of a module's name here and in the checkpoint.
+        stacked_qkv: One tensor holds Q, K and V, one after the other.
+        transposed: A layer's matrices are `[inputs, outputs]`.
+        idle: A pattern for tensors that are stored to no purpose.
+    """
+
+    roots: tuple[str, ...] = ("model.language_model.", "language_model.model.", "model.")
+    renames: tuple[tuple[str, str], ...] = ()
+    stacked_qkv: bool = False
+    transposed: bool = False
+    idle: str = "inv_freq"
+
+    def name(self, *modules: str) -> str:
+        return ".".join(dict(self.renames).get(module, module) for module in modules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +49,7 @@ class LayerConfig:
     """
 
     attention: AttentionSpec
-    rotary: Rotary
+    rotary: Rotary | None
     mlp_size: int
     kv_from: int | None = None
     k_projects_v: bool = False
@@ -39,9 +67,12 @@ class DecoderConfig:
     """A decoder's shape, and the features in which its family departs from Llama.
 
     Attributes:
+        mlp_gate: The MLP's activation gates a second projection.
+        layer_norm: Norms subtract the mean, and have a bias.
         norm_offset: Is added to the weights of every norm.
         output_norms: The results of attention and the MLP are normalized, as well as their inputs.
         layer_scalar: Each layer's result is multiplied by a stored number.
+        learned_positions: An embedding of each position is added to its token's.
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
         logit_cap: Logits become `logit_cap * tanh(logits / logit_cap)`.
     """
@@ -56,14 +87,18 @@ class DecoderConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    mlp_gate: bool = True
+    layer_norm: bool = False
     qk_norm: bool = False
     v_norm: bool = False
     norm_offset: float = 0
     output_norms: bool = False
     layer_scalar: bool = False
     embedding_scale: float = 1
+    learned_positions: bool = False
     per_layer_table: tuple[int, int] | None = None
     logit_cap: float | None = None
+    storage: Storage = dataclasses.field(default_factory=Storage)
 
     @classmethod
     def from_transformers(
@@ -77,10 +112,6 @@ class DecoderConfig:
     ) -> Self:
         """Reads the fields that families spell alike. `scale` and `soft_cap` are attention's."""
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
-        if activation not in ACTIVATIONS:
-            raise ValueError(
-                f"the activation {activation!r} is not supported, only {', '.join(ACTIVATIONS)}"
-            )
         kinds = layer_types or [FULL] * config.num_hidden_layers
         if unknown := set(kinds) - {FULL, SLIDING}:
             raise ValueError(f"layer type {min(unknown)!r} is not supported")
@@ -106,9 +137,15 @@ class DecoderConfig:
             max_positions=min(_max_positions(config, rope) for rope in ropes.values()),
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,
-            activation=ACTIVATIONS[activation],
+            activation=activation_named(activation),
             **features,
         )
+
+
+def activation_named(name: str) -> str:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"the activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
 
 
 def _rope_parameters(config: Any, layer_type: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.layers import KV, MLP, Attention, Hidden, Linear, RMSNorm, gated
+from cbjax.models.layers import KV, MLP, Attention, Hidden, Linear, RMSNorm, gated, hidden_norm
 from cbjax.models.rotary import Phases
 from cbjax_kernels import Heads, KeysOrValues
 
@@ -25,7 +25,7 @@ class DecoderLayer(nnx.Module):
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         hidden = config.hidden_size
-        norm = functools.partial(RMSNorm, config, hidden, dtype)
+        norm = functools.partial(hidden_norm, config, dtype)
         self.config = config
         self.input_layernorm = norm()
         self.self_attn = Attention(config, layer, dtype, rngs)
@@ -42,7 +42,7 @@ class DecoderLayer(nnx.Module):
             self.layer_scalar = nnx.Param(jnp.ones(1, dtype))
 
     @jax.jit
-    def before_attention(self, x: Hidden, phases: Phases) -> tuple[Heads, KV | None]:
+    def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None]:
         return self.self_attn.project(self.input_layernorm(x), phases)
 
     @jax.jit
@@ -71,8 +71,10 @@ class Decoder(nnx.Module):
         self.checkpoint: Any = None
         self.embed_tokens = linear(hidden, config.vocab_size)
         self.layers = nnx.List([DecoderLayer(config, x, dtype, rngs) for x in config.layers])
-        self.norm = RMSNorm(config, hidden, dtype)
+        self.norm = hidden_norm(config, dtype)
         self.lm_head = None if config.tied_head else linear(hidden, config.vocab_size)
+        if config.learned_positions:
+            self.embed_positions = linear(hidden, config.max_positions)
         if config.per_layer_table:
             vocab_size, width = config.per_layer_table
             self.embed_tokens_per_layer = linear(depth * width, vocab_size)
@@ -92,8 +94,10 @@ class Decoder(nnx.Module):
         """
         configs = self.config.layers
         rotaries = dict.fromkeys(layer.rotary for layer in configs)
-        phases = {rotary: rotary.phases(positions) for rotary in rotaries}
+        phases = {rotary: rotary.phases(positions) if rotary else None for rotary in rotaries}
         x = self.embed_tokens.rows(token_ids) * self.config.embedding_scale
+        if self.config.learned_positions:
+            x += self.embed_positions.rows(positions)
         own_inputs = self._per_layer_inputs(token_ids, x)
         kvs: list[KV] = []
         for i, (layer, config) in enumerate(zip(self.layers, configs, strict=True)):

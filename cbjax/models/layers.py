@@ -60,8 +60,13 @@ def normalize(x: Array, eps: float) -> Array:
     return y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
 
 
+def activate(activation: str, x: Array) -> Array:
+    """In float32."""
+    return getattr(jax.nn, activation)(x.astype(jnp.float32))
+
+
 def gated(activation: str, gate: Array, value: Array) -> Array:
-    return (getattr(jax.nn, activation)(gate.astype(jnp.float32)) * value).astype(gate.dtype)
+    return (activate(activation, gate) * value).astype(gate.dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -75,14 +80,33 @@ class RMSNorm(nnx.Module):
         return (normalize(x, self.eps) * gain).astype(x.dtype)
 
 
+class LayerNorm(nnx.Module):
+    def __init__(self, config: DecoderConfig, size: int, dtype: DTypeLike) -> None:
+        self.weight, self.bias = nnx.Param(jnp.ones(size, dtype)), nnx.Param(jnp.zeros(size, dtype))
+        self.eps = config.norm_eps
+
+    def __call__(self, x: Array) -> Array:
+        centred = x - jnp.mean(x, axis=-1, dtype=jnp.float32, keepdims=True)
+        return (normalize(centred, self.eps) * self.weight[...] + self.bias[...]).astype(x.dtype)
+
+
+def hidden_norm(config: DecoderConfig, dtype: DTypeLike) -> LayerNorm | RMSNorm:
+    return (LayerNorm if config.layer_norm else RMSNorm)(config, config.hidden_size, dtype)
+
+
 class MLP(nnx.Module):
     def __init__(self, config: DecoderConfig, inner: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         hidden, bias = config.hidden_size, config.mlp_bias
-        self.gate_up_proj = Linear(hidden, (2, inner), bias, dtype, rngs)
+        if config.mlp_gate:
+            self.gate_up_proj = Linear(hidden, (2, inner), bias, dtype, rngs)
+        else:
+            self.up_proj = Linear(hidden, (inner,), bias, dtype, rngs)
         self.down_proj = Linear(inner, (hidden,), bias, dtype, rngs)
-        self.activation = config.activation
+        self.activation, self.has_gate = config.activation, config.mlp_gate
 
     def __call__(self, x: Hidden) -> Hidden:
+        if not self.has_gate:
+            return self.down_proj(activate(self.activation, self.up_proj(x)).astype(x.dtype))
         return self.down_proj(gated(self.activation, *jnp.unstack(self.gate_up_proj(x), axis=1)))
 
 
@@ -104,14 +128,16 @@ class Attention(nnx.Module):
         )
         self.v_norm_eps = config.norm_eps if config.v_norm else None
 
-    def project(self, x: Hidden, phases: Phases) -> tuple[Heads, KV | None]:
+    def project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None]:
+        def prepare(heads: Array, norm: RMSNorm | None) -> Array:
+            heads = norm(heads) if norm else heads
+            return phases.rotate(heads) if phases else heads
+
         qkv = self.qkv_proj(x)
-        q = qkv[:, :, : self.group]
-        q = phases.rotate(self.q_norm(q) if self.q_norm else q)
+        q = prepare(qkv[:, :, : self.group], self.q_norm)
         if not self.has_kv:
             return q, None
-        k, v = qkv[:, :, self.group, None], qkv[:, :, -1]
-        k = phases.rotate(self.k_norm(k) if self.k_norm else k)[:, :, 0]
+        k, v = prepare(qkv[:, :, self.group, None], self.k_norm)[:, :, 0], qkv[:, :, -1]
         if self.v_norm_eps is not None:
             v = normalize(v, self.v_norm_eps).astype(v.dtype)
         return q, (k, v)

@@ -22,6 +22,14 @@ class Workload:
         """The tokens that a request may come to, if all set a limit."""
         return self.longest_output and self.longest_prompt + self.longest_output
 
+    def __add__(self, other: "Workload") -> "Workload":
+        ours, theirs = self.longest_output, other.longest_output
+        return Workload(
+            longest_prompt=max(self.longest_prompt, other.longest_prompt),
+            longest_output=ours and theirs and max(ours, theirs),
+            samples=self.samples + other.samples,
+        )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -53,7 +53,7 @@ def resolve(
     _record(choices, budget, start, division)
 
     held = layout.longest_request(division.blocks, max_len)
-    length_limit = way_to_a_longer_limit(user)
+    length_limit = way_to_a_longer_limit(user, model)
     if held < budget.longest:
         length_limit = _way_to_a_larger_pool(device, division)
     if held < max_len:
@@ -78,9 +78,11 @@ def resolve(
     )
 
 
-def way_to_a_longer_limit(user: EngineConfig) -> str:
-    if user.max_model_len:
+def way_to_a_longer_limit(user: EngineConfig, model: DecoderConfig) -> str:
+    if user.max_model_len and user.max_model_len < model.max_positions:
         return "raise max_model_len"
+    if model.learned_positions:
+        return "use a model with more positions"
     return "stretch the model's positions with load_model(config_overrides=...)"
 
 
@@ -105,7 +107,7 @@ def _length(choices: Choices, model: DecoderConfig, workload: Workload | None) -
     if length > model.max_positions:
         raise ValueError(
             f"max_model_len is {length}, but the model has {model.max_positions} "
-            "positions; lower it, or stretch the model with load_model(config_overrides=...)"
+            f"positions; lower it, or {way_to_a_longer_limit(choices.user, model)}"
         )
     return length
 

@@ -21,6 +21,13 @@ def split_prompts(prompts: Any) -> list[Prompt]:
     return [items] if is_one else items
 
 
+def as_user_message(prompt: Prompt, tokenizer: Tokenizer | None) -> Prompt:
+    """What a string means on the command line. An empty one stays as it is, to be refused."""
+    if isinstance(prompt, str) and prompt and tokenizer and tokenizer.has_chat_template:
+        return [{"role": "user", "content": prompt}]
+    return prompt
+
+
 def encode_prompt(
     prompt: Prompt, tokenizer: Tokenizer | None, chat_options: Mapping[str, Any], max_tokens: int
 ) -> list[int]:

@@ -1,0 +1,100 @@
+"""Copies a checkpoint into either format, tensor for tensor."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbjax.checkpoints import hf_format, orbax_format
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.files import COMPANIONS, EXTRAS, Files
+from cbjax.checkpoints.staging import check_target, staged
+from cbjax.checkpoints.tensors import FLOATS, Piece, divide
+from cbjax.checkpoints.verify import verify as verify_logits
+from cbjax.checkpoints.weights import Loader
+from cbjax.progress import byte_progress
+
+WRITERS = {"orbax": orbax_format.write, "hf": hf_format.write}
+
+
+def convert(
+    source: Checkpoint,
+    target: Path,
+    *,
+    to: str,
+    dtype: str | None,
+    verify: bool,
+    overwrite: bool,
+    say: Callable[[str], None],
+) -> None:
+    """Tensors that cbjax does not use, such as a vision encoder's, are kept for the way back."""
+    files, target = source.files, target.expanduser().resolve()
+    assert files is not None
+    check_target(target, files.folder, overwrite)
+    _, loader = source.tokenizer, Loader(source, "float32")  # They refuse what would not load.
+    loader.warn_of_unused()
+    headers = source.tensors.headers
+    for name, header in headers.items():
+        if re.fullmatch(r"F[468](_.*)?", header.dtype):
+            raise ValueError(f"{name} is {header.dtype}; use an unquantized checkpoint")
+    total = sum(header.nbytes for header in headers.values())
+    runs = divide(sorted(headers, key=_by_number), headers, total // len(source.config.layers))
+
+    with staged(target, overwrite) as folder:
+        try:
+            with byte_progress("Converting", total) as begin:
+                WRITERS[to](folder, _pieces(source, runs, dtype, begin), len(runs))
+            _copy_companions(files, folder, dtype)
+        except OSError as error:
+            raise OSError(f"{target} could not be written: {error}") from error
+        result = Checkpoint.open(folder)
+        if absent := headers.keys() - result.tensors.headers.keys():
+            raise OSError(f"{target} could not be written: it would lack {min(absent)}")
+        if verify:
+            say(verify_logits(source, result))
+
+
+def _by_number(name: str) -> str:
+    """Sorts layer 2 ahead of layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
+
+
+def _pieces(
+    source: Checkpoint, runs: list[list[str]], dtype: str | None, begin: Callable[[int], None]
+) -> Iterator[Piece]:
+    for run in runs:
+        begin(sum(source.tensors.headers[name].nbytes for name in run))
+        yield {n: _cast(n, x, dtype) for n, x in zip(run, source.tensors.read(run), strict=True)}
+
+
+def _cast(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
+    if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS:
+        return tensor
+    with np.errstate(over="ignore"):
+        cast = tensor.astype(dtype)
+    if dtype == "float16" and np.isfinite(tensor[np.isinf(cast)]).any():
+        raise ValueError(f"{name} has values too large for float16; use bfloat16 or float32")
+    return cast
+
+
+def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
+    for path in files.matching([*COMPANIONS, *EXTRAS]):
+        copy = folder / path.relative_to(files.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    if dtype:  # transformers loads a model in the dtype that its config names.
+        config = _with_dtype(files.read_json("config.json"), dtype) | {"dtype": dtype}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _with_dtype(config: Any, dtype: str) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {
+        name: dtype if name in ("dtype", "torch_dtype") else _with_dtype(value, dtype)
+        for name, value in config.items()
+    }

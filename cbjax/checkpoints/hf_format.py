@@ -1,0 +1,93 @@
+"""Hugging Face's format: one safetensors file, or shards with an index."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
+import numpy as np
+import safetensors.numpy
+
+from cbjax.checkpoints.files import INDEX, Files
+from cbjax.checkpoints.tensors import Header, Piece
+
+SINGLE_FILE = "model.safetensors"
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+
+
+class Safetensors:
+    """Where there is an index, it alone decides which shard a tensor comes from."""
+
+    def __init__(self, files: Files) -> None:
+        index = files.read_json(INDEX)
+        # As in transformers, a single file wins over an index that an earlier save left behind.
+        if index is None or (files.folder / SINGLE_FILE).exists():
+            files.fetch([SINGLE_FILE])
+            with _open(files.folder / SINGLE_FILE) as file:
+                shards = dict.fromkeys(file.keys(), SINGLE_FILE)
+        elif isinstance(index.get("weight_map"), dict):
+            shards = index["weight_map"]
+            files.fetch(set(shards.values()))
+        else:
+            raise ValueError(f"{files.folder / INDEX} has no weight_map")
+        self._path_of = {name: files.folder / shard for name, shard in shards.items()}
+        self.headers: dict[str, Header] = {}
+        for path in sorted(set(self._path_of.values())):
+            with _open(path) as file:
+                names = (name for name, shard in shards.items() if files.folder / shard == path)
+                self.headers |= {name: _header(file.get_slice(name)) for name in names}
+
+    def read(self, names: Sequence[str]) -> Iterator[np.ndarray]:
+        for name in names:
+            with _open(self._path_of[name]) as file:
+                yield file.get_tensor(name)
+
+
+def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:
+    """A shard for each of the `count` pieces, since a safetensors file cannot be added to."""
+    shards: dict[str, str] = {}
+    size = 0
+    for number in range(1, count + 1):
+        shard, piece = f"model-{number:05}-of-{count:05}.safetensors", next(pieces)
+        shards |= dict.fromkeys(piece, shard)
+        size += sum(tensor.nbytes for tensor in piece.values())
+        _save(folder / shard, piece.items())
+        del piece  # Before the next one is read.
+    index = {"metadata": {"total_size": size}, "weight_map": shards}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _save(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    # safetensors silently writes wrong data for an array in any other order.
+    ordered = {name: np.asarray(tensor, order="C") for name, tensor in tensors}
+    try:
+        safetensors.numpy.save_file(ordered, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # It makes files that only their owner can read.
+
+
+def _header(tensor: Any) -> Header:
+    shape, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
+    bits = re.search(r"\d+", dtype)
+    size = math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+    return Header(shape, DTYPES.get(dtype, dtype), size)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{path} is missing; cbjax needs all the weights, as safetensors: "
+            "it does not read PyTorch's .bin files or GGUF"
+        )
+    try:
+        # Mapping the file would add all that has been read to the process's memory.
+        with safetensors.safe_open(path, framework="np", backend="pread") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}); download or save it again") from error

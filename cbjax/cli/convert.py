@@ -1,0 +1,43 @@
+"""`cbjax convert`."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cbjax import checks
+from cbjax.checkpoints import convert as conversion
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.config import dtype_name
+
+
+def convert(
+    source: Annotated[
+        str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
+    ],
+    target: Annotated[str, typer.Argument(help="The folder to make.")],
+    to: Annotated[str, typer.Option(help="orbax, or hf for safetensors.")] = "orbax",
+    dtype: Annotated[str | None, typer.Option(help="Cast to bfloat16, float16 or float32.")] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of a Hub model.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare the result's logits with the source's.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the target.")
+    ] = False,
+) -> None:
+    """Convert a checkpoint from Hugging Face's format to Orbax, or back."""
+    checks.one_of(*conversion.WRITERS)("--to", to)
+    dtype = None if dtype is None else dtype_name("--dtype", dtype)
+    if "://" in target:
+        raise ValueError(f"{target} is not a local folder; convert to one, then upload it")
+    say = functools.partial(print, file=sys.stderr)
+    options = {"verify": verify, "overwrite": overwrite}
+    conversion.convert(
+        Checkpoint.open(source, revision), Path(target), to=to, dtype=dtype, say=say, **options
+    )
+    say(f"Wrote {target}")

@@ -1,0 +1,117 @@
+"""What decides a job's results. It is kept beside them, so that only the same job resumes."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.files import COMPANIONS
+from cbjax.checkpoints.tensors import FLOATS
+from cbjax.device import default_dtype
+from cbjax.intake import Intake
+from cbjax.jobs.results import writing
+from cbjax.progress import status
+from cbjax.sampling import SamplingParams
+from cbjax.startup import Setup
+
+FORMAT_VERSION = 1
+SUFFIX = ".job"
+
+Identity = dict[str, Any]
+
+
+def identify(setup: Setup, sampling: SamplingParams, raw: bool, input_digest: str) -> Identity:
+    """Leaves out what is at its default, so that a later release's new fields change nothing."""
+    settings = {
+        field.name: value
+        for field in dataclasses.fields(sampling)
+        if (value := getattr(sampling, field.name)) != field.default
+    }
+    settings |= {
+        "raw": raw or None,
+        "dtype": setup.config.dtype or default_dtype(setup.device),
+        "max_model_len": setup.config.max_model_len,
+    }
+    identity = {
+        "format_version": FORMAT_VERSION,
+        "model": _fingerprint(setup.checkpoint),
+        "input": input_digest,
+        "settings": {name: value for name, value in settings.items() if value is not None},
+    }
+    return json.loads(json.dumps(identity))
+
+
+class JobFile:
+    """Holds the identity, and the length limit, which may have come from the memory at hand."""
+
+    def __init__(self, output: Path, identity: Identity) -> None:
+        self._output, self._identity = output, identity
+        self._path = output.with_name(output.name + SUFFIX)
+        self._way_out = f"choose another --output, or delete {output} to start over"
+        self._length_limit = 0
+
+    def resume(self) -> None:
+        if not self._path.exists():
+            raise FileExistsError(
+                f"{self._output} exists, and without {self._path} cannot be resumed; "
+                + self._way_out
+            )
+        try:
+            changes = self._read_changes()
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{self._path} is damaged; {self._way_out}") from error
+        if changes:
+            raise self._refusal(f"{' and '.join(changes)} changed; undo that")
+
+    def settle(self, intake: Intake, longest_request: int | None) -> Intake:
+        """A first run writes the file. A later one is held to the same length limit."""
+        if not self._length_limit:
+            self._length_limit = min(intake.max_len, longest_request or intake.max_len)
+            content = self._identity | {"length_limit": self._length_limit}
+            with writing(self._path), self._path.open("w") as file:
+                print(json.dumps(content, indent=2), file=file, flush=True)
+                os.fsync(file.fileno())
+        if intake.max_len < self._length_limit:
+            raise self._refusal(
+                f"its requests had room for {self._length_limit} tokens and now have "
+                f"{intake.max_len}; {intake.length_limit}"
+            )
+        return dataclasses.replace(intake, max_len=self._length_limit)
+
+    def _read_changes(self) -> list[str]:
+        then, now = dict(json.loads(self._path.read_bytes())), self._identity
+        if then["format_version"] != FORMAT_VERSION:
+            return ["the format's version"]
+        self._length_limit = int(then["length_limit"])
+        changes = [f"the {part}" for part in ("model", "input") if then[part] != now[part]]
+        return changes + _changed_flags(dict(then["settings"]), now["settings"])
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"{self._output} cannot be resumed, since {cause}, {self._way_out}")
+
+
+def _changed_flags(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')} (it was {then.get(name, 'unset')})"
+        for name in then | now
+        if then.get(name) != now.get(name)
+    ]
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """From content, so that it survives a move or a conversion, and not a step of training."""
+    assert checkpoint.files is not None
+    files, tensors = checkpoint.files, checkpoint.tensors
+    digest = hashlib.sha256()
+    for path in files.matching(COMPANIONS):
+        digest.update(path.read_bytes())
+    names = sorted(name for name, header in tensors.headers.items() if header.dtype in FLOATS)
+    with status("Reading the model"):
+        for name, tensor in zip(names, tensors.read(names), strict=True):
+            checksum = zlib.crc32(tensor.ravel().view("uint8").data)  # Faster than SHA-256.
+            digest.update(b"%s %d " % (name.encode(), checksum))
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""Runs a file of prompts, or what an earlier run left of it."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cbjax import startup
+from cbjax.config import EngineConfig
+from cbjax.engine import run_fed
+from cbjax.intake import Intake
+from cbjax.jobs.identity import JobFile, identify
+from cbjax.jobs.inputs import check_input, read_records
+from cbjax.jobs.results import Results, check_output
+from cbjax.jobs.spool import Item, Spool
+from cbjax.progress import progress_bar, status
+from cbjax.request import Request
+from cbjax.sampling import SamplingParams
+
+
+class Summary(NamedTuple):
+    """Counts of results. `total` and `failures` include those of earlier runs."""
+
+    total: int
+    new: int
+    failures: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str
+    input: Path
+    output: Path
+    sampling: SamplingParams
+    config: EngineConfig
+    raw: bool
+    encoding: str
+
+    def run(self) -> Summary:
+        check_input(self.input, self.encoding)
+        check_output(self.output, self.input)
+        setup = startup.prepare(self.model, self.config)
+        with Spool(self.output, self.sampling, setup.intake()) as spool:
+            with status("Checking the prompts"):
+                spool.fill(read_records(self.input, self.encoding), self.raw)
+            if spool.longest is None:
+                raise ValueError(f"{self.input} has no prompts")
+            # The whole input sizes the engine, so that a later run finds its programs in the cache.
+            setup = dataclasses.replace(setup, workload=spool.workload)
+            spool.request(spool.longest, setup.intake(setup.forecast()))
+            job_file = JobFile(self.output, identify(setup, self.sampling, self.raw, spool.digest))
+            with Results(self.output) as results:
+                if not results.is_empty:
+                    job_file.resume()
+                results.drop_torn_line()
+                earlier = results.count
+                _complete(setup, spool, results, job_file)
+        return Summary(results.count, results.count - earlier, results.failures)
+
+
+def _complete(setup: startup.Setup, spool: Spool, results: Results, job_file: JobFile) -> None:
+    wanted = ((item, results.missing(item.index, spool.samples(item))) for item in spool)
+    missing = ((item, samples) for item, samples in wanted if samples)
+    first, workload = next(missing, None), spool.workload
+    if first is None or workload is None:
+        return
+    running: dict[int, tuple[Item, set[int]]] = {}
+
+    def requests(intake: Intake) -> Iterator[Request]:
+        intake = job_file.settle(intake, workload.longest)
+        for item, samples in itertools.chain([first], missing):
+            running[item.index] = item, set(samples)
+            request = spool.request(item, intake)
+            yield dataclasses.replace(request, keys={i: request.keys[i] for i in samples})
+
+    with (
+        contextlib.closing(run_fed(setup, requests)) as turns,
+        progress_bar(workload.samples, show=None) as update,
+    ):
+        for completions, tokens in turns:
+            for completion in completions:
+                item, samples = running[completion.prompt_index]
+                results.append(completion, item.entry.carried)
+                samples.remove(completion.sample_index)
+                if not samples:
+                    del running[item.index]
+            update(results.count, tokens)

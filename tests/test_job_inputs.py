@@ -1,0 +1,125 @@
+"""A job's input, as people really save it."""
+
+import json
+import os
+import threading
+
+import pytest
+
+from cbjax.jobs import inputs
+from cbjax.jobs.entries import Entry
+from tests.helpers import command
+
+PROMPTS = ["café 🦩", " two\u2028lines\u2029\x85\x0b\x0c\x1c ", "007", '{"prompt": "x"}', "[1]"]
+OBJECTS = [{"prompt": text} for text in PROMPTS]
+LINES = "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in OBJECTS)
+CLEAN = {
+    "a.txt": "".join(text + "\n" for text in PROMPTS),
+    "a.jsonl": LINES,
+    "a.ndjson": "".join(json.dumps(text) + "\n" for text in PROMPTS),
+    "a.json": json.dumps(OBJECTS, ensure_ascii=False, indent=2) + "\n",
+    "lines.json": LINES,
+}
+SAVED = {
+    "clean": lambda text: text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "mark": lambda text: "\ufeff" + text,
+    "blank lines": lambda text: "\ufeff\n" + text.replace("\n", "\n \t\n\n"),
+    "no last newline": lambda text: text[:-1],
+}
+
+
+def entries(path, encoding="utf-8"):
+    inputs.check_input(path, encoding)
+    return [Entry.parse(record) for _, record in inputs.read_records(path, encoding)]
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_every_format_reads_alike_however_it_is_saved(tmp_path, name):
+    for way, save in SAVED.items():
+        for path, encoding in (tmp_path / name, "utf-8"), (tmp_path / name.upper(), "utf-16-le"):
+            path.write_bytes(save(CLEAN[name]).encode(encoding))
+            assert entries(path, encoding) == [Entry(text, {}, {}) for text in PROMPTS], way
+
+
+def test_a_row_of_a_table(tmp_path):
+    row = {"prompt": "a", "messages": None, "n": 2.0, "top_p": None, "max_tokens": None, "id": 7.0}
+    row["logit_bias"] = {"5": -1.5, "6": None}
+    sampling, carried = {"n": 2, "logit_bias": {5: -1.5}}, {"max_tokens": None, "id": 7.0}
+    assert repr(Entry.parse(row)) == repr(Entry("a", sampling, carried))
+
+
+def test_a_misspelt_field_is_pointed_out_once(caplog):
+    for _ in range(2):
+        Entry.parse({"prompt": "a", "temprature": 0, "id": 1, "answer": "b", "topic": "c"})
+    assert caplog.messages == [
+        "the field 'temprature' is only carried to the output; is it temperature?"
+    ]
+
+
+def test_a_named_pipe_is_read_once(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe.json")
+    threading.Thread(target=path.write_bytes, args=[CLEAN["a.json"].encode()], daemon=True).start()
+    assert [entry.prompt for entry in entries(path)] == PROMPTS
+
+
+def check_refused(llama, path, message, *flags):
+    """Before any work: the weights are not even there."""
+    model = llama.copy(path.parent)
+    (model / "model.safetensors").unlink()
+    output = path.parent / "out" / "results.jsonl"
+    with pytest.raises((ValueError, OSError), match=message):
+        command("generate", model, "--input", path, "--output", output, *flags)
+    assert not list(path.parent.glob("out/*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a"', "not valid JSON"),
+        ('{"prompt": "a", "max_tokens": 5}', "max_tokens is not a field here: use max_new_tokens"),
+        ('{"text": "a"}', r"needs prompt, prompt_ids or messages, and has \['text'\]"),
+        ('{"prompt": "a", "prompt_ids": [4]}', "has prompt and prompt_ids"),
+        ('{"prompt_ids": "4 5"}', "prompt_ids must be a list of token ids"),
+        ('{"messages": "hi"}', "messages must be a list of chat messages"),
+        ('{"prompt_ids": [9999]}', "outside the vocabulary"),
+        ('{"prompt": ""}', "empty"),
+        ('{"prompt": 7}', "must be a string"),
+        ('{"prompt": "a", "top_p": 7}', "top_p must be"),
+        ('{"prompt": "a", "logit_bias": {"x": 1}}', "must be a token id"),
+        ('{"prompt": "\\ud83e"}', "surrogates"),
+        (json.dumps({"prompt": "long " * 60}), "no room for output"),
+        ("[4, 5]", "must be an object"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"prompt": "a", "temperature": 1' + "0" * 400 + "}", "temperature must be"),
+        ("x" * 200_001, "over 200,000 characters"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_line_is_reported_with_its_number(llama, tmp_path, monkeypatch, line, message):
+    monkeypatch.setattr(inputs, "MAX_LINE", 200_000)
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "fine"}}\n\n{line}\n')
+    check_refused(llama, tmp_path / "in.jsonl", f"in.jsonl, line 3: .*{message}")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("in.csv", b"prompt\nhi\n", [], r"\.csv files are not supported"),
+        ("in.parquet", b"PAR1", [], r"\.parquet files are not supported"),
+        ("stdin", b"hi\n", [], "has no extension"),
+        ("in.txt", "hi\ncafé\n".encode("cp1252"), [], "is not utf-8 text near .*caf.* --encoding"),
+        ("in.jsonl", '"hi"'.encode("utf-16"), [], "is not utf-8 text .* --encoding"),
+        ("in.txt", b"hi\n", ["--encoding=hex"], "--encoding 'hex' is not a text encoding"),
+        ("in.txt", b"\n \n", [], "has no prompts"),
+        ("in.json", b'\n["a",\n "b",\n]', [], r"in.json, line [34]: it is not valid JSON"),
+        ("in.json", b'["a", {"n": 2}]', [], "in.json, item 2: it needs prompt"),
+        ("in.txt", b"a\n" + b"b" * 90, ["--kv-cache-bytes=20KiB"], "line 2: .* kv_cache_bytes"),
+        ("in.txt", b"hi\n", ["--prompt=hi"], "give either --prompt"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_by_name(llama, tmp_path, name, content, flags, message):
+    (tmp_path / name).write_bytes(content)
+    check_refused(llama, tmp_path / name, message, *flags)
