@@ -14,6 +14,12 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # The everyday tests mostly wait for LLVM. The slow ones compile as users do.
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
 def pytest_runtest_setup(item):
     on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
     if item.get_closest_marker("gpu") and not on_hopper:

@@ -133,6 +133,7 @@ def test_the_kernel_benchmark_runs(monkeypatch):
 @pytest.mark.slow
 def test_the_peers_do_the_same_work(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
     peers = "--compare=transformers", "--compare=generate"
     work = "--new-tokens=2-9", "--n=2", "--temperature=1", "--pool-tokens=2048"
     report = json.loads(bench("tiny", *SMALL, *LIMITS, *peers, *work, "--json=-"))

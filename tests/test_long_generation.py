@@ -24,10 +24,19 @@ def restless(logits, token_ids, lengths):
 
 
 @pytest.mark.parametrize("swapping", [False, True], ids=["recomputing", "swapping"])
+def test_three_requests_in_room_for_two_and_a_half(tiny, swapping):
+    check_three_requests(tiny, 600, 4, swapping)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("new", "page"), [(600, 4), pytest.param(16384, 256, marks=pytest.mark.slow)]
+    ("tiny", "swapping"), [("llama", False), ("gemma3_text", True)], indirect=["tiny"]
 )
-def test_three_requests_in_room_for_two_and_a_half(tiny, new, page, swapping):
+def test_16384_tokens_each(tiny, swapping):
+    check_three_requests(tiny, 16384, 256, swapping)
+
+
+def check_three_requests(tiny, new, page, swapping):
     options = {
         "page_size": page,
         "token_buckets": (8, 256),

@@ -40,6 +40,7 @@ def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engin
 
 def script(tmp_path, name, *arguments):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # No test reads their timings.
     return run(sys.executable, ROOT / "scripts" / name, *arguments, env=environment)
 
 

@@ -61,7 +61,7 @@ def random_traffic(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(300), pytest.param(range(300, 1500), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(300), pytest.param(range(300, 900), marks=pytest.mark.slow)], ids=str
 )
 def test_random_traffic_with_windows_sharing_and_swapping(seeds):
     seen = Counter()

@@ -98,6 +98,15 @@ def test_two_layer_groups_share_the_pool_in_place(attention):
 
 
 @needs_cuda_compiler
+def test_gpt2_takes_the_kernels_too():
+    model, device = decoder_config("gpt2", n_layer=2), described_h100()
+    plan = resolve(cbjax.EngineConfig(), model, device, FREE)
+    program = Programs(abstract_decoder(model, plan.dtype), plan, device)[Key("decode", 64)]
+    assert program.as_text().count('custom_call_target="mosaic_gpu') == 4
+    assert program.memory_analysis().temp_size_in_bytes < plan.overhead.layer_peak
+
+
+@needs_cuda_compiler
 def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
     """Otherwise the persistent cache would never hit."""
     script = (
