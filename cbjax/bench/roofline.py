@@ -1,7 +1,6 @@
 """The least time in which a device could do a workload."""
 
 import dataclasses
-import functools
 import timeit
 from collections.abc import Callable
 from typing import Self
@@ -9,13 +8,14 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from flax import nnx
 
 from cbjax.bench.workloads import Workload
 from cbjax.device import default_device, default_dtype, nbytes
 from cbjax.memory.units import GIB
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import abstract_decoder
+from cbjax.models.layers import Linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +72,11 @@ def _bandwidth(size: int) -> float:
 
 def _matmul_rate(dtype: str, side: int) -> float:
     x = jax.random.normal(jax.random.key(0), (side, side), dtype)  # Zeros would run faster.
-    product = functools.partial(jnp.dot, precision="highest" if dtype == "float32" else None)
-    return 2 * side**3 / _seconds_a_call(product, x, x / side**0.5)
+    layer = Linear(side, (side,), False, dtype, nnx.Rngs(0))  # On a CPU, `jnp.dot` may be slower.
+    return 2 * side**3 / _seconds_a_call(lambda x, layer: layer(x), x, layer)
 
 
-def _seconds_a_call(update: Callable[..., jax.Array], x: jax.Array, operand: ArrayLike) -> float:
+def _seconds_a_call(update: Callable[..., jax.Array], x: jax.Array, operand: object) -> float:
     step, calls = jax.jit(update, donate_argnums=0), 4
 
     def run() -> None:
