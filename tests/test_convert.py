@@ -143,10 +143,19 @@ def test_tensors_that_the_config_leaves_out_are_pointed_out(llama, tmp_path, cap
     assert "tensors are unused, such as model.layers.1." in caplog.text
 
 
-def test_a_full_disk_names_the_target_and_leaves_nothing(llama, tmp_path):
+def test_a_full_disk_is_named_and_leaves_no_target(llama, tmp_path):
     with file_size_limit(20_000), pytest.raises(OSError, match="target could not be written"):
         command("convert", llama.folder, tmp_path / "target")
-    assert names_in(tmp_path) == []
+    assert not (tmp_path / "target").exists()
+
+
+@pytest.mark.slow
+def test_orbax_adds_nothing_to_the_commands_one_line(llama, tmp_path):
+    program = [sys.executable, "-m", "cbjax", "convert", llama.folder, tmp_path / "target"]
+    with file_size_limit(20_000):
+        result = subprocess.run(program, capture_output=True, text=True)
+    (line,) = (x for x in result.stderr.splitlines() if not x.startswith("Converting"))
+    assert "target could not be written" in line
 
 
 def test_two_conversions_do_not_share_a_target(llama, tmp_path):

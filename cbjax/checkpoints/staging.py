@@ -44,7 +44,8 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
         descriptor = os.open(stage, os.O_RDONLY)
         stack.callback(os.close, descriptor)
         lock(descriptor, target)
-        stack.callback(shutil.rmtree, stage)
+        # After one of Orbax's writes fails, others may still be adding files.
+        stack.callback(shutil.rmtree, stage, ignore_errors=True)
         for leftover in stage.iterdir():
             shutil.rmtree(leftover)
         new.mkdir()
