@@ -30,7 +30,7 @@ class Intake:
         """One request a prompt, or an error that names the first bad one. `fields` override."""
         shared = sampling is None or isinstance(sampling, SamplingParams)
         if shared:
-            settings = [self._settle(sampling or SamplingParams(), fields)] * len(prompts)
+            settings = [self.settle(sampling or SamplingParams(), fields)] * len(prompts)
         elif not isinstance(sampling, Sequence):
             raise TypeError(
                 f"sampling must be a SamplingParams or a list of them, not {sampling!r}"
@@ -38,7 +38,7 @@ class Intake:
         elif len(sampling) != len(prompts):
             raise ValueError(f"there are {len(sampling)} SamplingParams for {len(prompts)} prompts")
         else:
-            settings = [self._settle(params, fields) for params in sampling]
+            settings = [self.settle(params, fields) for params in sampling]
 
         requests = []
         for index, (prompt, params) in enumerate(zip(prompts, settings, strict=True)):
@@ -82,7 +82,8 @@ class Intake:
             tokenizer=self.tokenizer,
         )
 
-    def _settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
+    def settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
+        """`params`, with `fields` over it and the checkpoint's defaults under it."""
         if not isinstance(params, SamplingParams):
             raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
         return with_defaults(

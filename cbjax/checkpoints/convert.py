@@ -29,9 +29,11 @@ def convert(
     dtype: str | None,
     verify: bool,
     overwrite: bool,
-    say: Callable[[str], None],
-) -> None:
-    """Tensors that cbjax does not use, such as a vision encoder's, are kept for the way back."""
+) -> str | None:
+    """Returns what `verify` has to report.
+
+    Tensors that cbjax does not use, such as a vision encoder's, are kept for the way back.
+    """
     files, target = source.files, target.expanduser().resolve()
     assert files is not None
     check_target(target, files.folder, overwrite)
@@ -54,8 +56,7 @@ def convert(
         result = Checkpoint.open(folder)
         if absent := headers.keys() - result.tensors.headers.keys():
             raise OSError(f"{target} could not be written: it would lack {min(absent)}")
-        if verify:
-            say(verify_logits(source, result))
+        return verify_logits(source, result) if verify else None
 
 
 def _by_number(name: str) -> str:

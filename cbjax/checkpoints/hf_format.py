@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Safetensors:
         self.headers: dict[str, Header] = {}
         for path in sorted(set(self._path_of.values())):
             with _open(path) as file:
-                names = (name for name, shard in shards.items() if files.folder / shard == path)
+                names = (name for name, own in self._path_of.items() if own == path)
                 self.headers |= {name: _header(file.get_slice(name)) for name in names}
 
     def read(self, names: Sequence[str]) -> Iterator[np.ndarray]:
@@ -55,15 +55,15 @@ def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:
         shard, piece = f"model-{number:05}-of-{count:05}.safetensors", next(pieces)
         shards |= dict.fromkeys(piece, shard)
         size += sum(tensor.nbytes for tensor in piece.values())
-        _save(folder / shard, piece.items())
+        _save(folder / shard, piece)
         del piece  # Before the next one is read.
     index = {"metadata": {"total_size": size}, "weight_map": shards}
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _save(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+def _save(path: Path, piece: Piece) -> None:
     # safetensors silently writes wrong data for an array in any other order.
-    ordered = {name: np.asarray(tensor, order="C") for name, tensor in tensors}
+    ordered = {name: np.asarray(tensor, order="C") for name, tensor in piece.items()}
     try:
         safetensors.numpy.save_file(ordered, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:

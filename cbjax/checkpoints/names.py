@@ -48,10 +48,8 @@ class Names:
         """The tensors that make up the weight at `path` in a `Decoder`."""
         *parents, module, leaf = map(str, path)
         inputs = shape[-1:] if leaf == "weight" and len(shape) > 1 else ()
-        tables, storage = (
-            {"embed_tokens": self.embedding, "lm_head": self.head},
-            self.config.storage,
-        )
+        tables = {"embed_tokens": self.embedding, "lm_head": self.head}
+        storage = self.config.storage
         transposed = storage.transposed and path[0] == "layers"
 
         def source(stored_module: str, parts: list[Any]) -> Source:

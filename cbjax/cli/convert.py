@@ -1,6 +1,5 @@
 """`cbjax convert`."""
 
-import functools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -35,9 +34,10 @@ def convert(
     dtype = None if dtype is None else dtype_name("--dtype", dtype)
     if "://" in target:
         raise ValueError(f"{target} is not a local folder; convert to one, then upload it")
-    say = functools.partial(print, file=sys.stderr)
-    options = {"verify": verify, "overwrite": overwrite}
-    conversion.convert(
-        Checkpoint.open(source, revision), Path(target), to=to, dtype=dtype, say=say, **options
+    checkpoint = Checkpoint.open(source, revision)
+    report = conversion.convert(
+        checkpoint, Path(target), to=to, dtype=dtype, verify=verify, overwrite=overwrite
     )
-    say(f"Wrote {target}")
+    if report:
+        print(report, file=sys.stderr)
+    print(f"Wrote {target}", file=sys.stderr)

@@ -19,7 +19,7 @@ from cbjax.jobs.inputs import Record
 from cbjax.jobs.results import writing
 from cbjax.planning.plan import Workload
 from cbjax.request import Request
-from cbjax.sampling import SamplingParams, with_defaults
+from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import as_user_message
 
 
@@ -37,7 +37,7 @@ class Spool:
 
     def __init__(self, output: Path, sampling: SamplingParams, intake: Intake) -> None:
         self._output, self._sampling, self._intake = output, sampling, intake
-        self._shared = with_defaults(sampling, intake.checkpoint.sampling_defaults)
+        self._shared = intake.settle(sampling, {})
         self._digest = hashlib.sha256()
         self.workload: Workload | None = None
         self.longest: Item | None = None
@@ -83,11 +83,9 @@ class Spool:
         return item.entry.sampling.get("n", self._sampling.n)
 
     def request(self, item: Item, intake: Intake) -> Request:
-        own, params = item.entry.sampling, self._shared
+        own = item.entry.sampling
         with naming(item.place):
-            if own:
-                merged = dataclasses.replace(self._sampling, **own)
-                params = with_defaults(merged, intake.checkpoint.sampling_defaults)
+            params = intake.settle(self._sampling, own) if own else self._shared
             return intake.request(item.index, item.entry.prompt, params, "seed" not in own)
 
     def _write(self, item: Item) -> None:
