@@ -4,19 +4,25 @@ from cbjax.api import generate
 from cbjax.checkpoints.weights import load_model
 from cbjax.config import EngineConfig
 from cbjax.engine import Engine
+from cbjax.models.dense import dense_logits
+from cbjax.models.protocol import ModelSpec
 from cbjax.outputs import Completion, Delta, EngineStats, Timing
 from cbjax.sampling import SamplingParams
+from cbjax_kernels import AttentionSpec
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionSpec",
     "Completion",
     "Delta",
     "Engine",
     "EngineConfig",
     "EngineStats",
+    "ModelSpec",
     "SamplingParams",
     "Timing",
+    "dense_logits",
     "generate",
     "load_model",
 ]

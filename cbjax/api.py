@@ -31,7 +31,7 @@ def generate(
     requests = setup.intake().requests(split_prompts(prompts), sampling, sampling_fields)
     if not requests:
         return []
-    each = [Workload(len(r.prompt_ids), r.params.max_new_tokens, r.params.n) for r in requests]
+    each = list(map(Workload.of, requests))
     setup = dataclasses.replace(setup, workload=sum(each[1:], each[0]))
     setup.intake(setup.forecast()).fitted(requests)
     return run_once(setup, requests, progress)

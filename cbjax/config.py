@@ -42,9 +42,13 @@ class EngineConfig:
         mixed_batches: Lets prompt chunks and decodes share a step.
         async_batching: Dispatches a step before the previous one's tokens reach the host.
         scheduler: Who gets a step's tokens first: decodes ("fifo") or prompts ("prefill_first").
+        logprobs_mode: Sampled tokens' logprobs are the model's own ("raw"), or those of the
+            distribution that was sampled from, after temperature and filters ("processed").
         logits_processors: Pure JAX functions `(logits, token_ids, lengths) -> logits`, applied in
             order before each request's own options. Row `i` has the prompt and the output so far
             in `token_ids[i, :lengths[i]]`.
+        tensor_parallel: The devices to shard the weights and the pool over. Sizes in bytes are
+            then for each device.
     """
 
     dtype: DTypeLike | None = None
@@ -65,7 +69,9 @@ class EngineConfig:
     mixed_batches: bool = True
     async_batching: bool | None = None
     scheduler: Literal["fifo", "prefill_first"] = "fifo"
+    logprobs_mode: Literal["raw", "processed"] = "raw"
     logits_processors: Sequence[LogitsProcessor] = ()
+    tensor_parallel: int | None = None
 
     def __new__(cls, **fields: Any) -> Self:
         checks.check_keywords(cls, fields, _OUR_NAMES)
@@ -115,7 +121,9 @@ _CHECKS: dict[str, checks.Check] = {
     "mixed_batches": checks.flag,
     "async_batching": checks.flag,
     "scheduler": checks.one_of("fifo", "prefill_first"),
+    "logprobs_mode": checks.one_of("raw", "processed"),
     "logits_processors": checks.several(_function),
+    "tensor_parallel": checks.integer(1),
 }
 
 _OUR_NAMES = {
@@ -129,6 +137,8 @@ _OUR_NAMES = {
     "enable_prefix_caching": "prefix_cache",
     "enforce_eager": "cuda_graphs=False",
     "logits_processor": "logits_processors",
+    "tensor_parallel_size": "tensor_parallel",
+    "tp_size": "tensor_parallel",
     "attn_implementation": "attention",
     "revision": "Engine(cbjax.load_model(source, revision=...))",
 }

@@ -35,7 +35,7 @@ def free_bytes(device: Any) -> int | None:
     return min(free, stats.get("largest_free_block_bytes") or free) if is_reserved else free
 
 
-def check_host_cache(device: Any, size: int) -> None:
+def check_host_cache(device: Any, size: int, devices: int = 1) -> None:
     """Host memory is taken as requests are swapped out, when it is too late to refuse."""
     pinned = int(os.environ.get(PINNED_LIMIT) or 64) * GIB
     if device.platform == "gpu" and size >= pinned:
@@ -43,10 +43,10 @@ def check_host_cache(device: Any, size: int) -> None:
             f"host_cache_bytes is {format_bytes(size)}, but has to stay below the "
             f"{format_bytes(pinned)} that XLA may pin; lower it, or raise {PINNED_LIMIT}"
         )
-    if size > (available := available_host_bytes()):
+    if size > (available := available_host_bytes() // devices):
         raise ValueError(
             f"host_cache_bytes is {format_bytes(size)}, but the host has "
-            f"{format_bytes(available)} available; lower it"
+            f"{format_bytes(available)} available{' for each device' * (devices > 1)}; lower it"
         )
 
 

@@ -6,15 +6,19 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
+from jax.sharding import Mesh
+
 from cbjax import checks, startup
 from cbjax.config import EngineConfig
 from cbjax.intake import Intake, Sampling
 from cbjax.loop import Loop
 from cbjax.outputs import Completion, Delta, EngineStats
+from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.progress import progress_bar
 from cbjax.request import Outbox, Request
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
+from cbjax.updates import Update
 from cbjax.worker import Worker
 
 BACKLOG = 4  # Batches of samples that a fed engine holds, so that it is full throughout a turn.
@@ -26,10 +30,12 @@ class Engine:
     """Holds a model and its KV pool. Calls from several threads share the batch.
 
     Args:
-        model: A Hub id, a Hugging Face or converted folder, or what `load_model` returns.
+        model: A Hub id, a Hugging Face or converted folder, what `load_model` returns, or an NNX
+            module with a `ModelSpec`. The engine shares a module's arrays where it can.
         config: Options; keywords named after its fields override it.
         tokenizer: A transformers tokenizer, or a Hub id or folder with one, in place of the
             model's own. Without any, prompts must be token ids.
+        mesh: Shards the weights and the pool over all its devices, as `tensor_parallel` does.
     """
 
     def __init__(
@@ -38,9 +44,10 @@ class Engine:
         config: EngineConfig | None = None,
         *,
         tokenizer: Any = None,
+        mesh: Mesh | None = None,
         **config_fields: Any,
     ) -> None:
-        self._start(startup.prepare(model, config, tokenizer, **config_fields))
+        self._start(startup.prepare(model, config, tokenizer, mesh, **config_fields))
 
     @property
     def config(self) -> EngineConfig:
@@ -89,7 +96,7 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Runs one batch, and returns what is new for the requests from `add_request`."""
-        self._worker.call(Loop.step)
+        self._worker.advance(Loop.step)
         return self._added.drain()
 
     def has_unfinished(self) -> bool:
@@ -103,6 +110,28 @@ class Engine:
             raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
         self._worker.call(lambda loop: loop.cancel(request_id))
 
+    @outside_any_mesh
+    def update_weights(self, source: Any) -> int:
+        """Replaces weights, with no compilation of steps, and returns their new version.
+
+        Live requests go on with the new weights, which also compute their KV again.
+
+        Args:
+            source: A model, its parameter pytree, a checkpoint folder, or (Hugging Face tensor
+                name, array) pairs. A pytree and pairs may cover only some of the weights.
+        """
+        update = Update(self._shapes, source)
+        return self._worker.call(lambda loop: loop.update_weights(update))
+
+    def sleep(self) -> None:
+        """Frees the pool until `wake`. Other threads' calls wait, and live requests then go on."""
+        self._worker.sleep()
+
+    def wake(self) -> None:
+        """Allocates the pool again."""
+        self._worker.wake()
+
+    @outside_any_mesh
     def warmup(self) -> None:
         """Compiles every program now, on several threads, so that no later step has to."""
         self._worker.call(lambda loop: loop.runner.programs).compile_all()
@@ -123,6 +152,7 @@ class Engine:
     def _start(self, setup: startup.Setup) -> None:
         runner, plan = setup.start()
         self._config, self._intake = plan.config, setup.intake(plan)
+        self._shapes = runner.programs.model
         self._worker = Worker(Loop(runner, plan))
         self._issued, self._issuing = 0, threading.Lock()
         self._added = Outbox(streaming=True)
@@ -150,7 +180,7 @@ class Engine:
                 self._worker.call(add)
             if not outbox.unfinished:
                 return
-            self._worker.call(lambda loop: loop.run(outbox))
+            self._worker.advance(lambda loop: loop.run(outbox))
             completions = [delta.completion for delta in outbox.drain() if delta.completion]
             yield completions, outbox.finished_tokens + outbox.running_tokens
 
@@ -165,7 +195,7 @@ class Engine:
         try:
             self._worker.call(lambda loop: loop.add(numbered, outbox))
             while outbox.unfinished:
-                self._worker.call(lambda loop: loop.run(outbox))
+                self._worker.advance(lambda loop: loop.run(outbox))
                 yield
         except BaseException:
             outbox.abandoned = True  # In case the worker has yet to add the requests.

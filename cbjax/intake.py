@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import secrets
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +17,13 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 @dataclasses.dataclass(frozen=True)
 class Intake:
-    """`length_limit` tells a user how to raise `max_len`."""
+    """`length_limit` tells a user how to raise `max_len`. `seeds` are for requests with none."""
 
     checkpoint: Checkpoint
     tokenizer: Tokenizer | None
     max_len: int
     length_limit: str
+    seeds: random.Random
 
     def requests(
         self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
@@ -50,7 +51,7 @@ class Intake:
         """Holds requests that were made under a longer limit to this one."""
         for request in requests:
             with naming(f"prompt {request.prompt_index}"):
-                self._check_length(request.prompt_ids)
+                self._check_length(request.prompt_ids, request.params)
         return [
             dataclasses.replace(r, max_length=min(r.max_length, self.max_len)) for r in requests
         ]
@@ -62,7 +63,7 @@ class Intake:
         ids = encode_prompt(prompt, self.tokenizer, params.chat_template_kwargs or {}, self.max_len)
         if not ids:
             raise ValueError("it is empty; give it at least one token")
-        self._check_length(ids)
+        self._check_length(ids, params)
         self._check_vocabulary("token id", ids)
         self._check_vocabulary("stop token id", params.stop_token_ids)
         self._check_vocabulary("logit_bias id", list(params.logit_bias or ()))
@@ -71,12 +72,13 @@ class Intake:
                 "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
             )
 
-        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
+        new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
         return Request(
             prompt_ids=ids,
             prompt_index=index,
             params=params,
-            max_length=min(len(ids) + (params.max_new_tokens or self.max_len), self.max_len),
+            max_length=min(len(ids) + new_tokens, self.max_len),
             stop_ids=self._stop_ids(params),
             keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
             tokenizer=self.tokenizer,
@@ -100,11 +102,13 @@ class Intake:
             ids += map(tokenizer.special_ids.get, params.stop)
         return frozenset(token for token in ids if token is not None)
 
-    def _check_length(self, ids: Sequence[int]) -> None:
-        if len(ids) >= self.max_len:
+    def _check_length(self, ids: Sequence[int], params: SamplingParams) -> None:
+        generates = params.max_new_tokens != 0
+        if len(ids) + generates > self.max_len:
+            problem = "leave no room for output within" if generates else "exceed"
             raise ValueError(
-                f"its {len(ids)} tokens leave no room for output within the limit of "
-                f"{self.max_len}; shorten it, or {self.length_limit}"
+                f"its {len(ids)} tokens {problem} the limit of {self.max_len}; "
+                f"shorten it, or {self.length_limit}"
             )
 
     def _check_vocabulary(self, what: str, ids: Sequence[int]) -> None:

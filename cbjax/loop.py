@@ -2,21 +2,27 @@
 
 import time
 
+import jax
+
 from cbjax.execution.runner import Launch, Runner
 from cbjax.execution.sampler import NO_TOKEN
+from cbjax.execution.weights import LOST
+from cbjax.logprobs import LogprobRecord, Logprobs
+from cbjax.memory.units import format_bytes
 from cbjax.outputs import Delta, EngineStats
 from cbjax.planning.plan import Plan
-from cbjax.request import Outbox, Request, Sample
+from cbjax.request import BAD_LOGITS, Outbox, Request, Sample, begin_version
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import Step
 from cbjax.scheduling.swap import HostCache
+from cbjax.updates import Update
 
 TURN_SECONDS = 0.02
 ACTIVITIES = "host", "dispatch", "wait", "compile"
-BAD_LOGITS = (
-    "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
-    "bfloat16 does not), or every token was banned"
-)
+
+
+class SetbackError(RuntimeError):
+    """A call failed, but the engine can go on once the cause is mended."""
 
 
 class Loop:
@@ -31,6 +37,8 @@ class Loop:
             mixed=plan.config.mixed_batches,
             host=HostCache(plan.swap, runner) if plan.swap else None,
         )
+        self.is_asleep = False
+        self._state_bytes = plan.pool_bytes + plan.overhead.slots
         self._prefix_cache = plan.config.prefix_cache
         self._overlap = plan.config.async_batching
         self._in_flight: Launch | None = None
@@ -44,18 +52,24 @@ class Loop:
         for request_id, request in requests.items():
             self._notable_tokens |= request.stop_ids
             samples = self._unfinished[request_id] = {}
+            ids, max_length, ranks = request.prompt_ids, request.max_length, request.params.logprobs
+            if request.only_scores:  # It samples in its last token's place, and drops the result.
+                ids = ids[:-1] or ids
+                max_length = len(ids) + 1
             for index in request.keys:
                 samples[index] = Sample(
-                    token_ids=request.prompt_ids.copy(),
-                    max_length=request.max_length,
+                    token_ids=ids.copy(),
+                    max_length=max_length,
                     scope=None if self._prefix_cache else request_id,
                     request=request,
                     request_id=request_id,
                     index=index,
                     outbox=outbox,
                     submitted_at=now,
+                    logprobs=None if ranks is None else LogprobRecord(ranks),
                 )
                 self.scheduler.add(samples[index])
+            begin_version(samples.values(), self.runner.weights.version)
             outbox.unfinished += len(samples)
 
     def cancel(self, request_id: int) -> None:
@@ -64,23 +78,48 @@ class Loop:
 
     def step(self) -> None:
         """With overlap, the tokens that it collects are those of the step before."""
-        with self.runner.stopwatch("host"):
-            step = self.scheduler.schedule()
-            launch = self.runner.launch(step) if step.rows else None
-            if self._overlap:
-                launch, self._in_flight = self._in_flight, launch
-            if launch:
-                self._confirm(launch.step, self.runner.wait(launch))
+        if self._can_step():
+            self._step()
 
     def run(self, outbox: Outbox) -> None:
         """Takes a turn of steps for a caller. Waking its thread for each one would slow them."""
+        if not self._can_step():
+            return
         deadline = time.perf_counter() + TURN_SECONDS
         while outbox.unfinished and time.perf_counter() < deadline:
-            self.step()
+            self._step()
             if outbox.streaming:
                 return
         running = (sample for sample in self.scheduler.running if sample.outbox is outbox)
         outbox.running_tokens = sum(len(s.token_ids) - s.prompt_length for s in running)
+
+    def sleep(self) -> None:
+        if not self.is_asleep:
+            self._empty_pool(keep_swapped=True)
+            self.runner.free_state()
+            self.is_asleep = True
+
+    def wake(self) -> None:
+        try:
+            if self.is_asleep:
+                self.runner.allocate_state()
+        except jax.errors.JaxRuntimeError as error:
+            raise SetbackError(
+                f"the engine needs {format_bytes(self._state_bytes)} to wake; free other arrays "
+                f"and call wake() again, or build it with a smaller kv_cache_bytes ({error})"
+            ) from None
+        self.is_asleep = False
+
+    def update_weights(self, update: Update) -> int:
+        self._empty_pool(keep_swapped=False)
+        weights = self.runner.weights
+        try:
+            weights.replace(update.indices, update.arrays(weights.arrays))
+        except Exception as error:
+            raise SetbackError(f"{error}; so {LOST}") from error
+        for samples in self._unfinished.values():
+            begin_version(samples.values(), weights.version)
+        return weights.version
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -96,7 +135,31 @@ class Loop:
             seconds={name: self.runner.stopwatch.seconds[name] for name in ACTIVITIES},
         )
 
-    def _confirm(self, step: Step[Sample], tokens: list[int]) -> None:
+    def _can_step(self) -> bool:
+        if not self.runner.weights.are_whole and not self.is_asleep:
+            raise SetbackError(LOST)
+        return not self.is_asleep
+
+    def _step(self) -> None:
+        with self.runner.stopwatch("host"):
+            step = self.scheduler.schedule()
+            launch = self.runner.launch(step) if step.rows else None
+            if self._overlap:
+                launch, self._in_flight = self._in_flight, launch
+            if launch:
+                self._confirm(launch.step, *self.runner.wait(launch))
+
+    def _empty_pool(self, keep_swapped: bool) -> None:
+        launch, self._in_flight = self._in_flight, None
+        if launch:
+            self._confirm(launch.step, *self.runner.wait(launch))
+        self.scheduler.empty_pool(keep_swapped)
+
+    def _confirm(self, step: Step[Sample], tokens: list[int], logprobs: Logprobs | None) -> None:
+        if logprobs:
+            for row, sample in enumerate(step.sampling):
+                if sample.logprobs and tokens[row] != NO_TOKEN and step.number > sample.void_until:
+                    sample.logprobs.add(logprobs, row)
         notable = self._notable_tokens
         for sample, token in zip(step.sampling, tokens, strict=True):
             if not (sample.watched or token in notable):

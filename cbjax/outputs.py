@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from cbjax.logprobs import TopLogprobs
+
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
@@ -23,6 +25,11 @@ class Completion:
         token_ids: Every sampled token, a final EOS or stop included.
         stop_reason: The stop string or token id, when `finish_reason` is "stop".
         error: What went wrong, when `finish_reason` is "error".
+        logprobs: Of each of `token_ids`, if `SamplingParams.logprobs` asked for them.
+        top_logprobs: For each of `token_ids`, the likeliest tokens, if it asked for one or more.
+        prompt_logprobs, prompt_top_logprobs: The same for `prompt_ids`. The first is None.
+        weight_versions: Those that made the tokens, in order. `update_weights` counts them from 0.
+        version_starts: For each of these, the index of its first token in `token_ids`.
     """
 
     text: str
@@ -33,17 +40,25 @@ class Completion:
     finish_reason: FinishReason
     stop_reason: str | int | None
     error: str | None
+    logprobs: list[float] | None
+    top_logprobs: list[TopLogprobs] | None
+    prompt_logprobs: list[float | None] | None
+    prompt_top_logprobs: list[TopLogprobs | None] | None
+    weight_versions: list[int]
+    version_starts: list[int]
     timing: Timing = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Delta:
-    """A sample's new tokens and text. Its last delta carries the whole `completion`."""
+    """A sample's new tokens, text and logprobs. The last one carries the whole `completion`."""
 
     request_id: int
     sample_index: int
     token_ids: list[int]
     text: str
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
     completion: Completion | None = None
 
 

@@ -2,14 +2,23 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections import deque
+from collections.abc import Iterable
 
+from cbjax.logprobs import LogprobRecord
 from cbjax.outputs import Completion, Delta, FinishReason, Timing
 from cbjax.sampling import SamplingParams
-from cbjax.scheduling.sequence import Sequence
+from cbjax.scheduling.sequence import Scoring, Sequence
 from cbjax.text.output import OutputText
 from cbjax.text.tokenizer import Tokenizer
+
+BAD_LOGITS = (
+    "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
+    "bfloat16 does not), or every token was banned"
+)
+BAD_PROMPT_LOGITS = "the prompt could not be scored: its logits were NaN or infinite"
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,10 +53,19 @@ class Request:
     keys: dict[int, bytes]
     tokenizer: Tokenizer | None
 
+    @property
+    def only_scores(self) -> bool:
+        return self.params.max_new_tokens == 0
+
 
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sample(Sequence):
-    """Unless it is `watched`, a token that is no stop is only appended, with no `advance`."""
+    """Unless it is `watched`, a token that is no stop is only appended, with no `advance`.
+
+    Attributes:
+        prompt_logprobs: Those after the first token. A request's samples share the record.
+        versions: Each version of the weights, by the index of the output at which it took over.
+    """
 
     watched: bool = True
     outbox: Outbox
@@ -56,6 +74,9 @@ class Sample(Sequence):
     index: int
     submitted_at: float
     first_token_at: float | None = None
+    logprobs: LogprobRecord | None = None
+    prompt_logprobs: LogprobRecord | None = None
+    versions: dict[int, int] = dataclasses.field(default_factory=dict)
     _text: OutputText | None = None
 
     @property
@@ -75,6 +96,9 @@ class Sample(Sequence):
     def advance(self) -> Delta | None:
         """Takes in the token that was just confirmed. Returns a delta if one is due."""
         request, token = self.request, self.token_ids[-1]
+        if request.only_scores:
+            self.token_ids.pop()
+            return self.finish("length", [])
         self.first_token_at = self.first_token_at or time.perf_counter()
         if token in request.stop_ids:
             return self.finish("stop", [token], stop_token=token)
@@ -100,24 +124,51 @@ class Sample(Sequence):
         request, start, first = self.request, self.submitted_at, self.first_token_at
         hide_last = stop_token is not None and not request.params.include_stop_in_text
         text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)
+        if self.prompt_logprobs and not all(map(math.isfinite, self.prompt_logprobs.chosen)):
+            reason, error, self.prompt_logprobs = "error", BAD_PROMPT_LOGITS, None
+        output, prompt = self.output_ids, self.prompt_logprobs
+        logprobs, best = self.logprobs.last(len(output)) if self.logprobs else (None, None)
+        versions = {
+            at: version for at, version in self.versions.items() if at < len(output) or not at
+        }
         completion = Completion(
             text=text,
-            token_ids=self.output_ids,
+            token_ids=output,
             prompt_ids=request.prompt_ids.copy(),
             prompt_index=request.prompt_index,
             sample_index=self.index,
-            finish_reason="stop" if self.text.stop_string else reason,
+            finish_reason="stop" if self.text.stop_string and not error else reason,
             stop_reason=self.text.stop_string or stop_token,
             error=error,
+            logprobs=logprobs,
+            top_logprobs=best,
+            prompt_logprobs=[None, *prompt.chosen] if prompt else None,
+            prompt_top_logprobs=[None, *prompt.best] if prompt and prompt.k else None,
+            weight_versions=list(versions.values()),
+            version_starts=list(versions),
             timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
         )
         return self._delta(new_ids, completion)
 
     def _delta(self, new_ids: list[int], completion: Completion | None) -> Delta:
+        logprobs, best = self.logprobs.last(len(new_ids)) if self.logprobs else (None, None)
         return Delta(
             request_id=self.request_id,
             sample_index=self.index,
             token_ids=new_ids,
             text=self.text.take_new(),
+            logprobs=logprobs,
+            top_logprobs=best,
             completion=completion,
         )
+
+
+def begin_version(samples: Iterable[Sample], version: int) -> None:
+    """Has a request's samples go on with new weights, which score the prompt for any not begun."""
+    shared = None
+    for sample in samples:
+        made, request = len(sample.output_ids), sample.request
+        sample.versions[made] = version
+        if not made and (k := request.params.prompt_logprobs) is not None:
+            shared = shared or (Scoring(len(request.prompt_ids) - 1), LogprobRecord(k))
+            sample.scoring, sample.prompt_logprobs = shared

@@ -13,6 +13,7 @@ from cbjax import checks
 from cbjax.config import EngineConfig
 
 MAX_SAMPLES = 65_536
+MAX_TOP_LOGPROBS = 64
 
 # The fields that shape the distribution, each at the value that leaves it alone.
 NEUTRAL: dict[str, Any] = {
@@ -35,7 +36,8 @@ class SamplingParams:
     others are neutral.
 
     Attributes:
-        max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`.
+        max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`. 0 only scores the
+            prompt, and implies `prompt_logprobs`.
         min_new_tokens: Until then, stop tokens cannot be sampled and stop strings do not count.
         temperature: 0 is greedy.
         top_k: Keeps the k likeliest tokens. 0 and -1 are off.
@@ -54,6 +56,9 @@ class SamplingParams:
         include_stop_in_text: Keeps the stop string or token in `text`.
         skip_special_tokens: Leaves special tokens out of `text`.
         chat_template_kwargs: Go to the chat template, such as `tools` or `enable_thinking`.
+        logprobs: Reports each sampled token's logprob, and those of this many likeliest tokens.
+            True stands for 0.
+        prompt_logprobs: The same for the prompt's tokens.
     """
 
     max_new_tokens: int | None = None
@@ -74,6 +79,8 @@ class SamplingParams:
     include_stop_in_text: bool = False
     skip_special_tokens: bool = True
     chat_template_kwargs: Mapping[str, Any] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def __new__(cls, **fields: Any) -> Self:
         checks.check_keywords(cls, fields, _OUR_NAMES)
@@ -89,8 +96,10 @@ class SamplingParams:
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
-    """Fills in the temperature, filters and penalties. `defaults` are the checkpoint's."""
+    """Fills in what was left unset. `defaults` are the checkpoint's."""
     given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
+    if params.max_new_tokens == 0 and params.prompt_logprobs is None:
+        params = dataclasses.replace(params, prompt_logprobs=0)
     return dataclasses.replace(params, **(NEUTRAL | (given or dict(defaults))))
 
 
@@ -133,9 +142,15 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _logprobs(name: str, value: Any) -> int | None:
+    if isinstance(checks.plain(value), bool):
+        return 0 if value else None
+    return checks.integer(0, MAX_TOP_LOGPROBS)(name, value)
+
+
 _finite = checks.real("a finite number", math.isfinite)
 _CHECKS: dict[str, checks.Check] = {
-    "max_new_tokens": checks.integer(1),
+    "max_new_tokens": checks.integer(0),
     "min_new_tokens": checks.integer(0),
     "temperature": checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
     "top_k": checks.integer(-1),
@@ -153,6 +168,8 @@ _CHECKS: dict[str, checks.Check] = {
     "include_stop_in_text": checks.flag,
     "skip_special_tokens": checks.flag,
     "chat_template_kwargs": checks.mapping,
+    "logprobs": _logprobs,
+    "prompt_logprobs": _logprobs,
 }
 
 # Other libraries' names for sampling fields, and ours.
@@ -167,6 +184,8 @@ FOREIGN_NAMES = {
     "stop_sequences": "stop",
     "eos_token_id": "stop_token_ids",
     "include_stop_str_in_output": "include_stop_in_text",
+    "top_logprobs": "logprobs=k",
+    "output_scores": "logprobs=k",
     "tools": "chat_template_kwargs={'tools': ...}",
     "enable_thinking": "chat_template_kwargs={'enable_thinking': ...}",
 }

@@ -4,35 +4,35 @@ import dataclasses
 import gc
 import logging
 import os
+import random
 import sys
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import load_weights
 from cbjax.config import EngineConfig
-from cbjax.device import (
-    check_host_cache,
-    default_device,
-    default_dtype,
-    free_bytes,
-    memory_fraction,
-    nbytes,
-)
+from cbjax.device import check_host_cache, default_dtype, free_bytes, memory_fraction
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
 from cbjax.intake import Intake
 from cbjax.memory.units import format_bytes
 from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.protocol import Module, check_module, config_of, main_dtype
+from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
+from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.updates import place
 
-Model = str | os.PathLike[str] | Decoder | Checkpoint
+Model = str | os.PathLike[str] | Module | Checkpoint
 
 logger = logging.getLogger("cbjax")
 
@@ -47,42 +47,50 @@ class Setup:
     """An engine that has no memory yet. `loaded` is a module that the user gave."""
 
     checkpoint: Checkpoint
-    loaded: Decoder | None
-    device: Any
+    loaded: Module | None
+    mesh: Mesh
     config: EngineConfig
     tokenizer: Tokenizer | None
+    seeds: random.Random
     workload: Workload | None = None
+
+    @property
+    def device(self) -> Any:
+        return self.mesh.local_devices[0]
 
     def intake(self, plan: Plan | None = None) -> Intake:
         """Without a plan, only the model and the user limit the length."""
         max_len = self.config.max_model_len or self.checkpoint.config.max_positions
         limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
         limit = (plan.max_len, plan.length_limit) if plan else limit
-        return Intake(self.checkpoint, self.tokenizer, *limit)
+        return Intake(self.checkpoint, self.tokenizer, *limit, self.seeds)
 
+    @outside_any_mesh
     def forecast(self) -> Plan:
         """The plan as it will be, if the weights take what their shapes say."""
         loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
-        if loaded and loaded.dtype == dtype and _devices(loaded) == {self.device}:
-            return self._plan(incoming=0)
-        return self._plan(incoming=nbytes(abstract_decoder(self.checkpoint.config, dtype)))
+        model = abstract_decoder(self.checkpoint.config, dtype) if loaded is None else loaded
+        pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
+        return self._plan(device_bytes([like for x, like in pairs if not _is_placed(x, like)]))
 
+    @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
         dtype = self.forecast().dtype
         use_persistent_cache()
         if self.loaded is None:
-            model = load_weights(self.checkpoint, dtype, self.device)
+            model: Module = load_weights(self.checkpoint, dtype, self.mesh)
         else:
-            model = jax.tree.map(lambda weight: weight.astype(dtype), self.loaded)
-            model = jax.block_until_ready(jax.device_put(model, self.device))
+            shapes = shapes_on(self.mesh, self.loaded, dtype)
+            model = jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
         plan = self._plan(incoming=0)
         report(plan, self.device)
-        runner = Runner(model, plan, self.device)
+        runner = Runner(model, plan, self.mesh)
         _holders[runner] = self.checkpoint.name
         return runner, plan
 
     def _plan(self, incoming: int) -> Plan:
-        free = _free_bytes(self.device, self.config) - incoming
+        # Every process has to arrive at the same plan.
+        free = min(from_all_processes(self.mesh, _free_bytes(self.mesh, self.config, incoming)))
         try:
             return resolve(self.config, self.checkpoint.config, self.device, free, self.workload)
         except NoRoomError as error:
@@ -92,21 +100,32 @@ class Setup:
             raise ValueError("".join([str(error), *others])) from None
 
 
+@outside_any_mesh
 def prepare(
-    model: Model, config: EngineConfig | None, tokenizer: Any = None, **fields: Any
+    model: Model,
+    config: EngineConfig | None,
+    tokenizer: Any = None,
+    mesh: Mesh | None = None,
+    **fields: Any,
 ) -> Setup:
     if not isinstance(config, EngineConfig | None):
         raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
     config = dataclasses.replace(config or EngineConfig(), **fields)
     _check_compiler_options(config)
+    mesh = choose_mesh(mesh, config.tensor_parallel)
+    if mesh.size > 1:
+        config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)
     _check_logits_processors(config, checkpoint.config.vocab_size)
-    loaded = model if isinstance(model, Decoder) else None
-    if loaded and not config.dtype:
-        config = dataclasses.replace(config, dtype=loaded.dtype)
+    loaded: Any = model if isinstance(model, nnx.Module) else None
+    if loaded is not None:
+        dtype = config.dtype or main_dtype(loaded)
+        config = dataclasses.replace(config, dtype=dtype)
+        if type(loaded) is not Decoder:
+            check_module(shapes_on(mesh, loaded, dtype), dtype)
     tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
     gc.collect()  # An engine that is only kept alive by a cycle still holds its pool.
-    return Setup(checkpoint, loaded, default_device(), config, tokenizer)
+    return Setup(checkpoint, loaded, mesh, config, tokenizer, _seeds(mesh))
 
 
 def _describe(model: Model) -> Checkpoint:
@@ -114,10 +133,12 @@ def _describe(model: Model) -> Checkpoint:
         return model
     if isinstance(model, Decoder):
         return model.checkpoint or Checkpoint(model.config)
+    if isinstance(model, nnx.Module):
+        return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
     if isinstance(model, str | os.PathLike):
         return Checkpoint.open(model)
     raise TypeError(
-        "model must be a Hub id, a folder, or what cbjax.load_model returns, "
+        "model must be a Hub id, a folder, or what cbjax.load_model returns, or an NNX module, "
         f"not {type(model).__name__}"
     )
 
@@ -145,20 +166,30 @@ def _check_logits_processors(config: EngineConfig, vocab_size: int) -> None:
             raise ValueError(f"logits_processors[{index}] must return {logits}, not {result}")
 
 
-def _devices(model: Decoder) -> set[Any]:
-    return {device for weight in jax.tree.leaves(model) for device in weight.devices()}
+def _seeds(mesh: Mesh) -> random.Random:
+    """Processes that sample together need the same fresh seeds."""
+    fresh = random.SystemRandom()
+    first, *_ = from_all_processes(mesh, fresh.getrandbits(63))
+    return random.Random(first) if mesh.is_multi_process else fresh
 
 
-def _free_bytes(device: Any, config: EngineConfig) -> int:
-    swap_space = config.host_cache_bytes or 0
+def _is_placed(weight: Any, like: jax.ShapeDtypeStruct) -> bool:
+    is_alike = isinstance(weight, jax.Array) and weight.dtype == like.dtype
+    return is_alike and weight.sharding.is_equivalent_to(like.sharding, weight.ndim)
+
+
+def _free_bytes(mesh: Mesh, config: EngineConfig, incoming: int) -> int:
+    """On the fullest of this process's devices, once each has `incoming` bytes more."""
+    devices, swap_space = mesh.local_devices, config.host_cache_bytes or 0
     if swap_space:
-        check_host_cache(device, swap_space)
-    free = free_bytes(device)
-    if free is None and config.kv_cache_bytes is None:
-        raise ValueError(f"{device.device_kind} does not report its memory; set kv_cache_bytes")
-    if free is None:
-        return sys.maxsize
-    return free - swap_space if device.platform == "cpu" else free
+        check_host_cache(devices[0], swap_space, len(devices))
+    reported = [free for device in devices if (free := free_bytes(device)) is not None]
+    if not reported and config.kv_cache_bytes is None:
+        raise ValueError(f"{devices[0].device_kind} does not report its memory; set kv_cache_bytes")
+    free = min(reported, default=sys.maxsize)
+    if devices[0].platform == "cpu":  # They all share the host's memory.
+        free = free // len(devices) - swap_space
+    return free - incoming
 
 
 def report(plan: Plan, device: Any) -> None:

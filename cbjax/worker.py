@@ -4,15 +4,18 @@ So callers on several threads need no locks, and Ctrl-C, which lands on a caller
 cuts a step in half or has to wait for one.
 """
 
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from cbjax.loop import Loop
+from cbjax.loop import Loop, SetbackError
 
 T = TypeVar("T")
+
+SLEEPER_CHECK_SECONDS = 0.2
 
 
 class Worker:
@@ -21,6 +24,8 @@ class Worker:
         self._failure: Exception | None = None
         self._abandoned: deque[Iterable[int]] = deque()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
+        self._sleeper: threading.Thread | None = None  # Who put the engine to sleep.
+        self._awake = threading.Event()
 
     def call(self, action: Callable[[Loop], T]) -> T:
         try:
@@ -29,6 +34,32 @@ class Worker:
             self._open_loop()  # Raises if that is because the engine is closed.
             raise RuntimeError("Python is exiting; join the threads that use an engine") from error
         return outcome.result()
+
+    def advance(self, action: Callable[[Loop], None]) -> None:
+        """A call that steps. It waits for a sleeping engine, unless nobody is left to wake it."""
+        while (sleeper := self._sleeper) and self._loop:
+            if sleeper is threading.current_thread() or not sleeper.is_alive():
+                raise RuntimeError("the engine is asleep; call wake() first")
+            self._awake.wait(SLEEPER_CHECK_SECONDS)
+        self.call(action)
+
+    def sleep(self) -> None:
+        caller = threading.current_thread()
+
+        def sleep(loop: Loop) -> None:
+            loop.sleep()
+            self._awake.clear()
+            self._sleeper = caller
+
+        self.call(sleep)
+
+    def wake(self) -> None:
+        def wake(loop: Loop) -> None:
+            loop.wake()
+            self._sleeper = None
+            self._awake.set()
+
+        self.call(wake)
 
     def abandon(self, request_ids: Iterable[int]) -> None:
         """Cancels requests ahead of the next call. It takes no lock, so finalizers may use it."""
@@ -54,6 +85,10 @@ class Worker:
                 for request_id in self._abandoned.popleft():
                     loop.cancel(request_id)
             return action(loop)
+        except SetbackError as error:
+            del loop
+            traceback.clear_frames(error.__traceback__)
+            raise
         except Exception as error:
             # The state was donated, so nothing can go on. The traceback must not keep the pool.
             self._failure, self._loop = error, None

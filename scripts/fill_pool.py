@@ -26,6 +26,8 @@ EVERY_OPTION = cbjax.SamplingParams(
     logit_bias={5: 1.0},
     min_new_tokens=4,
     ignore_eos=True,
+    logprobs=2,
+    prompt_logprobs=0,
 )
 SMALL = {"kv_cache_bytes": 2 * MIB, "token_buckets": (64,), "max_batch_requests": 8}
 

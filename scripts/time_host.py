@@ -67,7 +67,9 @@ def main() -> None:
     )
     with (
         cbjax.Engine(model, **{name: getattr(GPU, name) for name in FIELDS}) as engine,
-        mock.patch.multiple(Runner, _run=lambda *_: ENDS, _sample=lambda *_: next(TOKENS)),
+        mock.patch.multiple(
+            Runner, _run=lambda *_: ENDS, _sample=lambda *_, **__: (next(TOKENS), None)
+        ),
     ):
         for streaming, calls in (False, "generate"), (True, "step"):
             runs = [time_steps(engine, arguments.tokens, streaming) for _ in range(5)]

@@ -92,7 +92,7 @@ def time_idling(name: str, model: Decoder, rows: int) -> None:
         def replay() -> None:  # Only now, since it writes to pages that are free.
             for call in spy.call_args_list * TIMED_STEPS:
                 result = Runner._run(*call.args)
-            result.block_until_ready()
+            jax.block_until_ready(result)
 
         bare = min(timeit.repeat(replay, repeat=2, number=1)) / TIMED_STEPS * 1e3
         spy.reset_mock()  # It holds the pool.

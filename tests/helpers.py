@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import resource
 from unittest import mock
 
@@ -17,6 +18,13 @@ from cbjax.execution.runner import Runner
 from cbjax_kernels import dense_attention
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
+COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+
+
+def collectives(program_text):
+    return COLLECTIVE.findall(program_text.partition("\nENTRY")[2])
 
 
 def command(*arguments):
@@ -43,6 +51,21 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an item whenever JAX compiles, or loads from its cache."""
+    events = []
+
+    def note(event, seconds, **details):
+        events.extend([details] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def random_prompts(lengths, vocab=256, seed=0):
@@ -104,14 +127,14 @@ def recorded_logits(model):
         prompt_in.update({s.slot: s.request.prompt_index for s in step.newcomers})
         return launch(self, step)
 
-    def record(self, head, ends):
+    def record(self, head, ends, **options):
         logits = np.asarray(jax.jit(type(model).logits)(model, ends.hidden))
         for slot, length, row in zip(
             ends.slots.tolist(), ends.lengths.tolist(), logits, strict=True
         ):
             if slot in prompt_in:
                 recorded.setdefault(prompt_in[slot], {})[length] = row
-        return sample(self, head, ends)
+        return sample(self, head, ends, **options)
 
     with mock.patch.multiple(Runner, launch=note_slots, _sample=record):
         yield recorded

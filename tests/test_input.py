@@ -94,7 +94,8 @@ def test_a_bad_prompt_is_named_before_any_work(engine, prompt, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"max_new_tokens": 0}, "max_new_tokens must be at least 1"),
+        ({"max_new_tokens": -1}, "max_new_tokens must be at least 0"),
+        ({"logprobs": 65}, "logprobs must be from 0 to 64"),
         ({"max_new_tokens": 2.5}, "max_new_tokens must be an integer"),
         ({"max_new_tokens": 2, "min_new_tokens": 3}, "must not exceed max_new_tokens"),
         ({"temperature": -1}, "temperature must be finite and at least 0"),

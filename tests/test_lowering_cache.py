@@ -35,7 +35,7 @@ def is_stored(tmp_path, monkeypatch):
 
         arguments = np.zeros(5, np.float32), np.arange(size, dtype=np.float32)
         source = provenance.source_digest(with_mosaic=False)
-        cache = lowering_cache.LoweringCache(model, jax.devices()[0], source, facts)
+        cache = lowering_cache.LoweringCache(model, jax.devices()[:1], source, facts)
         program = jax.jit(cache.stand_in(name, double, *arguments)).lower(*arguments).compile()
         np.testing.assert_array_equal(program(*arguments), 2 * arguments[1])
         assert program.memory_analysis().argument_size_in_bytes == arguments[1].nbytes

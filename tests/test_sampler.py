@@ -24,8 +24,8 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 
 @functools.partial(jax.jit, static_argnums=0)
 def run(variant, logits, slots, lengths, options, marks, bias):
-    state = State(None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None)
-    return sampler.sample(state, logits, slots, lengths, options, variant)[1]
+    state = State(None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None, None)
+    return sampler.sample(state, logits, slots, lengths, options, variant)[1][0]
 
 
 def draw(logits, settings, count=1, variant=None):

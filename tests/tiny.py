@@ -74,6 +74,30 @@ class Reference:
         ids = completion.prompt_ids + completion.token_ids[:-1]
         return self.logits(ids, model)[len(completion.prompt_ids) - 1 :]
 
+    def logprobs(self, ids):
+        return torch.tensor(self.logits(ids)).log_softmax(1).numpy()
+
+    def check_logprobs(self, completions):
+        """Whichever each one has are within 1e-3 of transformers', and it has some."""
+        for c in completions:
+            ids, start = c.prompt_ids + c.token_ids, len(c.prompt_ids)
+            expected, parts = self.logprobs(ids), []
+            if c.logprobs is not None:
+                parts.append((range(start, len(ids)), c.logprobs, c.top_logprobs))
+            if c.prompt_logprobs is not None:
+                (first, *rest), best = c.prompt_logprobs, c.prompt_top_logprobs
+                assert first is None
+                parts.append((range(1, start), rest, best and best[1:]))
+            assert parts
+            for positions, chosen, ranked in parts:
+                np.testing.assert_allclose(
+                    chosen, [expected[p - 1, ids[p]] for p in positions], atol=1e-3
+                )
+                for p, best in zip(positions, ranked, strict=True) if ranked else ():
+                    row, found = expected[p - 1], list(best.values())
+                    np.testing.assert_allclose(found, row[list(best)], atol=1e-3)
+                    np.testing.assert_allclose(found, -np.sort(-row)[: len(best)], atol=1e-3)
+
     def check_greedy(self, completions, lengths):
         """Every token is transformers' choice, or ties with it."""
         assert [len(c.token_ids) for c in completions] == list(lengths)
@@ -84,8 +108,8 @@ class Reference:
 
 
 class Tiny(Reference):
-    def __init__(self, folder, family, **settings):
-        torch.manual_seed(0)
+    def __init__(self, folder, family, seed=0, **settings):
+        torch.manual_seed(seed)
         fields = settings if "text_config" in settings else SHAPE | settings
         config = transformers.AutoConfig.for_model(family, **copy.deepcopy(fields))
         model = model_class(config).from_config(config)

@@ -15,7 +15,6 @@ from cbjax.bench.subject import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
 from cbjax.checkpoints.weights import load_weights
 from cbjax.config import EngineConfig
-from cbjax.device import default_device
 from cbjax.engine import Engine
 from cbjax.models.decoder import Decoder
 from cbjax.outputs import EngineStats
@@ -39,7 +38,7 @@ class Ours:
         if subject.is_random:
             self._model = Decoder(checkpoint.config, machine.dtype, nnx.Rngs(0))
         else:
-            self._model = load_weights(checkpoint, machine.dtype, default_device())
+            self._model = load_weights(checkpoint, machine.dtype)
         jax.block_until_ready(self._model)
         if traces and machine.platform == "gpu":
             options = {**KEEP_GRAPHS, **(config.compiler_options or {})}

@@ -35,6 +35,8 @@ class Suite:
         for peer in self.peers:
             if peer not in PEERS:
                 raise ValueError(f"--compare takes {' or '.join(PEERS)}, not {peer!r}")
+        if (self.config.tensor_parallel or 1) > 1:
+            raise ValueError("the roofline and peers are for one device; drop --tensor-parallel")
         if self.peers and not importlib.util.find_spec("torch"):
             raise ValueError("--compare needs PyTorch; install cbjax[bench]")
         checkpoint = self.subject.open()

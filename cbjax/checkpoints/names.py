@@ -3,28 +3,44 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterable
-from typing import Any, Self
-
-import numpy as np
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 from cbjax.models.config import DecoderConfig
 
 
+class Part(NamedTuple):
+    """A slice of a weight along one axis; by default, all of it."""
+
+    axis: int = 0
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return *[slice(None)] * self.axis, slice(self.start, self.stop)
+
+    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        size = (self.stop or whole[self.axis]) - self.start
+        return *whole[: self.axis], size, *whole[self.axis + 1 :]
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A stored tensor, and the indices of the parts of a weight that it fills, in order."""
+    """A stored tensor, and the parts of a weight that it fills. Those of like layers are equal."""
 
-    name: str
+    name: str = dataclasses.field(compare=False)
     shape: tuple[int, ...]
-    parts: list[Any]
-    transposed: bool
+    parts: tuple[Part, ...] = (Part(),)
+    transposed: bool = False
 
-    def fill(self, weight: np.ndarray, tensor: np.ndarray) -> None:
+    def pieces(self, tensor: Any, weight: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+        """Each part's index into a weight of this shape, and its values."""
         rest = tensor.T if self.transposed else tensor
-        for part in (weight[index] for index in self.parts):
-            rows = part.size // rest[0].size
-            part[...], rest = rest[:rows].reshape(part.shape), rest[rows:]
+        for part in self.parts:
+            rows = math.prod(part.shape(weight)) // math.prod(rest.shape[1:])
+            yield part.slices, rest[:rows].reshape(part.shape(weight))
+            rest = rest[rows:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +60,19 @@ class Names:
             embedding = head  # As in transformers, either name will do.
         return cls(config, root, embedding, head)
 
-    def sources(self, path: tuple[Any, ...], shape: tuple[int, ...]) -> list[Source]:
-        """The tensors that make up the weight at `path` in a `Decoder`."""
-        *parents, module, leaf = map(str, path)
+    def sources(self, weight: str, shape: tuple[int, ...]) -> list[Source]:
+        """The tensors that make up the weight of this name in a `Decoder`."""
+        *parents, module, leaf = path = weight.split(".")
         inputs = shape[-1:] if leaf == "weight" and len(shape) > 1 else ()
         tables = {"embed_tokens": self.embedding, "lm_head": self.head}
         storage = self.config.storage
         transposed = storage.transposed and path[0] == "layers"
 
-        def source(stored_module: str, parts: list[Any]) -> Source:
+        def source(stored_module: str, parts: list[Part]) -> Source:
             name = tables.get(module) or self.root + storage.name(*parents, stored_module, leaf)
-            size = sum(np.broadcast_to(0, shape)[part].size for part in parts)
+            size = sum(math.prod(part.shape(shape)) for part in parts)
             stored = size // math.prod(inputs), *inputs
-            return Source(name, stored[::-1] if transposed else stored, parts, transposed)
+            return Source(name, stored[::-1] if transposed else stored, tuple(parts), transposed)
 
         return [source(*entry) for entry in self._parts(path).items()]
 
@@ -67,16 +83,16 @@ class Names:
         idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
 
-    def _parts(self, path: tuple[Any, ...]) -> dict[str, list[Any]]:
+    def _parts(self, path: list[str]) -> dict[str, list[Part]]:
         """The checkpoint's modules behind a weight, and the parts of it that each fills."""
         match path:
             case "layers", index, "self_attn", "qkv_proj", _:
-                layer = self.config.layers[index]
+                layer = self.config.layers[int(index)]
                 group = layer.attention.group
-                parts = [np.s_[:, :group], np.s_[:, group], np.s_[:, group + 1]]
+                parts = [Part(1, 0, group), Part(1, group, group + 1), Part(1, group + 1)]
                 if self.config.storage.stacked_qkv:
                     return {"qkv_proj": parts}
                 return {name: [x] for name, x in zip(layer.projections, parts, strict=False)}
             case *_, "gate_up_proj", _:
-                return {"gate_proj": [0], "up_proj": [1]}
-        return {str(path[-2]): [...]}
+                return {"gate_proj": [Part(0, 0, 1)], "up_proj": [Part(0, 1)]}
+        return {path[-2]: [Part()]}

@@ -6,7 +6,6 @@ import numpy as np
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import Loader
-from cbjax.device import default_device
 from cbjax_kernels import Heads, KeysOrValues, dense_attention
 
 TOKENS = 32
@@ -37,16 +36,16 @@ def _main_dtype(checkpoint: Checkpoint) -> str:
 
 def _logits(checkpoint: Checkpoint, dtype: str) -> np.ndarray:
     """Layers are loaded just ahead of the forward pass, so the model need not fit in memory."""
-    loader, device = Loader(checkpoint, dtype), default_device()
+    loader = Loader(checkpoint, dtype)
     model, config = loader.model, checkpoint.config
 
     def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
         if layer:
             for weight in jax.tree.leaves(model.layers[layer - 1]):
                 weight.delete()
-        loader.load(device, lambda path: path[:2] == ("layers", layer + 1))
+        loader.load(lambda path: path[:2] == ("layers", layer + 1))
         return _attention(config.layers[layer].attention, q, k, v)
 
-    loader.load(device, lambda path: path[0] != "layers" or path[1] == 0)
+    loader.load(lambda path: path[0] != "layers" or path[1] == 0)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=TOKENS)[: config.max_positions]
     return np.asarray(model.logits(model(jnp.asarray(ids), jnp.arange(len(ids)), attend)))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from cbjax.checkpoints.checkpoint import Checkpoint
@@ -19,6 +20,8 @@ from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.device import default_device, default_dtype
 from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.parallel.meshes import check_mesh, outside_any_mesh, put
+from cbjax.parallel.splits import shapes_on
 
 logger = logging.getLogger("cbjax")
 
@@ -32,6 +35,7 @@ def load_model(
     revision: str | None = None,
     dtype: DTypeLike | None = None,
     config_overrides: Mapping[str, Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
 
@@ -39,23 +43,27 @@ def load_model(
         revision: A branch, tag or commit of a Hub model.
         dtype: bfloat16 on a GPU and float32 on a CPU, unless given.
         config_overrides: Replace fields of config.json, such as `rope_parameters`.
+        mesh: Shards the weights over all its devices, for tensor parallelism.
     """
-    device = default_device()
+    if mesh is not None:
+        check_mesh(mesh)
+    device = default_device() if mesh is None else mesh.local_devices[0]
     dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
-    return load_weights(Checkpoint.open(source, revision, config_overrides), dtype, device)
+    return load_weights(Checkpoint.open(source, revision, config_overrides), dtype, mesh)
 
 
-def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, device: Any) -> Decoder:
-    loader = Loader(checkpoint, dtype)
+@outside_any_mesh
+def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> Decoder:
+    loader = Loader(checkpoint, dtype, mesh)
     loader.warn_of_unused()
-    loader.load(device)
+    loader.load()
     return loader.model
 
 
 class Loader:
     """Checks every tensor's header. `model` has only shapes, until its weights are loaded."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
         self._name, self._tensors = checkpoint.name, checkpoint.tensors
         config, stored = checkpoint.config, self._tensors.headers.keys()
         if modifier := next(filter(MODIFIERS.search, stored), None):
@@ -71,9 +79,11 @@ class Loader:
             config = dataclasses.replace(config, tied_head=np.array_equal(head, embedding))
 
         self.model = abstract_decoder(config, dtype)
+        if mesh is not None:
+            self.model = shapes_on(mesh, self.model)
         self.model.checkpoint = checkpoint
         self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[Source]]] = {
-            path: (weight, names.sources(path, weight.shape))
+            path: (weight, names.sources(".".join(map(str, path)), weight.shape))
             for path, weight in nnx.iter_graph(self.model)
             if isinstance(weight, nnx.Param)
         }
@@ -87,15 +97,17 @@ class Loader:
             details = self._name, len(self._unused), self._unused[0]
             logger.warning("%s: %d tensors are unused, such as %s", *details)
 
-    def load(self, device: Any, wanted: Callable[[tuple[Any, ...]], bool] = any) -> None:
+    def load(self, wanted: Callable[[tuple[Any, ...]], bool] = any) -> None:
         """Loads the weights whose paths are `wanted`, fusing one at a time on the host."""
         weights = [entry for path, entry in self._weights.items() if wanted(path)]
         tensors = self._tensors.read([x.name for _, sources in weights for x in sources])
         for weight, sources in weights:
             value = np.empty(weight.shape, jnp.dtype(weight.dtype))
             for source in sources:
-                source.fill(value, next(tensors))
-            weight.set_value(jax.device_put(value, device).block_until_ready())
+                for index, piece in source.pieces(next(tensors), weight.shape):
+                    value[index] = piece
+            sharding = weight.sharding or jax.sharding.SingleDeviceSharding(default_device())
+            weight.set_value(put(value, sharding).block_until_ready())
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         header = self._tensors.headers.get(name)

@@ -53,6 +53,8 @@ FLAGS = {
     "include_stop_in_text": Flag(bool, "Print the stop string or token too."),
     "skip_special_tokens": Flag(bool, "Leave special tokens out of the text, as by default."),
     "chat_template_kwargs": Flag(str, "JSON, such as '{\"enable_thinking\": false}'.", json_object),
+    "logprobs": Flag(int, "Report each token's logprob, and those of this many likeliest ones."),
+    "prompt_logprobs": Flag(int, "The same for the prompt's tokens."),
     "dtype": Flag(str, "bfloat16 (the default on a GPU), float16 or float32 (on a CPU)."),
     "page_size": Flag(int, "Tokens per page of the KV pool."),
     "max_model_len": Flag(int, "The longest prompt plus output."),
@@ -71,6 +73,8 @@ FLAGS = {
     "mixed_batches": Flag(bool, "Let prompt chunks and decodes share a step, as by default."),
     "async_batching": Flag(bool, "Overlap host and device, as by default on a GPU."),
     "scheduler": Flag(str, "fifo or prefill_first."),
+    "logprobs_mode": Flag(str, "raw, or processed: after temperature and filters."),
+    "tensor_parallel": Flag(int, "The devices to shard the model over."),
 }
 
 

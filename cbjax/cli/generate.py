@@ -1,5 +1,7 @@
 """`cbjax generate`."""
 
+import dataclasses
+import json
 import logging
 import sys
 from pathlib import Path
@@ -60,7 +62,10 @@ def _answer(
 ) -> None:
     prompts = [text if raw else as_user_message(text, model.tokenizer) for text in texts]
     completions = api.generate(model, prompts, sampling, config=config)
-    print(SEPARATOR.join(completion.text for completion in completions))
+    if any(x.logprobs is not None or x.prompt_logprobs is not None for x in completions):
+        print(*(json.dumps(dataclasses.asdict(x)) for x in completions), sep="\n")
+    else:
+        print(SEPARATOR.join(completion.text for completion in completions))
     for completion in completions:
         if completion.error:
             raise ValueError(f"prompt {completion.prompt_index}: {completion.error}")

@@ -9,9 +9,11 @@ import typer
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
-from cbjax.device import MEMORY_FRACTION, default_dtype, nbytes
+from cbjax.device import MEMORY_FRACTION, default_dtype
 from cbjax.memory.units import format_bytes, parse_bytes
 from cbjax.models.decoder import abstract_decoder
+from cbjax.parallel.meshes import described_mesh
+from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax.planning.resolve import resolve
 
@@ -35,7 +37,7 @@ DEVICES = {
 @with_flags(EngineConfig)
 def plan(
     model: Annotated[str, typer.Argument(help="A Hub id, or a folder with a config.json.")],
-    memory: Annotated[str, typer.Option(help="What JAX may use of the device, such as 80GiB.")],
+    memory: Annotated[str, typer.Option(help="What JAX may use of a device, such as 80GiB.")],
     length: Annotated[
         list[int] | None, typer.Option(min=1, help="A request's prompt plus output. Repeatable.")
     ] = None,
@@ -46,7 +48,8 @@ def plan(
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
     decoder, described = Checkpoint.open(model).config, DEVICES[device]
-    weights = nbytes(abstract_decoder(decoder, config.dtype or default_dtype(described)))
+    dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1
+    weights = device_bytes(shapes_on(described_mesh(devices), abstract_decoder(decoder, dtype)))
     if weights >= total:
         raise ValueError(
             f"--memory is {format_bytes(total)}, but the weights alone take {format_bytes(weights)}"
@@ -54,7 +57,8 @@ def plan(
     planned = resolve(config, decoder, described, total - weights)
 
     backends = " and ".join(sorted(set(planned.backends)))
-    print(f"{model} in {planned.dtype}, with {backends} attention, in {format_bytes(total)}\n")
+    room = format_bytes(total) + f" on each of {devices} devices" * (devices > 1)
+    print(f"{model} in {planned.dtype}, with {backends} attention, in {room}\n")
     print(*_bars(planned, weights, total), sep="\n")
     print(
         f"\nThe {planned.overhead.binding_peak} peak binds. A step takes up to "

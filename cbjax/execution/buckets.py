@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 MIN_ROWS = 8  # Smaller matmuls are slower, on a GPU and on a CPU.
+SCORED_ROWS = 128
 COARSE = tuple(MIN_ROWS << shift for shift in range(20))
 FINE = tuple(sorted({*COARSE, *(size * 3 // 2 for size in COARSE if size >= 64)}))
 
@@ -40,7 +41,7 @@ class Buckets:
         rows = min(max_tokens, max_requests)
         reachable = ladder[: bisect.bisect_left(ladder, max_tokens) + 1]
         decodes = up_to(ladder, rows)
-        # Each size of the sampler is four programs, so those below the top at least double.
+        # Each size of the sampler is five programs, so those below the top at least double.
         sampled = [decodes[0]]
         for size in decodes[1:]:
             if size >= 2 * sampled[-1] or size == decodes[-1]:
@@ -50,3 +51,13 @@ class Buckets:
     @property
     def max_rows(self) -> int:
         return self.decodes[-1]
+
+    @property
+    def scored_rows(self) -> int:
+        """The tokens of prompts whose logits exist at once."""
+        return min(self.tokens[-1], SCORED_ROWS)
+
+    @property
+    def kept_rows(self) -> int:
+        """The largest step's tokens, in whole pieces of `scored_rows`."""
+        return self.tokens[-1] + -self.tokens[-1] % self.scored_rows

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from cbjax.execution.draws import STRETCH, Noise, Scores, above_floor, draw, in_stretches
 from cbjax.execution.options import Options
+from cbjax.sampling import MAX_TOP_LOGPROBS
 
-SHORTLIST = 64  # Tokens.
+SHORTLIST = MAX_TOP_LOGPROBS  # Tokens.
 ATTEMPTS = 8  # They all fail with a probability below (1 - top_p) ** ATTEMPTS.
 
 
@@ -71,7 +72,7 @@ def _weight_ahead(scores: Scores, tokens: Array, levels: Array) -> Float[Array, 
 
 
 def _draw_from_shortlist(scores: Scores, options: Options, noise: Noise) -> Array:
-    best, ids = _best(scores, (STRETCH, 8))
+    best, ids = shortlist(scores)
     best = jnp.where(jnp.arange(best.shape[1]) < options.top_k, best, -jnp.inf)
     weights = jnp.exp(best)
     kept = weights.cumsum(axis=1) - weights < _share(weights, options.top_p)
@@ -79,14 +80,14 @@ def _draw_from_shortlist(scores: Scores, options: Options, noise: Noise) -> Arra
     return ids[jnp.arange(len(ids)), (best + noise.at(ids)).argmax(axis=1)]
 
 
-def _best(scores: Scores, sizes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The shortlist, in order, and its ids. It lies in the stretches with the highest maxima."""
+def shortlist(scores: Scores, sizes: tuple[int, ...] = (STRETCH, 8)) -> tuple[Array, Array]:
+    """The best scores in order, and their ids. They lie in the stretches with the best maxima."""
     if not sizes or scores.shape[1] <= SHORTLIST * sizes[0]:
         return lax.top_k(scores, min(SHORTLIST, scores.shape[1]))
     size, row = sizes[0], jnp.arange(len(scores))[:, None]
     stretches = in_stretches(scores, size, -jnp.inf)
     chosen = lax.top_k(stretches.max(axis=2), SHORTLIST)[1].sort(axis=1)
-    best, at = _best(stretches[row, chosen].reshape(len(scores), -1), sizes[1:])
+    best, at = shortlist(stretches[row, chosen].reshape(len(scores), -1), sizes[1:])
     return best, chosen[row, at // size] * size + at % size
 
 

@@ -15,6 +15,7 @@ class Key(NamedTuple):
 
 
 SET_PAGES = Key("set_pages")  # For more table entries than a step has room for.
+SCORE = Key("score")  # Prompt logprobs.
 LOAD_TOKEN_TABLES, LOAD_HISTORY = Key("load_token_tables"), Key("load_history")
 SAVE_BLOCKS, RESTORE_BLOCKS = Key("save_blocks"), Key("restore_blocks")
 
@@ -24,6 +25,7 @@ def all_keys(config: EngineConfig, buckets: Buckets) -> list[Key]:
         *(Key(kind, size) for kind in ("mixed", "prefill") for size in buckets.tokens),
         *(Key("decode", size) for size in buckets.decodes if config.decode_fast_path),
         *(Key(variant, size) for variant in Variant for size in buckets.sampled),
+        SCORE,
         SET_PAGES,
         LOAD_TOKEN_TABLES,
         *([LOAD_HISTORY] if config.logits_processors else []),

@@ -27,12 +27,13 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 class LoweringCache:
     """`facts` has whatever shapes the programs, beside the model and their arguments' shapes.
 
-    It is off if JAX's cache is off or remote, if the model has a module that is not ours, or if
-    there is no digest of cbjax's `source`.
+    It is off if JAX's cache is off or remote, if the model has a module that is not ours or
+    spans devices, or if there is no digest of cbjax's `source`.
     """
 
-    def __init__(self, model: Decoder, device: Any, source: bytes | None, facts: object) -> None:
-        folder, settings = jax.config.jax_compilation_cache_dir, _settings_of(model)
+    def __init__(self, model: Any, devices: list[Any], source: bytes | None, facts: object) -> None:
+        folder, device = jax.config.jax_compilation_cache_dir, devices[0]
+        settings = _settings_of(model) if type(model) is Decoder and len(devices) == 1 else None
         is_on = folder and "://" not in folder and jax.config.jax_enable_compilation_cache
         self._folder = Path(folder) / "cbjax-lowered" if is_on and settings and source else None
         self._platform = "cuda" if device.platform == "gpu" else device.platform

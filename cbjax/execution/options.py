@@ -24,6 +24,7 @@ class Variant(enum.IntEnum):
     RANDOM = 1  # Temperature and min-p.
     FILTERED = 2  # Top-k and top-p.
     EVERYTHING = 3  # Penalties, bias and a minimum length.
+    RANKED = 4  # The likeliest tokens' logprobs.
 
 
 class Options(NamedTuple):

@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export
 from jax import ShapeDtypeStruct as Shape
+from jax.sharding import Mesh, NamedSharding
 
-from cbjax.device import nbytes
 from cbjax.execution import copies, keys, provenance, sampler
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.keys import SET_PAGES, Key
+from cbjax.execution.logprobs import logprobs_of
 from cbjax.execution.lowering_cache import LoweringCache
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.state import State
 from cbjax.execution.steps import STEPS, Ends
-from cbjax.models.decoder import Decoder
+from cbjax.logprobs import Logprobs
+from cbjax.models.protocol import Module, config_of, logits_of
+from cbjax.parallel.splits import device_bytes, pool_spec, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax_kernels import select_backend
 
@@ -32,31 +35,38 @@ AUTOTUNED_TOKENS = range(97, 257)
 
 export.register_namedtuple_serialization(State, serialized_name="cbjax.State")
 export.register_namedtuple_serialization(Ends, serialized_name="cbjax.Ends")
+export.register_namedtuple_serialization(Logprobs, serialized_name="cbjax.Logprobs")
 
 
 class Programs:
     """Each program maps (weights, state, *inputs) to (state, result), with `state` donated.
 
-    Only the shapes of `model` matter here, and `device` may be one that is merely described.
+    Only the shapes of `model` matter here, and the devices of `mesh` may be merely described.
     """
 
-    def __init__(self, model: Decoder, plan: Plan, device: Any) -> None:
-        self._plan, self._config = plan, model.config
+    def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
+        self._plan, self._config, self._mesh = plan, config_of(model), mesh
+        devices = [*mesh.devices.flat]
+        device = devices[0]
         if with_mosaic := "mosaic" in plan.backends:
             provenance.import_mosaic()
         self._backends = [select_backend(name, device) for name in plan.backends]
-        self.sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
-        self.empty_state = functools.partial(
-            State.zeros, plan, model.config.vocab_size, device.platform
-        )
+        self.everywhere = NamedSharding(mesh, jax.P())
+        self.pool_sharding = NamedSharding(mesh, pool_spec(mesh))
+        fields: Any = dict.fromkeys(State._fields, self.everywhere) | {"pool": self.pool_sharding}
+        self._state_shardings = State(**fields)
+        zeros = functools.partial(State.zeros, plan, self._config, device.platform, mesh.size)
+        self.empty_state = jax.jit(zeros, out_shardings=self._state_shardings)
+        self.model = shapes_on(mesh, model)
         # Programs take a flat list of weights: flattening a module would slow every dispatch.
-        self._weights, self._structure = jax.tree.flatten(self._abstract(model))
-        self._state = self._abstract(jax.eval_shape(self.empty_state))
+        self._weights, self._structure = jax.tree.flatten(self.model)
+        state = self._abstract(jax.eval_shape(zeros))
+        self._state = state._replace(pool=state.pool.update(sharding=self.pool_sharding))
         self._compiled: dict[Key, Any] = {}
         self._shapes: dict[Key, BatchShape] = {}
         self._autotunes = device.platform == "gpu"
-        facts = plan.layout, plan.buckets.max_rows, self._backends
-        self._cache = LoweringCache(model, device, provenance.source_digest(with_mosaic), facts)
+        facts = plan.layout, plan.buckets.max_rows, self._backends, plan.config.logprobs_mode
+        self._cache = LoweringCache(model, devices, provenance.source_digest(with_mosaic), facts)
 
     @property
     def compiles(self) -> int:
@@ -96,7 +106,10 @@ class Programs:
         has_processors = isinstance(key.kind, Variant) and self._plan.config.logits_processors
         if not has_processors:  # The cache could not tell when a user's code changes.
             program = self._cache.stand_in(repr(key), program, *arguments)
-        return jax.jit(program, donate_argnums=1).lower(*arguments)
+        result = self.pool_sharding if key == keys.SAVE_BLOCKS else self.everywhere
+        jitted = jax.jit(program, donate_argnums=1, out_shardings=(self._state_shardings, result))
+        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+            return jitted.lower(*arguments)
 
     def _program(self, key: Key) -> tuple[Any, ...]:
         """Its function, then the shapes of its inputs."""
@@ -104,14 +117,20 @@ class Programs:
             return self._head(key.kind, key.size)
         if key.kind in STEPS:
             return self._step(key.kind, self.batch_shape(key))
+        if key == keys.SCORE:
+            return self._score(self._plan.buckets.scored_rows)
         copy, *inputs = self._copies()[key]
         return lambda weights, *arguments: copy(*arguments), *inputs
 
     def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
         def step(weights: Weights, state: State, packed: Array) -> tuple[State, Ends]:
-            model, places = jax.tree.unflatten(self._structure, weights), self._plan.layout.places
             state, ends = STEPS[kind](
-                model, state, shape.unpack(packed), places=places, backends=self._backends
+                jax.tree.unflatten(self._structure, weights),
+                state,
+                shape.unpack(packed),
+                places=self._plan.layout.places,
+                backends=self._backends,
+                mesh=self._mesh.abstract_mesh,
             )
             # One shape for all buckets, so that head programs add to the steps and not multiply.
             return state, ends.padded(self._plan.buckets.max_rows)
@@ -121,15 +140,27 @@ class Programs:
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
         def head(weights: Weights, state: State, ends: Ends, options: Array) -> Any:
             hidden, slots, lengths = (x[:rows] for x in ends)
-            logits = jax.tree.unflatten(self._structure, weights).logits(hidden)
-            processors = self._plan.config.logits_processors
-            return sampler.sample(state, logits, slots, lengths, options, variant, processors)
+            logits, config = self._logits(weights, hidden), self._plan.config
+            settings = variant, config.logits_processors, config.logprobs_mode
+            return sampler.sample(state, logits, slots, lengths, options, *settings)
 
         most = self._plan.buckets.max_rows
         hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
         ints: Any = Shape((most,), jnp.int32)
         options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
         return head, Ends(hidden, ints, ints), options
+
+    def _score(self, rows: int) -> tuple[Any, ...]:
+        def score(weights: Weights, state: State, start: Array, next_ids: Array) -> Any:
+            logits = self._logits(weights, jax.lax.dynamic_slice_in_dim(state.hidden, start, rows))
+            return state, logprobs_of(logits, next_ids, ranked=True)
+
+        return score, Shape((), jnp.int32), Shape((rows,), jnp.int32)
+
+    def _logits(self, weights: Weights, hidden: Array) -> Array:
+        """Gathered once, or each of the sampler's many passes would end in a collective."""
+        logits = logits_of(jax.tree.unflatten(self._structure, weights), hidden)
+        return jax.lax.with_sharding_constraint(logits, jax.P()) if self._mesh.size > 1 else logits
 
     def _copies(self) -> dict[Key, tuple[Any, ...]]:
         """Each small program's function, then the shapes of its inputs."""
@@ -142,7 +173,7 @@ class Programs:
 
         vocab, pool, swap = self._config.vocab_size, self._state.pool, self._plan.swap
         bias, blocks = Shape((vocab,), jnp.float32), swap.piece_blocks if swap else 0
-        piece = Shape((blocks, *pool.shape[1:]), pool.dtype)
+        piece = Shape((blocks, *pool.shape[1:]), pool.dtype, sharding=pool.sharding)
         return {
             SET_PAGES: (set_pages, ints(self.batch_shape(SET_PAGES).size)),
             keys.LOAD_TOKEN_TABLES: (copies.load_token_tables, ints(), ints(vocab), bias),
@@ -155,12 +186,12 @@ class Programs:
         tuned = key.kind in STEPS and key.size in AUTOTUNED_TOKENS
         options = {"xla_gpu_autotune_level": 4 * tuned} if self._autotunes else {}
         compiled: Any = lowered.compile({**options, **(self._plan.config.compiler_options or {})})
-        if compiled.memory_analysis().alias_size_in_bytes < nbytes(self._state):
+        if compiled.memory_analysis().alias_size_in_bytes < device_bytes(self._state):
             raise RuntimeError(f"the program for {key} would copy the KV pool on every step")
         self._compiled[key] = compiled
 
     def _abstract(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=self.sharding), tree)
+        return jax.tree.map(lambda x: x.update(sharding=x.sharding or self.everywhere), tree)
 
 
-provenance.watch("cbjax.execution.", "cbjax.models.", "cbjax_kernels.")
+provenance.watch("cbjax.execution.", "cbjax.models.", "cbjax.parallel.", "cbjax_kernels.")

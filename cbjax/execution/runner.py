@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from cbjax.execution import keys, options
 from cbjax.execution.batch import BatchShape, table_entries
@@ -13,12 +14,23 @@ from cbjax.execution.buckets import smallest_holding
 from cbjax.execution.keys import Key
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.programs import Programs
+from cbjax.execution.scoring import Scores
 from cbjax.execution.steps import Ends
-from cbjax.models.decoder import Decoder
+from cbjax.execution.weights import Weights
+from cbjax.logprobs import Logprobs
+from cbjax.models.protocol import Module, config_of
+from cbjax.parallel.meshes import put
 from cbjax.planning.plan import Plan
 from cbjax.request import Sample
 from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
 from cbjax.stopwatch import Stopwatch
+
+DONATED_MID_STEP = (
+    "its weights were donated in the middle of a step; call sleep() before a training step that "
+    "donates them, and update_weights after it"
+)
+
+Chosen = tuple[jax.Array, Logprobs | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +39,24 @@ class Launch:
 
     step: Step[Sample]
     result: jax.Array
+    logprobs: Logprobs | None
+    scores: Scores | None
 
 
 class Runner:
-    def __init__(self, model: Decoder, plan: Plan, device: Any) -> None:
-        self.programs = Programs(model, plan, device)
+    def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
+        self.programs = Programs(model, plan, mesh)
+        self.weights = Weights(jax.tree.leaves(model))
         self.steps: dict[str, int] = dict.fromkeys(STEP_KINDS, 0)
         self.computed_tokens = self.padding_tokens = 0
         self.stopwatch = Stopwatch()
-        self._plan, self._vocab_size = plan, model.config.vocab_size
-        self._upload = functools.partial(jax.device_put, device=self.programs.sharding)
-        self._weights = self._upload(jax.tree.leaves(model))
-        self.state = jax.jit(self.programs.empty_state, out_shardings=self.programs.sharding)()
+        self._plan, self._vocab_size = plan, config_of(model).vocab_size
+        self._upload = functools.partial(put, sharding=self.programs.everywhere)
+        self.state = self.programs.empty_state()
         # By slot. The device gets a new copy only when a slot changes hands.
         self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
         self._device_options = self._upload(self._options.copy())
+        self._ranks = np.zeros(plan.max_requests, np.int32)  # Each one's `logprobs`, or -1.
 
     def launch(self, step: Step[Sample]) -> Launch:
         """Dispatches a step without waiting for it."""
@@ -57,25 +72,37 @@ class Runner:
         self.padding_tokens += size - tokens
 
         key = Key(kind, size)
-        packed, head = self._pack(self.programs.batch_shape(key), step), self._head(step)
-        ends = self._run(key, packed)
-        return Launch(step, self._sample(head, ends) if head else ends.slots)
+        ends = self._run(key, self._pack(self.programs.batch_shape(key), step))
+        result, logprobs = self._choose(step, ends) if step.sampling else (ends.slots, None)
+        scores = Scores.launch(step, buckets.scored_rows, self._score) if step.scored else None
+        return Launch(step, result, logprobs, scores)
 
-    def wait(self, launch: Launch) -> list[int]:
-        """The tokens of the rows that sample."""
+    def wait(self, launch: Launch) -> tuple[list[int], Logprobs | None]:
+        """The tokens of the rows that sample, and their logprobs if any of them asked."""
         with self.stopwatch("wait"):
             result = np.asarray(launch.result)
-        return result[: len(launch.step.sampling)].tolist()
+            logprobs = launch.logprobs and jax.device_get(launch.logprobs)
+            if launch.scores:
+                launch.scores.deliver()
+        return result[: len(launch.step.sampling)].tolist(), logprobs
+
+    def free_state(self) -> None:
+        for array in jax.tree.leaves(jax.block_until_ready(self.state)):
+            array.delete()
+
+    def allocate_state(self) -> None:
+        self.state = jax.block_until_ready(self.programs.empty_state())
 
     def save(self, blocks: list[int]) -> jax.Array:
         """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""
         piece = self._run(keys.SAVE_BLOCKS, np.array(blocks, np.int32))
-        host = self.programs.sharding.with_memory_kind("pinned_host")
+        host = self.programs.pool_sharding.with_memory_kind("pinned_host")
         with self.stopwatch("wait"):
             return jax.device_put(piece, host).block_until_ready()
 
     def restore(self, piece: jax.Array, blocks: list[int]) -> None:
-        self._run(keys.RESTORE_BLOCKS, np.array(blocks, np.int32), self._upload(piece))
+        piece = jax.device_put(piece, self.programs.pool_sharding)
+        self._run(keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
         with self.stopwatch("wait"):
             self.state.pool.block_until_ready()
 
@@ -92,11 +119,12 @@ class Runner:
         if not step.decodes and all(chunk.start == 0 for chunk in step.chunks):
             return "prefill"
         is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
-        return "decode" if is_decode else "mixed"
+        return "decode" if is_decode and not step.scored else "mixed"
 
     def _take_slot(self, sample: Sample) -> None:
         settings = Options.of(sample)
         self._options[sample.slot] = settings.pack()
+        self._ranks[sample.slot] = sample.logprobs.k if sample.logprobs else -1
         if settings.variant == Variant.EVERYTHING:
             tables = options.token_tables(sample, self._vocab_size)
             self._run(keys.LOAD_TOKEN_TABLES, np.int32(sample.slot), *tables)
@@ -105,28 +133,33 @@ class Runner:
             history[: len(sample.token_ids)] = sample.token_ids
             self._run(keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
-    def _head(self, step: Step[Sample]) -> Key | None:
-        """The cheapest program that serves all the rows that sample."""
-        if not step.sampling:
-            return None
-        variants, prompts = self._options[:, options.VARIANT], step.sampling[len(step.decodes) :]
-        needs = [
-            variants[step.slots].max(initial=0),
-            *(variants[sample.slot] for sample in prompts),
-        ]
-        variant = Variant(int(max(needs)))
-        return Key(variant, smallest_holding(self._plan.buckets.sampled, len(step.sampling)))
+    def _choose(self, step: Step[Sample], ends: Ends) -> Chosen:
+        """Runs the cheapest program that serves all the rows that sample."""
+        slots = step.slots
+        if prompts := step.sampling[len(step.decodes) :]:
+            slots = np.append(slots, [sample.slot for sample in prompts])
+        ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT].max()
+        variant = Variant.RANKED if ranks > 0 else Variant(int(needed))
+        head = Key(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
+        return self._sample(head, ends, with_logprobs=ranks >= 0)
 
-    def _sample(self, head: Key, ends: Ends) -> jax.Array:
-        tokens = self._run(head, ends, self._device_options)
+    def _sample(self, head: Key, ends: Ends, with_logprobs: bool) -> Chosen:
+        tokens, logprobs = self._run(head, ends, self._device_options)
         with self.stopwatch("dispatch"):
-            tokens.copy_to_host_async()
-        return tokens
+            return jax.copy_to_host_async((tokens, logprobs if with_logprobs else None))
+
+    def _score(self, start: np.int32, next_ids: np.ndarray) -> Logprobs:
+        return jax.copy_to_host_async(self._run(keys.SCORE, start, next_ids))
 
     def _run(self, key: Key, *inputs: Any) -> Any:
         if key not in self.programs:
             with self.stopwatch("compile"):
                 self.programs.compile(key)
-        with self.stopwatch("dispatch"):
-            self.state, result = self.programs[key](self._weights, self.state, *inputs)
+        try:
+            with self.stopwatch("dispatch"):
+                self.state, result = self.programs[key](self.weights.arrays, self.state, *inputs)
+        except (RuntimeError, ValueError) as error:
+            if self.weights.are_whole:
+                raise
+            raise RuntimeError(DONATED_MID_STEP) from error
         return result

@@ -14,8 +14,10 @@ from jaxtyping import Array, Float, Int
 from cbjax.config import LogitsProcessor
 from cbjax.execution.draws import Noise, draw
 from cbjax.execution.filters import draw_filtered
+from cbjax.execution.logprobs import as_sampled, log_total, logprobs_of
 from cbjax.execution.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
 from cbjax.execution.state import State
+from cbjax.logprobs import Logprobs
 
 Logits = Float[Array, "rows vocab"]
 
@@ -30,9 +32,11 @@ def sample(
     option_table: Int[Array, "slots fields"],
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
-) -> tuple[State, Int[Array, "rows"]]:
+    logprobs_mode: str = "raw",
+) -> tuple[State, tuple[Int[Array, "rows"], Logprobs]]:
     # A row with no slot gets zeros, and so is greedy.
     options = Options.unpack(option_table.at[slots].get(mode="fill", fill_value=0))
+    raw = logits
     for process in processors:
         logits = process(logits, state.history.at[slots].get(mode="clip"), lengths)
     if variant >= Variant.EVERYTHING:
@@ -42,26 +46,31 @@ def sample(
         logits = jnp.where(wanted, _adjust(logits, marks, bias, lengths, options), logits)
 
     top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
-    broken = jnp.isnan(logits).any(axis=1) | jnp.isinf(top[:, 0])
+    broken = jnp.isnan(log_total(logits, top)[:, 0])
+    greedy = options.temperature == 0
+    scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
     if variant >= Variant.RANDOM:
-        greedy = options.temperature == 0
-        scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
         noise = Noise(options.key_high, options.key_low, lengths[:, None])
         if variant >= Variant.FILTERED:
-            # The barrier lets the logits go before the filters make their arrays.
+            # The barrier lets the adjusted logits go before the filters make their arrays.
             scores, tokens, broken = lax.optimization_barrier((scores, tokens, broken))
             drawn = draw_filtered(scores, options, noise)
         else:
             (drawn,) = draw(scores, options.min_p, noise, range(1)).T
         tokens = jnp.where(greedy[:, 0], tokens, drawn)
     tokens = tokens.astype(jnp.int32)
+    if logprobs_mode == "processed":
+        reported = as_sampled(scores, tokens, options, filtered=variant >= Variant.FILTERED)
+    else:
+        reported = raw
+    logprobs = logprobs_of(reported, tokens, ranked=variant >= Variant.RANKED)
 
     state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
     if variant >= Variant.EVERYTHING:
         state = state._replace(marks=state.marks.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop"))
     if processors:
         state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
-    return state, jnp.where(broken, NO_TOKEN, tokens)
+    return state, (jnp.where(broken, NO_TOKEN, tokens), logprobs)
 
 
 def _adjust(logits: Logits, marks: Array, bias: Array, lengths: Array, options: Options) -> Logits:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from cbjax.memory.peaks import history_width
+from cbjax.models.config import DecoderConfig
 from cbjax.planning.plan import Plan
 
 
@@ -18,6 +19,7 @@ class State(NamedTuple):
         last_tokens: Each decode's input, which may not have reached the host yet.
         marks, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
         history: Each request's tokens, for `logits_processors`. Without any it has no columns.
+        hidden: The result of the last step with prompts in it, for their logprobs.
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
@@ -26,13 +28,14 @@ class State(NamedTuple):
     marks: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
     history: Int[Array, "slots tokens"]
+    hidden: Float[Array, "tokens hidden"]
 
     @classmethod
-    def zeros(cls, plan: Plan, vocab_size: int, platform: str) -> Self:
-        layout, slots = plan.layout, plan.max_requests
+    def zeros(cls, plan: Plan, model: DecoderConfig, platform: str, devices: int) -> Self:
+        layout, slots, vocab_size = plan.layout, plan.max_requests, model.vocab_size
         # XLA on a CPU copies a whole array of 16-bit floats to scatter into it, so keep their bits.
         as_bits = platform == "cpu" and layout.itemsize == 2 and "mosaic" not in plan.backends
-        pool_shape = plan.blocks, layout.tiles, layout.page_size, layout.lanes
+        pool_shape = plan.blocks, devices * layout.tiles, layout.page_size, layout.lanes
         rows = layout.table_rows(plan.max_len, plan.max_tokens)
         history = history_width(plan.max_len) if plan.config.logits_processors else 0
         return cls(
@@ -42,6 +45,7 @@ class State(NamedTuple):
             marks=jnp.zeros((slots, vocab_size), jnp.int32),
             bias=jnp.zeros((slots, vocab_size), jnp.float32),
             history=jnp.zeros((slots, history), jnp.int32),
+            hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
         )
 
     def with_pages(self, entries: Sequence[Int[Array, "pages 2+blocks_per_page"]]) -> Self:

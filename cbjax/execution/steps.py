@@ -10,8 +10,9 @@ from jaxtyping import Array, Int
 from cbjax.execution.batch import LAST_SAMPLED, NO_SLOT, Batch
 from cbjax.execution.state import State
 from cbjax.memory.layout import Place
-from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Hidden
+from cbjax.models.protocol import Module, config_of, forward
+from cbjax.parallel.splits import AnyMesh, HeadSplit
 from cbjax_kernels import (
     AttentionSpec,
     Backend,
@@ -59,12 +60,13 @@ def _mixed_attention(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: 
 
 def _step(
     plan_attention: Planner,
-    model: Decoder,
+    model: Module,
     state: State,
     batch: Batch,
     *,
     places: Sequence[Place],
     backends: Sequence[Backend],
+    mesh: AnyMesh,
 ) -> tuple[State, Ends]:
     """Writes the batch's KV, and returns the hidden state of each row's last token."""
     state = state.with_pages(batch.new_pages)
@@ -73,25 +75,33 @@ def _step(
     given = batch.token_ids
     token_ids = jnp.where(given == LAST_SAMPLED, state.last_tokens[slots], given)
 
-    specs = [layer.attention for layer in model.config.layers]
-    groups = {spec: place.group for spec, place in zip(specs, places, strict=True)}
-    attentions = {
-        spec: plan_attention(backends[group], spec, rows, len(token_ids))
-        for spec, group in groups.items()
-    }
-    pool = state.pool
+    layers, pool = config_of(model).layers, state.pool
+    plans: dict[AttentionSpec, Attention] = {}
 
     def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
         nonlocal pool
-        group, first_tile = places[layer]
-        cache = PagedKV(pool, state.tables[group], jnp.int32(first_tile))
-        if model.config.layers[layer].kv_from is None:
-            cache = write_kv(cache, k, v, slots, positions)
-            pool = cache.pool
-        return attentions[specs[layer]](q, k, v, cache)
+        (group, first_tile), spec = places[layer], layers[layer].attention
+        split = HeadSplit.of(spec, mesh)
 
-    hidden = model(token_ids, positions, attend)[rows.q_starts + rows.q_lens - 1]
-    ends = Ends(hidden, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
+        @split.on_each_device
+        def write_and_attend(pool: Array, q: Heads, k: Array, v: Array, where: Any) -> Any:
+            table, rows, *tokens = where
+            cache = PagedKV(pool, table, jnp.int32(first_tile))
+            if layers[layer].kv_from is None:
+                cache = write_kv(cache, k, v, *tokens)
+            # A plan cannot leave its shard_map. XLA merges the layers' copies.
+            if spec not in plans or mesh.size > 1:
+                plans[spec] = plan_attention(backends[group], split.local, rows, len(q))
+            return cache.pool, plans[spec](q, k, v, cache)
+
+        pool, heads = write_and_attend(pool, q, k, v, (state.tables[group], rows, slots, positions))
+        return heads
+
+    hidden = forward(model, token_ids, positions, attend, state.hidden.dtype)
+    if plan_attention is not _decode_attention:
+        state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
+    last = hidden[rows.q_starts + rows.q_lens - 1]
+    ends = Ends(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
     return state._replace(pool=pool), ends
 
 

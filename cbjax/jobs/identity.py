@@ -35,6 +35,7 @@ def identify(setup: Setup, sampling: SamplingParams, raw: bool, input_digest: st
         "raw": raw or None,
         "dtype": setup.config.dtype or default_dtype(setup.device),
         "max_model_len": setup.config.max_model_len,
+        "logprobs_mode": None if setup.config.logprobs_mode == "raw" else "processed",
     }
     identity = {
         "format_version": FORMAT_VERSION,

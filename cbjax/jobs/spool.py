@@ -69,7 +69,7 @@ class Spool:
             request = self.request(Item(self.prompts, place, entry), self._intake)
             item = Item(self.prompts, place, entry._replace(prompt=request.prompt_ids))
             self._write(item)
-            own = Workload(len(request.prompt_ids), request.params.max_new_tokens, request.params.n)
+            own = Workload.of(request)
             if not self.workload or own.longest_prompt > self.workload.longest_prompt:
                 self.longest = item
             self.workload = self.workload + own if self.workload else own

@@ -42,6 +42,7 @@ class Compiler:
         itemsize: Of activations.
         mlp_bytes: For each of the MLP's numbers: gate, up, and their product.
         logit_arrays: As large as the logits, in the sampler with every option on.
+        scoring_arrays: The same for prompt logprobs.
         widens_weights: It makes a float32 copy of each weight before it starts.
         scratch: Bytes that do not depend on the batch, such as cuBLAS's workspace.
     """
@@ -49,6 +50,7 @@ class Compiler:
     itemsize: int
     mlp_bytes: int
     logit_arrays: float
+    scoring_arrays: float
     widens_weights: bool
     scratch: int
 
@@ -56,13 +58,13 @@ class Compiler:
     def of(cls, platform: str, dtype: str, activation: str, jax_version: tuple[int, ...]) -> Self:
         if platform != "cpu":
             itemsize = WORD if dtype == "float32" else 2
-            return cls(itemsize, 3 * itemsize, 2.25, False, 40 * MIB)
+            return cls(itemsize, 3 * itemsize, 3.25, 1.25, False, 40 * MIB)
         # A CPU fills an array with each of GELU's constants.
         gelu = activation == "gelu"
         mlp_bytes = 32 if gelu else 12
         if dtype == "bfloat16":  # Until jax 0.11, gate and up come out in float32.
             mlp_bytes = (24 if gelu else 6) if jax_version >= (0, 11) else (32 if gelu else 10)
-        return cls(WORD, mlp_bytes, 5.25, dtype == "float16", 256 * KIB)
+        return cls(WORD, mlp_bytes, 6.25, 2.25, dtype == "float16", 256 * KIB)
 
     def with_margin(self, size: float) -> int:
         """For indices, alignment, and the gaps that packing leaves."""
@@ -81,21 +83,24 @@ def layer_peak(model: Widths, compiler: Compiler, tokens: int, workspaces: Seque
         for layer, workspace in zip(model.layers, workspaces, strict=True)
     )
     weights = sum(layer.weights(model.hidden) for layer in model.layers) * compiler.widens_weights
-    return (
-        compiler.with_margin(column * (2 * model.hidden + model.carried) + highest) + WORD * weights
-    )
+    # A second hidden state lies in the array that keeps the step's result.
+    return compiler.with_margin(column * (model.hidden + model.carried) + highest) + WORD * weights
 
 
-def head_peak(model: Widths, compiler: Compiler, rows: int, history: int) -> int:
-    """The highest of three stages. `history` is the width of the token ids that a row reads."""
+def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored: int) -> int:
+    """The highest of the stages for `rows` that sample, and for `scored` tokens of prompts.
 
-    def stage(row: float) -> int:
+    `history` is the width of the token ids that a row reads.
+    """
+
+    def stage(row: float, rows: int = rows) -> int:
         return compiler.with_margin(rows * WORD * (2 * model.hidden + row))
 
     widened = WORD * model.vocab * model.hidden * compiler.widens_weights
     logits = stage(model.vocab * 9 / 8) + widened  # The draws' noise may be made this early.
     processors = stage(2 * model.vocab + history)  # What one is given, and what it returns.
-    return max(logits, processors, stage(compiler.logit_arrays * model.vocab))
+    scoring = stage(compiler.scoring_arrays * model.vocab, scored) + widened
+    return max(logits, processors, scoring, stage(compiler.logit_arrays * model.vocab))
 
 
 def slot_bytes(vocab: int, table_entries: int, history: int) -> int:

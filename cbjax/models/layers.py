@@ -31,9 +31,12 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None) -> Array:
         *outputs, inputs = self.weight.shape
-        matrix = self.weight[...].reshape(-1, inputs)  # XLA would transpose one with more axes.
         precision, result = "highest" if x.dtype == jnp.float32 else None, dtype or x.dtype
         dot = functools.partial(jnp.einsum, precision=precision)
+        if jax.sharding.get_abstract_mesh().size > 1:  # Flattening would gather a sharded weight.
+            y = dot("ti,...i->t...", x, self.weight[...], preferred_element_type=result)
+            return self._biased(y)
+        matrix = self.weight[...].reshape(-1, inputs)  # XLA would transpose one with more axes.
 
         def on_cpu() -> Array:
             # Any other form of a bfloat16 product makes jax 0.10 copy every weight to float32.
@@ -46,12 +49,15 @@ class Linear(nnx.Module):
 
         y = jax.lax.platform_dependent(
             cpu=on_cpu, default=lambda: dot("ti,oi->to", x, matrix, preferred_element_type=result)
-        ).reshape(len(x), *outputs)
-        return y if self.bias is None else y + self.bias[...]
+        )
+        return self._biased(y.reshape(len(x), *outputs))
 
     def rows(self, ids: Array) -> Array:
         """Uses the weight as an embedding table."""
         return self.weight[...].at[ids].get(mode="clip")
+
+    def _biased(self, y: Array) -> Array:
+        return y if self.bias is None else y + self.bias[...]
 
 
 def normalize(x: Array, eps: float) -> Array:

@@ -63,10 +63,11 @@ class Footprint:
         entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
         # A piece on its way to or from the host is gathered, and may be copied once more.
         piece = swapping.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
+        slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
         return Overhead(
-            slots=limits.requests * peaks.slot_bytes(model.vocab, entries, history) + 2 * piece,
+            slots=slots + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
             layer_peak=peaks.layer_peak(model, compiler, tokens, workspaces),
-            head_peak=peaks.head_peak(model, compiler, rows, history),
+            head_peak=peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
         )
 
     def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swapping.SwapPlan | None:

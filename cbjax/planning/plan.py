@@ -1,12 +1,14 @@
 """What planning starts from, besides the config, and what it arrives at."""
 
 import dataclasses
+from typing import Self
 
 from cbjax.config import EngineConfig
 from cbjax.execution.buckets import Buckets
 from cbjax.memory.layout import KVLayout
 from cbjax.memory.planner import Overhead
 from cbjax.memory.swapping import SwapPlan
+from cbjax.request import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Workload:
     longest_prompt: int
     longest_output: int | None
     samples: int
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        new_tokens = 1 if request.only_scores else request.params.max_new_tokens
+        return cls(len(request.prompt_ids), new_tokens, request.params.n)
 
     @property
     def longest(self) -> int | None:

@@ -10,6 +10,7 @@ from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.planner import Limits
 from cbjax.memory.units import format_bytes
 from cbjax.models.config import DecoderConfig
+from cbjax.parallel.splits import per_device
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import Defaults, for_device
@@ -28,16 +29,17 @@ def resolve(
     free_bytes: int,
     workload: Workload | None = None,
 ) -> Plan:
-    """`free_bytes` is the device's free memory once the weights are on it."""
+    """`free_bytes` is a device's free memory once the weights are on it."""
     choices, defaults = Choices(user), for_device(device)
     usual = f"the default on {defaults.name}"
 
+    model = per_device(model, choices.choose("tensor_parallel", 1, "the default"))
     max_len = _length(choices, model, workload)
     start = _batch_limits(choices, defaults, workload)
     dtype = choices.choose("dtype", default_dtype(device), usual)
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
     choices.choose("host_cache_bytes", 0, "preempted requests are computed again")
-    choices.keep("prefix_cache", "mixed_batches", "scheduler")
+    choices.keep("prefix_cache", "mixed_batches", "scheduler", "logprobs_mode")
     backends = _backends(choices, device, dtype, layout)
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}

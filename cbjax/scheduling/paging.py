@@ -51,8 +51,7 @@ class Pager:
         sequence.announced = None
 
     def head_start(self, sequence: Sequence) -> HeadStart:
-        """It stops short of the last token, whose logits are needed."""
-        path = list(self.pool.tree.path(sequence.scope, sequence.token_ids, sequence.length - 1))
+        path = list(self.pool.tree.path(sequence.scope, sequence.token_ids, sequence.skippable))
         hit, swapped = self._longest_hit(path), sequence.swapped
         if swapped and swapped.tokens > hit:
             start = self._start_at(swapped.tokens, path)

@@ -71,6 +71,10 @@ class PagePool:
             self._wake(page)
             self._blocks.release(page.blocks)
 
+    def clear_cache(self) -> None:
+        while self._idle:
+            self.withdraw(next(iter(self._idle)))
+
     def _wake(self, page: Page) -> None:
         del self._idle[page]
         self._idle_blocks -= len(page.blocks)

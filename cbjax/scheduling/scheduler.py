@@ -71,6 +71,14 @@ class Scheduler(Generic[S]):
         sequence.scope, sequence.borrowed = object(), False
         self._requeue(sequence)
 
+    def empty_pool(self, keep_swapped: bool) -> None:
+        """Preempts everyone, and forgets the cache. No step may be in flight."""
+        while self.running:
+            self._preempt(next(reversed(self.running)), may_swap=keep_swapped)
+        self.pager.pool.clear_cache()
+        for sequence in () if keep_swapped else self.waiting:
+            self.pager.discard_swapped(sequence)
+
     def schedule(self) -> Step[S]:
         """The next step. It is empty only if nothing can run before results arrive."""
         self._steps += 1
@@ -121,6 +129,7 @@ class Scheduler(Generic[S]):
                 step.chunks.append(Chunk(sequence, start, end))
                 sequence.scheduled, budget = end, budget - (end - start)
                 self._turn_pages(step, sequence)
+                self._score(step, sequence)
             if end < sequence.length:
                 break  # Nobody overtakes a prompt, since they may share its pages.
             step.sampling.append(sequence)
@@ -155,9 +164,16 @@ class Scheduler(Generic[S]):
         self.pager.publish(sequence)
         self._advanced.append(sequence)
 
-    def _preempt(self, sequence: S) -> None:
+    def _score(self, step: Step[S], sequence: S) -> None:
+        if scoring := sequence.scoring:
+            positions = range(scoring.scheduled, min(sequence.scheduled, scoring.end))
+            if positions:
+                step.scored[sequence], scoring.scheduled = positions, positions.stop
+
+    def _preempt(self, sequence: S, may_swap: bool = True) -> None:
         self._decodes.discard(sequence)  # First, to bring its counts up to date.
-        self.pager.swap_out(sequence)
+        if may_swap:
+            self.pager.swap_out(sequence)
         self._release(sequence)
         self._requeue(sequence)
         self.preemptions += 1

@@ -16,6 +16,14 @@ STEP_KINDS: tuple[StepKind, ...] = "prefill", "decode", "mixed"
 _NONE = np.empty(0, np.intp)
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Scoring:
+    """A prompt's logprobs need the logits of its first `end` tokens, once for all its samples."""
+
+    end: int
+    scheduled: int = 0
+
+
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
     """Invariant: `published <= scheduled <= length <= max_length`.
@@ -40,6 +48,7 @@ class Sequence:
     token_ids: list[int]
     max_length: int
     scope: Hashable = None
+    scoring: Scoring | None = None
     prompt_length: int = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)
     scheduled: int = 0
@@ -58,6 +67,13 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.token_ids)
+
+    @property
+    def skippable(self) -> int:
+        """The tokens that cached pages can stand for: those ahead of any whose logits it needs."""
+        if self.scoring and self.scoring.scheduled < self.scoring.end:
+            return self.scoring.scheduled
+        return self.length - 1
 
 
 S = TypeVar("S", bound=Sequence)
@@ -83,6 +99,7 @@ class Step(Generic[S]):
         sampling: The rows that reach their last token, so that the next is sampled: all of them,
             or all but the last.
         ending: Those that sample the last token they have room for.
+        scored: For chunks with prompt logprobs, the positions whose logits are needed.
         newcomers: Those that have just taken their slots.
         new_pages: Each has to enter the device's table, at this slot, before the step runs.
     """
@@ -94,6 +111,7 @@ class Step(Generic[S]):
     chunks: list[Chunk[S]] = dataclasses.field(default_factory=list)
     sampling: list[S] = dataclasses.field(default_factory=list)
     ending: list[S] = dataclasses.field(default_factory=list)
+    scored: dict[S, range] = dataclasses.field(default_factory=dict)
     newcomers: list[S] = dataclasses.field(default_factory=list)
     new_pages: list[tuple[int, Page]] = dataclasses.field(default_factory=list)
 

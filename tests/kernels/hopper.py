@@ -10,6 +10,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from cbjax import EngineConfig
+from cbjax.execution.programs import Programs
+from cbjax.models.decoder import abstract_decoder
+from cbjax.parallel.meshes import factored
+from cbjax.planning.resolve import resolve
+
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2), reason="Mosaic kernels need jax 0.11.2, on Python 3.12"
 )
@@ -44,11 +50,22 @@ gpu_device_info {
 """
 
 
-def described_h100():
-    """A device that can be compiled for, but not run on."""
+def described_h100s(count):
+    """A mesh that can be compiled for, but not run on."""
     from jax.experimental import topologies
 
-    return topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices[0]
+    node = topologies.get_topology_desc("", "cuda", target_config=H100, topology=f"1x1x{count}")
+    return factored(jax.sharding.Mesh(node.devices, "devices"))
+
+
+def described_h100():
+    return described_h100s(1).devices.item()
+
+
+def programs_for(mesh, model, free_bytes, **options):
+    config = EngineConfig(tensor_parallel=mesh.size, **options)
+    plan = resolve(config, model, mesh.devices.flat[0], free_bytes)
+    return plan, Programs(abstract_decoder(model, plan.dtype), plan, mesh)
 
 
 def on_device(arguments, device):

@@ -3,18 +3,15 @@
 import jax
 import pytest
 
-from cbjax import EngineConfig
 from cbjax.bench.shapes import shape
-from cbjax.device import nbytes
-from cbjax.execution.keys import all_keys
+from cbjax.execution.keys import SCORE, all_keys
 from cbjax.execution.options import Variant
-from cbjax.execution.programs import Programs
 from cbjax.execution.steps import STEPS
 from cbjax.memory.units import GIB, MIB
 from cbjax.models.config import FULL, SLIDING
-from cbjax.models.decoder import abstract_decoder
-from cbjax.planning.resolve import resolve
-from tests.kernels.hopper import described_h100, needs_cuda_compiler, needs_mosaic
+from cbjax.parallel.meshes import choose_mesh
+from cbjax.parallel.splits import device_bytes
+from tests.kernels.hopper import described_h100s, needs_cuda_compiler, needs_mosaic, programs_for
 
 pytestmark = pytest.mark.slow
 
@@ -40,11 +37,11 @@ EVERY_OPTION = {"host_cache_bytes": 4 * GIB, "logits_processors": [read_history]
 SMALLEST = {"max_batch_tokens": 8, "max_batch_requests": 1}
 
 
-def check_peaks(device, name, options):
+def check_peaks(mesh, name, options):
     depth = len(MODELS[name].get("layer_types", range(3)))
     model = shape(name, num_hidden_layers=depth, **MODELS[name])
-    plan = resolve(EngineConfig(**options), model, device, 48 * GIB)
-    programs, overhead = Programs(abstract_decoder(model, plan.dtype), plan, device), plan.overhead
+    plan, programs = programs_for(mesh, model, 48 * GIB, **options)
+    overhead = plan.overhead
     largest = {key.kind: key for key in all_keys(plan.config, plan.buckets)}
 
     def needed(kinds):
@@ -53,18 +50,18 @@ def check_peaks(device, name, options):
             x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in reports
         )
 
-    if device.platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
-        assert " while(" not in programs[largest[Variant.EVERYTHING]].as_text()
+    if mesh.devices.flat[0].platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
+        assert " while(" not in programs[largest[Variant.RANKED]].as_text()
     for planned, compiled in (
         (overhead.layer_peak, needed(STEPS)),
-        (overhead.head_peak, needed([Variant.EVERYTHING])),
+        (overhead.head_peak, needed([Variant.RANKED, SCORE.kind])),
     ):
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
         assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
 
-    beside_state = plan.pool_bytes + overhead.slots - nbytes(jax.eval_shape(programs.empty_state))
+    beside_state = plan.pool_bytes + overhead.slots - device_bytes(programs._state)
     if plan.swap:
-        assert needed(largest.keys() - {*STEPS, *Variant}) <= beside_state <= 64 * MIB
+        assert needed(largest.keys() - {*STEPS, *Variant, SCORE.kind}) <= beside_state <= 64 * MIB
     else:
         assert beside_state == 0
 
@@ -84,7 +81,7 @@ def check_peaks(device, name, options):
     ],
 )
 def test_sm_90(name, options):
-    check_peaks(described_h100(), name, options)
+    check_peaks(described_h100s(1), name, options)
 
 
 @pytest.mark.parametrize(
@@ -101,4 +98,4 @@ def test_sm_90(name, options):
     ids=lambda x: x.get("dtype") if isinstance(x, dict) else x,
 )
 def test_cpu(name, options):
-    check_peaks(jax.devices("cpu")[0], name, options)
+    check_peaks(choose_mesh(None, 1), name, options)

@@ -13,17 +13,25 @@ from flax import nnx
 import cbjax
 from cbjax.bench.shapes import shape
 from cbjax.execution.keys import Key
-from cbjax.execution.programs import Programs
+from cbjax.execution.options import Variant
 from cbjax.memory.units import GIB
 from cbjax.models.config import FULL, SLIDING
-from cbjax.models.decoder import Decoder, abstract_decoder
-from cbjax.planning.resolve import resolve
-from tests.helpers import decoder_config, exactly, random_prompts, recorded_logits, rms, stacked
+from cbjax.models.decoder import Decoder
+from tests.helpers import (
+    collectives,
+    decoder_config,
+    exactly,
+    random_prompts,
+    recorded_logits,
+    rms,
+    stacked,
+)
 from tests.kernels.hopper import (
-    described_h100,
+    described_h100s,
     interpreted,
     needs_cuda_compiler,
     needs_mosaic,
+    programs_for,
     small_card,
 )
 
@@ -54,10 +62,9 @@ INTERPRETED = {
 }
 
 
-def h100_programs(name="Llama-3.1-8B", free_bytes=FREE, attention="auto", **changes):
-    model, device = shape(name, **changes), described_h100()
-    plan = resolve(cbjax.EngineConfig(attention=attention), model, device, free_bytes)
-    return plan, Programs(abstract_decoder(model, plan.dtype), plan, device)
+def h100_programs(name="Llama-3.1-8B", free_bytes=FREE, attention="auto", cards=1, **changes):
+    mesh = described_h100s(cards)
+    return programs_for(mesh, shape(name, **changes), free_bytes, attention=attention)
 
 
 def check_pool_stays_in_place(plan, program):
@@ -81,6 +88,21 @@ def test_a_step_of_llama_8b_compiles_for_sm_90(key, kernels_a_layer):
 
 
 @needs_cuda_compiler
+@pytest.mark.parametrize(
+    ("key", "kernels_a_layer", "kv_heads"), [(Key("decode", 64), 2, 8), (Key("mixed", 4096), 3, 2)]
+)
+def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(key, kernels_a_layer, kv_heads):
+    plan, programs = h100_programs(cards=8, num_hidden_layers=3, num_key_value_heads=kv_heads)
+    check_pool_stays_in_place(plan, programs[key])
+    text = programs[key].as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
+    assert collectives(text) == ["all-reduce"] * (2 * 3 + 1)  # One is the embedding's.
+    head = programs[Key(Variant.RANKED, 512)]
+    assert collectives(head.as_text()) == ["all-gather"]
+    assert head.memory_analysis().temp_size_in_bytes < plan.overhead.head_peak
+
+
+@needs_cuda_compiler
 def test_a_layer_of_a_decode_step_is_eleven_launches():
     """Four matmuls, two norms, the gate, two for attention, the KV write and Q's padding."""
     texts = (h100_programs(num_hidden_layers=n)[1][Key("decode", 512)].as_text() for n in (2, 3))
@@ -99,9 +121,8 @@ def test_two_layer_groups_share_the_pool_in_place(attention):
 
 @needs_cuda_compiler
 def test_gpt2_takes_the_kernels_too():
-    model, device = decoder_config("gpt2", n_layer=2), described_h100()
-    plan = resolve(cbjax.EngineConfig(), model, device, FREE)
-    program = Programs(abstract_decoder(model, plan.dtype), plan, device)[Key("decode", 64)]
+    plan, programs = programs_for(described_h100s(1), decoder_config("gpt2", n_layer=2), FREE)
+    program = programs[Key("decode", 64)]
     assert program.as_text().count('custom_call_target="mosaic_gpu') == 4
     assert program.memory_analysis().temp_size_in_bytes < plan.overhead.layer_peak
 

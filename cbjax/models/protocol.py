@@ -1,0 +1,167 @@
+"""What an engine needs of a model, so that a user's own NNX module runs like a `Decoder`."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from cbjax import checks
+from cbjax.models.config import DecoderConfig, LayerConfig
+from cbjax.models.decoder import Attend, Decoder
+from cbjax.models.layers import Hidden
+from cbjax_kernels import AttentionSpec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """Describes a module of your own.
+
+    Attributes:
+        hidden_size: The width of what the module returns, and its `logits` takes.
+        layers: What each call of `attend` computes.
+        max_positions: The longest prompt plus output.
+        mlp_size: A token's widest activation, for the memory plan. Unset, 4 * `hidden_size`.
+        eos_token_ids: Tokens that end an output.
+    """
+
+    vocab_size: int
+    hidden_size: int
+    layers: Sequence[AttentionSpec]
+    max_positions: int
+    mlp_size: int | None = None
+    eos_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        sizes = "vocab_size", "hidden_size", "max_positions", "mlp_size"
+        lists = {
+            "layers": checks.several(_attention_spec),
+            "eos_token_ids": checks.several(checks.integer(0)),
+        }
+        checks.check_fields(self, dict.fromkeys(sizes, checks.integer(1)) | lists)
+        if not self.layers:
+            raise ValueError("layers must have an AttentionSpec for each attention layer")
+
+
+class Module(Protocol):
+    """An `nnx.Module` with these two methods. A user's own also has a `spec: ModelSpec`."""
+
+    def __call__(
+        self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"], attend: Attend, /
+    ) -> Hidden:
+        """Many sequences lie end to end, so only `attend` may mix tokens."""
+
+    def logits(self, hidden: Hidden, /) -> Float[Array, "tokens vocab"]: ...
+
+
+def config_of(model: Any) -> DecoderConfig:
+    """For a user's module, only the sizes in it mean anything."""
+    if isinstance(model, Decoder):
+        return model.config
+    spec = getattr(model, "spec", None)
+    if not isinstance(spec, ModelSpec) or not hasattr(model, "logits"):
+        raise TypeError(f"{type(model).__name__} needs a cbjax.ModelSpec as `spec`, and `logits`")
+    mlp_size = spec.mlp_size or 4 * spec.hidden_size
+    return DecoderConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        layers=tuple(LayerConfig(attention, None, mlp_size) for attention in spec.layers),
+        max_positions=spec.max_positions,
+        norm_eps=0,
+        tied_head=False,
+    )
+
+
+def named_weights(tree: Any) -> dict[str, Any]:
+    """The leaves in order, by dotted names that a module, its state and a plain dict share."""
+    nodes, _ = jax.tree.flatten_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+    return {
+        jax.tree_util.keystr((*path, *inner[1:]), simple=True, separator="."): leaf
+        for path, node in nodes
+        for inner, leaf in jax.tree.flatten_with_path(node)[0]
+    }
+
+
+def main_dtype(model: Module) -> jnp.dtype:
+    """That of most of its weights. Any others stay as they are when an engine casts it."""
+    sizes: Counter[jnp.dtype] = Counter()
+    for name, weight in named_weights(model).items():
+        if not hasattr(weight, "dtype"):
+            raise TypeError(f"the leaves of a model must be arrays, and {name!r} is {weight!r:.60}")
+        if jnp.issubdtype(weight.dtype, jnp.floating):
+            sizes[weight.dtype] += weight.size
+    return max(sizes, key=sizes.__getitem__, default=jnp.dtype("float32"))
+
+
+def forward(
+    model: Module, token_ids: Array, positions: Array, attend: Attend, dtype: DTypeLike | None
+) -> Hidden:
+    """Holds the model to its description. `attend` gets grouped heads, in `dtype` if given."""
+    config, tokens = config_of(model), len(token_ids)
+    pending = iter(range(len(config.layers)))
+    in_order = f"attend must be called once for each of the {len(config.layers)} layers, in order"
+
+    def checked(layer: int, q: Array, k: Array, v: Array) -> Array:
+        if isinstance(layer, jax.Array) or layer != next(pending, None):
+            raise ValueError(f"{in_order}, and was called for {layer}")
+        spec = config.layers[layer].attention
+        keys = tokens, spec.kv_heads, spec.head_dim
+        grouped = tokens, spec.kv_heads, spec.group, spec.head_dim
+        flat = tokens, spec.kv_heads * spec.group, spec.head_dim
+        if q.shape not in (flat, grouped) or not k.shape == v.shape == keys:
+            raise ValueError(
+                f"layer {layer} must attend with q of {flat}, and k and v of {keys}, "
+                f"not {q.shape}, {k.shape} and {v.shape}"
+            )
+        heads = attend(layer, *(x.astype(dtype or x.dtype) for x in (q.reshape(grouped), k, v)))
+        return heads.reshape(q.shape).astype(q.dtype)
+
+    hidden = model(token_ids, positions, checked)
+    if (skipped := next(pending, None)) is not None:
+        raise ValueError(f"{in_order}, and was not for {skipped}")
+    _check_shape("the module", hidden, (tokens, config.hidden_size))
+    return hidden.astype(dtype or hidden.dtype)
+
+
+def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:
+    logits = model.logits(hidden)
+    _check_shape("logits", logits, (len(hidden), config_of(model).vocab_size))
+    return logits.astype(jnp.float32)
+
+
+def check_module(model: Module, dtype: DTypeLike) -> None:
+    """Traces a step's use of it. One that failed in a real step would take the engine with it."""
+
+    def step(model: Module, token_ids: Array) -> Array:
+        trace = get_opaque_trace_state()
+
+        def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
+            if get_opaque_trace_state() != trace:  # A step's pool could not get out of there.
+                raise ValueError("it must not call attend inside jit, remat or scan")
+            return q
+
+        return logits_of(model, forward(model, token_ids, token_ids, attend, dtype))
+
+    try:
+        jax.eval_shape(step, model, jax.ShapeDtypeStruct((8,), jnp.int32))
+    except Exception as error:
+        raise ValueError(f"{type(model).__name__} cannot run in an engine: {error}") from error
+
+
+def _check_shape(what: str, result: Any, shape: tuple[int, int]) -> None:
+    if (found := getattr(result, "shape", type(result).__name__)) != shape:
+        raise ValueError(f"{what} must return an array of shape {shape}, not {found}")
+
+
+def _attention_spec(name: str, value: Any) -> AttentionSpec:
+    if not isinstance(value, AttentionSpec):
+        raise ValueError(f"{name} must be a cbjax.AttentionSpec, not {value!r}")
+    for size in "kv_heads", "group", "head_dim", *["window"] * (value.window is not None):
+        checks.integer(1)(size, getattr(value, size))
+    return value

@@ -1,0 +1,122 @@
+"""How weights, heads and the pool are split over a mesh.
+
+Attention is split by KV head and the MLP by its inner width, so a layer ends each in one
+all-reduce. Activations between them are whole on every device.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+from jax import P
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from cbjax.models.config import DecoderConfig
+from cbjax.models.decoder import Decoder
+from cbjax.models.protocol import main_dtype, named_weights
+from cbjax.parallel.meshes import spec_on
+from cbjax_kernels import AttentionSpec
+
+M = TypeVar("M")
+Axes = tuple[str, ...]
+AnyMesh = Mesh | AbstractMesh
+
+
+def axes_for(size: int, mesh: AnyMesh, taken: Axes = ()) -> tuple[Axes, int]:
+    """The axes that `size` things can be split along, and how many a device then has."""
+    axes = []
+    for name, devices in mesh.shape.items():
+        if devices > 1 and size % devices == 0 and name not in taken:
+            axes.append(name)
+            size //= devices
+    return tuple(axes), size
+
+
+def pool_spec(mesh: AnyMesh) -> P:
+    """Each device has tiles of its own, even if its heads are another's too."""
+    return P(None, mesh.axis_names)
+
+
+class HeadSplit(NamedTuple):
+    """`local` is a device's part of the attention."""
+
+    mesh: AnyMesh
+    kv_axes: Axes
+    group_axes: Axes
+    local: AttentionSpec
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, mesh: AnyMesh) -> Self:
+        """Devices that have the same single KV head divide its queries."""
+        kv_axes, kv_heads = axes_for(spec.kv_heads, mesh)
+        axes, group = axes_for(spec.group, mesh, kv_axes) if kv_heads == 1 else ((), spec.group)
+        return cls(mesh, kv_axes, axes, dataclasses.replace(spec, kv_heads=kv_heads, group=group))
+
+    def on_each_device(self, attend: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function from (pool, q, k, v, what all devices have whole) to (pool, heads)."""
+        if self.mesh.size == 1:
+            return attend
+        tiles, by_kv = pool_spec(self.mesh), P(None, self.kv_axes)
+        heads = P(None, self.kv_axes, self.group_axes)
+        specs = {"in_specs": (tiles, heads, by_kv, by_kv, P()), "out_specs": (tiles, heads)}
+        mapped = jax.shard_map(attend, mesh=self.mesh, check_vma=False, **specs)
+
+        def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
+            # Or the queries' split spreads back to the fused projection, which it cuts unevenly.
+            return mapped(pool, jax.lax.with_sharding_constraint(q, by_kv), *rest)
+
+        return call
+
+
+def per_device(config: DecoderConfig, devices: int) -> DecoderConfig:
+    """The part of a model that one device holds, for planning."""
+
+    def part(size: int) -> int:
+        return size // math.gcd(size, devices)
+
+    layers = (
+        dataclasses.replace(
+            layer,
+            attention=dataclasses.replace(layer.attention, kv_heads=part(layer.attention.kv_heads)),
+            mlp_size=part(layer.mlp_size),
+        )
+        for layer in config.layers
+    )
+    return dataclasses.replace(config, layers=tuple(layers))
+
+
+def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
+    """The model with each weight's shape, dtype and sharding in an engine, in place of its value.
+
+    The weights of a user's own module stay as they are sharded over these devices, if they are.
+    """
+    main, shapes = main_dtype(model), []  # type: ignore[arg-type]
+    for name, weight in named_weights(model).items():
+        if isinstance(model, Decoder):
+            spec = _weight_spec(model.config, name, weight.shape, mesh)
+        else:
+            spec = spec_on(mesh, getattr(weight, "sharding", None))
+        own = dtype if dtype and weight.dtype == main else weight.dtype
+        shapes.append(jax.ShapeDtypeStruct(weight.shape, own, sharding=NamedSharding(mesh, spec)))
+    return jax.tree.unflatten(jax.tree.structure(model), shapes)
+
+
+def device_bytes(shapes: Any) -> int:
+    """What one device holds of a pytree of sharded arrays, or of their shapes."""
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _weight_spec(config: DecoderConfig, name: str, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+    match name.split("."):
+        case "layers", index, "self_attn", "o_proj", "weight":
+            heads = HeadSplit.of(config.layers[int(index)].attention, mesh)
+            return P(None, heads.kv_axes + heads.group_axes)
+        case [*_, "gate_up_proj", _] | [*_, "down_proj", "weight"]:
+            return P(None, axes_for(shape[1], mesh)[0])
+        case *_, "qkv_proj" | "up_proj" | "embed_tokens" | "embed_tokens_per_layer" | "lm_head", _:
+            return P(axes_for(shape[0], mesh)[0])
+    return P()

@@ -1,0 +1,145 @@
+"""New weights for a live engine: checked, then fused, cast and resharded on its devices."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.names import Names, Source
+from cbjax.checkpoints.tensors import FLOATS, Header, Tensors
+from cbjax.models.decoder import Decoder
+from cbjax.models.protocol import Module, named_weights
+from cbjax.parallel.meshes import put
+
+FORMS = "a model, its parameter pytree, a checkpoint folder, or (tensor name, array) pairs"
+HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face's.
+
+
+class Update:
+    """Raises unless `source` suits `model`, whose weights are shapes with shardings."""
+
+    def __init__(self, model: Module, source: Any) -> None:
+        self._shapes = named_weights(model)
+        is_stored = isinstance(source, str | os.PathLike)
+        self._tensors = Checkpoint.open(source).tensors if is_stored else _Arrays(source)
+        given = self._tensors.headers.keys()
+        if isinstance(model, Decoder) and not given & self._shapes.keys() - {HEAD}:
+            wanted, strays = self._by_stored_names(model, is_stored)
+        else:
+            wanted = {name: [Source(name, x.shape)] for name, x in self._shapes.items()}
+            strays = sorted(given - wanted.keys())
+        if strays:
+            raise ValueError(f"the engine's model has no weight for {strays[0]}")
+
+        self._sources: dict[int, list[Source]] = {}
+        self._partial: set[int] = set()
+        for index, (name, sources) in enumerate(wanted.items()):
+            lacking = [x.name for x in sources if x.name not in given]
+            if lacking and (is_stored or isinstance(source, nnx.Module)):
+                raise ValueError(f"the new weights lack {lacking[0]}")
+            for found in (x for x in sources if x.name in given):
+                self._check(found, self._shapes[name].dtype)
+                self._sources.setdefault(index, []).append(found)
+                self._partial.update([index] if lacking else [])
+        if not self._sources:
+            raise ValueError("there are no weights in the update; was an iterator used up?")
+
+    @property
+    def indices(self) -> list[int]:
+        """Those of the model's leaves that it changes."""
+        return list(self._sources)
+
+    def arrays(self, old: Sequence[jax.Array]) -> Iterator[jax.Array]:
+        """An array that needs no change is shared, and not copied."""
+        shapes = list(self._shapes.values())
+        stream = self._tensors.read([x.name for own in self._sources.values() for x in own])
+        for index, sources in self._sources.items():
+            like, tensors = shapes[index], [next(stream) for _ in sources]
+            if sources == [Source("", like.shape)]:
+                yield place(tensors[0], like)
+                continue
+            everywhere = like.sharding.update(spec=jax.P())
+            placed = [put(_snapshot(x, like.dtype), everywhere) for x in tensors]
+            yield _fused(old[index] if index in self._partial else None, placed, like, *sources)
+
+    def _by_stored_names(
+        self, model: Decoder, is_stored: bool
+    ) -> tuple[dict[str, list[Source]], list[str]]:
+        """Each weight's tensors, and the names that are none of theirs."""
+        given = self._tensors.headers.keys()
+        names = Names.find(model.config, given)
+        wanted = {name: names.sources(name, x.shape) for name, x in self._shapes.items()}
+        unused = given - {x.name for sources in wanted.values() for x in sources}
+        if model.config.tied_head and names.head in unused:
+            head, embedding = self._tensors.read([names.head, names.embedding])
+            if head.shape != embedding.shape or not (head == embedding).all():
+                raise ValueError(f"{names.head} differs from {names.embedding}, but they are tied")
+            unused.remove(names.head)
+        # What lies outside the decoder is another modality's, or in memory more likely a mistake.
+        is_nested = is_stored or "language_model" in names.root
+        outside = [] if is_nested else sorted(x for x in unused if not x.startswith(names.root))
+        return wanted, names.unexpected(unused) + outside
+
+    def _check(self, source: Source, dtype: Any) -> None:
+        header = self._tensors.headers[source.name]
+        if header.shape != source.shape:
+            raise ValueError(f"{source.name} has shape {header.shape}, and must be {source.shape}")
+        if header.dtype not in (FLOATS if str(dtype) in FLOATS else [str(dtype)]):
+            raise ValueError(f"{source.name} is {header.dtype}, and must be like {dtype}")
+
+
+def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return put(_snapshot(array, like.dtype), like.sharding)
+
+
+def _snapshot(array: Any, dtype: Any) -> Any:
+    """In `dtype`, and safe from later writes to `array`."""
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype else array.astype(dtype)
+    return np.array(array, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 6))
+def _fused(old: jax.Array | None, tensors: list[jax.Array], like: Any, *sources: Source) -> Any:
+    weight = jnp.zeros(like.shape, like.dtype) if old is None else old
+    for source, tensor in zip(sources, tensors, strict=True):
+        for index, piece in source.pieces(tensor, like.shape):
+            weight = weight.at[index].set(piece)
+    return jax.lax.with_sharding_constraint(weight, like.sharding)
+
+
+class _Arrays(Tensors):
+    """Arrays in memory, by their names or by their places in a pytree."""
+
+    def __init__(self, source: Any) -> None:
+        if isinstance(source, Iterable) and not isinstance(source, nnx.Module | Mapping):
+            source = _from_pairs(list(source))
+        elif not isinstance(source, nnx.Module | Mapping):
+            raise TypeError(f"update_weights takes {FORMS}, not {type(source).__name__}")
+        self._arrays = named_weights(source)
+        for name, x in self._arrays.items():
+            if not isinstance(x, jax.Array | np.ndarray | np.generic):
+                raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}")
+            if isinstance(x, jax.Array) and x.is_deleted():
+                raise ValueError(f"{name} has been donated or deleted")
+        self.headers = {n: Header(x.shape, str(x.dtype), x.nbytes) for n, x in self._arrays.items()}
+
+    def read(self, names: Sequence[str]) -> Iterator[Any]:
+        return map(self._arrays.__getitem__, names)
+
+
+def _from_pairs(pairs: list[Any]) -> dict[str, Any]:
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise TypeError(f"update_weights takes {FORMS}, but one item is {pair!r:.60}")
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{name} is given twice")
+    return dict(pairs)
