@@ -10,14 +10,15 @@ import jax
 import pytest
 from hypothesis import settings
 
+from tests.helpers import QUICK_COMPILES
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # The everyday tests mostly wait for LLVM. The slow ones compile as users do.
-    if config.option.markexpr == "not slow":
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if config.option.markexpr == "not slow":  # The slow ones compile as users do.
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
 def pytest_runtest_setup(item):
@@ -29,7 +30,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Lets engines of one shape share their programs, and keeps the user's cache clean."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    own = tmp_path_factory.getbasetemp()
+    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    jax.config.update("jax_compilation_cache_dir", str(of_all_workers / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -38,6 +41,14 @@ def llama(tmp_path_factory):
     from tests.tiny import Tiny
 
     return Tiny(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The shape of `llama`, with other weights."""
+    from tests.tiny import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("trained"), "llama", seed=1)
 
 
 @pytest.fixture(scope="session")

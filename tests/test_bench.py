@@ -12,6 +12,7 @@ from cbjax.bench.shapes import shape
 from cbjax.bench.workloads import WORKLOADS, Job, Span, Workload
 from cbjax.cli import app
 from cbjax_kernels import AttentionSpec
+from tests.helpers import QUICK_COMPILES
 
 H200 = Machine("gpu", "H200", "bfloat16", bandwidth=4.3e12, matmul_rate=790e12)
 LIMITS = "--bandwidth=1e10", "--matmul-rate=1e11"
@@ -133,7 +134,7 @@ def test_the_kernel_benchmark_runs(monkeypatch):
 @pytest.mark.slow
 def test_the_peers_do_the_same_work(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILES)
     peers = "--compare=transformers", "--compare=generate"
     work = "--new-tokens=2-9", "--n=2", "--temperature=1", "--pool-tokens=2048"
     report = json.loads(bench("tiny", *SMALL, *LIMITS, *peers, *work, "--json=-"))

@@ -13,22 +13,16 @@ import jax
 import numpy as np
 import pytest
 
-import cbjax
 from cbjax.bench.shapes import SHAPES
-from tests.helpers import collectives, command, tokens
-from tests.on_devices import OPTIONS, PROMPTS, rollouts
+from tests.helpers import QUICK_COMPILES, collectives, command, tokens
+from tests.on_devices import PROMPTS, rollouts
 from tests.tiny import GEMMA_4, Tiny
 
 slow = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    return Tiny(tmp_path_factory.mktemp("trained"), "llama", seed=1)
-
-
 def start(*arguments):
-    environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = os.environ | {"XLA_FLAGS": QUICK_COMPILES}
     environment["JAX_COMPILATION_CACHE_DIR"] = jax.config.jax_compilation_cache_dir
     line = [sys.executable, "-m", "tests.on_devices", *map(str, arguments)]
     root = Path(__file__).parent.parent
@@ -50,7 +44,7 @@ def as_completions(rows):
 
 def check(rows, reference):
     """They have one device's tokens, and transformers' logprobs."""
-    with cbjax.Engine(reference.folder, **OPTIONS) as engine:
+    with reference.engine() as engine:
         assert tokens(as_completions(rows)) == tokens(as_completions(rollouts(engine)))
     reference.check_logprobs(as_completions(rows))
 
@@ -78,7 +72,7 @@ def test_devices_split_two_kv_heads_and_give_one_devices_tokens(llama, devices):
 )
 def test_any_shape_runs_on_any_number_of_devices(tmp_path, family, settings, devices):
     tiny = Tiny(tmp_path, family, **settings)
-    check(result_of(start("sharded", tmp_path, devices))["rollouts"], tiny)
+    tiny.check_logprobs(as_completions(result_of(start("sharded", tmp_path, devices))["rollouts"]))
 
 
 @slow

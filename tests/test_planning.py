@@ -174,7 +174,7 @@ def test_logits_processors_lower_the_default_share():
     assert plan(logits_processors=[print], max_memory_percent=0.5).budget == 28 * GIB
 
 
-@pytest.mark.parametrize("bound", [9, 20, 40])
+@pytest.mark.parametrize("bound", [11, 20, 40])
 def test_a_bound_on_programs_thins_the_buckets(bound):
     planned = plan(max_cached_programs=bound)
     assert bound - 7 <= len(all_keys(planned.config, planned.buckets)) <= bound
@@ -202,7 +202,7 @@ def test_the_length_limit_is_the_smaller_of_the_models_and_the_pools():
         ({"max_model_len": 131073}, "the model has 131072 positions"),
         ({"token_buckets": [64], "max_batch_tokens": 65}, "add a larger bucket"),
         ({"host_cache_bytes": 100}, "less than one block"),
-        ({"max_cached_programs": 8}, "take 9; raise it"),
+        ({"max_cached_programs": 10}, "take 11; raise it"),
         ({"max_cached_programs": 12, "token_buckets": [8, 64]}, "or give fewer"),
         ({"device": CPU, "cuda_graphs": True}, "the device is cpu"),
         ({"cuda_graphs": True, "compiler_options": {COMMAND_BUFFERS: ""}}, "empties"),

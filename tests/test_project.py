@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import QUICK_COMPILES
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
@@ -40,7 +42,7 @@ def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engin
 
 def script(tmp_path, name, *arguments):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # No test reads their timings.
+    environment["XLA_FLAGS"] = QUICK_COMPILES  # No test reads their timings.
     return run(sys.executable, ROOT / "scripts" / name, *arguments, env=environment)
 
 

@@ -141,7 +141,7 @@ def test_the_forms_for_a_gpu_draw_the_same_tokens(monkeypatch):
 
 def test_the_shortlist_of_a_long_row_breaks_ties_as_a_stable_sort_would():
     scores = -np.random.default_rng(0).integers(0, [[3], [400], [10**6]], (3, 20_000)) / 1.0
-    _, ids = jax.jit(filters._best, static_argnums=1)(np.float32(scores), (128, 8))
+    _, ids = jax.jit(filters.shortlist, static_argnums=1)(np.float32(scores), (128, 8))
     np.testing.assert_array_equal(ids, np.argsort(-scores, kind="stable")[:, : filters.SHORTLIST])
 
 

@@ -30,12 +30,6 @@ K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """The same shape as `llama`, with other weights."""
-    return Tiny(tmp_path_factory.mktemp("trained"), "llama", seed=1)
-
-
-@pytest.fixture(scope="module")
 def own_engine(llama):
     with llama.engine(async_batching=True, host_cache_bytes=2**20) as engine:
         yield engine

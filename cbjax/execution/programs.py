@@ -26,7 +26,7 @@ from cbjax.parallel.splits import device_bytes, pool_spec, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax_kernels import select_backend
 
-Weights = list[Array]
+Leaves = list[Array]
 
 PAGES_AT_ONCE = 1024
 # Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
@@ -123,7 +123,7 @@ class Programs:
         return lambda weights, *arguments: copy(*arguments), *inputs
 
     def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
-        def step(weights: Weights, state: State, packed: Array) -> tuple[State, Ends]:
+        def step(weights: Leaves, state: State, packed: Array) -> tuple[State, Ends]:
             state, ends = STEPS[kind](
                 jax.tree.unflatten(self._structure, weights),
                 state,
@@ -138,7 +138,7 @@ class Programs:
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
-        def head(weights: Weights, state: State, ends: Ends, options: Array) -> Any:
+        def head(weights: Leaves, state: State, ends: Ends, options: Array) -> Any:
             hidden, slots, lengths = (x[:rows] for x in ends)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode
@@ -151,13 +151,13 @@ class Programs:
         return head, Ends(hidden, ints, ints), options
 
     def _score(self, rows: int) -> tuple[Any, ...]:
-        def score(weights: Weights, state: State, start: Array, next_ids: Array) -> Any:
+        def score(weights: Leaves, state: State, start: Array, next_ids: Array) -> Any:
             logits = self._logits(weights, jax.lax.dynamic_slice_in_dim(state.hidden, start, rows))
             return state, logprobs_of(logits, next_ids, ranked=True)
 
         return score, Shape((), jnp.int32), Shape((rows,), jnp.int32)
 
-    def _logits(self, weights: Weights, hidden: Array) -> Array:
+    def _logits(self, weights: Leaves, hidden: Array) -> Array:
         """Gathered once, or each of the sampler's many passes would end in a collective."""
         logits = logits_of(jax.tree.unflatten(self._structure, weights), hidden)
         return jax.lax.with_sharding_constraint(logits, jax.P()) if self._mesh.size > 1 else logits

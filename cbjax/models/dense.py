@@ -23,12 +23,23 @@ def dense_logits(
         raise ValueError(
             f"token_ids must be integers of shape [..., length], not {jax.typeof(ids)}"
         )
-    length = ids.shape[-1]
-    if length > config.max_positions:
+    if (length := ids.shape[-1]) > config.max_positions:
         raise ValueError(f"{length} tokens exceed the model's {config.max_positions} positions")
 
+    mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return _logits(model, ids)
+    # `jax.make_mesh` gives explicit axes, under which each product has to name its sharding.
+    like_ids = jax.P(*jax.typeof(ids).sharding.spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(_logits, out_sharding=like_ids)(model, ids)
+
+
+def _logits(model: Module, ids: Array) -> Array:
+    layers, length = config_of(model).layers, ids.shape[-1]
+
     def attend(layer: int, *qkv: Array) -> Array:
-        attention = functools.partial(dense_attention, config.layers[layer].attention)
+        attention = functools.partial(dense_attention, layers[layer].attention)
         sequences = (x.reshape(-1, length, *x.shape[1:]) for x in qkv)
         return jax.vmap(attention)(*sequences)
 

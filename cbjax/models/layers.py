@@ -33,7 +33,7 @@ class Linear(nnx.Module):
         *outputs, inputs = self.weight.shape
         precision, result = "highest" if x.dtype == jnp.float32 else None, dtype or x.dtype
         dot = functools.partial(jnp.einsum, precision=precision)
-        if jax.sharding.get_abstract_mesh().size > 1:  # Flattening would gather a sharded weight.
+        if jax.typeof(self.weight[...]).sharding.mesh.size > 1:  # Flattening would gather it.
             y = dot("ti,...i->t...", x, self.weight[...], preferred_element_type=result)
             return self._biased(y)
         matrix = self.weight[...].reshape(-1, inputs)  # XLA would transpose one with more axes.
