@@ -30,7 +30,7 @@ from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.text.tokenizer import Tokenizer
-from cbjax.updates import place
+from cbjax.updates import check_arrays, place
 
 Model = str | os.PathLike[str] | Module | Checkpoint
 
@@ -80,6 +80,7 @@ class Setup:
         if self.loaded is None:
             model: Module = load_weights(self.checkpoint, dtype, self.mesh)
         else:
+            check_arrays(self.loaded)
             shapes = shapes_on(self.mesh, self.loaded, dtype)
             model = jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
         plan = self._plan(incoming=0)

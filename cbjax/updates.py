@@ -95,6 +95,14 @@ class Update:
             raise ValueError(f"{source.name} is {header.dtype}, and must be like {dtype}")
 
 
+def check_arrays(tree: Any) -> None:
+    for name, x in named_weights(tree).items():
+        if not isinstance(x, jax.Array | np.ndarray | np.generic):
+            raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}")
+        if isinstance(x, jax.Array) and x.is_deleted():
+            raise ValueError(f"{name} has been donated or deleted")
+
+
 def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     return put(_snapshot(array, like.dtype), like.sharding)
 
@@ -123,12 +131,8 @@ class _Arrays(Tensors):
             source = _from_pairs(list(source))
         elif not isinstance(source, nnx.Module | Mapping):
             raise TypeError(f"update_weights takes {FORMS}, not {type(source).__name__}")
+        check_arrays(source)
         self._arrays = named_weights(source)
-        for name, x in self._arrays.items():
-            if not isinstance(x, jax.Array | np.ndarray | np.generic):
-                raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}")
-            if isinstance(x, jax.Array) and x.is_deleted():
-                raise ValueError(f"{name} has been donated or deleted")
         self.headers = {n: Header(x.shape, str(x.dtype), x.nbytes) for n, x in self._arrays.items()}
 
     def read(self, names: Sequence[str]) -> Iterator[Any]:

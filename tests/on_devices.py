@@ -50,7 +50,7 @@ def sharded(folder, devices):
 
 def trainer(folder, trained):
     """Works under a trainer's mesh, with weights that it has sharded in a way of its own."""
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
     with jax.set_mesh(mesh):
         model = cbjax.load_model(folder, mesh=mesh)
         dense = jax.jit(cbjax.dense_logits)(model, np.array(PROMPTS[2]))

@@ -86,7 +86,7 @@ def test_plan_needs_only_a_config(tmp_path):
 
 def test_plan_takes_the_engines_options(tmp_path):
     options = "--kv-cache-bytes=2GiB", "--max-batch-requests=1", "--device=cpu", "--verbose"
-    report = plan(tmp_path, "--memory=64GB", *options)
+    report = plan(tmp_path, "--memory=64GB", "--max-batch-tokens=4096", *options)
     for line in "1,024  8 (1 run at once)", "The layer peak binds", "dtype is float32":
         assert line in report
     with pytest.raises(ValueError, match="--memory 'lots': give a size"):

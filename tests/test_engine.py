@@ -11,7 +11,15 @@ import pytest
 import cbjax
 from cbjax.execution.keys import Key
 from cbjax.execution.runner import Runner
-from tests.helpers import completions_of, drain, exactly, random_prompts, runner_of, tokens
+from tests.helpers import (
+    compilations,
+    completions_of,
+    drain,
+    exactly,
+    random_prompts,
+    runner_of,
+    tokens,
+)
 from tests.tiny import ENGINE, VOCAB
 
 PROMPTS, LENGTHS = (
@@ -195,24 +203,17 @@ def test_inputs_can_be_overwritten_once_they_are_submitted(llama, monkeypatch):
 
 def test_nothing_compiles_after_warmup(llama):
     options = [{}, {"temperature": 1}, {"top_p": 0.5}, {"logit_bias": {3: 1}, "min_new_tokens": 2}]
-    compiled = []
-
-    def listen(event, seconds, **details):
-        compiled.extend([event] * ("compile" in event))
-
+    options += [{"logprobs": 2, "prompt_logprobs": 2}]
     with llama.engine(token_buckets=(8, 32), max_batch_requests=10) as engine:
         engine.warmup()
         warm = engine.stats().compiles
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
+        with compilations() as compiled:
             for count, fields in itertools.product([1, 2, 3, 10], options):
                 engine.generate(PROMPTS[:count], max_new_tokens=9, **fields)
             assert not compiled
             assert engine.stats().compiles == warm
             jax.jit(lambda x: x + 1)(1)
             assert compiled, "the listener hears nothing"
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])

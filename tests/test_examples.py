@@ -46,15 +46,17 @@ def test_the_logits_processor_is_transformers_no_repeat_ngram(llama):
     inputs = llama.tokenizer("one two one two one two one", return_tensors="pt")
     start = inputs.input_ids.shape[1]
     plain, expected = (
-        llama.model.generate(**inputs, max_new_tokens=30, no_repeat_ngram_size=size)[0, start:]
+        llama.model.generate(**inputs, max_new_tokens=200, no_repeat_ngram_size=size)[0, start:]
         for size in (0, 2)
     )
     assert plain.tolist() != expected.tolist()
     with llama.engine(logits_processors=[no_repeated_pairs]) as engine:
-        (completion,) = engine.generate(inputs.input_ids[0].tolist(), max_new_tokens=30)
-    assert completion.token_ids == expected.tolist()
+        long, short = (
+            engine.generate(inputs.input_ids[0].tolist(), max_new_tokens=n)[0] for n in (200, 30)
+        )
+    assert long.token_ids == expected.tolist()
     printed = run("logits_processor.py", llama.folder)
-    assert printed.split() == f"one two one two one two one{completion.text}".split()
+    assert printed.split() == f"one two one two one two one{short.text}".split()
 
 
 def test_ray_replicas_give_one_engines_samples(llama, engine, tmp_path):

@@ -1,9 +1,10 @@
 """The engine on a Hopper card, against transformers on random weights."""
 
+import jax
 import pytest
 
 import cbjax
-from tests.helpers import exactly, random_prompts, tokens
+from tests.helpers import compilations, exactly, random_prompts, rms, tokens
 from tests.tiny import GEMMA_4, Tiny, check_bfloat16_error
 
 pytestmark = pytest.mark.gpu
@@ -58,3 +59,38 @@ def test_shared_and_swapped_pages_give_transformers_tokens(tiny):
     with cbjax.Engine(tiny.folder, dtype="float32", **OPTIONS, **options) as engine:
         tiny.check_greedy(engine.generate(prompts, exactly([1500] * 3)), [1500] * 3)
         assert engine.stats().swaps > 0 < engine.stats().cached_prompt_tokens
+
+
+@pytest.mark.parametrize("tiny", ["llama"], indirect=True)
+def test_a_trainer_gets_the_pools_memory_between_rollouts(tiny, tmp_path):
+    trained = Tiny(tmp_path, "llama", seed=1, **WIDE | MODELS["llama"])
+    model, card = cbjax.load_model(tmp_path, dtype="float32"), jax.devices()[0]
+    sampling = {"temperature": 1.0, "max_new_tokens": 20, "logprobs": 2, "prompt_logprobs": 2}
+    with cbjax.Engine(tiny.folder, dtype="float32", kv_cache_bytes=2**33, **OPTIONS) as engine:
+        tiny.check_logprobs(engine.generate(PROMPTS, **sampling, seed=0, ignore_eos=True))
+        awake = card.memory_stats()["bytes_in_use"]
+        engine.sleep()
+        assert awake - card.memory_stats()["bytes_in_use"] >= engine.config.kv_cache_bytes
+        with compilations() as compiled:
+            engine.update_weights(model)
+            engine.wake()
+        assert not compiled
+        trained.check_logprobs(engine.generate(PROMPTS, **sampling, seed=0, ignore_eos=True))
+
+
+@pytest.mark.parametrize("tiny", ["llama"], indirect=True)
+def test_all_the_cards_together_are_as_accurate_as_one(tiny):
+    if jax.device_count() == 1:
+        pytest.skip("needs several GPUs")
+
+    def error(cards):
+        with cbjax.Engine(tiny.folder, tensor_parallel=cards, **OPTIONS) as engine:
+            assert engine.config.attention == "mosaic"
+            completions = engine.generate(PROMPTS, exactly([20] * 7), logprobs=0)
+        gaps = []
+        for c in completions:
+            exact = tiny.logprobs(c.prompt_ids + c.token_ids)[-21:-1]
+            gaps.append(exact[range(20), c.token_ids] - c.logprobs)
+        return rms(gaps)
+
+    assert error(jax.device_count()) < 1.5 * error(1)

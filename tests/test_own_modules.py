@@ -88,7 +88,9 @@ def test_one_that_breaks_the_protocol_is_refused_at_once(forward, message):
         cbjax.Engine(nnx.eval_shape(lambda: Broken(VOCAB, nnx.Rngs(0))))
 
 
-def test_a_module_needs_a_sound_spec():
+def test_a_module_needs_a_sound_spec_and_real_weights():
+    with pytest.raises(TypeError, match=r"blocks\.0\S+ must be a JAX or NumPy array, not Shape"):
+        cbjax.Engine(nnx.eval_shape(lambda: ParallelTransformer(VOCAB, nnx.Rngs(0))))
     with pytest.raises(TypeError, match=r"Linear needs a cbjax\.ModelSpec as `spec`"):
         cbjax.Engine(nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0))))
     with pytest.raises(ValueError, match=r"each of layers must be a cbjax\.AttentionSpec"):

@@ -27,7 +27,7 @@ def smollm2():
 
 
 @pytest.mark.parametrize(("chunk", "late"), [(32, False), (7, True)])
-def test_greedy_tokens_with_room_for_one_and_a_half_requests(smollm2, chunk, late):
+def test_tokens_and_logprobs_with_room_for_one_and_a_half_requests(smollm2, chunk, late):
     token_bytes = 30 * 2 * 3 * 64 * 4
     options = {
         "kv_cache_bytes": 96 * token_bytes,
@@ -35,8 +35,10 @@ def test_greedy_tokens_with_room_for_one_and_a_half_requests(smollm2, chunk, lat
         "async_batching": late,
     }
     with cbjax.Engine(MODEL, dtype="float32", page_size=8, **options, **FEW_PROGRAMS) as engine:
-        smollm2.check_greedy(engine.generate(PROMPTS, exactly(LENGTHS)), LENGTHS)
+        completions = engine.generate(PROMPTS, exactly(LENGTHS), logprobs=0, prompt_logprobs=2)
         assert engine.stats().preemptions > 0
+    smollm2.check_greedy(completions, LENGTHS)
+    smollm2.check_logprobs(completions)
 
 
 def test_converted_it_answers_a_chat_as_transformers_does(smollm2, tmp_path):
