@@ -61,8 +61,10 @@ class HeadSplit(NamedTuple):
             return attend
         tiles, by_kv = pool_spec(self.mesh), P(None, self.kv_axes)
         heads = P(None, self.kv_axes, self.group_axes)
-        specs = {"in_specs": (tiles, heads, by_kv, by_kv, P()), "out_specs": (tiles, heads)}
-        mapped = jax.shard_map(attend, mesh=self.mesh, check_vma=False, **specs)
+        given, made = (tiles, heads, by_kv, by_kv, P()), (tiles, heads)
+        mapped = jax.shard_map(
+            attend, mesh=self.mesh, in_specs=given, out_specs=made, check_vma=False
+        )
 
         def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
             # Or the queries' split spreads back to the fused projection, which it cuts unevenly.
