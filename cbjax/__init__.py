@@ -1,6 +1,7 @@
 """Paged continuous batching for language models in JAX."""
 
 from cbjax.api import generate
+from cbjax.async_engine import AsyncEngine
 from cbjax.checkpoints.weights import load_model
 from cbjax.config import EngineConfig
 from cbjax.engine import Engine
@@ -13,6 +14,7 @@ from cbjax_kernels import AttentionSpec
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncEngine",
     "AttentionSpec",
     "Completion",
     "Delta",

@@ -83,6 +83,12 @@ def several(each: Check) -> Check:
     return check
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, not {value!r:.60}")
+    return value
+
+
 def mapping(name: str, value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a dict, not {value!r}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from cbjax import checks, startup
 from cbjax.config import EngineConfig
 from cbjax.intake import Intake, Sampling
 from cbjax.loop import Loop
-from cbjax.outputs import Completion, Delta, EngineStats
+from cbjax.outputs import Completion, Delta, EngineStats, in_order
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.progress import progress_bar
 from cbjax.request import Outbox, Request
@@ -90,7 +89,7 @@ class Engine:
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> int:
         """Queues one prompt, whose deltas `step` will return, and gives its request id."""
-        requests = self._numbered(self._intake.requests([prompt], sampling, sampling_fields))
+        requests = self._worker.numbered(self._intake.requests([prompt], sampling, sampling_fields))
         self._worker.call(lambda loop: loop.add(requests, self._added))
         return next(iter(requests))
 
@@ -106,7 +105,7 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         """Ends a request with what it has so far. One that has already ended is left as it is."""
         request_id = checks.integer()("request_id", request_id)
-        if not 0 <= request_id < self._issued:
+        if not 0 <= request_id < self._worker.issued:
             raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
         self._worker.call(lambda loop: loop.cancel(request_id))
 
@@ -154,7 +153,6 @@ class Engine:
         self._config, self._intake = plan.config, setup.intake(plan)
         self._shapes = runner.programs.model
         self._worker = Worker(Loop(runner, plan))
-        self._issued, self._issuing = 0, threading.Lock()
         self._added = Outbox(streaming=True)
 
     def _complete(self, requests: list[Request], progress: bool | None) -> list[Completion]:
@@ -165,8 +163,7 @@ class Engine:
         ):
             for _ in steps:
                 update(len(outbox.deltas), outbox.finished_tokens + outbox.running_tokens)
-        completions = [delta.completion for delta in outbox.deltas if delta.completion]
-        return sorted(completions, key=lambda c: (c.prompt_index, c.sample_index))
+        return in_order(outbox.deltas)
 
     def _feed(self, requests: Iterator[Request]) -> Iterator[Turn]:
         outbox, backlog = Outbox(streaming=False), BACKLOG * (self._config.max_batch_requests or 1)
@@ -176,22 +173,18 @@ class Engine:
                 taken.append(request)
                 room -= len(request.keys)
             if taken:
-                add = functools.partial(Loop.add, requests=self._numbered(taken), outbox=outbox)
+                add = functools.partial(
+                    Loop.add, requests=self._worker.numbered(taken), outbox=outbox
+                )
                 self._worker.call(add)
             if not outbox.unfinished:
                 return
             self._worker.advance(lambda loop: loop.run(outbox))
-            completions = [delta.completion for delta in outbox.drain() if delta.completion]
-            yield completions, outbox.finished_tokens + outbox.running_tokens
-
-    def _numbered(self, requests: list[Request]) -> dict[int, Request]:
-        with self._issuing:
-            self._issued += len(requests)
-            return dict(enumerate(requests, self._issued - len(requests)))
+            yield in_order(outbox.drain()), outbox.finished_tokens + outbox.running_tokens
 
     def _run(self, requests: list[Request], outbox: Outbox) -> Generator[None, None, None]:
         """Yields after each turn until these requests end. Cancels them if it is left sooner."""
-        numbered = self._numbered(requests)
+        numbered = self._worker.numbered(requests)
         try:
             self._worker.call(lambda loop: loop.add(numbered, outbox))
             while outbox.unfinished:
@@ -207,7 +200,7 @@ def run_once(
     setup: startup.Setup, requests: list[Request], progress: bool | None
 ) -> list[Completion]:
     """Builds an engine for requests that are checked already, runs them, and closes it."""
-    with _started(setup) as engine:
+    with started(setup) as engine:
         return engine._complete(engine._intake.fitted(requests), progress)
 
 
@@ -215,11 +208,11 @@ def run_fed(
     setup: startup.Setup, requests: Callable[[Intake], Iterator[Request]]
 ) -> Generator[Turn, None, None]:
     """Builds an engine, and draws requests as it gets room for them, so they can be any number."""
-    with _started(setup) as engine:
+    with started(setup) as engine:
         yield from engine._feed(requests(engine._intake))
 
 
-def _started(setup: startup.Setup) -> Engine:
+def started(setup: startup.Setup) -> Engine:
     engine = Engine.__new__(Engine)
     engine._start(setup)
     return engine

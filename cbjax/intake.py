@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.request import Request
-from cbjax.sampling import SamplingParams, sample_key, with_defaults
-from cbjax.text.prompts import Prompt, encode_prompt
+from cbjax.sampling import SamplingParams, constraint_of, sample_key, with_defaults
+from cbjax.text.constraints import Constraint, Grammars
+from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
 from cbjax.text.tokenizer import Tokenizer
 
 Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -24,6 +25,7 @@ class Intake:
     max_len: int
     length_limit: str
     seeds: random.Random
+    grammars: Grammars | None
 
     def requests(
         self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
@@ -82,6 +84,7 @@ class Intake:
             stop_ids=self._stop_ids(params),
             keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
             tokenizer=self.tokenizer,
+            constraint=self._constraint(params),
         )
 
     def settle(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
@@ -92,12 +95,18 @@ class Intake:
             dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
         )
 
+    def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
+        if (name := constraint_of(params)) is None:
+            return None
+        if self.grammars is None:
+            raise ValueError(f"{name} needs a tokenizer; pass Engine(tokenizer=...)")
+        return self.grammars.checked(params)
+
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         tokenizer = self.tokenizer
         ids: list[int | None] = [*params.stop_token_ids]
         if not params.ignore_eos:
-            # Chat fine-tunes often name their end of turn in the tokenizer alone.
-            ids += [*self.checkpoint.eos_ids, tokenizer.eos_id if tokenizer else None]
+            ids += eos_ids(self.checkpoint, tokenizer)
         if tokenizer and params.skip_special_tokens:  # These stops would never reach the text.
             ids += map(tokenizer.special_ids.get, params.stop)
         return frozenset(token for token in ids if token is not None)
@@ -106,7 +115,7 @@ class Intake:
         generates = params.max_new_tokens != 0
         if len(ids) + generates > self.max_len:
             problem = "leave no room for output within" if generates else "exceed"
-            raise ValueError(
+            raise TooLongError(
                 f"its {len(ids)} tokens {problem} the limit of {self.max_len}; "
                 f"shorten it, or {self.length_limit}"
             )
@@ -118,6 +127,12 @@ class Intake:
                 raise ValueError(
                     f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
                 )
+
+
+def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> set[int]:
+    """Chat fine-tunes often name their end of turn in the tokenizer alone."""
+    own = tokenizer.eos_id if tokenizer else None
+    return {token for token in (*checkpoint.eos_ids, own) if token is not None}
 
 
 @contextlib.contextmanager

@@ -45,6 +45,10 @@ class Loop:
         self._notable_tokens = {NO_TOKEN}  # And the stop ids of every request so far.
         self._unfinished: dict[int, dict[int, Sample]] = {}  # By request id, then sample index.
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unfinished) and not self.is_asleep
+
     def add(self, requests: dict[int, Request], outbox: Outbox) -> None:
         if outbox.abandoned:
             return
@@ -122,8 +126,12 @@ class Loop:
         return weights.version
 
     def stats(self) -> EngineStats:
+        pool = self.scheduler.pager.pool
         return EngineStats(
-            pages_in_use=self.scheduler.pager.pool.held_pages,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            pages_in_use=pool.held_pages,
+            pool_use=1 - pool.available / pool.size,
             preemptions=self.scheduler.preemptions,
             swaps=self.scheduler.swaps,
             cached_prompt_tokens=self.scheduler.cached_prompt_tokens,
@@ -143,16 +151,19 @@ class Loop:
     def _step(self) -> None:
         with self.runner.stopwatch("host"):
             step = self.scheduler.schedule()
-            launch = self.runner.launch(step) if step.rows else None
-            if self._overlap:
-                launch, self._in_flight = self._in_flight, launch
-            if launch:
-                self._confirm(launch.step, *self.runner.wait(launch))
+            launch = self.runner.launch(step, self._collect) if step.rows else None
+            self._collect()
+            self._in_flight = launch
+            if not self._overlap:
+                self._collect()
 
-    def _empty_pool(self, keep_swapped: bool) -> None:
+    def _collect(self) -> None:
         launch, self._in_flight = self._in_flight, None
         if launch:
             self._confirm(launch.step, *self.runner.wait(launch))
+
+    def _empty_pool(self, keep_swapped: bool) -> None:
+        self._collect()
         self.scheduler.empty_pool(keep_swapped)
 
     def _confirm(self, step: Step[Sample], tokens: list[int], logprobs: Logprobs | None) -> None:
@@ -187,7 +198,7 @@ class Loop:
 
     def _publish(self, sample: Sample, delta: Delta) -> None:
         """A delta with a completion is the one way out for a sample."""
-        sample.outbox.deltas.append(delta)
+        sample.outbox.put(delta)
         if delta.completion is not None:
             self.scheduler.remove(sample, spoiled=delta.completion.finish_reason == "error")
             siblings = self._unfinished[sample.request_id]

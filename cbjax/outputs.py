@@ -1,6 +1,7 @@
 """What the engine gives back."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 from cbjax.logprobs import TopLogprobs
@@ -62,12 +63,20 @@ class Delta:
     completion: Completion | None = None
 
 
+def in_order(deltas: Iterable[Delta]) -> list[Completion]:
+    """Their completions, by prompt and then by sample."""
+    completions = (delta.completion for delta in deltas if delta.completion)
+    return sorted(completions, key=lambda c: (c.prompt_index, c.sample_index))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineStats:
     """Counts since the engine was built.
 
     Attributes:
+        running, waiting: The samples that have a place in the batch now, and the others.
         pages_in_use: Pages that live requests hold now, a shared one counted once.
+        pool_use: Their share of the pool, from 0 to 1.
         preemptions: Times that a request gave up its pages, to go on later.
         swaps: The preemptions that kept the request's KV in host memory.
         cached_prompt_tokens: Prompt tokens that were not computed, since their pages were there.
@@ -80,7 +89,10 @@ class EngineStats:
             ("dispatch"), waiting for the device ("wait"), and compiling on first use ("compile").
     """
 
+    running: int
+    waiting: int
     pages_in_use: int
+    pool_use: float
     preemptions: int
     swaps: int
     cached_prompt_tokens: int

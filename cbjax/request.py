@@ -5,12 +5,13 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from cbjax.logprobs import LogprobRecord
 from cbjax.outputs import Completion, Delta, FinishReason, Timing
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Scoring, Sequence
+from cbjax.text.constraints import Constraint
 from cbjax.text.output import OutputText
 from cbjax.text.tokenizer import Tokenizer
 
@@ -32,6 +33,9 @@ class Outbox:
     running_tokens: int = 0
     abandoned: bool = False
 
+    def put(self, delta: Delta) -> None:
+        self.deltas.append(delta)
+
     def drain(self) -> list[Delta]:
         """Safe beside the engine's thread, which adds deltas, and beside other readers."""
         drained = []
@@ -52,6 +56,7 @@ class Request:
     stop_ids: frozenset[int]
     keys: dict[int, bytes]
     tokenizer: Tokenizer | None
+    constraint: Callable[[], Constraint] | None = None
 
     @property
     def only_scores(self) -> bool:
@@ -78,6 +83,7 @@ class Sample(Sequence):
     prompt_logprobs: LogprobRecord | None = None
     versions: dict[int, int] = dataclasses.field(default_factory=dict)
     _text: OutputText | None = None
+    _constraint: Constraint | None = None
 
     @property
     def key(self) -> bytes:
@@ -92,6 +98,13 @@ class Sample(Sequence):
         request = self.request
         self._text = self._text or OutputText(request.tokenizer, request.prompt_ids, request.params)
         return self._text
+
+    def constraint(self) -> Constraint:
+        """As of its confirmed tokens."""
+        assert self.request.constraint is not None
+        self._constraint = self._constraint or self.request.constraint()
+        self._constraint.follow(self.token_ids, len(self.request.prompt_ids))
+        return self._constraint
 
     def advance(self) -> Delta | None:
         """Takes in the token that was just confirmed. Returns a delta if one is due."""
@@ -126,6 +139,8 @@ class Sample(Sequence):
         text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)
         if self.prompt_logprobs and not all(map(math.isfinite, self.prompt_logprobs.chosen)):
             reason, error, self.prompt_logprobs = "error", BAD_PROMPT_LOGITS, None
+        if failure := self._constraint and self._constraint.failure:
+            reason, error, stop_token = "error", failure, None
         output, prompt = self.output_ids, self.prompt_logprobs
         logprobs, best = self.logprobs.last(len(output)) if self.logprobs else (None, None)
         versions = {

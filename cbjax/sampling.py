@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -14,6 +15,7 @@ from cbjax.config import EngineConfig
 
 MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
+CONSTRAINTS = "json_schema", "regex", "choices"
 
 # The fields that shape the distribution, each at the value that leaves it alone.
 NEUTRAL: dict[str, Any] = {
@@ -59,6 +61,9 @@ class SamplingParams:
         logprobs: Reports each sampled token's logprob, and those of this many likeliest tokens.
             True stands for 0.
         prompt_logprobs: The same for the prompt's tokens.
+        json_schema: The output is JSON that this admits: a dict, its text, or a pydantic model.
+        regex: The whole output matches this.
+        choices: The output is one of these strings.
     """
 
     max_new_tokens: int | None = None
@@ -81,18 +86,31 @@ class SamplingParams:
     chat_template_kwargs: Mapping[str, Any] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
 
     def __new__(cls, **fields: Any) -> Self:
         checks.check_keywords(cls, fields, _OUR_NAMES)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        checks.check_fields(self, _CHECKS)
+        checks.check_fields(self, FIELD_CHECKS)
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             raise ValueError(
                 f"min_new_tokens ({self.min_new_tokens}) must not exceed "
                 f"max_new_tokens ({self.max_new_tokens})"
             )
+        if (constraint := constraint_of(self)) and self.ignore_eos:
+            raise ValueError(f"{constraint} ends its output with an EOS; leave ignore_eos off")
+
+
+def constraint_of(params: SamplingParams) -> str | None:
+    """The name of the field that constrains the output, if one does."""
+    given = [name for name in CONSTRAINTS if getattr(params, name) is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} cannot be combined; keep one")
+    return given[0] if given else None
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
@@ -148,8 +166,26 @@ def _logprobs(name: str, value: Any) -> int | None:
     return checks.integer(0, MAX_TOP_LOGPROBS)(name, value)
 
 
+def _json_schema(name: str, value: Any) -> dict[str, Any]:
+    """A copy, in the form that JSON gives."""
+    value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    try:
+        schema = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{name} is not JSON: {error}") from error
+    return checks.mapping(name, schema)
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | Mapping) or not (
+        choices := checks.several(checks.text)(name, value)
+    ):
+        raise ValueError(f"{name} must be a list of one or more strings, not {value!r:.60}")
+    return choices
+
+
 _finite = checks.real("a finite number", math.isfinite)
-_CHECKS: dict[str, checks.Check] = {
+FIELD_CHECKS: dict[str, checks.Check] = {
     "max_new_tokens": checks.integer(0),
     "min_new_tokens": checks.integer(0),
     "temperature": checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
@@ -170,6 +206,9 @@ _CHECKS: dict[str, checks.Check] = {
     "chat_template_kwargs": checks.mapping,
     "logprobs": _logprobs,
     "prompt_logprobs": _logprobs,
+    "json_schema": _json_schema,
+    "regex": checks.text,
+    "choices": _choices,
 }
 
 # Other libraries' names for sampling fields, and ours.
@@ -186,6 +225,11 @@ FOREIGN_NAMES = {
     "include_stop_str_in_output": "include_stop_in_text",
     "top_logprobs": "logprobs=k",
     "output_scores": "logprobs=k",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "structured_outputs": "json_schema, regex or choices",
     "tools": "chat_template_kwargs={'tools': ...}",
     "enable_thinking": "chat_template_kwargs={'enable_thinking': ...}",
 }

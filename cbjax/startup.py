@@ -20,7 +20,7 @@ from cbjax.config import EngineConfig
 from cbjax.device import check_host_cache, default_dtype, free_bytes, memory_fraction
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
-from cbjax.intake import Intake
+from cbjax.intake import Intake, eos_ids
 from cbjax.memory.units import format_bytes
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.protocol import Module, check_module, config_of, main_dtype
@@ -29,6 +29,7 @@ from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
+from cbjax.text.constraints import Grammars
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.updates import check_arrays, place
 
@@ -52,6 +53,7 @@ class Setup:
     config: EngineConfig
     tokenizer: Tokenizer | None
     seeds: random.Random
+    grammars: Grammars | None
     workload: Workload | None = None
 
     @property
@@ -63,7 +65,7 @@ class Setup:
         max_len = self.config.max_model_len or self.checkpoint.config.max_positions
         limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
         limit = (plan.max_len, plan.length_limit) if plan else limit
-        return Intake(self.checkpoint, self.tokenizer, *limit, self.seeds)
+        return Intake(self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars)
 
     @outside_any_mesh
     def forecast(self) -> Plan:
@@ -117,7 +119,8 @@ def prepare(
     if mesh.size > 1:
         config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)
-    _check_logits_processors(config, checkpoint.config.vocab_size)
+    vocab_size = checkpoint.config.vocab_size
+    _check_logits_processors(config, vocab_size)
     loaded: Any = model if isinstance(model, nnx.Module) else None
     if loaded is not None:
         dtype = config.dtype or main_dtype(loaded)
@@ -125,8 +128,9 @@ def prepare(
         if type(loaded) is not Decoder:
             check_module(shapes_on(mesh, loaded, dtype), dtype)
     tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
+    grammars = tokenizer and Grammars(tokenizer, vocab_size, eos_ids(checkpoint, tokenizer))
     gc.collect()  # An engine that is only kept alive by a cycle still holds its pool.
-    return Setup(checkpoint, loaded, mesh, config, tokenizer, _seeds(mesh))
+    return Setup(checkpoint, loaded, mesh, config, tokenizer, _seeds(mesh), grammars)
 
 
 def _describe(model: Model) -> Checkpoint:

@@ -8,10 +8,11 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from cbjax.loop import Loop, SetbackError
+from cbjax.request import Request
 
 T = TypeVar("T")
 
@@ -21,19 +22,27 @@ SLEEPER_CHECK_SECONDS = 0.2
 class Worker:
     def __init__(self, loop: Loop) -> None:
         self._loop: Loop | None = loop
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         self._abandoned: deque[Iterable[int]] = deque()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._sleeper: threading.Thread | None = None  # Who put the engine to sleep.
         self._awake = threading.Event()
+        self.issued, self._issuing = 0, threading.Lock()
+
+    def numbered(self, requests: list[Request]) -> dict[int, Request]:
+        with self._issuing:
+            self.issued += len(requests)
+            return dict(enumerate(requests, self.issued - len(requests)))
 
     def call(self, action: Callable[[Loop], T]) -> T:
+        return self.submit(action).result()
+
+    def submit(self, action: Callable[[Loop], T]) -> Future[T]:
         try:
-            outcome = self._thread.submit(self._run, action)
+            return self._thread.submit(self._run, action)
         except RuntimeError as error:
             self._open_loop()  # Raises if that is because the engine is closed.
             raise RuntimeError("Python is exiting; join the threads that use an engine") from error
-        return outcome.result()
 
     def advance(self, action: Callable[[Loop], None]) -> None:
         """A call that steps. It waits for a sleeping engine, unless nobody is left to wake it."""
@@ -72,8 +81,8 @@ class Worker:
 
     def _open_loop(self) -> Loop:
         loop = self._loop
-        if self._failure is not None:
-            raise RuntimeError(f"the engine has failed: {self._failure}") from self._failure
+        if self.failure is not None:
+            raise RuntimeError(f"the engine has failed: {self.failure}") from self.failure
         if loop is None:
             raise RuntimeError("the engine is closed; build a new one") from None
         return loop
@@ -91,7 +100,7 @@ class Worker:
             raise
         except Exception as error:
             # The state was donated, so nothing can go on. The traceback must not keep the pool.
-            self._failure, self._loop = error, None
+            self.failure, self._loop = error, None
             del loop
             traceback.clear_frames(error.__traceback__)
             raise RuntimeError(f"the engine has failed: {error}") from error

@@ -36,6 +36,13 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@pytest.fixture
+def quick_processes(monkeypatch):
+    """Those that a test starts compile quickly, and share the tests' programs."""
+    monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILES)
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     from tests.tiny import Tiny

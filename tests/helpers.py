@@ -127,9 +127,9 @@ def recorded_logits(model):
     """Yields the logits that engines sample from, as {prompt index: {position: logits}}."""
     recorded, prompt_in, launch, sample = {}, {}, Runner.launch, Runner._sample
 
-    def note_slots(self, step):
+    def note_slots(self, step, *rest):
         prompt_in.update({s.slot: s.request.prompt_index for s in step.newcomers})
-        return launch(self, step)
+        return launch(self, step, *rest)
 
     def record(self, head, ends, **options):
         logits = np.asarray(jax.jit(type(model).logits)(model, ends.hidden))

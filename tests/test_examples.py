@@ -8,21 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 import cbjax
 from examples.logits_processor import no_repeated_pairs
-from tests.helpers import QUICK_COMPILES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_processes")]
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def run(*arguments, **environment):
-    cache = jax.config.jax_compilation_cache_dir
-    environment |= {"XLA_FLAGS": QUICK_COMPILES, "JAX_COMPILATION_CACHE_DIR": cache}
     line = [sys.executable, *map(str, arguments)]
     options = {"env": os.environ | environment, "cwd": EXAMPLES, "timeout": 600}
     return subprocess.check_output(line, text=True, **options)

@@ -31,10 +31,10 @@ def interruptible():
 def before_step(monkeypatch, number, action):
     launch, calls = Runner.launch, iter(range(10**6))
 
-    def hooked(self, step):
+    def hooked(self, step, *rest):
         if next(calls) == number:
             action()
-        return launch(self, step)
+        return launch(self, step, *rest)
 
     monkeypatch.setattr(Runner, "launch", hooked)
 

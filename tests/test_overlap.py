@@ -22,7 +22,7 @@ def events(monkeypatch):
 
         monkeypatch.setattr(Runner, method.__name__, wrapper)
 
-    spy(launch, lambda step: ("launch", step.number))
+    spy(launch, lambda step, _: ("launch", step.number))
     spy(wait, lambda launched: ("wait", launched.step.number))
     spy(run, lambda key, *inputs: ("upload", sum(x.size for x in inputs if type(x) is np.ndarray)))
     return log

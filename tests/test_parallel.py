@@ -1,7 +1,6 @@
 """Tensor parallelism on simulated devices, and across two processes on loopback."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -14,19 +13,18 @@ import numpy as np
 import pytest
 
 from cbjax.bench.shapes import SHAPES
-from tests.helpers import QUICK_COMPILES, collectives, command, tokens
+from tests.helpers import collectives, command, tokens
 from tests.on_devices import PROMPTS, rollouts
 from tests.tiny import GEMMA_4, Tiny
 
+pytestmark = pytest.mark.usefixtures("quick_processes")
 slow = pytest.mark.slow
 
 
 def start(*arguments):
-    environment = os.environ | {"XLA_FLAGS": QUICK_COMPILES}
-    environment["JAX_COMPILATION_CACHE_DIR"] = jax.config.jax_compilation_cache_dir
     line = [sys.executable, "-m", "tests.on_devices", *map(str, arguments)]
     root = Path(__file__).parent.parent
-    return subprocess.Popen(line, stdout=subprocess.PIPE, env=environment, cwd=root)
+    return subprocess.Popen(line, stdout=subprocess.PIPE, cwd=root)
 
 
 def result_of(process):

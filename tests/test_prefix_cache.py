@@ -48,9 +48,9 @@ def computed_positions():
     """Yields the position of every token that a step computes."""
     positions, launch = [], Runner.launch
 
-    def record(self, step):
+    def record(self, step, *rest):
         positions.extend(p for chunk in chunks_of(step) for p in range(chunk.start, chunk.end))
-        return launch(self, step)
+        return launch(self, step, *rest)
 
     with mock.patch.object(Runner, "launch", record):
         yield positions

@@ -13,6 +13,7 @@ from cbjax import SamplingParams
 from cbjax.execution import filters, sampler
 from cbjax.execution.options import Options, Variant, token_tables
 from cbjax.execution.state import State
+from cbjax.memory.peaks import mask_words
 from cbjax.request import Outbox, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 
@@ -25,7 +26,8 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 @functools.partial(jax.jit, static_argnums=0)
 def run(variant, logits, slots, lengths, options, marks, bias):
     state = State(None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None, None)
-    return sampler.sample(state, logits, slots, lengths, options, variant)[1][0]
+    masks = jnp.zeros((1, mask_words(logits.shape[1])), jnp.int32)
+    return sampler.sample(state, logits, slots, lengths, options, masks, variant)[1][0]
 
 
 def draw(logits, settings, count=1, variant=None):

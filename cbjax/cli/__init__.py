@@ -11,12 +11,14 @@ from cbjax.cli.bench import bench
 from cbjax.cli.convert import convert
 from cbjax.cli.generate import generate
 from cbjax.cli.plan import plan
+from cbjax.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(convert)
 app.command()(plan)
 app.command()(bench)
+app.command()(serve)
 
 
 @app.callback()

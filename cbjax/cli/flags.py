@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -55,6 +56,9 @@ FLAGS = {
     "chat_template_kwargs": Flag(str, "JSON, such as '{\"enable_thinking\": false}'.", json_object),
     "logprobs": Flag(int, "Report each token's logprob, and those of this many likeliest ones."),
     "prompt_logprobs": Flag(int, "The same for the prompt's tokens."),
+    "json_schema": Flag(str, "A JSON schema that the output has to follow.", json_object),
+    "regex": Flag(str, "A pattern that the whole output has to match."),
+    "choices": Flag(list[str], "One of the outputs that are allowed. Repeatable."),
     "dtype": Flag(str, "bfloat16 (the default on a GPU), float16 or float32 (on a CPU)."),
     "page_size": Flag(int, "Tokens per page of the KV pool."),
     "max_model_len": Flag(int, "The longest prompt plus output."),
@@ -101,6 +105,12 @@ def parse_flag(name: str, value: Any, parse: Callable[[Any], T]) -> T:
         return parse(value)
     except ValueError as error:
         raise ValueError(f"--{name.replace('_', '-')} {value!r}: {error}") from error
+
+
+def log_to_stderr(verbose: bool) -> None:
+    logger = logging.getLogger("cbjax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
 
 
 def _flagged(options: type) -> list[str]:

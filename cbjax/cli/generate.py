@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ import typer
 
 from cbjax import api
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import from_flags, with_flags
+from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
 from cbjax.config import EngineConfig
 from cbjax.jobs.job import Job
 from cbjax.sampling import SamplingParams
@@ -46,9 +45,7 @@ def generate(
 ) -> None:
     """Print a model's answer to a prompt, or run a file of prompts."""
     sampling, config = from_flags(SamplingParams, flags), from_flags(EngineConfig, flags)
-    logger = logging.getLogger("cbjax")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    log_to_stderr(verbose)
     if prompt and not input and not output:
         _answer(Checkpoint.open(model), prompt, sampling, config, raw)
     elif input and output and not prompt:

@@ -23,7 +23,7 @@ class Variant(enum.IntEnum):
     GREEDY = 0
     RANDOM = 1  # Temperature and min-p.
     FILTERED = 2  # Top-k and top-p.
-    EVERYTHING = 3  # Penalties, bias and a minimum length.
+    EVERYTHING = 3  # Penalties, bias, a minimum length and constraints.
     RANKED = 4  # The likeliest tokens' logprobs.
 
 
@@ -34,6 +34,7 @@ class Options(NamedTuple):
     key_high: Any
     key_low: Any
     min_length: Any
+    constrained: Any
     top_k: Any
     temperature: Any
     top_p: Any
@@ -48,7 +49,8 @@ class Options(NamedTuple):
         params: Any = request.params  # Its defaults are filled in.
         greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        if penalties != (1, 0, 0) or params.logit_bias or params.min_new_tokens:
+        constrained = request.constraint is not None
+        if penalties != (1, 0, 0) or params.logit_bias or params.min_new_tokens or constrained:
             variant = Variant.EVERYTHING
         elif greedy:
             variant = Variant.GREEDY
@@ -60,6 +62,7 @@ class Options(NamedTuple):
             key_high=key_high,
             key_low=key_low,
             min_length=min(len(request.prompt_ids) + params.min_new_tokens, sample.max_length),
+            constrained=constrained,
             top_k=min(params.top_k, HUGE) if params.top_k > 0 else np.inf,
             temperature=0 if greedy else min(params.temperature, HUGE),
             top_p=params.top_p if params.top_p < 1 else np.inf,
@@ -79,7 +82,7 @@ class Options(NamedTuple):
         return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
 
 
-VARIANT, FIRST_FLOAT = map(Options._fields.index, ["variant", "top_k"])
+VARIANT, CONSTRAINED, FIRST_FLOAT = map(Options._fields.index, ["variant", "constrained", "top_k"])
 PACKED = struct.Struct("i" * FIRST_FLOAT + "f" * (len(Options._fields) - FIRST_FLOAT))
 
 

@@ -21,6 +21,7 @@ from cbjax.execution.options import Options, Variant
 from cbjax.execution.state import State
 from cbjax.execution.steps import STEPS, Ends
 from cbjax.logprobs import Logprobs
+from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of, logits_of
 from cbjax.parallel.splits import device_bytes, pool_spec, shapes_on
 from cbjax.planning.plan import Plan
@@ -138,17 +139,18 @@ class Programs:
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
-        def head(weights: Leaves, state: State, ends: Ends, options: Array) -> Any:
+        def head(weights: Leaves, state: State, ends: Ends, options: Array, masks: Array) -> Any:
             hidden, slots, lengths = (x[:rows] for x in ends)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode
-            return sampler.sample(state, logits, slots, lengths, options, *settings)
+            return sampler.sample(state, logits, slots, lengths, options, masks, *settings)
 
         most = self._plan.buckets.max_rows
         hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
         ints: Any = Shape((most,), jnp.int32)
         options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
-        return head, Ends(hidden, ints, ints), options
+        masks = Shape((self._plan.max_requests, mask_words(self._config.vocab_size)), jnp.int32)
+        return head, Ends(hidden, ints, ints), options, masks
 
     def _score(self, rows: int) -> tuple[Any, ...]:
         def score(weights: Leaves, state: State, start: Array, next_ids: Array) -> Any:

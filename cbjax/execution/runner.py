@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,12 +19,14 @@ from cbjax.execution.scoring import Scores
 from cbjax.execution.steps import Ends
 from cbjax.execution.weights import Weights
 from cbjax.logprobs import Logprobs
+from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
 from cbjax.planning.plan import Plan
 from cbjax.request import Sample
 from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
 from cbjax.stopwatch import Stopwatch
+from cbjax.text.constraints import allowed_tokens
 
 DONATED_MID_STEP = (
     "its weights were donated in the middle of a step; call sleep() before a training step that "
@@ -57,9 +60,16 @@ class Runner:
         self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
         self._device_options = self._upload(self._options.copy())
         self._ranks = np.zeros(plan.max_requests, np.int32)  # Each one's `logprobs`, or -1.
+        self._masks = self._upload(
+            np.zeros((plan.max_requests, mask_words(self._vocab_size)), np.int32)
+        )
 
-    def launch(self, step: Step[Sample]) -> Launch:
-        """Dispatches a step without waiting for it."""
+    def launch(self, step: Step[Sample], confirm_earlier: Callable[[], None]) -> Launch:
+        """Dispatches a step without waiting for it.
+
+        A constraint's mask follows from the last token. So between the forward pass and the
+        sampler, a step with one has the tokens of earlier steps confirmed.
+        """
         for sample in step.newcomers:
             self._take_slot(sample)
         if step.newcomers:
@@ -73,7 +83,9 @@ class Runner:
 
         key = Key(kind, size)
         ends = self._run(key, self._pack(self.programs.batch_shape(key), step))
-        result, logprobs = self._choose(step, ends) if step.sampling else (ends.slots, None)
+        result, logprobs = (
+            self._choose(step, ends, confirm_earlier) if step.sampling else (ends.slots, None)
+        )
         scores = Scores.launch(step, buckets.scored_rows, self._score) if step.scored else None
         return Launch(step, result, logprobs, scores)
 
@@ -133,18 +145,24 @@ class Runner:
             history[: len(sample.token_ids)] = sample.token_ids
             self._run(keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
-    def _choose(self, step: Step[Sample], ends: Ends) -> Chosen:
+    def _choose(
+        self, step: Step[Sample], ends: Ends, confirm_earlier: Callable[[], None]
+    ) -> Chosen:
         """Runs the cheapest program that serves all the rows that sample."""
         slots = step.slots
         if prompts := step.sampling[len(step.decodes) :]:
             slots = np.append(slots, [sample.slot for sample in prompts])
+        if constrained := np.flatnonzero(self._options[slots, options.CONSTRAINED]).tolist():
+            confirm_earlier()
+            by_slot = {slots.item(row): step.sampling[row].constraint() for row in constrained}
+            self._masks = self._upload(allowed_tokens(by_slot, self._masks.shape))
         ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT].max()
         variant = Variant.RANKED if ranks > 0 else Variant(int(needed))
         head = Key(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
         return self._sample(head, ends, with_logprobs=ranks >= 0)
 
     def _sample(self, head: Key, ends: Ends, with_logprobs: bool) -> Chosen:
-        tokens, logprobs = self._run(head, ends, self._device_options)
+        tokens, logprobs = self._run(head, ends, self._device_options, self._masks)
         with self.stopwatch("dispatch"):
             return jax.copy_to_host_async((tokens, logprobs if with_logprobs else None))
 

@@ -1,7 +1,7 @@
 """Chooses each row's next token, on the device.
 
 After the user's processors, the order is transformers': bias, penalties, minimum length,
-temperature, top-k, top-p, min-p.
+constraint, temperature, top-k, top-p, min-p.
 A draw follows from the sample's key and position alone, so the batch cannot change it.
 """
 
@@ -30,6 +30,7 @@ def sample(
     slots: Int[Array, "rows"],
     lengths: Int[Array, "rows"],
     option_table: Int[Array, "slots fields"],
+    masks: Int[Array, "slots words"],
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
     logprobs_mode: str = "raw",
@@ -44,6 +45,8 @@ def sample(
         # Other requests' slots still hold some earlier request's tables.
         wanted = options.variant == Variant.EVERYTHING
         logits = jnp.where(wanted, _adjust(logits, marks, bias, lengths, options), logits)
+        allowed = jnp.where(options.constrained, masks.at[slots].get(mode="clip"), -1)
+        logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
 
     top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
     broken = jnp.isnan(log_total(logits, top)[:, 0])
@@ -71,6 +74,11 @@ def sample(
     if processors:
         state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
     return state, (jnp.where(broken, NO_TOKEN, tokens), logprobs)
+
+
+def _bits(words: Int[Array, "rows words"], count: int) -> Array:
+    bits = words[:, :, None] >> jnp.arange(32, dtype=words.dtype) & 1 > 0
+    return bits.reshape(len(words), -1)[:, :count]
 
 
 def _adjust(logits: Logits, marks: Array, bias: Array, lengths: Array, options: Options) -> Logits:

@@ -104,8 +104,13 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
 
 
 def slot_bytes(vocab: int, table_entries: int, history: int) -> int:
-    """A request's block tables, last token, penalty counts, bias, and token ids."""
-    return WORD * (table_entries + 1 + 2 * vocab + history)
+    """A request's block tables, last token, penalty counts, bias, token ids and two masks."""
+    return WORD * (table_entries + 1 + 2 * vocab + history + 2 * mask_words(vocab))
+
+
+def mask_words(vocab: int) -> int:
+    """A constraint's mask has a bit for each token."""
+    return -(-vocab // 32)
 
 
 def history_width(max_len: int) -> int:

@@ -11,6 +11,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Any  # Or an array 
 FORMS = "a string, token ids or a list of chat messages"
 
 
+class TooLongError(ValueError):
+    """A prompt does not fit the length limit."""
+
+
 def split_prompts(prompts: Any) -> list[Prompt]:
     """A lone string, a flat list of ids or one conversation is one prompt."""
     prompts = plain(prompts)
@@ -49,7 +53,9 @@ def encode_prompt(
             _check_message(index, message)
         text = tokenizer.render_chat(prompt, chat_options)
     if len(text) > max_tokens and len(text) > max_tokens * tokenizer.longest_token:
-        raise ValueError(f"its {len(text)} characters are far over {max_tokens} tokens; shorten it")
+        raise TooLongError(
+            f"its {len(text)} characters are far over {max_tokens} tokens; shorten it"
+        )
     text.encode()  # A lone surrogate gets a clear error here, and an obscure one from tokenizers.
     return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
 

@@ -1,11 +1,10 @@
 """The part of a transformers tokenizer that the engine uses."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
-
-import jinja2
 
 from cbjax._transformers import import_transformers
 from cbjax.checkpoints.files import Files
@@ -56,13 +55,35 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
+    @property
+    def chat_template(self) -> str:
+        """Its source, or that of all of them, to search."""
+        return str(self._tokenizer.chat_template or "")
+
+    @property
+    def response_fields(self) -> dict[str, Any]:
+        """The parts of a reply, if the tokenizer has a response template."""
+        return (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
+
+    @property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
     @functools.cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()))
 
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of a string prompt starts."""
+        encoded = self._tokenizer(text, return_offsets_mapping=True, verbose=False)
+        return [start for start, _ in encoded["offset_mapping"]]
 
     def render_chat(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         """The template's text, which holds all the special tokens that the model should get."""
@@ -71,8 +92,14 @@ class Tokenizer:
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
             return self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the chat template refused the messages: {error}") from error
+
+    def printing(self, token_ids: Iterable[int]) -> Self:
+        """A copy that never skips these special tokens."""
+        other = copy.copy(self)
+        other._special = self._special.difference(token_ids)
+        return other
 
     def printable(self, token_ids: Iterable[int], skip_special: bool) -> list[int]:
         """Drops special tokens if asked to, and the ids with which a model pads its vocabulary."""

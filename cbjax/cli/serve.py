@@ -1,0 +1,68 @@
+"""`cbjax serve`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from cbjax import startup
+from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
+from cbjax.config import EngineConfig
+from cbjax.pump import Pump
+
+
+def _option(description: str, **settings: Any) -> Any:
+    return typer.Option(help=description, **settings)
+
+
+@with_flags(EngineConfig)
+def serve(
+    model: Annotated[
+        str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
+    ],
+    host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("0 takes a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        str | None, _option("What clients have to send.", envvar="CBJAX_API_KEY")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, _option("The name that clients ask for, in place of MODEL.")
+    ] = None,
+    max_queue: Annotated[
+        int, _option("The most samples under way, running or waiting.", min=1)
+    ] = 16384,
+    drain_seconds: Annotated[
+        int, _option("How long SIGTERM waits for the answers under way.", min=0)
+    ] = 600,
+    warmup: Annotated[bool, typer.Option("--warmup", help="Compile every program first.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log the engine's choices, and each request.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    try:
+        from cbjax.server import app, listening
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error}; install cbjax with its serve extra: '.[serve]'") from error
+    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+        raise ValueError("--api-key must be ASCII, not empty, and without blanks around it")
+    config, name = from_flags(EngineConfig, flags), served_model_name or model
+    log_to_stderr(verbose)
+    with listening.listen(host, port) as listener:  # A port that is taken should not cost a load.
+        setup = startup.prepare(model, config)
+        if setup.tokenizer is None:
+            raise ValueError(f"{model} has no tokenizer, which a server needs")
+        pump = Pump(setup)
+        with pump.engine as engine:
+            if warmup:
+                engine.warmup()
+            routes = app.build_app(pump, name, api_key, max_queue)
+            server = listening.build_server(routes, drain_seconds, verbose)
+            listening.own_the_process(server)
+            is_open = api_key is None and not listening.is_loopback(listener)
+            warning = " to anyone who can reach it; see --api-key" if is_open else ""
+            print(f"Serving {name} at {listening.url_of(listener)}/v1{warning}", file=sys.stderr)
+            server.run([listener])
+    if pump.failure:
+        raise ValueError(f"the engine had failed: {pump.failure}")

@@ -1,0 +1,107 @@
+"""Runs a call on the engine and sends its answer, for as long as the client stays."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Iterator
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cbjax.pump import Pump, Results
+from cbjax.server.calls import Call
+from cbjax.server.errors import ApiError
+from cbjax.server.fields import Json
+from cbjax.server.metrics import Metrics
+
+
+class WhileConnected(Response):
+    """Cancels `respond` if the client leaves. The request's body has to be read already."""
+
+    def __init__(self, respond: ASGIApp) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.ensure_future(self._respond(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not work.cancel():
+                work.result()
+
+
+class Desk:
+    """Takes up to `max_queue` samples at once, running or waiting, until their answers are sent."""
+
+    def __init__(self, pump: Pump, metrics: Metrics, max_queue: int) -> None:
+        self._pump, self._metrics, self._max_queue = pump, metrics, max_queue
+        self._taken = 0
+
+    def check_engine(self) -> None:
+        if failure := self._pump.failure:
+            raise ApiError(503, f"the engine has failed: {failure}", code="engine_failed")
+
+    async def answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises `ApiError` only while nothing has been sent."""
+        self.check_engine()
+        with self._room_for(call.samples):
+            await asyncio.to_thread(call.prepare)
+            async with contextlib.aclosing(self._results(call)) as results:
+                if call.streams:
+                    headers = {"cache-control": "no-cache", "content-type": "text/event-stream"}
+                    events = StreamingResponse(self._events(call, results), headers=headers)
+                    return await events.stream_response(send)
+                finished = [pair async for pair in results]
+            body = await asyncio.to_thread(lambda: encoded(call.whole(finished)))
+            await Response(body, media_type="application/json")(scope, receive, send)
+
+    @contextlib.contextmanager
+    def _room_for(self, samples: int) -> Iterator[None]:
+        limit = f"the server takes {self._max_queue:,} samples at once"
+        if samples > self._max_queue:
+            raise ApiError(400, f"{limit}, and this request has {samples:,}; split it")
+        if self._taken + samples > self._max_queue:
+            raise ApiError(503, f"{limit}, and is full; try again soon", code="queue_full")
+        self._taken += samples
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._metrics.disconnects.inc()
+            raise
+        finally:
+            self._taken -= samples
+
+    async def _results(self, call: Call) -> Results:
+        results = self._pump.run(call.requests, streaming=call.needs_each_token)
+        try:
+            async for request, delta in results:
+                if delta.completion:
+                    self._metrics.observe(delta.completion)
+                yield request, delta
+        except RuntimeError as error:
+            raise ApiError(500, str(error), code="engine_failed") from error
+        finally:
+            await results.aclose()
+
+    async def _events(self, call: Call, results: Results) -> AsyncIterator[str]:
+        try:
+            async for request, delta in results:
+                yield _event(call.chunk(request, delta))
+                await asyncio.sleep(0)  # Or one client's backlog would hold up all the others.
+            if call.with_usage:
+                yield _event(call.usage_chunk())
+        except ApiError as error:
+            self._metrics.errors.labels(error.status).inc()
+            yield _event(error.body)
+        yield "data: [DONE]\n\n"
+
+
+def encoded(content: Json) -> str:
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+
+
+def _event(content: Json) -> str:
+    return f"data: {encoded(content)}\n\n"

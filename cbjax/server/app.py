@@ -1,0 +1,88 @@
+"""The routes."""
+
+import asyncio
+import functools
+import secrets
+import time
+from typing import Any
+
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from cbjax.pump import Pump
+from cbjax.server.answers import Desk, WhileConnected, encoded
+from cbjax.server.calls import Served
+from cbjax.server.chat import ChatCall
+from cbjax.server.completions import CompletionCall
+from cbjax.server.errors import ApiError
+from cbjax.server.fields import Json, read_json
+from cbjax.server.metrics import Metrics
+
+
+def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> FastAPI:
+    served, metrics = Served.of(name, pump.intake), Metrics(lambda: pump.stats)
+    desk = Desk(pump, metrics, max_queue)
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
+    model["max_model_len"] = pump.intake.max_len
+
+    async def check_key(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if api_key is None:
+            return
+        if scheme.lower() != "bearer" or not secrets.compare_digest(
+            given.encode(), api_key.encode()
+        ):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
+
+    async def answer(kind: type[ChatCall | CompletionCall], request: Request) -> Response:
+        call = await asyncio.to_thread(kind, await read_json(request), served)
+        return WhileConnected(functools.partial(desk.answer, call))
+
+    async def refuse(request: Request, cause: Exception) -> Response:
+        error = _as_api_error(request, cause)
+        metrics.errors.labels(error.status).inc()
+        headers = {"retry-after": "1"} if error.code == "queue_full" else None
+        return Response(encoded(error.body), error.status, headers, "application/json")
+
+    api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+
+    @api.post("/completions")
+    async def completions(request: Request) -> Response:
+        return await answer(CompletionCall, request)
+
+    @api.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(ChatCall, request)
+
+    @api.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @api.get("/models/{wanted:path}")
+    async def one_model(wanted: str) -> Json:
+        served.check_name(wanted)
+        return model
+
+    handlers: Any = dict.fromkeys([ApiError, HTTPException, Exception], refuse)
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.include_router(api)
+
+    @app.get("/health")
+    async def health() -> Json:
+        desk.check_engine()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _as_api_error(request: Request, cause: Exception) -> ApiError:
+    if isinstance(cause, HTTPException):
+        return ApiError(cause.status_code, f"{request.method} {request.url.path}: {cause.detail}")
+    return cause if isinstance(cause, ApiError) else ApiError(500, f"internal error: {cause!r}")

@@ -1,0 +1,115 @@
+"""`/v1/completions`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from cbjax import checks
+from cbjax.logprobs import TopLogprobs
+from cbjax.outputs import Delta
+from cbjax.request import Request
+from cbjax.sampling import MAX_TOP_LOGPROBS
+from cbjax.server.calls import HARMLESS, Call, Choice, Served
+from cbjax.server.fields import REQUIRED, Fields, Json
+from cbjax.text.detokenizer import Detokenizer
+from cbjax.text.prompts import Prompt, split_prompts
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+
+
+class CompletionCall(Call):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: Any, served: Served) -> None:
+        fields = Fields("", body)
+        super().__init__(fields, served)
+        self.prompts = fields.take("prompt", _prompts, REQUIRED)
+        self.echoes = fields.take("echo", checks.flag, False)
+        self.ranks = fields.take("logprobs", checks.integer(0, MAX_TOP_LOGPROBS))
+        unless_given = None if "max_tokens" in body else DEFAULT_MAX_TOKENS
+        self.sampling |= {
+            "max_new_tokens": fields.take("max_tokens", checks.integer(0), unless_given),
+            "logprobs": self.ranks,
+            "prompt_logprobs": self.ranks if self.echoes else None,
+        }
+        fields.refuse_the_rest(HARMLESS, {"best_of": self.n, "suffix": ""})
+
+    @property
+    def needs_each_token(self) -> bool:
+        """A prompt's logprobs come with the completion, and have to be sent ahead of it."""
+        return self.streams and self.sampling["prompt_logprobs"] is None
+
+    def _new_choice(self, request: Request) -> Choice:
+        return TextChoice(self, request)
+
+
+class TextChoice:
+    def __init__(self, call: CompletionCall, request: Request) -> None:
+        self._call, self._request, self._is_new = call, request, True
+        self._prompt, self._prompt_offsets = "", list[int]()
+        if call.echoes or call.ranks is not None:
+            self._prompt, self._prompt_offsets = self._spell_prompt()
+            self._offset = len(self._prompt)
+            skips = request.params.skip_special_tokens
+            self._decoder = Detokenizer(call.served.tokenizer, request.prompt_ids, skips)
+
+    def __call__(self, delta: Delta) -> Json:
+        echoes, self._is_new = self._call.echoes and self._is_new, False
+        text = self._prompt + delta.text if echoes else delta.text
+        if delta.logprobs is None:
+            return {"text": text, "logprobs": None}
+        widths = (len(self._decoder.push([token])) for token in delta.token_ids)
+        *offsets, self._offset = itertools.accumulate(widths, initial=self._offset)
+        logprobs = self._logprobs(delta.token_ids, delta.logprobs, delta.top_logprobs, offsets)
+        if echoes and (done := delta.completion):
+            scores = done.prompt_logprobs or [], done.prompt_top_logprobs
+            ahead = self._logprobs(done.prompt_ids, *scores, self._prompt_offsets)
+            logprobs = {name: ahead[name] + own for name, own in logprobs.items()}
+        return {"text": text, "logprobs": logprobs}
+
+    def _spell_prompt(self) -> tuple[str, list[int]]:
+        """Its text, and where each token starts in it."""
+        tokenizer, given = (
+            self._call.served.tokenizer,
+            self._call.prompts[self._request.prompt_index],
+        )
+        if isinstance(given, str):
+            return given, tokenizer.offsets(given)
+        decoder = Detokenizer(tokenizer, [], skip_special=False)
+        pieces = [decoder.push([token]) for token in self._request.prompt_ids]
+        *offsets, _ = itertools.accumulate(map(len, pieces), initial=0)
+        return "".join(pieces) + decoder.flush(), offsets
+
+    def _logprobs(
+        self,
+        ids: list[int],
+        chosen: Sequence[float | None],
+        best: Sequence[TopLogprobs | None] | None,
+        offsets: list[int],
+    ) -> dict[str, list[Any]]:
+        name = self._call.served.token_names.name
+
+        def by_name(token: int, logprob: float | None, others: TopLogprobs | None) -> Json | None:
+            if logprob is None:
+                return None
+            named: Json = {}
+            for other, value in (*(others or {}).items(), (token, logprob)):
+                named.setdefault(name(other), value)  # Of two with one name, the likelier.
+            return named
+
+        return {
+            "tokens": list(map(name, ids)),
+            "token_logprobs": list(chosen),
+            "top_logprobs": list(map(by_name, ids, chosen, best or itertools.repeat(None))),
+            "text_offset": offsets,
+        }
+
+
+def _prompts(name: str, value: Any) -> list[Prompt]:
+    prompts = split_prompts(value)
+    for prompt in prompts or [None]:
+        is_ids = isinstance(prompt, list) and not any(isinstance(x, dict) for x in prompt[:1])
+        if not is_ids and not isinstance(prompt, str):
+            raise ValueError(f"{name} must be a string, token ids, or a list of either")
+    return prompts

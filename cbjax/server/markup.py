@@ -1,0 +1,143 @@
+"""How a model marks its reasoning and its tool calls, found out from its tokenizer.
+
+A format is a field of one of transformers' response templates. A tokenizer's own come first.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Collection
+from typing import Any, Self
+
+import regex
+
+from cbjax.server.replies import Reply, Span, ToolCall
+from cbjax.text.tokenizer import Tokenizer
+
+Format = dict[str, Any]
+
+NAME = r"(?P<name>[\w.-]+)"
+# In this shape, transformers casts the arguments to the types of the tool's schema.
+NAMED = {"content": "json", "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
+CALL_FORMATS: dict[str, Format] = {
+    "Hermes, Qwen2.5, Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    "Qwen3-Coder": NAMED
+    | {
+        "open_pattern": rf"<tool_call>\s*<function={NAME}>",
+        "close_pattern": r"</function>\s*</tool_call>",
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": r"<parameter=(?P<key>.+?)>\n?(?P<value>.*?)\n?</parameter>"
+        },
+    },
+    "Llama 3": NAMED
+    | {
+        "open_pattern": rf'\{{\s*("type": "function",\s*)?"name": "{NAME}",\s*"parameters":',
+        "close_pattern": r"\}\s*\Z",
+    },
+    "Mistral, as a list": {"open": "[TOOL_CALLS]", "content": "json"},
+    "Mistral": NAMED
+    | {
+        "open_pattern": rf"\[TOOL_CALLS\]{NAME}(\[CALL_ID\]\w+)?\[ARGS\]",
+        "close_pattern": r"(?=\[TOOL_CALLS\])",
+    },
+    "Gemma 4": NAMED
+    | {
+        "open_pattern": rf"<\|tool_call>call:{NAME}",
+        "close": "<tool_call|>",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
+    },
+}
+REASONING_FORMATS: list[Format] = [
+    {"open": "<think>", "close": "</think>"},
+    {"open": "[THINK]", "close": "[/THINK]"},
+    {"open": "<|channel>thought", "close": "<channel|>"},
+]
+REASONING_FIELDS = "thinking", "reasoning", "reasoning_content"
+
+PROBE = ToolCall("probe_tool", {"key": "value"})
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
+_TOOL = {"name": PROBE.name, "description": "Any.", "parameters": _PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": _TOOL}]
+
+
+@dataclasses.dataclass(frozen=True)
+class Markup:
+    reasoning: Span | None
+    shows_tools: bool
+    calls: Span | None
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, eos_ids: Collection[int]) -> Self:
+        """Has the chat template write a call, and takes the first format that reads it back."""
+        own = tokenizer.response_fields
+        thoughts = [own[name] for name in REASONING_FIELDS if name in own]
+        thoughts += (x for x in REASONING_FORMATS if x["open"] in tokenizer.chat_template)
+        reasoning = _span(thoughts[0], tokenizer) if thoughts else None
+
+        question = {"role": "user", "content": "Call it."}
+        call = {"id": "123456789", "type": "function", "function": PROBE._asdict()}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        offer, whole = (_render(tokenizer, chat) for chat in ([question], [question, answer]))
+        written = whole.rpartition(question["content"])[2]
+        for end in (tokenizer.decode([token]) for token in tokenizer.printable(eos_ids, False)):
+            written = written.replace(end, "")
+
+        def reads_it_back(span: Span) -> bool:
+            return Reply(None, span, PROBE_TOOLS, "").push(written, is_last=True).calls == [PROBE]
+
+        formats = filter(None, [own.get("tool_calls"), *CALL_FORMATS.values()])
+        calls = next(filter(reads_it_back, (_span(x, tokenizer) for x in formats)), None)
+        return cls(reasoning, PROBE.name in offer, calls)
+
+
+def _render(tokenizer: Tokenizer, chat: list[Any]) -> str:
+    try:
+        return tokenizer.render_chat(chat, {"tools": PROBE_TOOLS, "add_generation_prompt": False})
+    except ValueError:  # It has no template, or one that refuses tools.
+        return ""
+
+
+def _span(form: Format, tokenizer: Tokenizer) -> Span:
+    from transformers.utils.chat_parsing import parse_response, response_templates
+
+    spec = {"start_anchor": "\0", "fields": {"it": form | {"optional": True}}}
+    template = response_templates.load_response_template(spec)
+    field, spelt_out = template.fields["it"], str(form).replace("\\", "")
+
+    def read_calls(text: str, tools: list[Any]) -> list[ToolCall]:
+        return _calls(lambda: parse_response(text, template, prefix="", tools=tools)["it"])
+
+    def with_blanks(marker: Any) -> Any:
+        return marker and regex.compile(rf"(?:(?<!\s)\s+)?(?:{marker.pattern})\s*", marker.flags)
+
+    return Span(
+        open=with_blanks(field.open_re),
+        close=with_blanks(field.close_re),
+        tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
+        read_calls=read_calls,
+    )
+
+
+def _calls(parse: Callable[[], Any]) -> list[ToolCall]:
+    try:
+        parsed = parse()
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, KeyError, RecursionError):
+        return []
+    items = [parsed]
+    while items and all(isinstance(item, list) for item in items):
+        items = [inner for item in items for inner in item]
+    calls = []
+    for item in items:
+        match item.get("function", item) if isinstance(item, dict) else None:
+            case {"name": str(name), "arguments": dict(arguments)}:
+                calls.append(ToolCall(name, arguments))
+            case {"name": str(name), **rest} if not rest:
+                calls.append(ToolCall(name, {}))
+            case _:
+                return []
+    return calls
+
+
+# The whole reply is one call in JSON, since a schema makes it so.
+BARE_CALL = Span(regex.compile(""), None, (), lambda text, _: _calls(lambda: json.loads(text)))

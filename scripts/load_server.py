@@ -1,0 +1,82 @@
+"""Loads a server on loopback, with a small pool and a tenth of its clients leaving early.
+
+It fails if an answer is wrong or lost, a page leaks, or memory grows. It needs the test extra, and
+to be run from the checkout as `python -m scripts.load_server`.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cbjax
+from tests.helpers import SMALL, random_prompts
+from tests.server.serving import Server, launched
+from tests.tiny import ENGINE, Tiny
+
+CLIENTS, ROUNDS, CASES = 200, 5, 199
+POOL = "--kv-cache-bytes=64KiB"  # 170 tokens, for 8 requests of up to 70.
+MOST_GROWTH = 1.03
+
+
+def client(server: Server, number: int, case: dict) -> list[int] | None:
+    """The tokens that it got. Some stream, and some leave."""
+    streams = number % 20 < 10
+    body = case | {"stream": streams, "return_token_ids": True}
+    with contextlib.closing(server.send("/v1/completions", body)) as connection:
+        if number % 10 == 0:
+            if streams and number % 40:  # These leave in the middle of their answers.
+                connection.getresponse().readline()
+            else:
+                time.sleep(random.Random(number).random())
+            return None
+        text = connection.getresponse().read().decode()
+    parts = text.replace("data: ", "").split("\n\n")[:-2] if streams else [text]
+    return [token for part in parts for token in json.loads(part)["choices"][0]["token_ids"]]
+
+
+def load(folder: Path, requests: int) -> bool:
+    prompts = random_prompts([1 + i % 30 for i in range(CASES)])
+    cases = [
+        {"prompt": prompt, "seed": i, "temperature": 1.0, "max_tokens": 1 + i % 41}
+        for i, prompt in enumerate(prompts)
+    ]
+    sampling = [cbjax.SamplingParams(seed=x["seed"], max_new_tokens=x["max_tokens"]) for x in cases]
+    config = cbjax.EngineConfig(**ENGINE)
+    expected = cbjax.generate(folder, prompts, sampling, config=config, temperature=1.0)
+
+    right, due, memory = 0, 0, []
+    with launched(folder, *SMALL, POOL) as (server, _), ThreadPoolExecutor(CLIENTS) as threads:
+        for numbers in (
+            range(i * requests // ROUNDS, (i + 1) * requests // ROUNDS) for i in range(ROUNDS)
+        ):
+            answers = threads.map(lambda n: client(server, n, cases[n % CASES]), numbers)
+            for number, answer in zip(numbers, answers, strict=True):
+                due += answer is not None
+                right += answer == expected[number % CASES].token_ids
+            server.wait_for(pages_in_use=0, waiting_samples=0)
+            metrics = server.metrics()
+            memory.append(metrics["process_resident_memory_bytes"] / 2**20)
+    preemptions, left = (int(metrics[f"{x}_total"]) for x in ("preemptions", "disconnects"))
+    print(f"{right} right answers of {due}; {left} cancelled, {preemptions} preemptions")
+    print("no page in use after any round; MiB after each:", *(f"{x:.0f}" for x in memory))
+    return right == due and left > 0 < preemptions and memory[-1] < MOST_GROWTH * memory[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="a tiny Llama; unless given, a new one")
+    parser.add_argument("--requests", type=int, default=5000)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or Tiny(Path(scratch), "llama").folder
+        sys.exit(0 if load(folder, arguments.requests) else "FAILED")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Times the same requests through `Engine.generate` and through a server, with a client for each.
+
+It needs the test extra, and to be run from the checkout as `python -m scripts.time_server`.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import cbjax
+from tests.helpers import random_prompts
+from tests.server.serving import launched
+
+LENGTHS, NEW_TOKENS, RUNS = np.linspace(32, 128, 32, dtype=int), 48, 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, seeds = parser.parse_args().model, itertools.count()
+    with (
+        cbjax.Engine(model) as engine,
+        launched(model) as (server, _),
+        ThreadPoolExecutor(len(LENGTHS)) as clients,
+    ):
+
+        def generate(prompts: list[list[int]]) -> None:
+            engine.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True, progress=False)
+
+        def served(prompts: list[list[int]], stream: bool = False) -> None:
+            body = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "stream": stream}
+            ask = lambda prompt: server.ask("/v1/completions", body | {"prompt": prompt})  # noqa: E731
+            assert all('"length"' in text for _, text in clients.map(ask, prompts))
+
+        def rate(way) -> float:
+            """Of the first run that compiles nothing. New prompts keep the prefix cache out."""
+            while True:
+                before = engine.stats().compiles, server.metrics()["compiles_total"]
+                prompts, start = random_prompts(LENGTHS, seed=next(seeds)), time.perf_counter()
+                way(prompts)
+                seconds = time.perf_counter() - start
+                if before == (engine.stats().compiles, server.metrics()["compiles_total"]):
+                    return len(prompts) * NEW_TOKENS / seconds
+
+        ways = {"generate": generate, "served": served, "streamed": lambda x: served(x, True)}
+        runs = [list(map(rate, ways.values())) for _ in range(RUNS)]
+    baseline = statistics.median(run[0] for run in runs)
+    for name, rates in zip(ways, zip(*runs, strict=True), strict=True):
+        middle, spread = statistics.median(rates), f"{min(rates):.0f} to {max(rates):.0f}"
+        print(f"{name}: {middle:.0f} tok/s ({spread}), {middle / baseline:.0%} of generate")
+
+
+if __name__ == "__main__":
+    main()

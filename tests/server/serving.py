@@ -1,0 +1,133 @@
+"""Real servers on loopback, and a client for them."""
+
+import contextlib
+import dataclasses
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from cbjax import startup
+from cbjax.loop import Loop
+from cbjax.pump import Pump
+from cbjax.server import app, listening
+from tests import vocabularies
+from tests.tiny import ENGINE
+
+MODEL, KEY, QUEUE = "org/tiny", "secret", 40
+HERMES = "<tool_call>{{ c.function | tojson }}</tool_call>"
+
+
+def tokenizer_that_calls(call=HERMES, special=("<think>", "</think>", "<tool_call>", "<pad>")):
+    """Its template writes each call `c` as given. It opens the reasoning if asked to `think`."""
+    tokenizer = vocabularies.byte_level()
+    tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
+    tokenizer.chat_template = (
+        "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% if think %}<think> {% endif %}{% endif %}"
+    )
+    return tokenizer
+
+
+@dataclasses.dataclass
+class Server:
+    port: int
+    pump: Pump = None
+    tokenizer: object = None
+
+    def __post_init__(self):
+        url = f"http://127.0.0.1:{self.port}/v1"
+        self.client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
+
+    def complete(self, prompt, **fields):
+        return self.client.completions.create(model=MODEL, prompt=prompt, **fields)
+
+    def chat(self, messages="hi", **fields):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.client.chat.completions.create(model=MODEL, messages=messages, **fields)
+
+    def send(self, path, body=None, **headers):
+        """Returns the connection, with the answer unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        body = json.dumps(body) if isinstance(body, dict) else body
+        method = "GET" if body is None else "POST"
+        connection.request(method, path, body, {"authorization": f"Bearer {KEY}"} | headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.ask("/metrics")[1])
+        return {x.name.removeprefix("cbjax_"): x.value for f in families for x in f.samples}
+
+    def wait_for(self, **expected):
+        deadline = time.monotonic() + 60
+        while not expected.items() <= (found := self.metrics()).items():
+            assert time.monotonic() < deadline, {name: found[name] for name in expected}
+            time.sleep(0.01)
+
+    def saying(self, text):
+        """Makes the model write this, and then its EOS."""
+        script = [*self.tokenizer.encode(text, add_special_tokens=False), vocabularies.EOS]
+        confirm = Loop._confirm
+
+        def scripted(loop, step, tokens, logprobs):
+            confirm(loop, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
+
+        return mock.patch.object(Loop, "_confirm", scripted)
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Requests start and hold pages, but go no further once the batch is full."""
+        step = Loop.step
+
+        def until_full(loop):
+            time.sleep(0.001) if len(loop.scheduler.running) == 8 else step(loop)
+
+        with mock.patch.object(Loop, "step", until_full):
+            yield
+
+
+@contextlib.contextmanager
+def serving(folder, tokenizer=None):
+    """On a thread of this process."""
+    pump = Pump(startup.prepare(folder, None, tokenizer, **ENGINE))
+    with pump.engine, listening.listen("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Quick to fill.
+        server = listening.build_server(app.build_app(pump, MODEL, KEY, QUEUE), 1, verbose=False)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Server(listener.getsockname()[1], pump, tokenizer)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def launched(model, *flags):
+    """`cbjax serve`, in a process of its own. Yields the server and the process."""
+    flags += "--port=0", f"--api-key={KEY}", f"--served-model-name={MODEL}"
+    line = [sys.executable, "-m", "cbjax", "serve", model, *flags]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            ready = next(x for x in process.stderr if x.startswith(("Serving", "cbjax:")))
+            port = re.fullmatch(r"Serving .* http://127.0.0.1:(\d+)/v1\n", ready)
+            assert port, ready
+            yield Server(int(port[1])), process
+        finally:
+            process.kill()

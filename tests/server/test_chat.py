@@ -1,0 +1,140 @@
+"""`/v1/chat/completions` through OpenAI's client."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.server.serving import MODEL, serving
+
+IDS = {"return_token_ids": True}
+NO_BLANKS = {"logit_bias": dict.fromkeys(["200", "201", "204", "223"], -100)}
+
+
+class Place(pydantic.BaseModel):
+    sea: Literal["north", "red"]
+
+
+class Tide(pydantic.BaseModel):
+    place: Place
+    high: bool
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "tide", "parameters": Tide.model_json_schema()}},
+    {"type": "function", "function": {"name": "moon"}},
+]
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"sea": "é"}}\n</tool_call>'
+
+
+def both_ways(server, *messages, **fields):
+    """The whole answer, once it is known that the client adds the stream up to the same."""
+    whole, state = server.chat(*messages, **fields), ChatCompletionStreamState()
+    ChatCompletion.model_validate(whole.to_dict(), strict=True)
+    usage = {"stream_options": {"include_usage": True}}
+    for chunk in server.chat(*messages, **fields, stream=True, **usage):
+        ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
+        state.handle_chunk(chunk)
+    streamed = state.current_completion_snapshot
+    assert list(map(summary, streamed.choices)) == list(map(summary, whole.choices))
+    assert streamed.usage == whole.usage
+    return whole
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(x.function.name, json.loads(x.function.arguments)) for x in message.tool_calls or ()]
+    reasoning = getattr(message, "reasoning_content", None)
+    assert message.role == "assistant"
+    return reasoning, message.content or "", calls, choice.finish_reason
+
+
+def test_it_answers_the_templates_prompt_with_transformers_logprobs(llama, server):
+    parts = [{"type": "text", "text": "why "}, {"type": "text", "text": "not?"}]
+    messages = [{"role": "developer", "content": "é"}, {"role": "user", "content": parts}]
+    fields = {"n": 2, "temperature": 1, "seed": 0, "logprobs": True, "top_logprobs": 3}
+    fields["logit_bias"] = dict.fromkeys(range(260, 272), -100)  # The markup.
+    answer = both_ways(server, messages, max_completion_tokens=9, extra_body=IDS, **fields)
+    prompt = answer.prompt_token_ids
+    assert server.tokenizer.decode(prompt) == "[system]é</s>[user]why not?</s>[assistant]"
+    assert answer.choices[0].token_ids != answer.choices[1].token_ids
+    for choice in answer.choices:
+        ids, entries = choice.token_ids, choice.logprobs.content
+        assert choice.message.content == server.tokenizer.decode(ids, skip_special_tokens=True)
+        rows = llama.logprobs(prompt + ids)[len(prompt) - 1 : -1]
+        for token, entry, row in zip(ids, entries, rows, strict=True):
+            assert entry.logprob == pytest.approx(row[token], abs=1e-3)
+            best = sorted(row, reverse=True)[:3]
+            assert [x.logprob for x in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
+
+
+def test_the_bytes_of_its_tokens_join_into_the_text(server):
+    with server.saying("a 🦩"):
+        entries = server.chat(logprobs=True).choices[0].logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "a 🦩</s>"
+
+
+TIDE = "tide", {"sea": "é"}
+THINK = {"extra_body": {"chat_template_kwargs": {"think": True}}}
+
+
+@pytest.mark.parametrize(
+    ("said", "fields", "expected"),
+    [
+        ("<think>\nhm\n</think>\n\nYes<pad>.", {}, ("hm", "Yes.", [], "stop")),
+        ("hm</think>Yes", THINK, ("hm", "Yes", [], "stop")),
+        ("<think>hm, so", {"max_tokens": 3}, ("hm", "", [], "length")),
+        (f"<think>a</think>Wait.\n{CALL}\n{CALL}", {"tools": TOOLS}, ("a", "Wait.", [TIDE] * 2)),
+        (CALL * 2, {"tools": TOOLS, "parallel_tool_calls": False}, (None, "", [TIDE])),
+        ("<tool_call>{oops}</tool_call>", {"tools": TOOLS}, None),
+        (" Just text. ", {"tools": TOOLS}, None),
+    ],
+)
+def test_reasoning_and_calls_come_apart_from_the_content(server, said, fields, expected):
+    with server.saying(said):
+        (choice,) = both_ways(server, **fields).choices
+    assert summary(choice) == (*(expected or (None, said, [], "stop")), "tool_calls")[:4]
+
+
+def test_a_call_and_its_result_go_back_into_the_prompt(server):
+    with server.saying(CALL):
+        message = server.chat(tools=TOOLS).choices[0].message
+    assert message.content is None
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "high"}
+    for choice, offer in ("auto", "(tide)(moon)"), ("none", ""):
+        fields = {"tools": TOOLS, "tool_choice": choice, "max_tokens": 1, "extra_body": IDS}
+        prompt = server.chat([message, result], **fields).prompt_token_ids
+        assert server.tokenizer.decode(prompt) == (
+            f"{offer}[assistant]{CALL.replace(chr(10), '')}</s>[tool]high</s>[assistant]"
+        )
+
+
+def test_a_forced_call_follows_its_tools_schema(server):
+    tools = [openai.pydantic_function_tool(Tide, name="tide"), TOOLS[1]]
+    fields = {"tools": tools, "temperature": 5, "seed": 0, **NO_BLANKS}
+    answer = both_ways(server, tool_choice="required", n=8, **fields)
+    calls = [call for choice in answer.choices for call in summary(choice)[2]]
+    assert (len(calls), {name for name, _ in calls}) == (8, {"tide", "moon"})
+    for name, arguments in calls:
+        assert Tide.model_validate(arguments) if name == "tide" else arguments == {}
+    moon = {"type": "function", "function": {"name": "moon"}}
+    (choice,) = server.chat(tool_choice=moon, **fields).choices
+    assert summary(choice) == (None, "", [("moon", {})], "tool_calls")
+
+
+def test_response_format_gives_what_the_client_can_parse(server):
+    fields = {"model": MODEL, "messages": [{"role": "user", "content": "hi"}], **NO_BLANKS}
+    answer = server.client.chat.completions.parse(**fields, response_format=Tide, **THINK)
+    assert isinstance(answer.choices[0].message.parsed, Tide)
+    closing = {"logit_bias": {"95": 100}, "response_format": {"type": "json_object"}}
+    assert server.chat(**closing).choices[0].message.content == "{}"
+
+
+def test_tools_are_refused_where_the_template_drops_them(llama):
+    with serving(llama.folder) as server, pytest.raises(openai.BadRequestError) as refusal:
+        server.chat(tools=TOOLS)
+    assert (refusal.value.param, "drops tools" in refusal.value.message) == ("tools", True)

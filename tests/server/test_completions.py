@@ -1,0 +1,91 @@
+"""`/v1/completions` through OpenAI's client, against the library and transformers."""
+
+import json
+
+import numpy as np
+import pytest
+from openai.types import Completion
+
+from tests.helpers import random_prompts
+from tests.server.serving import MODEL
+
+PROMPTS = ["the tide", "é 🦩"]
+SAMPLED = {"temperature": 0.9, "seed": 3, "n": 2}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({}, {"max_new_tokens": 16}),
+        ({"max_tokens": None, "stop": ["e", "x"]}, {"stop": ["e", "x"]}),
+        (
+            {"frequency_penalty": 1, "presence_penalty": -1, "top_p": 0.7, "logit_bias": {"70": 4}},
+            {"frequency_penalty": 1, "presence_penalty": -1, "top_p": 0.7, "logit_bias": {70: 4}}
+            | {"max_new_tokens": 16},
+        ),
+        (
+            {"extra_body": {"regex": "[ab]+", "min_tokens": 4, "top_k": 2}, "user": "me"},
+            {"regex": "[ab]+", "min_new_tokens": 4, "top_k": 2, "max_new_tokens": 16},
+        ),
+    ],
+)
+def test_whole_and_streamed_it_gives_the_librarys_samples(server, engine, theirs, ours):
+    expected = engine.generate(PROMPTS, **SAMPLED, **ours)
+    whole = server.complete(PROMPTS, **SAMPLED, **theirs)
+    Completion.model_validate(whole.to_dict(), strict=True)
+    assert [(x.index, x.text, x.finish_reason) for x in whole.choices] == [
+        (i, c.text, c.finish_reason) for i, c in enumerate(expected)
+    ]
+    assert whole.usage.prompt_tokens == sum(len(c.prompt_ids) for c in expected[::2])
+    assert whole.usage.completion_tokens == sum(len(c.token_ids) for c in expected)
+
+    usage = {"stream_options": {"include_usage": True}}
+    *chunks, last = server.complete(PROMPTS, **SAMPLED, **theirs, stream=True, **usage)
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert {(chunk.id, chunk.model, chunk.usage) for chunk in chunks} == {(last.id, MODEL, None)}
+    for choice in whole.choices:
+        own = [x for chunk in chunks for x in chunk.choices if x.index == choice.index]
+        assert "".join(x.text for x in own) == choice.text
+        assert [x.finish_reason for x in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echo_has_transformers_logprobs(llama, server, max_tokens, stream):
+    prompts = random_prompts([12, 1])
+    fields = {"echo": True, "logprobs": 2, "extra_body": {"return_token_ids": True}}
+    answer = server.complete(prompts, max_tokens=max_tokens, stream=stream, **fields)
+    choices = [x for part in (answer if stream else [answer]) for x in part.choices]
+    for prompt, choice in zip(prompts, sorted(choices, key=lambda x: x.index), strict=True):
+        ids, found = prompt + choice.token_ids, choice.logprobs
+        assert (choice.prompt_token_ids, len(choice.token_ids)) == (prompt, max_tokens)
+        assert choice.text.startswith(llama.tokenizer.decode(prompt))
+        assert found.token_logprobs[0] is found.top_logprobs[0] is None
+        assert len(found.tokens) == len(found.text_offset) == len(ids)
+        rows = llama.logprobs(ids)
+        for at in range(1, len(ids)):
+            row, best = rows[at - 1], found.top_logprobs[at]
+            assert best[found.tokens[at]] == found.token_logprobs[at]
+            assert found.token_logprobs[at] == pytest.approx(row[ids[at]], abs=1e-3)
+            np.testing.assert_allclose(list(best.values())[:2], -np.sort(-row)[:2], atol=1e-3)
+
+
+def test_tokens_have_their_names_and_their_places_in_the_text(server):
+    with server.saying("aé!"):
+        (echoed,) = server.complete("x</s>é", echo=True, logprobs=0).choices
+        pieces = [x.choices[0].logprobs for x in server.complete("x</s>é", logprobs=0, stream=True)]
+    accent = [r"bytes:\xc3", r"bytes:\xa9"]
+    assert echoed.text == "x</s>éaé!"
+    assert echoed.logprobs.tokens == ["<s>", "x", "</s>", *accent, "a", *accent, "!", "</s>"]
+    assert echoed.logprobs.text_offset == [0, 0, 1, 5, 5, 6, 7, 7, 8, 9]
+    assert [at for piece in pieces for at in piece.text_offset] == [6, 7, 7, 8, 9]
+
+
+def test_a_stream_is_server_sent_events_and_a_saved_body_reads_like_a_clean_one(server):
+    body = json.dumps({"prompt": "a", "stream": True, "max_tokens": 2, "stop": None}, indent=1)
+    status, text = server.ask("/v1/completions", body.replace("\n", "\r\n").encode("utf-8-sig"))
+    *events, done, nothing = text.split("\n\n")
+    assert (status, done, nothing) == (200, "data: [DONE]", "")
+    assert [json.loads(x.removeprefix("data: "))["object"] for x in events] == [
+        "text_completion"
+    ] * 2

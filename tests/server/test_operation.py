@@ -1,0 +1,176 @@
+"""Refusals, limits, clients that leave or stall, failures, and the command's own life."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import openai
+import pytest
+from openai.types import ErrorObject
+
+from cbjax.execution.runner import Runner
+from cbjax.server.fields import MAX_BODY_BYTES, MAX_NESTING
+from tests.helpers import SMALL, command
+from tests.server.serving import KEY, MODEL, QUEUE, launched, serving
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+TOOL = {"type": "function", "function": {"name": "f"}}
+STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+ENDLESS = {"prompt": "the tide comes in", "max_tokens": None, "ignore_eos": True}
+
+
+def refusal(answer):
+    status, text = answer
+    return status, ErrorObject.model_validate(json.loads(text)["error"], strict=True)
+
+
+def schema(content):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": content}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "message"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt", "is required"),
+        (COMPLETIONS, {"prompt": []}, "prompt", "must be a string, token ids"),
+        (COMPLETIONS, {"prompt": [{"role": "user", "content": "a"}]}, "prompt", "must be a string"),
+        (COMPLETIONS, {"prompt": ["a", [999]]}, None, "prompt 1: token id 999 is outside"),
+        (COMPLETIONS, {"suffix": "b"}, "suffix", "not supported"),
+        (COMPLETIONS, {"best_of": 2}, "best_of", "not supported"),
+        (COMPLETIONS, {"temprature": 0}, "temprature", "not supported"),
+        (COMPLETIONS, {"temperature": "hot"}, "temperature", "finite and at least 0"),
+        (COMPLETIONS, {"logit_bias": {"a": 1}}, "logit_bias", "must be a token id"),
+        (COMPLETIONS, {"n": 1025}, "n", "from 1 to 1024"),
+        (COMPLETIONS, {"stop": ["a"] * 1025}, "stop", "1024 strings"),
+        (COMPLETIONS, {"prompt": ["a"] * (QUEUE + 1)}, None, "split it"),
+        (CHAT, {"messages": []}, None, "it is empty"),
+        (CHAT, {"messages": "hi"}, "messages", "must be a list"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
+        (CHAT, {"messages": IMAGE}, "messages[0].content[0].type", "not 'image_url'"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"response_format": schema({"type": "x"}), "stream": True}, None, "Invalid type"),
+        (CHAT, {"response_format": schema({}), "tools": [TOOL]}, "tools", "no way to call"),
+        (CHAT, {"tools": [STRICT]}, "tools", "only a forced call can be strict"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice", "no such function"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs", "may not"),
+    ],
+)
+def test_a_bad_or_unsupported_field_is_refused_by_name(server, path, fields, param, message):
+    least = {"messages": [{"role": "user", "content": "a"}]} if path == CHAT else {"prompt": "a"}
+    status, error = refusal(server.ask(path, least | fields))
+    assert (status, error.type, error.param) == (400, "invalid_request_error", param)
+    assert message in error.message
+
+
+def test_bodies_past_the_limits_are_refused(server):
+    def nested(depth):
+        return '{"prompt": "a", "metadata": ' + "[" * depth + "0" + "]" * depth + "}"
+
+    assert server.ask(COMPLETIONS, nested(MAX_NESTING - 1))[0] == 200
+    for body in nested(MAX_NESTING), nested(10**6), "{", b"\xff", '{"prompt": "\\ud800"}', "[]":
+        assert refusal(server.ask(COMPLETIONS, body))[0] == 400
+    declared = {"content-length": str(MAX_BODY_BYTES + 1)}
+    assert refusal(server.ask(COMPLETIONS, b"", **declared))[0] == 413
+    assert refusal(server.ask(COMPLETIONS, iter([b" " * MAX_BODY_BYTES, b"{}"])))[0] == 413
+    for prompt in "a" * 256, "a" * 10**6:
+        _, error = refusal(server.ask(COMPLETIONS, {"prompt": prompt}))
+        assert error.code == "context_length_exceeded"
+
+
+def test_the_key_guards_the_api_and_names_are_checked(server):
+    assert [x.id for x in server.client.models.list()] == [server.client.models.retrieve(MODEL).id]
+    with pytest.raises(openai.NotFoundError, match="'org/tiny' is"):
+        server.client.completions.create(model="other", prompt="a")
+    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    for wrong in "", KEY, "Bearer ", f"Bearer {KEY}x", "Bearer é":
+        for path, body in (COMPLETIONS, {"prompt": "a"}), (CHAT, {}), ("/v1/models", None):
+            status, error = refusal(server.ask(path, body, authorization=wrong))
+            assert (status, error.code) == (401, "invalid_api_key")
+    assert server.ask("/health", authorization="")[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages_and_its_place_in_the_queue(server, stream):
+    before = server.metrics()
+    with server.stalled():
+        connection = server.send(COMPLETIONS, ENDLESS | {"stream": stream, "n": QUEUE})
+        server.wait_for(running_samples=8, waiting_samples=QUEUE - 8)
+        assert 0 < server.metrics()["pool_use_ratio"] < 1
+        status, error = refusal(server.ask(COMPLETIONS, {"prompt": "a"}))
+        assert (status, error.code) == (503, "queue_full")
+        connection.close()
+        server.wait_for(pages_in_use=0, disconnects_total=before["disconnects_total"] + 1)
+    assert server.metrics()["output_tokens_total"] == before["output_tokens_total"]
+    assert len(server.complete("a", n=QUEUE, max_tokens=1).choices) == QUEUE
+
+
+def test_a_client_that_does_not_read_holds_nobody_up(server):
+    """Its answer is megabytes, far more than the sockets hold."""
+    before = server.metrics()
+    fields = {"stream": True, "n": 8, "logprobs": 64, "max_tokens": 200}
+    connection = server.send(COMPLETIONS, ENDLESS | fields)
+    response = connection.getresponse()
+    response.readline()
+    server.wait_for(running_samples=0, waiting_samples=0)
+    assert server.complete("the tide comes in", max_tokens=2).usage.completion_tokens == 2
+    after = server.metrics()
+    assert after["cached_prompt_tokens_total"] > before["cached_prompt_tokens_total"]
+    assert after["sample_seconds_count"] < before["sample_seconds_count"] + 9, "it was all sent"
+    assert response.read().count(b"data: ") == 8 * 200
+
+
+def test_a_sample_that_fails_is_an_error_for_its_client_alone(server):
+    everything_banned = {"extra_body": {"choices": [""], "min_tokens": 1}}
+    with pytest.raises(openai.InternalServerError, match="every token was banned"):
+        server.complete("a", **everything_banned)
+    with pytest.raises(openai.APIError, match="every token was banned"):
+        list(server.complete("a", stream=True, **everything_banned))
+    assert server.ask("/health")[0] == 200
+
+
+def test_when_the_engine_fails_health_says_so_and_every_waiter_gets_the_error(llama):
+    with serving(llama.folder) as server, ThreadPoolExecutor() as threads:
+        with mock.patch.object(Runner, "launch", side_effect=OSError("the card fell off")):
+            server.pump.engine.sleep()
+            whole = threads.submit(server.complete, "a")
+            streamed = threads.submit(lambda: list(server.chat(stream=True)))
+            server.wait_for(waiting_samples=2)
+            server.pump.engine.wake()
+            server.pump.resume()
+            for waiter in whole, streamed:
+                with pytest.raises(openai.APIError, match="the card fell off"):
+                    waiter.result()
+        for answer in server.ask("/health"), server.ask(COMPLETIONS, {"prompt": "a"}):
+            status, error = refusal(answer)
+            assert (status, error.message) == (503, "the engine has failed: the card fell off")
+
+
+def test_a_port_that_is_taken_is_reported_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="in use"):
+        command("serve", "./no-such-folder", "--port", taken.getsockname()[1])
+
+
+@pytest.mark.slow
+def test_the_command_listens_on_loopback_and_drains_on_sigterm(llama, quick_processes):
+    with launched(llama.folder, *SMALL) as (server, process):
+        assert server.ask("/v1/models", authorization="")[0] == 401
+        fields = {"max_tokens": 200, "n": 40, "extra_body": {"ignore_eos": True}}
+        stream = server.complete("a", stream=True, **fields)
+        process.send_signal(signal.SIGTERM)
+        assert sum(chunk.choices[0].finish_reason == "length" for chunk in stream) == 40
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.slow
+def test_the_load_script_finds_nothing_wrong(llama, quick_processes):
+    line = [sys.executable, "-m", "scripts.load_server", llama.folder, "--requests=1000"]
+    report = subprocess.check_output(line, text=True, cwd=Path(__file__).parents[2])
+    assert "900 right answers of 900" in report

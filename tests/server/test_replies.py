@@ -1,0 +1,99 @@
+"""Each family's markup is found from its template, and read the same however the text is cut."""
+
+import functools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cbjax.server.markup import Markup
+from cbjax.server.replies import Reply
+from cbjax.text.tokenizer import Tokenizer
+from tests.server.serving import HERMES, tokenizer_that_calls
+from tests.vocabularies import EOS
+
+NAME, JSON = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
+EACH = "{% for k, v in c.function.arguments.items() %}"
+# How a template writes a call, and how the model might write the one below.
+FORMATS = {
+    "hermes": (
+        HERMES,
+        '<tool_call>\n{"name": "a-b", "arguments": {"n": 2, "s": "7"}}\n</tool_call>',
+    ),
+    "qwen3-coder": (
+        f"<tool_call><function={NAME}>{EACH}"
+        "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>",
+        "<tool_call>\n<function=a-b>\n<parameter=n>\n2\n</parameter>\n"
+        "<parameter=s>\n7\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "llama": (
+        f'{{"name": "{NAME}", "parameters": {JSON} }}',
+        '{"type": "function", "name": "a-b", "parameters": {"n": 2, "s": "7"}}',
+    ),
+    "mistral-list": (
+        "[TOOL_CALLS] [{{ c.function | tojson }}]",
+        '[TOOL_CALLS][{"name": "a-b", "arguments": {"n": 2, "s": "7"}, "id": "123456789"}]',
+    ),
+    "mistral": (f"[TOOL_CALLS]{NAME}[ARGS]{JSON}", '[TOOL_CALLS]a-b[ARGS]{"n": 2, "s": "7"}'),
+    "gemma4": (
+        f"<|tool_call>call:{NAME}{{{{ '{{' }}}}{EACH}"
+        '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>',
+        '<|tool_call>call:a-b{n:2,s:<|"|>7<|"|>}<tool_call|>',
+    ),
+    "its-own": ("<<{{ c.function | tojson }}>>", '<<{"name":"a-b","arguments":{"n":2,"s":"7"}}>>'),
+}
+CALL = "a-b", {"n": 2, "s": "7"}
+TYPES = {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "a-b", "parameters": TYPES}}]
+SPECIAL = "[TOOL_CALLS]", "[ARGS]", '<|"|>', "<|tool_call>", "<tool_call|>", "<pad>"
+
+
+@functools.cache
+def markup_of(family):
+    tokenizer = tokenizer_that_calls(FORMATS[family][0], SPECIAL)
+    if family == "its-own":
+        calls = {"open": "<<", "close": ">>", "content": "json", "repeats": True}
+        tokenizer.response_template = {
+            "start_anchor": "[assistant]",
+            "fields": {"tool_calls": calls},
+        }
+    return Markup.of(Tokenizer(tokenizer), [EOS]), tokenizer
+
+
+def read(family, pieces):
+    markup, _ = markup_of(family)
+    reply = Reply(markup.reasoning, markup.calls, TOOLS, "")
+    parts = [reply.push(piece, is_last=False) for piece in pieces] + [reply.push("", is_last=True)]
+    reasoning, content = (
+        "".join(getattr(x, name) for x in parts) for name in ("reasoning", "content")
+    )
+    return reasoning, content, [call for x in parts for call in x.calls]
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_call_is_read_in_the_format_that_the_template_writes(family):
+    (markup, tokenizer), call = markup_of(family), FORMATS[family][1]
+    count = 1 if family in ("llama", "mistral-list") else 2
+    text = "<think>\nhm\n</think>\n\nSo: " + call * count
+    assert read(family, [text]) == read(family, text) == ("hm", "So:", [CALL] * count)
+    assert read(family, broken := call[:25]) == ("", broken, [])
+    kept = set(tokenizer.convert_ids_to_tokens(markup.calls.tokens))
+    assert {token for token in SPECIAL if token in call} <= kept
+    assert "<pad>" not in kept
+
+
+def test_an_unknown_format_is_not_guessed():
+    markup = Markup.of(Tokenizer(tokenizer_that_calls("{{ c.function.name }}!")), [EOS])
+    assert (markup.shows_tools, markup.calls) == (True, None)
+
+
+@given(st.sampled_from(list(FORMATS)), st.data())
+def test_the_parts_do_not_depend_on_where_the_text_is_cut(family, data):
+    call = FORMATS[family][1]
+    words = "<think>", "</think>", "<th", " ", "\n", "a", "}", call, call[:11], call[-12:]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=8)))
+    cut = data.draw(st.integers(0, len(text)))
+    whole = read(family, [text])
+    assert whole == read(family, text) == read(family, [text[:cut], text[cut:]])
+    if not whole[2] and not text.lstrip().startswith("<think>"):
+        assert whole == ("", text, [])

@@ -1,0 +1,110 @@
+"""Structured output, judged by `re`, by jsonschema, and by transformers' logits."""
+
+import json
+import re
+from unittest import mock
+
+import jsonschema
+import llguidance
+import numpy as np
+import pydantic
+import pytest
+
+import cbjax
+from cbjax import SamplingParams
+from tests import vocabularies
+from tests.helpers import SMALL, command, random_prompts, results_in, tokens
+from tests.tiny import ENGINE
+
+
+class Bird(pydantic.BaseModel, extra="forbid"):
+    name: str = pydantic.Field(max_length=3)
+    legs: int = pydantic.Field(ge=0, le=20)
+    flies: bool | None
+
+
+PROMPTS = random_prompts([4, 1, 9, 2, 6, 3])
+CHOICES = ["yes", "yes, 🦩", "", 'a "b"\n/c\\', "</s>"]
+PATTERN = r"\d{2}/[a-cé]{3,9}</s>"
+SAMPLED = {"temperature": 1.0, "seed": 0}
+
+
+def test_every_sample_follows_its_constraint(engine):
+    def texts(n, **constraint):
+        completions = engine.generate(PROMPTS[0], n=n, **SAMPLED, **constraint)
+        assert {c.finish_reason for c in completions} == {"stop"}
+        return [c.text for c in completions]
+
+    assert set(texts(128, choices=CHOICES)) == set(CHOICES)
+    for text in texts(8, regex=PATTERN):
+        assert re.fullmatch(PATTERN, text, re.ASCII)
+    for schema in Bird, Bird.model_json_schema(), json.dumps(Bird.model_json_schema()):
+        for text in texts(4, json_schema=schema):
+            jsonschema.validate(json.loads(text), Bird.model_json_schema())
+
+
+def test_greedy_takes_transformers_likeliest_token_of_those_allowed(llama, engine):
+    (c,) = engine.generate(PROMPTS[0], regex="[a-z]{20}", logprobs=0)
+    letters = np.array(llama.tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz")))
+    expected = letters[llama.output_logits(c)[:20, letters].argmax(axis=1)]
+    assert c.token_ids == [*expected, vocabularies.EOS]
+    llama.check_logprobs([c])
+
+
+def test_neighbours_overlap_and_preemption_change_nothing(llama, engine):
+    options = [{"regex": "[a-z ]{25}"}, {}, {"json_schema": Bird}, {"top_p": 0.8}, {}]
+    options.append({"choices": CHOICES, "frequency_penalty": 1})
+    sampling = [
+        SamplingParams(seed=i, temperature=1.0, max_new_tokens=30, **x)
+        for i, x in enumerate(options)
+    ]
+    alone = [engine.generate([p], [s])[0] for p, s in zip(PROMPTS, sampling, strict=True)]
+    with llama.cramped_engine(async_batching=True) as cramped:
+        assert tokens(cramped.generate(PROMPTS, sampling)) == tokens(alone)
+        assert cramped.stats().preemptions
+
+
+def test_a_sentencepiece_vocabulary_keeps_the_leading_space(llama):
+    with cbjax.Engine(llama.folder, tokenizer=vocabularies.sentencepiece(), **ENGINE) as engine:
+        completions = engine.generate("a b", choices=[" a é", "ab"], n=16, **SAMPLED)
+    assert {c.text for c in completions} == {" a é", "ab"}
+
+
+def test_a_constraint_that_gives_up_is_an_error_and_never_a_stop(engine):
+    few_states = llguidance.LLParserLimits(max_lexer_states=30, verbose_errors=False)
+    with mock.patch("llguidance.LLParserLimits", return_value=few_states):
+        sampling = [SamplingParams(regex="[xy]{200}"), SamplingParams(max_new_tokens=3)]
+        broken, plain = engine.generate(PROMPTS[:2], sampling)
+    assert (broken.finish_reason, plain.finish_reason) == ("error", "length")
+    assert "could not be followed" in broken.error
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"json_schema": {"type": "bird"}}, "prompt 0: json_schema cannot .* Invalid type: bird$"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": "{"}, "json_schema is not JSON"),
+        ({"json_schema": "[]"}, "json_schema must be a dict"),
+        ({"regex": "a("}, "(?s)regex cannot be enforced.*unclosed group"),
+        ({"regex": "(?=a)a"}, "(?s)regex cannot be enforced.*look-around"),
+        ({"choices": []}, "one or more strings"),
+        ({"choices": "ab"}, "one or more strings"),
+        ({"choices": [1]}, "each of choices must be a string"),
+        ({"choices": ["a"], "regex": "a"}, "regex and choices cannot be combined"),
+        ({"regex": "a", "ignore_eos": True}, "leave ignore_eos off"),
+    ],
+)
+def test_a_bad_one_is_refused_when_it_is_submitted(engine, fields, message):
+    with pytest.raises(ValueError, match=message):
+        engine.add_request(PROMPTS[0], **fields)
+
+
+def test_a_job_takes_them_as_flags_and_on_its_lines(llama, tmp_path):
+    lines = [{"prompt": "a"}, {"prompt": "b", "json_schema": {"const": [1]}}]
+    (source := tmp_path / "in.json").write_text(json.dumps(lines))
+    flags = "--input", source, "--output", tmp_path / "o.jsonl", '--json-schema={"enum": ["x"]}'
+    for new in 2, 0:
+        assert f"{new} of them new" in command("generate", llama.folder, *flags, *SMALL).stderr
+    assert [json.loads(row["text"]) for row in results_in(tmp_path / "o.jsonl")] == ["x", [1]]
