@@ -64,7 +64,8 @@ class Compiler:
         mlp_bytes = 32 if gelu else 12
         if dtype == "bfloat16":  # Until jax 0.11, gate and up come out in float32.
             mlp_bytes = (24 if gelu else 6) if jax_version >= (0, 11) else (32 if gelu else 10)
-        return cls(WORD, mlp_bytes, 6.25, 2.25, dtype == "float16", 256 * KIB)
+        logit_arrays = 6.25 if jax_version >= (0, 11) else 8.25
+        return cls(WORD, mlp_bytes, logit_arrays, 3.25, dtype == "float16", 256 * KIB)
 
     def with_margin(self, size: float) -> int:
         """For indices, alignment, and the gaps that packing leaves."""

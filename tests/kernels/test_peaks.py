@@ -59,7 +59,8 @@ def check_peaks(mesh, name, options):
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
         assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
 
-    beside_state = plan.pool_bytes + overhead.slots - device_bytes(programs._state)
+    masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
+    beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
     if plan.swap:
         assert needed(largest.keys() - {*STEPS, *Variant, SCORE.kind}) <= beside_state <= 64 * MIB
     else:
