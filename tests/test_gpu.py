@@ -1,5 +1,7 @@
 """The engine on a Hopper card, against transformers on random weights."""
 
+import re
+
 import jax
 import pytest
 
@@ -76,6 +78,14 @@ def test_a_trainer_gets_the_pools_memory_between_rollouts(tiny, tmp_path):
             engine.wake()
         assert not compiled
         trained.check_logprobs(engine.generate(PROMPTS, **sampling, seed=0, ignore_eos=True))
+
+
+@pytest.mark.parametrize("tiny", ["llama"], indirect=True)
+def test_constraints_hold_while_steps_overlap(tiny):
+    pytest.importorskip("llguidance")
+    with cbjax.Engine(tiny.folder, **OPTIONS) as engine:
+        completions = engine.generate(PROMPTS, regex="[a-z]{30}", temperature=1.0, seed=0)
+    assert all(re.fullmatch("[a-z]{30}", c.text) for c in completions)
 
 
 @pytest.mark.parametrize("tiny", ["llama"], indirect=True)

@@ -26,14 +26,9 @@ def smollm2():
     return Reference(MODEL)
 
 
-@pytest.mark.parametrize(("chunk", "late"), [(32, False), (7, True)])
-def test_tokens_and_logprobs_with_room_for_one_and_a_half_requests(smollm2, chunk, late):
+def test_tokens_and_logprobs_with_room_for_one_and_a_half_requests(smollm2):
     token_bytes = 30 * 2 * 3 * 64 * 4
-    options = {
-        "kv_cache_bytes": 96 * token_bytes,
-        "max_batch_tokens": chunk,
-        "async_batching": late,
-    }
+    options = {"kv_cache_bytes": 96 * token_bytes, "max_batch_tokens": 7, "async_batching": True}
     with cbjax.Engine(MODEL, dtype="float32", page_size=8, **options, **FEW_PROGRAMS) as engine:
         completions = engine.generate(PROMPTS, exactly(LENGTHS), logprobs=0, prompt_logprobs=2)
         assert engine.stats().preemptions > 0

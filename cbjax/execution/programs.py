@@ -23,7 +23,7 @@ from cbjax.execution.steps import STEPS, Ends
 from cbjax.logprobs import Logprobs
 from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of, logits_of
-from cbjax.parallel.splits import device_bytes, pool_spec, shapes_on
+from cbjax.parallel.splits import device_bytes, gathered, pool_spec, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax_kernels import select_backend
 
@@ -160,9 +160,8 @@ class Programs:
         return score, Shape((), jnp.int32), Shape((rows,), jnp.int32)
 
     def _logits(self, weights: Leaves, hidden: Array) -> Array:
-        """Gathered once, or each of the sampler's many passes would end in a collective."""
         logits = logits_of(jax.tree.unflatten(self._structure, weights), hidden)
-        return jax.lax.with_sharding_constraint(logits, jax.P()) if self._mesh.size > 1 else logits
+        return gathered(logits, self._mesh)
 
     def _copies(self) -> dict[Key, tuple[Any, ...]]:
         """Each small program's function, then the shapes of its inputs."""

@@ -58,7 +58,7 @@ class Compiler:
     def of(cls, platform: str, dtype: str, activation: str, jax_version: tuple[int, ...]) -> Self:
         if platform != "cpu":
             itemsize = WORD if dtype == "float32" else 2
-            return cls(itemsize, 3 * itemsize, 3.25, 1.25, False, 40 * MIB)
+            return cls(itemsize, 3 * itemsize, 3.25, 2.25, False, 40 * MIB)
         # A CPU fills an array with each of GELU's constants.
         gelu = activation == "gelu"
         mlp_bytes = 32 if gelu else 12

@@ -40,6 +40,18 @@ def pool_spec(mesh: AnyMesh) -> P:
     return P(None, mesh.axis_names)
 
 
+def gathered(logits: jax.Array, mesh: AnyMesh) -> jax.Array:
+    """Whole on every device, or each of the sampler's many passes would end in a collective."""
+    if mesh.size == 1:
+        return logits
+    # Left to itself, XLA gathers the head's weights, or leaves the logits in column order.
+    axes, each = axes_for(logits.shape[1], mesh)
+    parts = logits.reshape(len(logits), -1, each).swapaxes(0, 1)
+    for spec in P(axes), P():
+        parts = jax.lax.with_sharding_constraint(parts, spec)
+    return parts.swapaxes(0, 1).reshape(logits.shape)
+
+
 class HeadSplit(NamedTuple):
     """`local` is a device's part of the attention."""
 

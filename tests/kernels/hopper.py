@@ -24,6 +24,9 @@ needs_cuda_compiler = pytest.mark.skipif(
     reason="compiling for sm_90 needs the packages in .ci/kernel-requirements.txt",
 )
 
+# These save time in code generation, after buffers and collectives are settled.
+UNPOLISHED = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+
 H100 = """
 platform_name: "CUDA"
 device_description_str: "H100"

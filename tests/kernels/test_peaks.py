@@ -11,7 +11,13 @@ from cbjax.memory.units import GIB, MIB
 from cbjax.models.config import FULL, SLIDING
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
-from tests.kernels.hopper import described_h100s, needs_cuda_compiler, needs_mosaic, programs_for
+from tests.kernels.hopper import (
+    UNPOLISHED,
+    described_h100s,
+    needs_cuda_compiler,
+    needs_mosaic,
+    programs_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +46,7 @@ SMALLEST = {"max_batch_tokens": 8, "max_batch_requests": 1}
 def check_peaks(mesh, name, options):
     depth = len(MODELS[name].get("layer_types", range(3)))
     model = shape(name, num_hidden_layers=depth, **MODELS[name])
-    plan, programs = programs_for(mesh, model, 48 * GIB, **options)
+    plan, programs = programs_for(mesh, model, 48 * GIB, compiler_options=UNPOLISHED, **options)
     overhead = plan.overhead
     largest = {key.kind: key for key in all_keys(plan.config, plan.buckets)}
 

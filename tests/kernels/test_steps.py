@@ -12,7 +12,7 @@ from flax import nnx
 
 import cbjax
 from cbjax.bench.shapes import shape
-from cbjax.execution.keys import Key
+from cbjax.execution.keys import SCORE, Key
 from cbjax.execution.options import Variant
 from cbjax.memory.units import GIB
 from cbjax.models.config import FULL, SLIDING
@@ -27,6 +27,7 @@ from tests.helpers import (
     stacked,
 )
 from tests.kernels.hopper import (
+    UNPOLISHED,
     described_h100s,
     interpreted,
     needs_cuda_compiler,
@@ -97,9 +98,17 @@ def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(key, kernels_a_layer
     text = programs[key].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
     assert collectives(text) == ["all-reduce"] * (2 * 3 + 1)  # One is the embedding's.
-    head = programs[Key(Variant.RANKED, 512)]
-    assert collectives(head.as_text()) == ["all-gather"]
-    assert head.memory_analysis().temp_size_in_bytes < plan.overhead.head_peak
+
+
+@needs_cuda_compiler
+def test_the_head_for_eight_cards_gathers_its_logits_once():
+    model = shape("Llama-3.1-8B", num_hidden_layers=1)
+    for key, rows in (Key(Variant.RANKED, 512), 512), (SCORE, 8):
+        options = {"max_batch_requests": rows, "compiler_options": UNPOLISHED}
+        plan, programs = programs_for(described_h100s(8), model, FREE, **options)
+        assert collectives(programs[key].as_text()) == ["all-gather"]
+        assert "bf16[128256,4096]" not in programs[key].as_text(), "it gathers the weights"
+        assert programs[key].memory_analysis().temp_size_in_bytes < plan.overhead.head_peak
 
 
 @needs_cuda_compiler
@@ -142,9 +151,12 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
         "sys.modules['cbjax_kernels.mosaic.decode'].BLOCK = 128\n"
         "assert not provenance.source_digest(with_mosaic=True)\n"
     )
+    # The pool is rounded to rungs, and one of them may lie between two nearby sizes.
+    low, middle, high = (FREE + i * 50_000_000 for i in range(3))
+    blocks = [h100_programs(free_bytes=x, num_hidden_layers=2)[0].blocks for x in (low, middle)]
     first, second = (
         subprocess.check_output([sys.executable, "-c", script, str(free), tmp_path], text=True)
-        for free in (FREE, FREE + 50_000_000)
+        for free in (middle, low if blocks[0] == blocks[1] else high)
     )
     assert len(first.split()) == 2
     assert first == second
