@@ -85,6 +85,7 @@ def test_a_constraint_that_gives_up_is_an_error_and_never_a_stop(engine):
         ({"json_schema": {"type": "bird"}}, "prompt 0: json_schema cannot .* Invalid type: bird$"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"$ref": "#"}}, "json_schema cannot be enforced"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
         ({"json_schema": "[]"}, "json_schema must be a dict"),
         ({"regex": "a("}, "(?s)regex cannot be enforced.*unclosed group"),

@@ -5,6 +5,7 @@ llguidance is imported on first use, so a checkout runs everything else where it
 
 import functools
 import json
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ CACHED_GRAMMARS = 256
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
 # Without a bound, a model that is at a loss writes blanks until its length limit.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+# In an error, a place in the grammar and the lines around it, which the user has never seen.
+GRAMMARS_SOURCE = re.compile(r"^at \d+\(\d+\): |\n( +\d+ \||<non-verbose/>).*", re.DOTALL)
 
 
 class Constraint:
@@ -30,7 +33,7 @@ class Constraint:
     @property
     def failure(self) -> str | None:
         """After one, such as a limit on its work, llguidance allows only an EOS."""
-        cause = self.matcher.get_error()
+        cause = _error_of(self.matcher)
         return f"the constraint could not be followed: {cause}" if cause else None
 
     def follow(self, token_ids: list[int], output_start: int) -> None:
@@ -53,10 +56,8 @@ class Grammars:
         if not self._eos_ids:
             raise ValueError(f"{constraint_of(params)} needs an EOS token, and the model has none")
         grammar = PREAMBLE + _rules(params)
-        if cause := self._compiled(grammar).get_error():
-            # The lines with a bar quote the grammar, which the user has never seen.
-            cause = cause.split("\n   1 |")[0].split("): ", 1)[-1]
-            raise ValueError(f"{constraint_of(params)} cannot be enforced: {cause:.500}")
+        if cause := _error_of(self._compiled(grammar)):
+            raise ValueError(f"{constraint_of(params)} cannot be enforced: {cause}")
         return lambda: Constraint(self._compiled(grammar).deep_copy(), self.vocabulary.vocab_size)
 
     @functools.cached_property
@@ -70,7 +71,9 @@ class Grammars:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return llguidance.LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Some faults show only now, such as a schema that is a loop.
+        return matcher
 
 
 def allowed_tokens(by_slot: Mapping[int, Constraint], shape: tuple[int, ...]) -> np.ndarray:
@@ -82,6 +85,10 @@ def allowed_tokens(by_slot: Mapping[int, Constraint], shape: tuple[int, ...]) ->
     matchers = [(constraint.matcher, slot) for slot, constraint in by_slot.items()]
     llguidance.numpy.fill_next_token_bitmask_par(_threads(), matchers, masks)
     return masks[:, : shape[1]]
+
+
+def _error_of(matcher: Any) -> str:
+    return GRAMMARS_SOURCE.sub("", matcher.get_error())[:500]
 
 
 @functools.cache
