@@ -32,6 +32,7 @@ class Widths:
     hidden: int
     carried: int
     layers: tuple[LayerWidths, ...]
+    is_sharded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Compiler:
     def of(cls, platform: str, dtype: str, activation: str, jax_version: tuple[int, ...]) -> Self:
         if platform != "cpu":
             itemsize = WORD if dtype == "float32" else 2
-            return cls(itemsize, 3 * itemsize, 3.25, 2.25, False, 40 * MIB)
+            return cls(itemsize, 3 * itemsize, 3.25, 1.25, False, 40 * MIB)
         # A CPU fills an array with each of GELU's constants.
         gelu = activation == "gelu"
         mlp_bytes = 32 if gelu else 12
@@ -84,8 +85,9 @@ def layer_peak(model: Widths, compiler: Compiler, tokens: int, workspaces: Seque
         for layer, workspace in zip(model.layers, workspaces, strict=True)
     )
     weights = sum(layer.weights(model.hidden) for layer in model.layers) * compiler.widens_weights
-    # A second hidden state lies in the array that keeps the step's result.
-    return compiler.with_margin(column * (model.hidden + model.carried) + highest) + WORD * weights
+    # A second hidden state lies in the array that keeps the step's result. An all-reduce adds one.
+    throughout = model.hidden * (1 + model.is_sharded) + model.carried
+    return compiler.with_margin(column * throughout + highest) + WORD * weights
 
 
 def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored: int) -> int:
@@ -100,7 +102,8 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
     widened = WORD * model.vocab * model.hidden * compiler.widens_weights
     logits = stage(model.vocab * 9 / 8) + widened  # The draws' noise may be made this early.
     processors = stage(2 * model.vocab + history)  # What one is given, and what it returns.
-    scoring = stage(compiler.scoring_arrays * model.vocab, scored) + widened
+    gathered = model.is_sharded  # The devices' parts, before they are put in order.
+    scoring = stage((compiler.scoring_arrays + gathered) * model.vocab, scored) + widened
     return max(logits, processors, scoring, stage(compiler.logit_arrays * model.vocab))
 
 

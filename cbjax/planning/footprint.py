@@ -106,6 +106,5 @@ class Footprint:
         # For a layer whose KV is reused, XLA keeps the fused projection.
         lent = sum(layers[i].qkv for i in {x.kv_from for x in model.layers} if i is not None)
         own_inputs = len(layers) * model.per_layer_table[1] if model.per_layer_table else 0
-        all_reduced = model.hidden_size if (self.user.tensor_parallel or 1) > 1 else 0
-        carried = phases + lent + own_inputs + all_reduced
-        return peaks.Widths(model.vocab_size, model.hidden_size, carried, tuple(layers))
+        carried, is_sharded = phases + lent + own_inputs, (self.user.tensor_parallel or 1) > 1
+        return peaks.Widths(model.vocab_size, model.hidden_size, carried, tuple(layers), is_sharded)
