@@ -61,7 +61,9 @@ def test_ray_replicas_give_one_engines_samples(llama, engine, tmp_path):
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     # Without this file Ray asks the clouds' metadata servers where it is, even with no statistics.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0")
-    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # The first keeps it on loopback.
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    settings["RAY_worker_niceness"] = "0"  # Or other tests would starve its workers.
     on_a_local_cluster = (
         "import ray, runpy\n"
         "ray.init('local', num_cpus=4, include_dashboard=False, object_store_memory=2**27)\n"
@@ -69,7 +71,7 @@ def test_ray_replicas_give_one_engines_samples(llama, engine, tmp_path):
     )
     paths = llama.folder, tmp_path / "in.jsonl", tmp_path / "out"
     flags = "--gpus=0", "--batch-size=4", "--max-new-tokens=6"
-    run("-c", on_a_local_cluster, *paths, *flags, HOME=str(tmp_path), **on_loopback)
+    run("-c", on_a_local_cluster, *paths, *flags, HOME=str(tmp_path), **settings)
 
     files = (path.read_text().splitlines() for path in (tmp_path / "out").iterdir())
     found = sorted(map(json.loads, itertools.chain(*files)), key=lambda row: row["id"])
