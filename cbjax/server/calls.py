@@ -108,10 +108,6 @@ class Call(abc.ABC):
         return len(self.prompts) * self.n
 
     @property
-    def prompt_tokens(self) -> int:
-        return sum(len(request.prompt_ids) for request in self.requests)
-
-    @property
     def needs_each_token(self) -> bool:
         return self.streams
 
@@ -152,17 +148,19 @@ class Call(abc.ABC):
         choice: Json = {"index": index, "finish_reason": done and done.finish_reason}
         if self.with_ids:
             choice["token_ids"] = delta.token_ids
-            choice |= {} if index in self._choices else {"prompt_token_ids": request.prompt_ids}
         if index not in self._choices:
             self._choices[index] = self._new_choice(request)
+            if self.with_ids:
+                choice["prompt_token_ids"] = request.prompt_ids
         self._output_tokens += len(delta.token_ids)
         return choice | self._choices[index](delta)
 
     def _usage(self) -> Json:
+        prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
         return {
-            "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": self._output_tokens,
-            "total_tokens": self.prompt_tokens + self._output_tokens,
+            "total_tokens": prompt_tokens + self._output_tokens,
         }
 
 

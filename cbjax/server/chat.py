@@ -102,11 +102,11 @@ class ChatChoice:
             message["tool_calls"] = list(map(self._tool_call, calls))
             message["content"] = parts.content or None
 
-        choice = (
+        choice: Json = (
             {"delta": message} if self._call.streams else {"message": message | {"refusal": None}}
         )
         if self._calls_made and delta.completion and delta.completion.finish_reason == "stop":
-            return choice | {"logprobs": self._logprobs(delta), "finish_reason": "tool_calls"}
+            choice["finish_reason"] = "tool_calls"
         return choice | {"logprobs": self._logprobs(delta)}
 
     def _tool_call(self, call: ToolCall) -> Json:
