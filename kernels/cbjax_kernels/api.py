@@ -1,22 +1,30 @@
 """The attention API: plan a batch once, then call the plan in every layer."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from cbjax_kernels.experts.api import ExpertBackend
+from cbjax_kernels.hopper import hopper_obstacle
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
+from cbjax_kernels.recurrence.api import RecurrenceBackend
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
 from cbjax_kernels.xla import XlaBackend
 
-FlatAttention = Callable[[Heads, KeysOrValues, KeysOrValues], Heads]
-PagedAttention = Callable[[Heads, PagedKV], Heads]
+
+class FlatAttention(Protocol):
+    def __call__(
+        self, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks = None
+    ) -> Heads: ...
 
 
-class Backend(Protocol):
+class PagedAttention(Protocol):
+    def __call__(self, q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads: ...
+
+
+class Backend(ExpertBackend, RecurrenceBackend, Protocol):
     """Plans attention for a batch of `tokens` tokens, a multiple of 8.
 
     The pool must already hold the batch's own K and V. The result is undefined at tokens that
@@ -42,9 +50,9 @@ def plan_mixed(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -
     ragged = backend.plan_ragged(spec, chunks, tokens)
     at = jnp.where(single, rows.q_starts, tokens)
 
-    def attend(q: Heads, kv: PagedKV) -> Heads:
-        decoded = decode(take(q, at), kv)
-        return put(ragged(q, kv), at, decoded)
+    def attend(q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
+        decoded = decode(take(q, at), kv, sinks)
+        return put(ragged(q, kv, sinks), at, decoded)
 
     return attend
 
@@ -57,19 +65,15 @@ def select_backend(name: str, device: Any) -> Backend:
         from cbjax_kernels.mosaic import MosaicBackend  # Needs a recent JAX.
 
         return MosaicBackend(multiprocessors=device.core_count)
-    raise ValueError(f"the attention back ends are 'xla' and 'mosaic', not {name!r}")
+    raise ValueError(f"the back ends are 'xla' and 'mosaic', not {name!r}")
 
 
 def mosaic_obstacle(
     device: Any, dtype: DTypeLike, head_dim: int, page_size: int, lanes: int
 ) -> str | None:
     """Why the Mosaic GPU kernels cannot serve a layer, or None if they can."""
-    if getattr(device, "compute_capability", None) != "9.0":
-        return f"they need a Hopper GPU, and the device is {device.device_kind}"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"they need jax 0.11.2 or later (on Python 3.12), and this is {jax.__version__}"
-    if jnp.dtype(dtype).itemsize != 2:
-        return f"they need bfloat16 or float16, and dtype is {jnp.dtype(dtype).name}"
+    if obstacle := hopper_obstacle(device, dtype):
+        return obstacle
     if head_dim > 256 or lanes % 64:
         return f"they need heads of 64, 128, 192 or 256 in every layer, and here are {head_dim}"
     if page_size % 16:

@@ -1,11 +1,17 @@
 """Gathers and scatters that stay within bounds, at the least cost to compile and run."""
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 
 def take(x: Array, index: Array | tuple[Array | int, ...]) -> Array:
     """`x[index]`, clamped to the bounds. Skipping the wrap of negative indices saves a kernel."""
     return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def as_bits(x: Array) -> Array:
+    """To scatter into an array of 16-bit floats, XLA on a CPU copies all of it."""
+    return x.view(jnp.uint16) if x.dtype.itemsize == 2 else x
 
 
 def put(x: Array, index: Array | tuple[Array, ...], values: Array) -> Array:

@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 
 
-def dense_attention(spec: AttentionSpec, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
+def dense_attention(
+    spec: AttentionSpec, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks = None
+) -> Heads:
     """Causal attention over one sequence, in float32. `q` holds its last `len(q)` tokens."""
     queries, keys, values = (x.astype(jnp.float32) for x in (q, k, v))
     scores = jnp.einsum("qhgd,khd->hgqk", queries, keys, precision="highest") * spec.scale
@@ -14,5 +16,9 @@ def dense_attention(spec: AttentionSpec, q: Heads, k: KeysOrValues, v: KeysOrVal
         scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
     age = jnp.arange(len(k) - len(q), len(k))[:, None] - jnp.arange(len(k))
     visible = (age >= 0) & (age < (spec.window or len(k)))
-    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    scores = jnp.where(visible, scores, -jnp.inf)
+    if sinks is not None:
+        extra = jnp.broadcast_to(sinks[:, :, None, None], (*scores.shape[:-1], 1))
+        scores = jnp.concatenate([scores, extra], axis=-1)
+    weights = jax.nn.softmax(scores)[..., : len(k)]
     return jnp.einsum("hgqk,khd->qhgd", weights, values, precision="highest").astype(q.dtype)

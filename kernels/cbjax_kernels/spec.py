@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Int
 
 Heads: TypeAlias = Float[Array, "tokens kv_heads group head_dim"]
 KeysOrValues: TypeAlias = Float[Array, "tokens kv_heads head_dim"]
+# For each head, the score of an extra key that every token sees, and whose value is zero.
+Sinks: TypeAlias = Float[Array, "kv_heads group"] | None
 
 
 @dataclasses.dataclass(frozen=True)

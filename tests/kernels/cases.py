@@ -25,6 +25,7 @@ class Case:
     scale: float | None = None
     window: int | None = None
     soft_cap: float | None = None
+    sinks: bool = False
     page_size: int = 64
     lanes: int | None = None
     tiles: int | None = None
@@ -67,7 +68,11 @@ class Problem:
         self.rows = Rows(*(np.int32(x) for x in (slots, starts, q_lens, kv_lens)))
         self.sequences = [self.draw(i, *lengths) for i, lengths in enumerate(case.lengths)]
         q, k, v = (self.flatten(part, tokens) for part in range(3))
-        self.arguments = (self.rows, q, *((k, v) if case.kind == "prefill" else (self.paged(),)))
+        kv = (k, v) if case.kind == "prefill" else (self.paged(),)
+        # From no match for a single key to a match for hundreds.
+        sinks = np.linspace(-3, 9, case.kv_heads * case.group).reshape(q.shape[1:3])
+        self.sinks = sinks.astype(q.dtype) if case.sinks else None
+        self.arguments = self.rows, q, *kv, self.sinks
 
     def draw(self, index, new, length):
         case = self.case
@@ -115,7 +120,7 @@ class Problem:
             zip(self.rows.q_starts, self.sequences, strict=True)
         ):
             if len(q) and i not in self.case.poisoned:
-                expected = np.asarray(reference(self.case.spec, q.astype(np.float32), k, v))
+                expected = np.asarray(reference(self.case.spec, np.float32(q), k, v, self.sinks))
                 error = np.linalg.norm(out[start : start + len(q)] - expected, axis=-1)
                 worst = (error / np.linalg.norm(expected, axis=-1)).max()
                 assert worst < TOLERANCE[self.case.dtype], f"sequence {i} is off by {worst}"
@@ -134,6 +139,7 @@ def prompts(*lengths):
 
 CASES = [
     Case("skewed", "decode", decodes(37, 0, 1, 900, 64, 130), kv_heads=2),
+    Case("sinks", "decode", decodes(2, 700), 2, 8, 64, window=400, sinks=True),
     Case("group-7-dim-64-window", "decode", decodes(500, 37), 1, 7, 64, window=300, page_size=16),
     Case("group-12-dim-256-cap", "decode", decodes(70, 260), 1, 12, 256, scale=0.1, soft_cap=5.0),
     Case("short-window", "decode", decodes(300, 5, 70), group=1, window=10, page_size=128),
@@ -142,6 +148,7 @@ CASES = [
     Case("unaligned", "prefill", prompts(5, 0, 270, 1, 30), kv_heads=2, group=2),
     Case("group-3-dim-64-window", "prefill", prompts(3, 300), 1, 3, 64, window=150),
     Case("group-16-dim-256-cap", "prefill", prompts(11, 13), 1, 16, 256, scale=0.1, soft_cap=5.0),
+    Case("sinks", "prefill", prompts(3, 40), 2, 6, 64, sinks=True),
     Case("nan-neighbours", "prefill", prompts(5, 20, 9), poisoned=(0, 2), dtype="float16"),
     Case("chunks", "ragged", ((1, 300), (42, 450), (0, 0), (4, 5)), kv_heads=2),
     Case(
@@ -151,6 +158,7 @@ CASES = [
     Case("short-window", "ragged", ((20, 300), (2, 70)), group=8, window=10, page_size=128),
     Case("split-head", "ragged", ((40, 150),), head_dim=192, lanes=64, tiles=4, page_size=48),
     Case("nan-neighbour", "mixed", ((1, 300), (9, 9), (1, 1), (20, 70), (0, 0)), poisoned=(1,)),
+    Case("sinks", "mixed", ((1, 30), (20, 150)), 1, 8, 64, window=128, sinks=True),
 ]
 
 # Too large to interpret: these fill a card.

@@ -105,8 +105,8 @@ def interpreted(visible_products=True):
         meanwhile()
         return sum(map(product, lhs, rhs))
 
-    def add_products(accs, a, buffer):
-        return [acc + product(a, buffer.at[i]) for i, acc in enumerate(accs)]
+    def add_products(accs, factors):
+        return [acc + product(*factors(i)) for i, acc in enumerate(accs)]
 
     # Each launch gets a new detector, and jax 0.11 only sets a flag on it.
     interpreter = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")

@@ -43,6 +43,12 @@ def test_the_reference_caps_scaled_scores():
     assert found.item() == pytest.approx(1 / (1 + np.exp(-3 * np.tanh(2 / 3))))
 
 
+def test_the_references_sink_takes_weight_and_gives_nothing():
+    ones = jnp.ones((1, 1, 1))
+    found = dense_attention(AttentionSpec(1, 1, 1, 2.0), ones[None], ones, ones, 3 * ones[0])
+    assert found.item() == pytest.approx(np.exp(2) / (np.exp(2) + np.exp(3)))
+
+
 @each_case
 def test_xla(case):
     run(dataclasses.replace(case, dtype="float32"), XlaBackend.for_platform("cpu"))

@@ -46,12 +46,28 @@ def full(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> Array:
 
 def operand(dtype: DTypeLike, *shape: int) -> Any:
     """Shared memory in the layout that the tensor cores read."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    tile = 8, 128 // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def panels(buffer: Ref) -> list[Ref]:
     return [buffer.at[i] for i in range(buffer.shape[0])]
+
+
+def select(condition: Array, x: Array, otherwise: float, layout: Any = WGMMA) -> Array:
+    """For a scalar condition, which Mosaic does not broadcast by itself."""
+    flags = plgpu.layout_cast(jnp.full(x.shape, condition.astype(jnp.int32)), layout)
+    return jnp.where(flags > 0, x, full(x.shape, otherwise, layout))
+
+
+def load_vector(ref: Ref, axis: int) -> Array:
+    """From global memory, laid out to run along this axis of a product."""
+    return plgpu.load(ref, layout=WGMMA.reduce(1 - axis), optimized=False)
+
+
+def for_transposed_store(x: Array, dtype: DTypeLike) -> Array:
+    return plgpu.layout_cast(x.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def store_unswizzled(buffer: Ref, x: Array) -> None:
@@ -76,12 +92,12 @@ def sum_of_products(
     return pl.run_scoped(run, plgpu.ACC((lhs[0].shape[0], rhs[0].shape[1]), jnp.float32))
 
 
-def add_products(accs: list[Array], a: Array, buffer: Ref) -> list[Array]:
-    """`accs[i] + a @ buffer[i]` for each panel, with `a` in registers."""
+def add_products(accs: list[Array], factors: Callable[[int], tuple[Ref, Ref]]) -> list[Array]:
+    """Adds the product of `factors(i)` to each `accs[i]`. The first may be in registers."""
 
     def run(refs: list[Ref]) -> None:
-        for ref, panel in zip(refs, panels(buffer), strict=True):
-            plgpu.wgmma(ref, a, panel)
+        for i, ref in enumerate(refs):
+            plgpu.wgmma(ref, *factors(i))
 
     return pl.run_state(run)([plgpu.ACC.init(acc) for acc in accs])
 
@@ -91,6 +107,11 @@ def cap_scores(spec: AttentionSpec, products: Array) -> tuple[Array, float]:
     if spec.soft_cap is None:
         return products, spec.scale * math.log2(math.e)
     return jnp.tanh(products * (spec.scale / spec.soft_cap)), spec.soft_cap * math.log2(math.e)
+
+
+def sink_scores(sinks: Array) -> Array:
+    """In base 2. A running softmax takes in a sink by starting from its score, with a sum of 1."""
+    return jnp.maximum(sinks.astype(jnp.float32) * math.log2(math.e), LOWEST)
 
 
 def zero_rows_outside(v: Ref, start: Array, end: Array) -> None:

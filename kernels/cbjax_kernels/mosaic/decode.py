@@ -21,7 +21,7 @@ from cbjax_kernels.mosaic import compute
 from cbjax_kernels.mosaic.compute import LOWEST, WGMMA, Ref, div, full, iota, operand, panels, rem
 from cbjax_kernels.mosaic.sources import PoolSource, fetch
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows
+from cbjax_kernels.spec import AttentionSpec, Heads, Rows, Sinks
 from cbjax_kernels.tiles import spread_counts
 
 BLOCK = 64  # Keys per pass of the inner loop.
@@ -71,7 +71,7 @@ def plan(spec: AttentionSpec, multiprocessors: int, rows: Rows) -> Work:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attention(spec: AttentionSpec, work: Work, q: Heads, kv: PagedKV) -> Heads:
+def attention(spec: AttentionSpec, work: Work, q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
     source = PoolSource(spec, BLOCK, *kv.pool.shape[2:])
     width, columns = source.width, pl.cdiv(spec.group, 8) * 8
     count = spec.head_dim // width
@@ -80,6 +80,7 @@ def attention(spec: AttentionSpec, work: Work, q: Heads, kv: PagedKV) -> Heads:
     filled = plgpu.Barrier(num_arrivals=source.copies, num_barriers=stages)
     staging = plgpu.SMEM((count, columns, width), q.dtype)
     partial_shape = len(work.splits), spec.kv_heads, count + 1, width, columns
+    padding = (0, 0), (0, columns - spec.group)
 
     out, partials = plgpu.kernel(
         functools.partial(_decode_kernel, source),
@@ -102,10 +103,11 @@ def attention(spec: AttentionSpec, work: Work, q: Heads, kv: PagedKV) -> Heads:
         compiler_params=compute.COMPILER_PARAMS,
     )(
         work.splits,
-        jnp.pad(q, ((0, 0), (0, 0), (0, columns - spec.group), (0, 0))),
+        jnp.pad(q, ((0, 0), *padding, (0, 0))),
         kv.pool,
         kv.table,
         kv.first_tile[None],
+        None if sinks is None else jnp.pad(compute.sink_scores(sinks), padding),
     )
 
     out_ref = jax.new_ref(out)
@@ -126,6 +128,7 @@ def _decode_kernel(
     pool: Ref,
     table: Ref,
     first_tile: Ref,
+    sinks: Ref | None,
     out: Ref,
     partials: Ref,
     *,
@@ -164,7 +167,7 @@ def _decode_kernel(
         scores = jnp.where((key >= first) & (key < stop), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))
         decay, weights = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, BLOCK))
-        p_smem.T[...] = _for_transposed_store(weights, q.dtype)
+        p_smem.T[...] = compute.for_transposed_store(weights, q.dtype)
         plgpu.commit_smem()
 
         plgpu.barrier_wait(v_filled.at[stage])
@@ -187,12 +190,13 @@ def _decode_kernel(
             fetch(k, k_smem.at[index - lo], k_filled.at[index - lo])
             fetch(v, v_smem.at[index - lo], v_filled.at[index - lo])
 
+        top, totals = full((columns,), LOWEST, WGMMA.reduce(0)), full((BLOCK, columns), 0)
+        if sinks is not None:  # They belong to a sequence's first split.
+            own = compute.load_vector(sinks.at[head], axis=1)
+            top = compute.select(lo * BLOCK <= start, own, LOWEST, WGMMA.reduce(0))
+            totals += 1 / BLOCK
         plgpu.barrier_wait(q_filled)
-        empty = (
-            [full((width, columns), 0)] * count,
-            full((columns,), LOWEST, WGMMA.reduce(0)),
-            full((BLOCK, columns), 0),
-        )
+        empty = [full((width, columns), 0)] * count, top, totals
         accs, top, totals = lax.fori_loop(lo, hi, absorb_block, empty)
         total = totals.sum(axis=0)
         results = [acc * spread(1 / total, width) for acc in accs]
@@ -234,15 +238,11 @@ def _merge_kernel(out: Ref, merges: Ref, partials: Ref, *, staging: Ref) -> None
         _store_result([acc / total for acc in accs], staging, out.at[row, head])
 
 
-def _for_transposed_store(x: Array, dtype: jnp.dtype) -> Array:
-    return plgpu.layout_cast(x.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-
-
 def _store_result(results: list[Array], staging: Ref, out: Ref) -> None:
     """Writes [width, columns] panels to a [group, head_dim] result, less the padding."""
     group, width = out.shape[0], staging.shape[2]
     for result, panel in zip(results, panels(staging), strict=True):
-        compute.store_unswizzled(panel.T, _for_transposed_store(result, out.dtype))
+        compute.store_unswizzled(panel.T, compute.for_transposed_store(result, out.dtype))
     plgpu.commit_smem()
     for i in range(len(results)):
         plgpu.copy_smem_to_gmem(staging.at[i, pl.ds(0, group)], out.at[:, pl.ds(i * width, width)])

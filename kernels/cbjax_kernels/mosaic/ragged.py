@@ -31,7 +31,7 @@ from cbjax_kernels.mosaic.compute import (
 )
 from cbjax_kernels.mosaic.sources import Block, FlatSource, PoolSource, fetch
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
 from cbjax_kernels.tiles import Tiles, plan_tiles
 
 CONSUMERS = 2
@@ -79,17 +79,24 @@ def plan(spec: AttentionSpec, rows: Rows, tokens: int, paged: bool) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def paged_attention(spec: AttentionSpec, tiles: Array, q: Heads, kv: PagedKV) -> Heads:
+def paged_attention(
+    spec: AttentionSpec, tiles: Array, q: Heads, kv: PagedKV, sinks: Sinks = None
+) -> Heads:
     source = PoolSource(spec, block_size(spec), *kv.pool.shape[2:])
-    return _launch(source, tiles, q, kv.pool, kv.table, kv.first_tile[None])
+    return _launch(source, tiles, q, sinks, kv.pool, kv.table, kv.first_tile[None])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def flat_attention(
-    spec: AttentionSpec, tiles: Array, q: Heads, k: KeysOrValues, v: KeysOrValues
+    spec: AttentionSpec,
+    tiles: Array,
+    q: Heads,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    sinks: Sinks = None,
 ) -> Heads:
     source = FlatSource(spec, block_size(spec))
-    return _launch(source, tiles, q, _as_matrix(k, source.block), _as_matrix(v, source.block))
+    return _launch(source, tiles, q, sinks, *(_as_matrix(x, source.block) for x in (k, v)))
 
 
 def _as_matrix(x: Array, min_rows: int) -> Array:
@@ -97,7 +104,9 @@ def _as_matrix(x: Array, min_rows: int) -> Array:
     return jnp.pad(x.reshape(len(x), -1), ((0, max(min_rows - len(x), 0)), (0, 0)))
 
 
-def _launch(source: PoolSource | FlatSource, tiles: Array, q: Heads, *kv: Array) -> Heads:
+def _launch(
+    source: PoolSource | FlatSource, tiles: Array, q: Heads, sinks: Sinks, *kv: Array
+) -> Heads:
     spec, width = source.spec, source.width
     count, packed = spec.head_dim // width, packed_heads(spec)
     queries = _as_matrix(q, span(spec))
@@ -118,14 +127,17 @@ def _launch(source: PoolSource | FlatSource, tiles: Array, q: Heads, *kv: Array)
         turn=plgpu.Barrier(num_barriers=CONSUMERS),
     )
     packs = spec.kv_heads * spec.group // packed
+    if sinks is not None:  # One for each of a consumer's rows.
+        sinks = jnp.repeat(compute.sink_scores(sinks), span(spec)).reshape(packs, WGMMA_ROWS)
 
-    def ragged_kernel(tiles: Ref, q: Ref, /, *refs: Ref, **buffers: Ref) -> None:
+    def ragged_kernel(tiles: Ref, q: Ref, sinks: Ref | None, /, *refs: Ref, **buffers: Ref) -> None:
         *kv, out = refs
         i, warpgroup = lax.axis_index("i"), lax.axis_index("warpgroup")
         tile = Tiles(*(tiles[div(i, packs), field] for field in range(len(Tiles._fields))))
         task = Task(source, tile, first_head=rem(i, packs) * packed, scratch=Scratch(**buffers))
         pl.when((warpgroup == CONSUMERS) & (tile.end > 0))(lambda: _produce(task, kv))
-        pl.when((warpgroup < CONSUMERS) & (tile.end > 0))(lambda: _consume(task, warpgroup, q, out))
+        consume = functools.partial(_consume, task, warpgroup, q, sinks, out)
+        pl.when((warpgroup < CONSUMERS) & (tile.end > 0))(consume)
 
     out = plgpu.kernel(
         ragged_kernel,
@@ -136,7 +148,7 @@ def _launch(source: PoolSource | FlatSource, tiles: Array, q: Heads, *kv: Array)
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         compiler_params=compute.COMPILER_PARAMS,
-    )(tiles, queries, *kv)
+    )(tiles, queries, sinks, *kv)
     return out[: len(q)].reshape(q.shape)
 
 
@@ -196,7 +208,7 @@ def _produce(task: Task, kv: Ref) -> None:
         plgpu.barrier_wait(smem.v_free.at[rem(index - lo, STAGES)])
 
 
-def _consume(task: Task, me: Array, q: Ref, out: Ref) -> None:
+def _consume(task: Task, me: Array, q: Ref, sinks: Ref | None, out: Ref) -> None:
     plgpu.set_max_registers(224, action="increase")
     smem, tile, spec, block = task.scratch, task.tile, task.source.spec, task.source.block
     _, count, _, width = smem.q.shape
@@ -241,7 +253,7 @@ def _consume(task: Task, me: Array, q: Ref, out: Ref) -> None:
 
         plgpu.barrier_wait(smem.v_filled.at[stage])
         plgpu.barrier_wait(smem.turn.at[me])
-        accs = compute.add_products(accs, weights, smem.v.at[stage])
+        accs = compute.add_products(accs, lambda i: (weights, smem.v.at[stage, i]))
         plgpu.barrier_arrive(smem.v_free.at[stage])
         return accs, top, total
 
@@ -260,11 +272,11 @@ def _consume(task: Task, me: Array, q: Ref, out: Ref) -> None:
         seen_by_all = jnp.maximum(seen_by_all, tile.end - spec.window)
     inner_lo = jnp.minimum(div(seen_by_all + block - 1, block), hi)
     inner_hi = jnp.clip(div(tile.own_start + tile.shift + 1, block), inner_lo, hi)
-    carry: Carry = (
-        [full((WGMMA_ROWS, width), 0)] * count,
-        full((WGMMA_ROWS,), LOWEST, WGMMA.reduce(1)),
-        full((WGMMA_ROWS,), 0, WGMMA.reduce(1)),
-    )
+    top, total = (full((WGMMA_ROWS,), x, WGMMA.reduce(1)) for x in (LOWEST, 0))
+    if sinks is not None:
+        top = compute.load_vector(sinks.at[div(task.first_head, len(heads))], axis=0)
+        total += 1
+    carry: Carry = [full((WGMMA_ROWS, width), 0)] * count, top, total
     carry = lax.fori_loop(lo, inner_lo, edge, carry)
     carry = lax.fori_loop(inner_lo, inner_hi, inner, carry)
     accs, _, total = lax.fori_loop(inner_hi, hi, edge, carry)

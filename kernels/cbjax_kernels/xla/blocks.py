@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from cbjax_kernels.indexing import take
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, KeysOrValues
+from cbjax_kernels.spec import AttentionSpec, KeysOrValues, Sinks
 from cbjax_kernels.tiles import Tiles
 
 Block = Float[Array, "tiles kv_heads block head_dim"]
@@ -100,5 +100,8 @@ class Softmax(NamedTuple):
         values = self.values * decay + product("thqgk,thkd->thqgd", weights.astype(v.dtype), v)
         return Softmax(values, top, self.total * decay + weights.sum(axis=-1, keepdims=True))
 
-    def result(self, dtype: jnp.dtype) -> Float[Array, "tiles size kv_heads group head_dim"]:
-        return (self.values / self.total).astype(dtype).swapaxes(1, 2)
+    def result(
+        self, dtype: jnp.dtype, sinks: Sinks
+    ) -> Float[Array, "tiles size kv_heads group head_dim"]:
+        sunk = 0 if sinks is None else jnp.exp(sinks[:, None, :, None] - self.top)
+        return (self.values / (self.total + sunk)).astype(dtype).swapaxes(1, 2)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows
+from cbjax_kernels.spec import AttentionSpec, Heads, Rows, Sinks
 from cbjax_kernels.tiles import Tiles
 from cbjax_kernels.xla.blocks import Softmax, Source, Tiling
 
@@ -31,7 +31,9 @@ def blocks_a_pass(tiling: Tiling, rows: int) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def attention(spec: AttentionSpec, tiling: Tiling, table: Array, q: Heads, kv: PagedKV) -> Heads:
+def attention(
+    spec: AttentionSpec, tiling: Tiling, table: Array, q: Heads, kv: PagedKV, sinks: Sinks = None
+) -> Heads:
     source = Source.paged(spec, kv, q.dtype, tiling.block)
     block, together, rows = source.block, blocks_a_pass(tiling, len(q)), Tiles(*table.T)
     stops = jnp.cumsum((rows.end + block - 1) // block - rows.start // block)
@@ -46,7 +48,8 @@ def attention(spec: AttentionSpec, tiling: Tiling, table: Array, q: Heads, kv: P
         first_key = ((tiles.end - 1) // block - to_come) * block
         softmax = softmax.absorb(spec, source, tiles, take(heads, row)[:, :, None], first_key)
         softmax = _merge(softmax, row)
-        heads = put(heads, jnp.where(to_come == 0, row, len(q)), softmax.result(q.dtype)[:, 0])
+        results = softmax.result(q.dtype, sinks)[:, 0]
+        heads = put(heads, jnp.where(to_come == 0, row, len(q)), results)
 
         # The pass may end inside a row, which then goes on in the first place of the next.
         goes_on = ((item == item[0]) & (to_come[-1] > 0)).reshape(-1, 1, 1, 1, 1)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows
+from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
 from cbjax_kernels.tiles import Tiles, plan_tiles
 from cbjax_kernels.xla.blocks import Softmax, Source, Tiling
 
@@ -34,19 +34,33 @@ def flat_attention(
     q: Heads,
     k: KeysOrValues,
     v: KeysOrValues,
+    sinks: Sinks = None,
 ) -> Heads:
-    return _attend(spec, tiling, table, passes, q, Source.flat(k, v, tiling.block))
+    return _attend(spec, tiling, table, passes, q, Source.flat(k, v, tiling.block), sinks)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def paged_attention(
-    spec: AttentionSpec, tiling: Tiling, table: Array, passes: Array, q: Heads, kv: PagedKV
+    spec: AttentionSpec,
+    tiling: Tiling,
+    table: Array,
+    passes: Array,
+    q: Heads,
+    kv: PagedKV,
+    sinks: Sinks = None,
 ) -> Heads:
-    return _attend(spec, tiling, table, passes, q, Source.paged(spec, kv, q.dtype, tiling.block))
+    source = Source.paged(spec, kv, q.dtype, tiling.block)
+    return _attend(spec, tiling, table, passes, q, source, sinks)
 
 
 def _attend(
-    spec: AttentionSpec, tiling: Tiling, table: Array, passes: Array, q: Heads, source: Source
+    spec: AttentionSpec,
+    tiling: Tiling,
+    table: Array,
+    passes: Array,
+    q: Heads,
+    source: Source,
+    sinks: Sinks,
 ) -> Heads:
     block = source.block
 
@@ -62,6 +76,6 @@ def _attend(
             Softmax.empty(queries.shape),
         )
         owned = jnp.where(token < tiles.own_end[:, None], token, len(q))
-        return put(heads, owned, softmax.result(q.dtype))
+        return put(heads, owned, softmax.result(q.dtype, sinks))
 
     return lax.fori_loop(0, passes, run_pass, q)

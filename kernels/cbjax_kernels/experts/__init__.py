@@ -1,0 +1,1 @@
+"""A mixture of experts whose cost follows the experts that are chosen."""

@@ -1,0 +1,1 @@
+"""The gated delta rule: linear attention that keeps a state of fixed size for each sequence."""

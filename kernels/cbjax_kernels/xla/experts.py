@@ -1,0 +1,96 @@
+"""Experts in plain XLA: a loop over the tiles in use, `together` of them a pass.
+
+`lax.ragged_dot` would compute every expert for every token.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbjax_kernels.experts.sorting import ALIGN
+from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
+from cbjax_kernels.indexing import as_bits, put, take
+
+LARGEST_TILE = 256
+
+
+def tile_size(spec: ExpertSpec, tokens: int) -> int:
+    """Each tile copies its expert's weights, so most experts should fit in one."""
+    mean = tokens * spec.chosen / spec.count
+    return ALIGN * math.ceil(min(mean + 2 * math.sqrt(mean), tokens, LARGEST_TILE) / ALIGN)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def run(
+    spec: ExpertSpec, together: int, size: int, tiles: Array, rows: Array, weights: ExpertWeights
+) -> Array:
+    # Results replace their rows. XLA would allocate every layer's array of zeros up front.
+    def run_pass(bits: Array, expert: Array, row: Array) -> Array:
+        results = _mlp(spec, take(bits, row).view(rows.dtype), _weights_of(expert, weights))
+        return put(bits, row, as_bits(results))
+
+    return _each_pass(together, size, tiles, run_pass, as_bits(rows)).view(rows.dtype)
+
+
+def _run_and_keep(*arguments: Any) -> tuple[Array, Any]:
+    return run(*arguments), arguments[3:]
+
+
+def _run_backward(spec: ExpertSpec, together: int, size: int, kept: Any, gradient: Array) -> Any:
+    """The same loop. JAX cannot reverse one whose length depends on the routing."""
+    tiles, rows, weights = kept
+
+    def run_pass(carry: Any, expert: Array, row: Array) -> Any:
+        of_rows, of_weights = carry
+        x, of_results = (jnp.take(y, row, axis=0, fill_value=0) for y in (rows, of_rows))
+        _, pull_back = jax.vjp(functools.partial(_mlp, spec), x, _weights_of(expert, weights))
+        of_x, of_own = pull_back(of_results.astype(x.dtype))
+        of_weights = jax.tree.map(lambda total, y: total.at[expert].add(y), of_weights, of_own)
+        return put(of_rows, row, of_x.astype(jnp.float32)), of_weights
+
+    zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), weights)
+    sums = _each_pass(together, size, tiles, run_pass, (gradient.astype(jnp.float32), zeros))
+    return None, *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, (rows, weights))
+
+
+run.defvjp(_run_and_keep, _run_backward)
+
+
+def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any], carry: Any) -> Any:
+    """`step(carry, experts, rows)` gets out-of-bounds numbers for the rows that a tile lacks."""
+    tiles = jnp.pad(tiles, ((0, -len(tiles) % together), (0, 0)))
+
+    def run_pass(i: Array, carry: Any) -> Any:
+        expert, first, count = lax.dynamic_slice_in_dim(tiles, i * together, together).T
+        nth = jnp.arange(size)
+        row = jnp.where(nth < count[:, None], first[:, None] + nth, jnp.iinfo(jnp.int32).max)
+        return step(carry, expert, row)
+
+    return lax.fori_loop(0, -(-(tiles[:, 2] > 0).sum() // together), run_pass, carry)
+
+
+def _weights_of(experts: Array, weights: ExpertWeights) -> ExpertWeights:
+    return jax.tree.map(lambda w: take(w, experts), weights)
+
+
+def _mlp(spec: ExpertSpec, x: Array, weights: ExpertWeights) -> Array:
+    """For `[tiles, size, hidden]`, with each tile's own weights."""
+    product = functools.partial(
+        jnp.einsum,
+        preferred_element_type=jnp.float32,
+        precision="highest" if x.dtype == jnp.float32 else None,
+    )
+    tiles, _, inner, hidden = weights.gate_up.shape
+    gate_up = weights.gate_up.reshape(tiles, 2 * inner, hidden)
+    both = product("nih,nht->nit", gate_up, lax.optimization_barrier(x.swapaxes(1, 2)))
+    both = both.reshape(tiles, 2, inner, -1)
+    if weights.gate_up_bias is not None:
+        both += weights.gate_up_bias[..., None]
+    joined = spec.join(both[:, 0], both[:, 1]).astype(x.dtype)
+    results = lax.optimization_barrier(product("nhi,nit->nht", weights.down, joined))
+    return results.swapaxes(1, 2).astype(x.dtype)

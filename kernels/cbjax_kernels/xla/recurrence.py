@@ -1,0 +1,90 @@
+"""The gated delta rule in plain XLA: loops over the rows or chunks in use, a few of them a pass."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cbjax_kernels.indexing import as_bits, put, take
+from cbjax_kernels.recurrence.chunks import Chunk
+from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Signals, Values
+from cbjax_kernels.spec import Rows
+from cbjax_kernels.tiles import spread_counts
+
+
+def decode(
+    spec: RecurrenceSpec,
+    together: int,
+    rows: Rows,
+    signals: Signals,
+    matrices: Matrices,
+    layer: Array,
+) -> tuple[Values, Matrices]:
+    count, slots = len(rows.slots), matrices.shape[1]
+    together, (q, k, v) = min(together, count), signals.split(spec)
+
+    # Results replace their values. XLA would allocate every layer's array of zeros up front.
+    def run_pass(i: Array, carry: tuple[Values, Matrices]) -> tuple[Values, Matrices]:
+        values, matrices = carry
+        row = i * together + jnp.arange(together)
+        slot, _, q_len, kv_len = (take(x, row) for x in rows)
+        query, key = (take(x, row)[:, :, None, None] for x in (q, k))
+        log_decay, rate = (take(x, row)[..., None] for x in signals[1:])
+        has_past = (kv_len > 1).reshape(-1, 1, 1, 1, 1)
+        matrix = jnp.where(has_past, take(matrices, (layer, slot)), 0)
+        matrix *= jnp.exp(log_decay)[..., None]
+        matrix += (rate * (take(values, row) - (matrix * key).sum(axis=-1)))[..., None] * key
+        # Or XLA reads the old matrices again for the results, and copies them all to do so.
+        matrix = lax.optimization_barrier(matrix)
+        slot = jnp.where((q_len > 0) & (row < count), slot, slots)
+        return put(values, row, (matrix * query).sum(axis=-1)), put(matrices, (layer, slot), matrix)
+
+    end = jnp.where(rows.q_lens > 0, jnp.arange(count) + 1, 0).max()
+    results, matrices = lax.fori_loop(0, -(-end // together), run_pass, (v, matrices))
+    return results.astype(signals.qkv.dtype), matrices
+
+
+def ragged(
+    spec: RecurrenceSpec,
+    together: int,
+    size: int,
+    rows: Rows,
+    signals: Signals,
+    matrices: Matrices,
+    layer: Array,
+) -> tuple[Values, Matrices]:
+    """A pass prepares `together` chunks of `size` tokens at once, and applies them in order."""
+    tokens, dtype = len(signals.qkv), signals.qkv.dtype
+    size = min(size, tokens)
+    counts = -(-rows.q_lens // size)
+    capacity = (tokens + len(counts) * (size - 1)) // size
+    owner, nth, used = spread_counts(counts, capacity + -capacity % together)
+    own = Rows(*(x[owner] for x in rows))
+    table = jnp.stack(
+        [
+            jnp.where(used, own.slots, matrices.shape[1]),
+            own.q_starts + nth * size,
+            jnp.where(used, own.q_lens - nth * size, 0),
+            own.kv_lens - own.q_lens + nth * size,
+        ]
+    )
+
+    def apply(matrices: Matrices, work: tuple[Chunk, Array, Array]) -> tuple[Matrices, Values]:
+        chunk, slot, past = work
+        matrix = lax.optimization_barrier(jnp.where(past > 0, take(matrices, (layer, slot)), 0))
+        matrix, results = chunk.apply(matrix, dtype)
+        return put(matrices, (layer, slot), matrix), results
+
+    def run_pass(i: Array, carry: tuple[Array, Matrices]) -> tuple[Array, Matrices]:
+        bits, matrices = carry
+        slot, first, left, past = lax.dynamic_slice_in_dim(table, i * together, together, 1)
+        is_own = jnp.arange(size) < left[:, None]
+        token = jnp.where(is_own, first[:, None] + jnp.arange(size), tokens)
+        inputs = Signals(*(jnp.take(x, token, axis=0, fill_value=0) for x in signals))
+        chunks = jax.vmap(lambda chunk: Chunk.of(spec, chunk))(inputs)
+        matrices, results = lax.scan(apply, matrices, (chunks, slot, past))
+        return put(bits, token, as_bits(results)), matrices
+
+    values = signals.qkv[..., 2 * spec.key_dim :].reshape(tokens, *spec.matrix_shape[:-1])
+    passes = -(-counts.sum() // together)
+    bits, matrices = lax.fori_loop(0, passes, run_pass, (as_bits(values), matrices))
+    return bits.view(dtype), matrices
