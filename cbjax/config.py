@@ -33,12 +33,14 @@ class EngineConfig:
         kv_cache_bytes: The size of the KV pool.
         host_cache_bytes: Host memory for the KV of preempted requests. Unset, there is none.
         attention: "auto" takes the Mosaic GPU kernels wherever they can run, and XLA elsewhere.
+        experts: The same choice for a mixture of experts.
         decode_fast_path: Runs batches of decodes alone through a program of their own.
         token_buckets: The token counts that steps are padded to, in multiples of 8.
         max_cached_programs: The most programs to compile. The default buckets are thinned to fit.
         cuda_graphs: Launches each program as CUDA graphs, as by default on a GPU.
         compiler_options: XLA options for the engine's programs, on top of the defaults.
-        prefix_cache: Lets requests reuse each other's pages. The samples of one always share.
+        prefix_cache: Lets requests reuse each other's pages. It is on unless the model has
+            recurrent layers. If it is switched off, the samples of one request still share.
         mixed_batches: Lets prompt chunks and decodes share a step.
         async_batching: Dispatches a step before the previous one's tokens reach the host.
         scheduler: Who gets a step's tokens first: decodes ("fifo") or prompts ("prefill_first").
@@ -60,12 +62,13 @@ class EngineConfig:
     kv_cache_bytes: int | None = None
     host_cache_bytes: int | None = None
     attention: Literal["auto", "mosaic", "xla"] = "auto"
+    experts: Literal["auto", "mosaic", "xla"] = "auto"
     decode_fast_path: bool = True
     token_buckets: Sequence[int] | None = None
     max_cached_programs: int | None = None
     cuda_graphs: bool | None = None
     compiler_options: Mapping[str, Any] | None = None
-    prefix_cache: bool = True
+    prefix_cache: bool | None = None
     mixed_batches: bool = True
     async_batching: bool | None = None
     scheduler: Literal["fifo", "prefill_first"] = "fifo"
@@ -112,6 +115,7 @@ _CHECKS: dict[str, checks.Check] = {
     "kv_cache_bytes": checks.integer(1),
     "host_cache_bytes": checks.integer(0),
     "attention": checks.one_of("auto", "mosaic", "xla"),
+    "experts": checks.one_of("auto", "mosaic", "xla"),
     "decode_fast_path": checks.flag,
     "token_buckets": _token_buckets,
     "max_cached_programs": checks.integer(1),

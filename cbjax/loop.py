@@ -36,6 +36,7 @@ class Loop:
             prefill_first=plan.config.scheduler == "prefill_first",
             mixed=plan.config.mixed_batches,
             host=HostCache(plan.swap, runner) if plan.swap else None,
+            shares_pages=not plan.overhead.recurrent,
         )
         self.is_asleep = False
         self._state_bytes = plan.pool_bytes + plan.overhead.slots

@@ -12,7 +12,9 @@ import numpy as np
 from flax import nnx
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.names import Names, Source
+from cbjax.checkpoints.mxfp4 import Expanded
+from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.sources import Source, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors
 from cbjax.models.decoder import Decoder
 from cbjax.models.protocol import Module, named_weights
@@ -28,7 +30,7 @@ class Update:
     def __init__(self, model: Module, source: Any) -> None:
         self._shapes = named_weights(model)
         is_stored = isinstance(source, str | os.PathLike)
-        self._tensors = Checkpoint.open(source).tensors if is_stored else _Arrays(source)
+        self._tensors = Expanded(Checkpoint.open(source).tensors if is_stored else _Arrays(source))
         given = self._tensors.headers.keys()
         if isinstance(model, Decoder) and not given & self._shapes.keys() - {HEAD}:
             wanted, strays = self._by_stored_names(model, is_stored)
@@ -64,10 +66,14 @@ class Update:
             like, tensors = shapes[index], [next(stream) for _ in sources]
             if sources == [Source("", like.shape)]:
                 yield place(tensors[0], like)
-                continue
-            everywhere = like.sharding.update(spec=jax.P())
-            placed = [put(_snapshot(x, like.dtype), everywhere) for x in tensors]
-            yield _fused(old[index] if index in self._partial else None, placed, like, *sources)
+            elif index in self._partial or any(isinstance(x, jax.Array) for x in tensors):
+                everywhere = like.sharding.update(spec=jax.P())
+                placed = [put(_snapshot(x, like.dtype), everywhere) for x in tensors]
+                yield _fused(
+                    old[index] if index in self._partial else None, placed, like, tuple(sources)
+                )
+            else:  # A device then needs room only for its shard of a layer's experts.
+                yield put(fuse_on_host(sources, iter(tensors), like), like.sharding)
 
     def _by_stored_names(
         self, model: Decoder, is_stored: bool
@@ -114,8 +120,10 @@ def _snapshot(array: Any, dtype: Any) -> Any:
     return np.array(array, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 6))
-def _fused(old: jax.Array | None, tensors: list[jax.Array], like: Any, *sources: Source) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _fused(
+    old: jax.Array | None, tensors: list[jax.Array], like: Any, sources: tuple[Source, ...]
+) -> Any:
     weight = jnp.zeros(like.shape, like.dtype) if old is None else old
     for source, tensor in zip(sources, tensors, strict=True):
         for index, piece in source.pieces(tensor, like.shape):

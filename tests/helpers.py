@@ -15,7 +15,7 @@ from cbjax import SamplingParams, models
 from cbjax._transformers import import_transformers
 from cbjax.cli import app
 from cbjax.execution.runner import Runner
-from cbjax_kernels import dense_attention
+from cbjax_kernels import dense_attention, stepwise_recurrence
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
 # Tests on tiny models mostly wait for the compiler. Only jax 0.10 has its older, quicker emitters.
@@ -115,11 +115,14 @@ def decoder_config(family, **settings):
 def dense_logits(model, ids, positions=None):
     """The model's own forward pass over one sequence, with no pages."""
 
-    def attend(layer, q, k, v):
-        return dense_attention(model.config.layers[layer].attention, q, k, v)
+    def attend(layer, *inputs):
+        return dense_attention(model.config.attentions[layer], *inputs)
+
+    def recur(layer, *inputs):
+        return stepwise_recurrence(model.config.recurrences[layer], *inputs)
 
     positions = jnp.arange(len(ids)) if positions is None else positions
-    return model.logits(model(jnp.asarray(ids), positions, attend))
+    return model.logits(model(jnp.asarray(ids), positions, attend, recur))
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ def test_unlike_layers_share_blocks_of_one_size():
     windowed, full = KVShape(4, 64, window=32), KVShape(1, 128, window=None)
     layout = KVLayout.build([windowed, windowed, full, windowed, 2], 16, itemsize=2)
     assert (layout.lanes, layout.tiles) == (64, 4)
-    assert layout.places == ((0, 0), (0, 8), (1, 0), (0, 16), (1, 0))
+    assert layout.places == {0: (0, 0), 1: (0, 8), 2: (1, 0), 3: (0, 16), 4: (1, 0)}
     assert layout.longest_request(layout.blocks_for(1600), limit=10**6) == 1600
 
 

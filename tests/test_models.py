@@ -13,7 +13,12 @@ from cbjax.planning.footprint import kv_layout
 from tests.helpers import command, dense_logits, exactly, random_prompts
 from tests.tiny import (
     ENGINE,
+    EXPERTS,
     GEMMA_4,
+    GEMMA_4_EXPERTS,
+    GPT_OSS,
+    QWEN_3_5,
+    QWEN_3_5_EXPERTS,
     SHAPE,
     Reference,
     Tiny,
@@ -81,6 +86,13 @@ FAMILIES = {
         "scale_attn_by_inverse_layer_idx": True,
         "tie_word_embeddings": False,
     },
+    "qwen3_moe": EXPERTS
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], "attention_bias": True, "head_dim": 16},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 41},
+    "gemma4_text with experts": GEMMA_4_EXPERTS,
+    "gpt_oss": GPT_OSS,
+    "qwen3_5_text": QWEN_3_5 | {"attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": QWEN_3_5_EXPERTS,
 }
 UNIFIED = {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
 IDS = random_prompts([90])[0]
@@ -88,7 +100,8 @@ IDS = random_prompts([90])[0]
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def tiny(request, tmp_path_factory):
-    return Tiny(tmp_path_factory.mktemp(request.param), request.param, **FAMILIES[request.param])
+    family = request.param.split()[0]
+    return Tiny(tmp_path_factory.mktemp(family), family, **FAMILIES[request.param])
 
 
 def check_logits(model, reference):

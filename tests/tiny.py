@@ -39,6 +39,41 @@ GEMMA_4 = {
     "vocab_size_per_layer_input": VOCAB,
     "final_logit_softcapping": 8.0,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GEMMA_4_EXPERTS = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 10,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 20,
+}
+GPT_OSS = {
+    "hidden_size": 64,  # MXFP4 packs 32 numbers together.
+    "intermediate_size": 32,
+    "head_dim": 8,
+    "sliding_window": 10,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 1.5,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 200.0, "factor": 4.0}
+    | {"original_max_position_embeddings": 64, "truncate": False},
+}
+QWEN_3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "partial_rotary_factor": 0.5},
+    "linear_conv_kernel_dim": 3,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+QWEN_3_5_EXPERTS = QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 28}
 # Few buckets make few programs.
 ENGINE = {"dtype": "float32", "page_size": 4, "token_buckets": (32,), "max_batch_requests": 8}
 TIE = 1e-4
@@ -116,8 +151,11 @@ class Tiny(Reference):
         with torch.no_grad():
             # Large enough that context matters, and that no bias or norm is neutral.
             for name, weight in model.named_parameters():
-                scale = 0.3 if weight.ndim < 2 else 1.5 * weight.shape[1] ** -0.5
-                weight.normal_(1 if "norm" in name or ".ln_" in name else 0, scale)
+                scale = 0.3 if weight.ndim < 2 else 1.5 * weight.shape[-1] ** -0.5
+                is_gain = "norm" in name or ".ln_" in name or name.endswith("scale")
+                weight.normal_(int(is_gain), scale)
+                if name.endswith("A_log"):  # So that a recurrent state outlasts many chunks.
+                    weight.copy_(torch.linspace(-5, 1, len(weight)))
             for name, buffer in model.named_buffers():
                 if name.endswith("layer_scalar"):
                     buffer.uniform_(0.5, 1.5)

@@ -95,8 +95,8 @@ class KernelReport:
 def run(
     model: DecoderConfig, config: EngineConfig, limits: tuple[float | None, float | None]
 ) -> Iterator[KernelReport]:
-    """Yields the report as it grows. The heads are the first layer's, with no window or cap."""
-    spec = dataclasses.replace(model.layers[0].attention, window=None, soft_cap=None)
+    """Yields the report as it grows. The heads are the first that attend, with no window or cap."""
+    spec = dataclasses.replace(next(iter(model.attentions.values())), window=None, soft_cap=None)
     has_flashinfer = importlib.util.find_spec("flashinfer") is not None
     with processes.process(apart=has_flashinfer) as call:
         report = KernelReport(machine := call(Machine.measure, config.dtype, *limits), spec)

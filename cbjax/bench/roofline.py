@@ -44,25 +44,38 @@ class Machine:
     def least_seconds(self, model: DecoderConfig, workload: Workload) -> float:
         """Reading the weights or multiplying by them, whichever is slower, plus reading the KV.
 
-        The weights are read once for each token of the longest output. A shared prefix and a
-        prompt with several samples are computed once, but read by each sample.
+        The weights are read once for each token of the longest output, and of the experts only
+        those that a step's rows choose. A shared prefix and a prompt with several samples are
+        computed once, but read by each sample. Each token reads and writes a recurrent state.
         """
         itemsize, (prompts, outputs) = (
             jnp.dtype(self.dtype).itemsize,
             np.array(workload.lengths()).T,
         )
-        layers = nbytes(abstract_decoder(model, self.dtype).layers) / itemsize
         head, new = model.vocab_size * model.hidden_size, workload.n * outputs.sum()
-        reading = outputs.max() * (layers + head) * itemsize / self.bandwidth
+        rows = workload.n * (len(outputs) - np.bincount(outputs).cumsum()[:-1])  # In each step.
+        reading = (layer_weights(model, rows) + head).sum() * itemsize / self.bandwidth
+        layers = layer_weights(model, np.ones(1)).item()
         operations = 2 * layers * (workload.shared_prefix + prompts.sum() + new) + 2 * head * new
 
         first, kv_numbers = workload.shared_prefix + prompts, 0
-        for spec in (layer.attention for layer in model.layers):
+        for spec in model.attentions.values():
             seen = np.arange(workload.longest + 1).clip(0, spec.window or workload.longest).cumsum()
             keys = workload.n * (seen[first + outputs - 1] - seen[first]).sum()
             kv_numbers += 2 * keys * spec.kv_heads * spec.head_dim
-        kv_seconds = kv_numbers * itemsize / self.bandwidth
+        decodes = new - workload.n * len(outputs)
+        states = 2 * decodes * sum(spec.state_bytes for spec in model.recurrences.values())
+        kv_seconds = (kv_numbers * itemsize + states) / self.bandwidth
         return float(max(reading, operations / self.matmul_rate) + kv_seconds)
+
+
+def layer_weights(model: DecoderConfig, rows: np.ndarray) -> np.ndarray:
+    """The numbers in all layers that steps of so many rows touch, if routing is even."""
+    weights = np.full(rows.shape, nbytes(abstract_decoder(model, "float32").layers) / 4)
+    for spec in (layer.experts for layer in model.layers if layer.experts):
+        idle = spec.count * (1 - spec.chosen / spec.count) ** rows
+        weights -= idle * 3 * model.hidden_size * spec.inner
+    return weights
 
 
 def _bandwidth(size: int) -> float:

@@ -24,6 +24,17 @@ SHAPES = {
     "Qwen3-0.6B": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128)
     | {"max_position_embeddings": 40960, "tie_word_embeddings": True},
     "Llama-3.1-8B": _shape("llama", 128256, 4096, 14336, 32, 32, 8, 128),
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128)
+    | {
+        "max_position_embeddings": 40960,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "Qwen3.5-9B": _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256)
+    | {"max_position_embeddings": 262144},
+    "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64) | {"num_local_experts": 32},
     "Gemma 3 27B": _shape("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 128)
     | {"sliding_window": 1024},
     "Gemma 4 31B": _shape("gemma4_text", 262144, 5376, 21504, 60, 32, 16, 256)

@@ -125,9 +125,10 @@ def _refuse_quantized(fields: Mapping[str, Any]) -> None:
     for field in "quantization_config", "compression_config", "quantization":
         if details := fields.get(field):
             method = details.get("quant_method", field) if isinstance(details, dict) else details
-            raise ValueError(
-                f"quantized checkpoints ({method}) are not supported; use the unquantized one"
-            )
+            if (method, fields.get("model_type")) != ("mxfp4", "gpt_oss"):
+                raise ValueError(
+                    f"quantized checkpoints ({method}) are not supported; use the unquantized one"
+                )
 
 
 def _overridden(

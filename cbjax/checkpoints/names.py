@@ -4,48 +4,22 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Self
 
+from cbjax.checkpoints.sources import Part, Source, part_shape, side_by_side
 from cbjax.models.config import DecoderConfig
+from cbjax.models.recurrent import projected_widths
 
+Shape = tuple[int, ...]
+Spelling = dict[str, str]
 
-class Part(NamedTuple):
-    """A slice of a weight along one axis; by default, all of it."""
-
-    axis: int = 0
-    start: int = 0
-    stop: int | None = None
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return *[slice(None)] * self.axis, slice(self.start, self.stop)
-
-    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        size = (self.stop or whole[self.axis]) - self.start
-        return *whole[: self.axis], size, *whole[self.axis + 1 :]
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A stored tensor, and the parts of a weight that it fills. Those of like layers are equal."""
-
-    name: str = dataclasses.field(compare=False)
-    shape: tuple[int, ...]
-    parts: tuple[Part, ...] = (Part(),)
-    transposed: bool = False
-
-    def pieces(self, tensor: Any, weight: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
-        """Each part's index into a weight of this shape, and its values."""
-        rest = tensor.T if self.transposed else tensor
-        for part in self.parts:
-            rows = math.prod(part.shape(weight)) // math.prod(rest.shape[1:])
-            yield part.slices, rest[:rows].reshape(part.shape(weight))
-            rest = rest[rows:]
+HALVES = "gate_proj", "up_proj"
 
 
 @dataclasses.dataclass(frozen=True)
 class Names:
     config: DecoderConfig
+    stored: Collection[str]
     root: str
     embedding: str
     head: str
@@ -54,27 +28,19 @@ class Names:
     def find(cls, config: DecoderConfig, stored: Collection[str]) -> Self:
         roots = config.storage.roots
         root = next((r for r in roots if any(name.startswith(r) for name in stored)), roots[-1])
-        embedding = root + config.storage.name("embed_tokens", "weight")
+        embedding = root + _spelled(config.storage.spellings[0], "embed_tokens", "weight")
         head = ("language_model." if root.startswith("language_model.") else "") + "lm_head.weight"
         if config.tied_head and head in stored and embedding not in stored:
             embedding = head  # As in transformers, either name will do.
-        return cls(config, root, embedding, head)
+        return cls(config, stored, root, embedding, head)
 
-    def sources(self, weight: str, shape: tuple[int, ...]) -> list[Source]:
-        """The tensors that make up the weight of this name in a `Decoder`."""
-        *parents, module, leaf = path = weight.split(".")
-        inputs = shape[-1:] if leaf == "weight" and len(shape) > 1 else ()
-        tables = {"embed_tokens": self.embedding, "lm_head": self.head}
-        storage = self.config.storage
-        transposed = storage.transposed and path[0] == "layers"
+    def sources(self, weight: str, shape: Shape) -> list[Source]:
+        """The tensors that make up the weight of this name in a `Decoder`.
 
-        def source(stored_module: str, parts: list[Part]) -> Source:
-            name = tables.get(module) or self.root + storage.name(*parents, stored_module, leaf)
-            size = sum(math.prod(part.shape(shape)) for part in parts)
-            stored = size // math.prod(inputs), *inputs
-            return Source(name, stored[::-1] if transposed else stored, tuple(parts), transposed)
-
-        return [source(*entry) for entry in self._parts(path).items()]
+        Of the ways to store it, this is the first of which there is any trace.
+        """
+        ways = [*self._ways(weight.split("."), shape)]
+        return next((way for way in ways if any(x.name in self.stored for x in way)), ways[0])
 
     def unexpected(self, unused: Iterable[str]) -> list[str]:
         """Leaves out other modalities, and tensors that checkpoints store to no purpose."""
@@ -83,16 +49,70 @@ class Names:
         idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
 
-    def _parts(self, path: list[str]) -> dict[str, list[Part]]:
+    def _ways(self, path: list[str], shape: Shape) -> Iterator[list[Source]]:
+        for spelling in self.config.storage.spellings:
+            if "experts" in path:
+                yield [self._all_experts(spelling, path, shape)]
+            yield [
+                self._source(spelling, path, shape, *x) for x in self._parts(path, shape).items()
+            ]
+
+    def _source(
+        self, spelling: Spelling, path: list[str], shape: Shape, module: str, parts: list[Part]
+    ) -> Source:
+        *parents, ours, leaf = path
+        tables = {"embed_tokens": self.embedding, "lm_head": self.head}
+        name = tables.get(ours) or self.root + _spelled(
+            spelling, *parents, *module.split("."), leaf
+        )
+        inputs = shape[-1:] if leaf == "weight" and len(shape) > 1 else ()
+        inputs = (1, *inputs) if ours == "conv1d" else inputs
+        size = sum(math.prod(part_shape(part, shape)) for part in parts)
+        stored = size // math.prod(inputs), *inputs
+        if self.config.storage.transposed and path[0] == "layers" and inputs:
+            return Source(name, stored[::-1], tuple(parts), view=stored[::-1], axes=(1, 0))
+        return Source(name, stored, tuple(parts))
+
+    def _all_experts(self, spelling: Spelling, path: list[str], shape: Shape) -> Source:
+        """One tensor for them all, with the gate's outputs and the up projection's on one axis."""
+        is_bias = path[-1] == "bias"
+        name = self.root + _spelled(spelling, *path[:-1]) + "_bias" * is_bias
+        outputs, inputs = (shape[1:], ()) if is_bias else (shape[1:-1], shape[-1:])
+        if not self.config.storage.interleaved_experts:
+            return Source(name, (shape[0], math.prod(outputs), *inputs))
+        stored, axes = (shape[0], *inputs, math.prod(outputs)), (0, *range(len(shape) - 1, 0, -1))
+        return Source(name, stored, view=tuple(shape[axis] for axis in axes), axes=axes)
+
+    def _parts(self, path: list[str], shape: Shape) -> dict[str, list[Part]]:
         """The checkpoint's modules behind a weight, and the parts of it that each fills."""
         match path:
             case "layers", index, "self_attn", "qkv_proj", _:
-                layer = self.config.layers[int(index)]
-                group = layer.attention.group
-                parts = [Part(1, 0, group), Part(1, group, group + 1), Part(1, group + 1)]
+                projections = self.config.layers[int(index)].projections
+                others = len(projections) - 1
+                parts = side_by_side(shape[0], [shape[1] - others, *[1] * others])
                 if self.config.storage.stacked_qkv:
                     return {"qkv_proj": parts}
-                return {name: [x] for name, x in zip(layer.projections, parts, strict=False)}
+                return {name: [x] for name, x in zip(projections, parts, strict=True)}
+            case "layers", index, "linear_attn", "in_proj" | "conv1d" as module, _:
+                spec = self.config.recurrences[int(index)]
+                qkv = spec.key_dim, spec.key_dim, spec.group * spec.value_dim
+                if module == "conv1d":
+                    return {module: side_by_side(shape[0], qkv)}
+                widths = projected_widths(spec)
+                own = zip(widths, side_by_side(shape[0], widths.values()), strict=True)
+                return {name: [x] for name, x in own} | {"in_proj_qkv": side_by_side(shape[0], qkv)}
+            case *_, "experts", "gate_up_proj", _:
+                return {
+                    f"{expert}.{name}": [(range(expert, expert + 1), range(half, half + 1))]
+                    for expert in range(shape[0])
+                    for half, name in enumerate(HALVES)
+                }
+            case *_, "experts", "down_proj", _:
+                return {f"{n}.down_proj": [(range(n, n + 1),)] for n in range(shape[0])}
             case *_, "gate_up_proj", _:
-                return {"gate_proj": [Part(0, 0, 1)], "up_proj": [Part(0, 1)]}
-        return {path[-2]: [Part()]}
+                return {name: [(range(half, half + 1),)] for half, name in enumerate(HALVES)}
+        return {path[-2]: [()]}
+
+
+def _spelled(spelling: Spelling, *modules: str) -> str:
+    return ".".join(spelling.get(module, module) for module in modules)

@@ -1,16 +1,21 @@
 """Holds a converted checkpoint's logits to its source's."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.tensors import FLOATS
 from cbjax.checkpoints.weights import Loader
-from cbjax_kernels import Heads, KeysOrValues, dense_attention
+from cbjax_kernels import dense_attention, dense_recurrence
 
 TOKENS = 32
 
-_attention = jax.jit(dense_attention, static_argnums=0)
+_attention, _recurrence = (
+    jax.jit(x, static_argnums=0) for x in (dense_attention, dense_recurrence)
+)
 
 
 def verify(source: Checkpoint, result: Checkpoint) -> str:
@@ -30,7 +35,8 @@ def verify(source: Checkpoint, result: Checkpoint) -> str:
 
 
 def _main_dtype(checkpoint: Checkpoint) -> str:
-    dtype = max(checkpoint.tensors.headers.values(), key=lambda header: header.nbytes).dtype
+    floats = (x for x in checkpoint.tensors.headers.values() if x.dtype in FLOATS)
+    dtype = max(floats, key=lambda header: header.nbytes).dtype
     return dtype if dtype in ("bfloat16", "float16") else "float32"
 
 
@@ -39,13 +45,15 @@ def _logits(checkpoint: Checkpoint, dtype: str) -> np.ndarray:
     loader = Loader(checkpoint, dtype)
     model, config = loader.model, checkpoint.config
 
-    def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
+    def attend(layer: int, *inputs: Any) -> jax.Array:
         if layer:
             for weight in jax.tree.leaves(model.layers[layer - 1]):
                 weight.delete()
         loader.load(lambda path: path[:2] == ("layers", layer + 1))
-        return _attention(config.layers[layer].attention, q, k, v)
+        rule = _recurrence if layer in config.recurrences else _attention
+        return rule(config.layers[layer].attention, *inputs)
 
     loader.load(lambda path: path[0] != "layers" or path[1] == 0)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=TOKENS)[: config.max_positions]
-    return np.asarray(model.logits(model(jnp.asarray(ids), jnp.arange(len(ids)), attend)))
+    hidden = model(jnp.asarray(ids), jnp.arange(len(ids)), attend, recur=attend)
+    return np.asarray(model.logits(hidden))

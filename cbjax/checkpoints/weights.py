@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.names import Names, Source
+from cbjax.checkpoints.mxfp4 import Expanded
+from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.sources import Source, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.device import default_device, default_dtype
@@ -64,7 +65,7 @@ class Loader:
     """Checks every tensor's header. `model` has only shapes, until its weights are loaded."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
-        self._name, self._tensors = checkpoint.name, checkpoint.tensors
+        self._name, self._tensors = checkpoint.name, Expanded(checkpoint.tensors)
         config, stored = checkpoint.config, self._tensors.headers.keys()
         if modifier := next(filter(MODIFIERS.search, stored), None):
             raise ValueError(
@@ -102,10 +103,7 @@ class Loader:
         weights = [entry for path, entry in self._weights.items() if wanted(path)]
         tensors = self._tensors.read([x.name for _, sources in weights for x in sources])
         for weight, sources in weights:
-            value = np.empty(weight.shape, jnp.dtype(weight.dtype))
-            for source in sources:
-                for index, piece in source.pieces(next(tensors), weight.shape):
-                    value[index] = piece
+            value = fuse_on_host(sources, tensors, weight)
             sharding = weight.sharding or jax.sharding.SingleDeviceSharding(default_device())
             weight.set_value(put(value, sharding).block_until_ready())
 

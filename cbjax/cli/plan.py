@@ -56,9 +56,13 @@ def plan(
         )
     planned = resolve(config, decoder, described, total - weights)
 
-    backends = " and ".join(sorted(set(planned.backends)))
+    kernels = planned.kernels
+    backends = " and ".join(
+        sorted({*kernels.attention, kernels.recurrence or kernels.attention[0]})
+    )
+    backends += " attention" + f" and {kernels.experts} experts" * bool(kernels.experts)
     room = format_bytes(total) + f" on each of {devices} devices" * (devices > 1)
-    print(f"{model} in {planned.dtype}, with {backends} attention, in {room}\n")
+    print(f"{model} in {planned.dtype}, with {backends}, in {room}\n")
     print(*_bars(planned, weights, total), sep="\n")
     print(
         f"\nThe {planned.overhead.binding_peak} peak binds. A step takes up to "
@@ -70,8 +74,8 @@ def plan(
         print(f"\nJAX uses 75% of a card unless {MEMORY_FRACTION} says more.")
     if verbose:
         print("", *planned.reasons, sep="\n")
-    elif device == Device.HOPPER and "xla" in planned.backends:
-        print("--verbose says why XLA runs attention.")
+    elif device == Device.HOPPER and "xla" in backends:
+        print("--verbose says why XLA runs in place of a kernel.")
 
 
 def _running(planned: Plan) -> int:
@@ -85,7 +89,8 @@ def _bars(planned: Plan, weights: int, total: int) -> list[str]:
     parts = {
         "weights": (0, weights),
         "KV pool": (weights, pool),
-        "slots": (weights + pool, overhead.slots),
+        **({"recurrent": (weights + pool, overhead.recurrent)} if overhead.recurrent else {}),
+        "slots": (weights + pool + overhead.recurrent, overhead.slots - overhead.recurrent),
         "layer peak": (held, overhead.layer_peak),
         "head peak": (held, overhead.head_peak),
         "spare": (used, total - used),

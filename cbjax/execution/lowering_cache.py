@@ -19,8 +19,10 @@ from flax import nnx
 from jax import export
 
 from cbjax.models.decoder import Decoder
+from cbjax_kernels import ExpertSpec, RecurrenceSpec
 
 TRACED_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision"
+PLAIN = str | int | float | ExpertSpec | RecurrenceSpec | None
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -66,7 +68,7 @@ def _settings_of(model: Decoder) -> list[Any] | None:
             return None
         if fields.get("config", model.config) != model.config:
             settings.append(fields["config"])
-        plain = {name: x for name, x in fields.items() if isinstance(x, str | int | float | None)}
+        plain = {name: x for name, x in fields.items() if isinstance(x, PLAIN)}
         settings.append((path, type(module).__name__, sorted(plain.items())))
     return settings
 

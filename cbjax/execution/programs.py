@@ -23,9 +23,9 @@ from cbjax.execution.steps import STEPS, Ends
 from cbjax.logprobs import Logprobs
 from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of, logits_of
-from cbjax.parallel.splits import device_bytes, gathered, pool_spec, shapes_on
+from cbjax.parallel.splits import RecurrenceSplit, device_bytes, gathered, pool_spec, shapes_on
 from cbjax.planning.plan import Plan
-from cbjax_kernels import select_backend
+from cbjax_kernels import States, select_backend
 
 Leaves = list[Array]
 
@@ -35,6 +35,7 @@ PAGES_AT_ONCE = 1024
 AUTOTUNED_TOKENS = range(97, 257)
 
 export.register_namedtuple_serialization(State, serialized_name="cbjax.State")
+export.register_namedtuple_serialization(States, serialized_name="cbjax.States")
 export.register_namedtuple_serialization(Ends, serialized_name="cbjax.Ends")
 export.register_namedtuple_serialization(Logprobs, serialized_name="cbjax.Logprobs")
 
@@ -49,20 +50,23 @@ class Programs:
         self._plan, self._config, self._mesh = plan, config_of(model), mesh
         devices = [*mesh.devices.flat]
         device = devices[0]
-        if with_mosaic := "mosaic" in plan.backends:
+        if with_mosaic := "mosaic" in jax.tree.leaves(plan.kernels):
             provenance.import_mosaic()
-        self._backends = [select_backend(name, device) for name in plan.backends]
+        self._backends = jax.tree.map(lambda name: select_backend(name, device), plan.kernels)
         self.everywhere = NamedSharding(mesh, jax.P())
         self.pool_sharding = NamedSharding(mesh, pool_spec(mesh))
         fields: Any = dict.fromkeys(State._fields, self.everywhere) | {"pool": self.pool_sharding}
+        for spec in self._config.recurrences.values():
+            fields["recurrent"] = NamedSharding(mesh, RecurrenceSplit.of(spec, mesh).states)
         self._state_shardings = State(**fields)
         zeros = functools.partial(State.zeros, plan, self._config, device.platform, mesh.size)
         self.empty_state = jax.jit(zeros, out_shardings=self._state_shardings)
         self.model = shapes_on(mesh, model)
         # Programs take a flat list of weights: flattening a module would slow every dispatch.
         self._weights, self._structure = jax.tree.flatten(self.model)
-        state = self._abstract(jax.eval_shape(zeros))
-        self._state = state._replace(pool=state.pool.update(sharding=self.pool_sharding))
+        state = jax.eval_shape(zeros)
+        shardings = jax.tree.broadcast(self._state_shardings, state)
+        self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
         self._compiled: dict[Key, Any] = {}
         self._shapes: dict[Key, BatchShape] = {}
         self._autotunes = device.platform == "gpu"

@@ -9,12 +9,14 @@ from jaxtyping import Array, Float, Int, Shaped
 from cbjax.memory.peaks import history_width
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.plan import Plan
+from cbjax_kernels import States
 
 
 class State(NamedTuple):
     """The KV pool, and per-request arrays indexed by slot.
 
     Attributes:
+        recurrent: The state of the recurrent layers, if there are any.
         tables: The block table of each layer group.
         last_tokens: Each decode's input, which may not have reached the host yet.
         marks, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
@@ -23,6 +25,7 @@ class State(NamedTuple):
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
+    recurrent: States | None
     tables: tuple[Int[Array, "slots pages blocks_per_page"], ...]
     last_tokens: Int[Array, "slots"]
     marks: Int[Array, "slots vocab"]
@@ -38,8 +41,10 @@ class State(NamedTuple):
         pool_shape = plan.blocks, devices * layout.tiles, layout.page_size, layout.lanes
         rows = layout.table_rows(plan.max_len, plan.max_tokens)
         history = history_width(plan.max_len) if plan.config.logits_processors else 0
+        specs = list(model.recurrences.values())
         return cls(
             pool=jnp.zeros(pool_shape, jnp.uint16 if as_bits else plan.dtype),
+            recurrent=States.zeros(specs[0], len(specs), slots) if specs else None,
             tables=tuple(jnp.zeros((slots, *row), jnp.int32) for row in rows),
             last_tokens=jnp.zeros(slots, jnp.int32),
             marks=jnp.zeros((slots, vocab_size), jnp.int32),

@@ -1,9 +1,10 @@
-"""The three steps: pure functions over one forward pass, which differ only in their attention."""
+"""The three steps: pure functions over one forward pass, which differ only in how tokens mix."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -12,22 +13,32 @@ from cbjax.execution.state import State
 from cbjax.memory.layout import Place
 from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module, config_of, forward
-from cbjax.parallel.splits import AnyMesh, HeadSplit
+from cbjax.parallel.splits import AnyMesh, ExpertSplit, HeadSplit, RecurrenceSplit
+from cbjax.planning.plan import Kernels
+from cbjax.scheduling.sequence import StepKind
 from cbjax_kernels import (
     AttentionSpec,
     Backend,
+    ExpertSpec,
+    ExpertWeights,
+    Filters,
     Heads,
     KeysOrValues,
     PagedKV,
+    Routes,
     Rows,
+    Signals,
+    Sinks,
+    Values,
+    mix_experts,
     plan_mixed,
+    recur,
     write_kv,
 )
 from cbjax_kernels.tiles import spread_counts
 
 # Gets a layer's new Q, K and V, and its view of the pool with that K and V already written.
-Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV], Heads]
-Planner = Callable[[Backend, AttentionSpec, Rows, int], Attention]
+Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV, Sinks], Heads]
 
 
 class Ends(NamedTuple):
@@ -43,66 +54,101 @@ class Ends(NamedTuple):
         return Ends(jnp.pad(self.hidden, (extra, (0, 0))), slots, jnp.pad(self.lengths, extra))
 
 
-def _prefill_attention(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -> Attention:
-    attend = backend.plan_prefill(spec, rows, tokens)
-    return lambda q, k, v, cache: attend(q, k, v)
-
-
-def _decode_attention(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -> Attention:
-    attend = backend.plan_decode(spec, rows)
-    return lambda q, k, v, cache: attend(q, cache)
-
-
-def _mixed_attention(backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int) -> Attention:
-    attend = plan_mixed(backend, spec, rows, tokens)
-    return lambda q, k, v, cache: attend(q, cache)
+def _plan_attention(
+    kind: StepKind, backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int
+) -> Attention:
+    if kind == "prefill":
+        flat = backend.plan_prefill(spec, rows, tokens)
+        return lambda q, k, v, cache, sinks: flat(q, k, v, sinks)
+    is_decode = kind == "decode"
+    paged = (
+        backend.plan_decode(spec, rows) if is_decode else plan_mixed(backend, spec, rows, tokens)
+    )
+    return lambda q, k, v, cache, sinks: paged(q, cache, sinks)
 
 
 def _step(
-    plan_attention: Planner,
+    kind: StepKind,
     model: Module,
     state: State,
     batch: Batch,
     *,
-    places: Sequence[Place],
-    backends: Sequence[Backend],
+    places: Mapping[int, Place],
+    backends: Kernels[Backend],
     mesh: AnyMesh,
 ) -> tuple[State, Ends]:
-    """Writes the batch's KV, and returns the hidden state of each row's last token."""
+    """Writes the batch's KV and recurrent states, and returns what the head needs of each row."""
     state = state.with_pages(batch.new_pages)
     rows = Rows(batch.slots, jnp.cumsum(batch.q_lens) - batch.q_lens, batch.q_lens, batch.kv_lens)
     slots, positions = _locate_tokens(rows, len(batch.token_ids))
     given = batch.token_ids
     token_ids = jnp.where(given == LAST_SAMPLED, state.last_tokens[slots], given)
 
-    layers, pool = config_of(model).layers, state.pool
+    config, pool, states = config_of(model), state.pool, state.recurrent
     plans: dict[AttentionSpec, Attention] = {}
 
-    def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues) -> Heads:
+    def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks) -> Heads:
         nonlocal pool
-        (group, first_tile), spec = places[layer], layers[layer].attention
+        (group, first_tile), spec = places[layer], config.attentions[layer]
         split = HeadSplit.of(spec, mesh)
 
         @split.on_each_device
-        def write_and_attend(pool: Array, q: Heads, k: Array, v: Array, where: Any) -> Any:
+        def write_and_attend(
+            pool: Array, q: Heads, k: Array, v: Array, sinks: Sinks, where: Any
+        ) -> Any:
             table, rows, *tokens = where
             cache = PagedKV(pool, table, jnp.int32(first_tile))
-            if layers[layer].kv_from is None:
+            if config.layers[layer].kv_from is None:
                 cache = write_kv(cache, k, v, *tokens)
             # A plan cannot leave its shard_map. XLA merges the layers' copies.
             if spec not in plans or mesh.size > 1:
-                plans[spec] = plan_attention(backends[group], split.local, rows, len(q))
-            return cache.pool, plans[spec](q, k, v, cache)
+                plans[spec] = _plan_attention(
+                    kind, backends.attention[group], split.local, rows, len(q)
+                )
+            return cache.pool, plans[spec](q, k, v, cache, sinks)
 
-        pool, heads = write_and_attend(pool, q, k, v, (state.tables[group], rows, slots, positions))
+        where = state.tables[group], rows, slots, positions
+        pool, heads = write_and_attend(pool, q, k, v, sinks, where)
         return heads
 
-    hidden = forward(model, token_ids, positions, attend, state.hidden.dtype)
-    if plan_attention is not _decode_attention:
+    def advance(layer: int, signals: Signals, filters: Filters) -> Values:
+        nonlocal states
+        split, nth = (
+            RecurrenceSplit.of(config.recurrences[layer], mesh),
+            [*config.recurrences].index(layer),
+        )
+
+        @split.on_each_device
+        def run(*inputs: Any) -> Any:
+            return recur(backends.recurrence, split.local, kind, *inputs, jnp.int32(nth))
+
+        values, states = run(rows, signals, filters, states)
+        return values
+
+    mix = jax.tree_util.Partial(functools.partial(_mix, backends.experts, mesh), positions >= 0)
+    hidden = forward(model, token_ids, positions, attend, state.hidden.dtype, advance, mix)
+    if kind != "decode":
         state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
     last = hidden[rows.q_starts + rows.q_lens - 1]
     ends = Ends(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
-    return state._replace(pool=pool), ends
+    return state._replace(pool=pool, recurrent=states), ends
+
+
+def _mix(
+    backend: Any,
+    mesh: AnyMesh,
+    is_real: Array,
+    spec: ExpertSpec,
+    x: Hidden,
+    routes: Routes,
+    weights: ExpertWeights,
+) -> Hidden:
+    """Padding goes to no expert, or a step would read more weights for it."""
+    split = ExpertSplit.of(spec, mesh)
+    routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
+    return split.on_each_device(functools.partial(mix_experts, backend, split.local))(
+        x, routes, weights
+    )
 
 
 def _locate_tokens(rows: Rows, tokens: int) -> tuple[Array, Array]:
@@ -112,11 +158,11 @@ def _locate_tokens(rows: Rows, tokens: int) -> tuple[Array, Array]:
 
 
 # Rows with no past attend to their own keys, and never read the pool back.
-prefill_step = functools.partial(_step, _prefill_attention)
+prefill_step = functools.partial(_step, "prefill")
 # One token a row, through the block table.
-decode_step = functools.partial(_step, _decode_attention)
+decode_step = functools.partial(_step, "decode")
 # Prompt chunks and decodes together, each in the kernel that suits it.
-mixed_step = functools.partial(_step, _mixed_attention)
+mixed_step = functools.partial(_step, "mixed")
 
 STEPS: dict[str, Callable[..., Any]] = {
     "prefill": prefill_step,

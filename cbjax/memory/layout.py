@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 
@@ -58,24 +58,24 @@ class KVLayout:
     lanes: int
     itemsize: int
     groups: tuple[LayerGroup, ...]
-    places: tuple[Place, ...]
+    places: Mapping[int, Place]
 
     @classmethod
-    def build(cls, layers: Sequence[KVShape | int], page_size: int, itemsize: int) -> Self:
-        """A layer that reuses an earlier one's KV is given as that layer's index."""
+    def build(cls, layers: Sequence[KVShape | int | None], page_size: int, itemsize: int) -> Self:
+        """A layer that reuses KV is given as its owner's index, and one that has none as None."""
         shapes = list(dict.fromkeys(layer for layer in layers if isinstance(layer, KVShape)))
         lanes = math.gcd(*(shape.head_dim for shape in shapes))
         tiles_per_page: Counter[KVShape] = Counter()
-        places: list[Place] = []
-        for layer in layers:
+        places: dict[int, Place] = {}
+        for index, layer in enumerate(layers):
             if isinstance(layer, KVShape):
-                places.append(Place(shapes.index(layer), tiles_per_page[layer]))
+                places[index] = Place(shapes.index(layer), tiles_per_page[layer])
                 tiles_per_page[layer] += 2 * layer.kv_heads * layer.head_dim // lanes
-            else:
-                places.append(places[layer])
+            elif layer is not None:
+                places[index] = places[layer]
         tiles = math.gcd(*tiles_per_page.values())
         groups = (LayerGroup(shape, tiles_per_page[shape] // tiles, page_size) for shape in shapes)
-        return cls(tiles, page_size, lanes, itemsize, tuple(groups), tuple(places))
+        return cls(tiles, page_size, lanes, itemsize, tuple(groups), places)
 
     @property
     def block_bytes(self) -> int:

@@ -13,15 +13,19 @@ WORD = 4  # A float32 or an int32.
 
 
 class LayerWidths(NamedTuple):
-    """Numbers for each token. `qkv` is the fused projection, and `keys` is K or V alone."""
+    """Numbers for each token. `qkv` is the fused projection, and `keys` is K or V alone.
+
+    `experts` is the inner width of all those that a token chooses.
+    """
 
     qkv: int
     queries: int
     keys: int
     mlp: int
+    experts: int = 0
 
     def weights(self, hidden: int) -> int:
-        return hidden * (self.qkv + self.queries + 3 * self.mlp)
+        return hidden * (self.qkv + self.queries + 3 * (self.mlp + self.experts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +77,19 @@ class Compiler:
         return int(size * 17 / 16) + self.scratch
 
 
-def layer_peak(model: Widths, compiler: Compiler, tokens: int, workspaces: Sequence[int]) -> int:
-    """A step's highest point. `workspaces` has what each layer's attention back end needs."""
+def layer_peak(
+    model: Widths, compiler: Compiler, tokens: int, workspaces: Sequence[tuple[int, int]]
+) -> int:
+    """A step's highest point. `workspaces` has what each layer's attention and experts need."""
     column = tokens * compiler.itemsize
     highest = max(
         max(
             column * (layer.qkv + 2 * layer.queries + 2 * layer.keys),
-            column * 2 * layer.queries + workspace,
+            column * 2 * layer.queries + attention,
+            column * 2 * model.hidden + experts if experts else 0,
             tokens * compiler.mlp_bytes * layer.mlp,
         )
-        for layer, workspace in zip(model.layers, workspaces, strict=True)
+        for layer, (attention, experts) in zip(model.layers, workspaces, strict=True)
     )
     weights = sum(layer.weights(model.hidden) for layer in model.layers) * compiler.widens_weights
     # A second hidden state lies in the array that keeps the step's result. An all-reduce adds one.

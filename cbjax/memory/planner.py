@@ -16,11 +16,15 @@ class Limits(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Overhead:
-    """The bytes beside the pool. The peaks belong to different programs, and so never add up."""
+    """The bytes beside the pool. The peaks belong to different programs, and so never add up.
+
+    `recurrent` is the part of `slots` that recurrent layers keep.
+    """
 
     slots: int
     layer_peak: int
     head_peak: int
+    recurrent: int = 0
 
     @property
     def peak(self) -> int:

@@ -4,7 +4,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from cbjax.models import gemma2, gemma3, gemma4, gpt2, llama, mistral, qwen2, qwen3
+from cbjax.models import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from cbjax.models.config import DecoderConfig
 
 # By the `model_type` of config.json.
@@ -14,14 +27,19 @@ FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
     "gemma4_text": gemma4.decoder_config,
     "gemma4_unified_text": gemma4.decoder_config,
     "gpt2": gpt2.decoder_config,
+    "gpt_oss": gpt_oss.decoder_config,
     "llama": llama.decoder_config,
     "ministral": mistral.decoder_config,
     "mistral": mistral.decoder_config,
+    "mixtral": mixtral.decoder_config,
     "qwen2": qwen2.decoder_config,
     "qwen3": qwen3.decoder_config,
+    "qwen3_5_moe_text": qwen3_5.decoder_config,
+    "qwen3_5_text": qwen3_5.decoder_config,
+    "qwen3_moe": qwen3_moe.decoder_config,
 }
 # Types that hold one of those under `text_config`, beside encoders for images or sound.
-MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3"
+MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"
 
 
 def check_model_type(kind: Any) -> None:

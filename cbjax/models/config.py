@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from cbjax.models.rotary import Rotary
-from cbjax_kernels import AttentionSpec
+from cbjax_kernels import AttentionSpec, ExpertSpec, RecurrenceSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 ACTIVATIONS = {  # From transformers' names to those of `jax.nn`.
@@ -24,19 +24,24 @@ class Storage:
     Attributes:
         roots: What the decoder's tensors may start with. The first that is found applies.
         renames: Pairs of a module's name here and in the checkpoint.
+        older_names: More such pairs, which only some checkpoints have.
         stacked_qkv: One tensor holds Q, K and V, one after the other.
         transposed: A layer's matrices are `[inputs, outputs]`.
+        interleaved_experts: Fused experts are transposed, with gate and up's outputs in turn.
         idle: A pattern for tensors that are stored to no purpose.
     """
 
     roots: tuple[str, ...] = ("model.language_model.", "language_model.model.", "model.")
     renames: tuple[tuple[str, str], ...] = ()
+    older_names: tuple[tuple[str, str], ...] = ()
     stacked_qkv: bool = False
     transposed: bool = False
+    interleaved_experts: bool = False
     idle: str = "inv_freq"
 
-    def name(self, *modules: str) -> str:
-        return ".".join(dict(self.renames).get(module, module) for module in modules)
+    @property
+    def spellings(self) -> list[dict[str, str]]:
+        return [dict(x) for x in dict.fromkeys([self.renames, self.renames + self.older_names])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +49,17 @@ class LayerConfig:
     """One layer's shape, and what it keeps.
 
     Attributes:
+        mlp_size: Of the MLP that all tokens pass through. With `experts`, it may be zero.
         kv_from: The earlier layer whose K and V it attends to, if it has none of its own.
         k_projects_v: One projection gives both. They differ once normalized and rotated.
     """
 
-    attention: AttentionSpec
+    attention: AttentionSpec | RecurrenceSpec
     rotary: Rotary | None
     mlp_size: int
     kv_from: int | None = None
     k_projects_v: bool = False
+    experts: ExpertSpec | None = None
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -68,6 +75,10 @@ class DecoderConfig:
 
     Attributes:
         mlp_gate: The MLP's activation gates a second projection.
+        normalized_shares: A token's shares of its experts add up to one.
+        parallel_experts: Experts run beside the MLP, with norms of their own, and not in its place.
+        sinks: Each head of attention has a learned score for attending to nothing.
+        attention_gate: Each head of Q has a second beside it, which gates the head's result.
         layer_norm: Norms subtract the mean, and have a bias.
         norm_offset: Is added to the weights of every norm.
         output_norms: The results of attention and the MLP are normalized, as well as their inputs.
@@ -88,6 +99,10 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     mlp_gate: bool = True
+    normalized_shares: bool = True
+    parallel_experts: bool = False
+    sinks: bool = False
+    attention_gate: bool = False
     layer_norm: bool = False
     qk_norm: bool = False
     v_norm: bool = False
@@ -100,6 +115,32 @@ class DecoderConfig:
     logit_cap: float | None = None
     storage: Storage = dataclasses.field(default_factory=Storage)
 
+    @property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By layer, as are `recurrences`. Every layer is in one of the two."""
+        specs = (layer.attention for layer in self.layers)
+        return {i: spec for i, spec in enumerate(specs) if isinstance(spec, AttentionSpec)}
+
+    @property
+    def recurrences(self) -> dict[int, RecurrenceSpec]:
+        specs = (layer.attention for layer in self.layers)
+        return {i: spec for i, spec in enumerate(specs) if isinstance(spec, RecurrenceSpec)}
+
+    def with_experts(
+        self, count: int, chosen: int, inner: int, mlp_size: int | None = 0, **gate: Any
+    ) -> Self:
+        """In every layer. An `mlp_size` of None keeps each layer's own."""
+        if not (count and chosen and inner and 0 < chosen <= count):
+            raise ValueError(f"a token cannot choose {chosen} of {count} experts of width {inner}")
+        experts = dataclasses.replace(ExpertSpec(count, chosen, inner, self.activation), **gate)
+        layers = (
+            dataclasses.replace(
+                x, experts=experts, mlp_size=x.mlp_size if mlp_size is None else mlp_size
+            )
+            for x in self.layers
+        )
+        return dataclasses.replace(self, layers=tuple(layers))
+
     @classmethod
     def from_transformers(
         cls,
@@ -108,9 +149,13 @@ class DecoderConfig:
         *,
         scale: float | None = None,
         soft_cap: float | None = None,
+        partial_rotary: bool = False,
         **features: Any,
     ) -> Self:
-        """Reads the fields that families spell alike. `scale` and `soft_cap` are attention's."""
+        """Reads the fields that families spell alike. `scale` and `soft_cap` are attention's.
+
+        With `partial_rotary`, only the first `partial_rotary_factor` of a head is rotated.
+        """
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
         kinds = layer_types or [FULL] * config.num_hidden_layers
         if unknown := set(kinds) - {FULL, SLIDING}:
@@ -126,9 +171,10 @@ class DecoderConfig:
             spec = AttentionSpec(
                 kv_heads, heads // kv_heads, size, scale or size**-0.5, window, soft_cap
             )
-            return LayerConfig(
-                spec, Rotary.from_parameters(ropes[kind], size), own.intermediate_size
-            )
+            rope = dict(ropes[kind])
+            rotated = int(size * rope.pop("partial_rotary_factor", 1)) if partial_rotary else size
+            mlp_size = getattr(own, "intermediate_size", 0)  # Some models have only experts.
+            return LayerConfig(spec, Rotary.from_parameters(rope, rotated), mlp_size)
 
         return cls(
             vocab_size=config.vocab_size,

@@ -11,11 +11,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, LayerConfig
+from cbjax.models.experts import Experts, Mix, ScaledRouter, SparseMLP, mix_in_xla
 from cbjax.models.layers import KV, MLP, Attention, Hidden, Linear, RMSNorm, gated, hidden_norm
+from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
-from cbjax_kernels import Heads, KeysOrValues
+from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values
 
-Attend = Callable[[int, Heads, KeysOrValues, KeysOrValues], Heads]
+Attend = Callable[..., Heads]  # (layer, q, k, v), and the sinks of a layer that has them.
+Recur = Callable[[int, Signals, Filters], Values]
 
 
 class DecoderLayer(nnx.Module):
@@ -26,11 +29,23 @@ class DecoderLayer(nnx.Module):
     ) -> None:
         hidden = config.hidden_size
         norm = functools.partial(hidden_norm, config, dtype)
-        self.config = config
+        self.config, self.is_recurrent = config, isinstance(layer.attention, RecurrenceSpec)
         self.input_layernorm = norm()
-        self.self_attn = Attention(config, layer, dtype, rngs)
+        if isinstance(layer.attention, RecurrenceSpec):
+            self.linear_attn = GatedDeltaNet(config, layer.attention, dtype, rngs)
+        else:
+            self.self_attn = Attention(config, layer, dtype, rngs)
         self.post_attention_layernorm = norm()
-        self.mlp = MLP(config, layer.mlp_size, dtype, rngs)
+        self.mlp: MLP | SparseMLP
+        if layer.experts and not config.parallel_experts:
+            self.mlp = SparseMLP(config, layer, dtype, rngs)
+        else:
+            self.mlp = MLP(config, layer.mlp_size, dtype, rngs)
+        if layer.experts and config.parallel_experts:
+            self.router = ScaledRouter(config, layer.experts, dtype, rngs)
+            self.experts = Experts(config, layer.experts, dtype, rngs)
+            self.pre_feedforward_layernorm_2 = norm()
+            self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
         if config.output_norms:
             self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
         if config.per_layer_table:
@@ -42,21 +57,37 @@ class DecoderLayer(nnx.Module):
             self.layer_scalar = nnx.Param(jnp.ones(1, dtype))
 
     @jax.jit
-    def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None]:
-        return self.self_attn.project(self.input_layernorm(x), phases)
+    def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Any, ...]:
+        x = self.input_layernorm(x)
+        return (
+            self.linear_attn.project(x) if self.is_recurrent else self.self_attn.project(x, phases)
+        )
 
     @jax.jit
-    def after_attention(self, x: Hidden, heads: Heads, own_input: Array | None) -> Hidden:
+    def after_attention(
+        self, x: Hidden, heads: Heads, gate: Any, own_input: Array | None, mix: Mix
+    ) -> Hidden:
+        attended = (self.linear_attn if self.is_recurrent else self.self_attn).combine(heads, gate)
         if self.config.output_norms:
-            x += self.post_attention_layernorm(self.self_attn.combine(heads))
-            x += self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+            x += self.post_attention_layernorm(attended)
+            fed = self._feed_forward(self.pre_feedforward_layernorm, x, mix)
+            x += self.post_feedforward_layernorm(fed)
         else:
-            x += self.self_attn.combine(heads)
-            x += self.mlp(self.post_attention_layernorm(x))
+            x += attended
+            x += self._feed_forward(self.post_attention_layernorm, x, mix)
         if own_input is not None:
             admitted = gated(self.config.activation, self.per_layer_input_gate(x), own_input)
             x += self.post_per_layer_input_norm(self.per_layer_projection(admitted))
         return x * self.layer_scalar[...] if self.config.layer_scalar else x
+
+    def _feed_forward(self, norm: Callable[[Hidden], Hidden], x: Hidden, mix: Mix) -> Hidden:
+        if isinstance(self.mlp, SparseMLP):
+            return self.mlp(norm(x), mix)
+        dense = self.mlp(norm(x))
+        if not hasattr(self, "experts"):
+            return dense
+        sparse = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x), mix)
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
 
 
 class Decoder(nnx.Module):
@@ -86,11 +117,17 @@ class Decoder(nnx.Module):
         return self.embed_tokens.weight.dtype
 
     def __call__(
-        self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"], attend: Attend
+        self,
+        token_ids: Int[Array, "tokens"],
+        positions: Int[Array, "tokens"],
+        attend: Attend,
+        recur: Recur | None = None,
+        mix: Mix = mix_in_xla,
     ) -> Hidden:
         """`attend(layer, q, k, v)` is that layer's `config.layers[layer].attention`.
 
-        A layer that reuses another's KV is called with that layer's K and V.
+        A layer that reuses another's KV is called with that layer's K and V. A recurrent layer
+        calls `recur(layer, signals, filters)` instead, and `mix` runs the experts.
         """
         configs = self.config.layers
         rotaries = dict.fromkeys(layer.rotary for layer in configs)
@@ -99,11 +136,20 @@ class Decoder(nnx.Module):
         if self.config.learned_positions:
             x += self.embed_positions.rows(positions)
         own_inputs = self._per_layer_inputs(token_ids, x)
-        kvs: list[KV] = []
+        kvs: dict[int, KV] = {}
         for i, (layer, config) in enumerate(zip(self.layers, configs, strict=True)):
-            q, kv = layer.before_attention(x, phases[config.rotary])
-            kvs.append(kv if config.kv_from is None else kvs[config.kv_from])
-            x = layer.after_attention(x, attend(i, q, *kvs[i]), own_inputs[i])
+            if not layer.is_recurrent:
+                q, kv, gate = layer.before_attention(x, phases[config.rotary])
+                kvs[i] = kv if config.kv_from is None else kvs[config.kv_from]
+                sinks = layer.self_attn.sinks
+                extra = [] if sinks is None else [sinks[...].reshape(q.shape[1:3])]
+                heads = attend(i, q, *kvs[i], *extra)
+            elif recur:
+                signals, gate = layer.before_attention(x, None)
+                heads = recur(i, signals, layer.linear_attn.conv1d.weight[...])
+            else:
+                raise ValueError(f"layer {i} is recurrent, so the decoder needs `recur` too")
+            x = layer.after_attention(x, heads, gate, own_inputs[i], mix)
         return x
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:

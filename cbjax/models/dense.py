@@ -1,6 +1,7 @@
 """A model's forward pass for training: whole sequences, dense attention and no pool."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from cbjax.models.protocol import Module, config_of, forward, logits_of
-from cbjax_kernels import dense_attention
+from cbjax_kernels import Filters, Signals, Sinks, dense_attention, dense_recurrence
 
 
 def dense_logits(
@@ -36,13 +37,20 @@ def dense_logits(
 
 
 def _logits(model: Module, ids: Array) -> Array:
-    layers, length = config_of(model).layers, ids.shape[-1]
+    config, length = config_of(model), ids.shape[-1]
 
-    def attend(layer: int, *qkv: Array) -> Array:
-        attention = functools.partial(dense_attention, layers[layer].attention)
-        sequences = (x.reshape(-1, length, *x.shape[1:]) for x in qkv)
-        return jax.vmap(attention)(*sequences)
+    def each_sequence(function: Callable[..., Array], *inputs: Any) -> Array:
+        sequences = jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[1:]), inputs)
+        return jax.lax.collapse(jax.vmap(function)(*sequences), 0, 2)
+
+    def attend(layer: int, q: Array, k: Array, v: Array, sinks: Sinks) -> Array:
+        attention = functools.partial(dense_attention, config.attentions[layer], sinks=sinks)
+        return each_sequence(attention, q, k, v)
+
+    def recur(layer: int, signals: Signals, filters: Filters) -> Array:
+        rule = functools.partial(dense_recurrence, config.recurrences[layer], filters=filters)
+        return each_sequence(rule, signals)
 
     positions = jnp.broadcast_to(jnp.arange(length), ids.shape)
-    hidden = forward(model, ids.ravel(), positions.ravel(), attend, dtype=None)
+    hidden = forward(model, ids.ravel(), positions.ravel(), attend, dtype=None, recur=recur)
     return logits_of(model, hidden).reshape(*ids.shape, -1)

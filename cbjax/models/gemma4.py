@@ -1,4 +1,4 @@
-"""Dense Gemma 4: full layers have heads of their own shape, and the last layers may reuse KV."""
+"""Gemma 4: full layers have heads of their own shape, and the last layers may reuse KV."""
 
 import dataclasses
 from typing import Any
@@ -8,18 +8,18 @@ from cbjax.models.gemma2 import gemma
 
 
 def decoder_config(config: Any) -> DecoderConfig:
-    if getattr(config, "enable_moe_block", False):
-        raise ValueError(
-            "Gemma 4 with experts (enable_moe_block) is not supported; use a dense one"
-        )
     decoder = gemma(
         config,
         scale=1.0,
         qk_norm=True,
         v_norm=True,
         layer_scalar=True,
+        parallel_experts=True,
         per_layer_table=_per_layer_table(config),
     )
+    if getattr(config, "enable_moe_block", False):
+        experts = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+        decoder = decoder.with_experts(*experts, mlp_size=None)
     owners = config.num_hidden_layers - config.num_kv_shared_layers
     last_owner = {kind: index for index, kind in enumerate(config.layer_types[:owners])}
 

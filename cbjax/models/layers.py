@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.rotary import Phases
-from cbjax_kernels import Heads, KeysOrValues
+from cbjax_kernels import AttentionSpec, Heads, KeysOrValues
 
 Hidden = Float[Array, "tokens hidden"]
 KV = tuple[KeysOrValues, KeysOrValues]
@@ -123,30 +123,43 @@ class Attention(nnx.Module):
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         spec, hidden = layer.attention, config.hidden_size
-        fused = spec.kv_heads, spec.group + len(layer.projections) - 1, spec.head_dim
+        assert isinstance(spec, AttentionSpec)
+        self.group, self.has_kv, self.has_gate = (
+            spec.group,
+            layer.kv_from is None,
+            config.attention_gate,
+        )
+        own = spec.group * (1 + self.has_gate)
+        fused = spec.kv_heads, own + len(layer.projections) - 1, spec.head_dim
         queries = spec.kv_heads * spec.group * spec.head_dim
         self.qkv_proj = Linear(hidden, fused, config.qkv_bias, dtype, rngs)
         self.o_proj = Linear(queries, (hidden,), config.output_bias, dtype, rngs)
-        self.group, self.has_kv = spec.group, layer.kv_from is None
+        self.sinks = (
+            nnx.Param(jnp.zeros(spec.kv_heads * spec.group, dtype)) if config.sinks else None
+        )
         self.q_norm, self.k_norm = (
             RMSNorm(config, spec.head_dim, dtype) if config.qk_norm and present else None
             for present in (True, self.has_kv)
         )
         self.v_norm_eps = config.norm_eps if config.v_norm else None
 
-    def project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None]:
+    def project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None, Heads | None]:
+        """Q, then K and V and the gate if it has them."""
+
         def prepare(heads: Array, norm: RMSNorm | None) -> Array:
             heads = norm(heads) if norm else heads
             return phases.rotate(heads) if phases else heads
 
-        qkv = self.qkv_proj(x)
-        q = prepare(qkv[:, :, : self.group], self.q_norm)
+        qkv, own = self.qkv_proj(x), self.group * (1 + self.has_gate)
+        q = prepare(qkv[:, :, : own : 1 + self.has_gate], self.q_norm)
+        gate = qkv[:, :, 1:own:2] if self.has_gate else None
         if not self.has_kv:
-            return q, None
-        k, v = prepare(qkv[:, :, self.group, None], self.k_norm)[:, :, 0], qkv[:, :, -1]
+            return q, None, gate
+        k, v = prepare(qkv[:, :, own, None], self.k_norm)[:, :, 0], qkv[:, :, -1]
         if self.v_norm_eps is not None:
             v = normalize(v, self.v_norm_eps).astype(v.dtype)
-        return q, (k, v)
+        return q, (k, v), gate
 
-    def combine(self, heads: Heads) -> Hidden:
+    def combine(self, heads: Heads, gate: Heads | None) -> Hidden:
+        heads = heads if gate is None else gated("sigmoid", gate, heads)
         return self.o_proj(heads.reshape(len(heads), -1))

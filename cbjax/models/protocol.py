@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from cbjax import checks
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.decoder import Attend, Decoder
+from cbjax.models.decoder import Attend, Decoder, Recur
+from cbjax.models.experts import Mix, mix_in_xla
 from cbjax.models.layers import Hidden
-from cbjax_kernels import AttentionSpec
+from cbjax_kernels import AttentionSpec, Signals, Sinks, dense_recurrence
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,17 +101,24 @@ def main_dtype(model: Module) -> jnp.dtype:
 
 
 def forward(
-    model: Module, token_ids: Array, positions: Array, attend: Attend, dtype: DTypeLike | None
+    model: Module,
+    token_ids: Array,
+    positions: Array,
+    attend: Attend,
+    dtype: DTypeLike | None,
+    recur: Recur | None = None,
+    mix: Mix = mix_in_xla,
 ) -> Hidden:
     """Holds the model to its description. `attend` gets grouped heads, in `dtype` if given."""
     config, tokens = config_of(model), len(token_ids)
-    pending = iter(range(len(config.layers)))
-    in_order = f"attend must be called once for each of the {len(config.layers)} layers, in order"
+    specs = config.attentions
+    pending = iter(specs)
+    in_order = f"attend must be called once for each of the {len(specs)} layers, in order"
 
-    def checked(layer: int, q: Array, k: Array, v: Array) -> Array:
+    def checked(layer: int, q: Array, k: Array, v: Array, sinks: Sinks = None) -> Array:
         if isinstance(layer, jax.Array) or layer != next(pending, None):
             raise ValueError(f"{in_order}, and was called for {layer}")
-        spec = config.layers[layer].attention
+        spec = specs[layer]
         keys = tokens, spec.kv_heads, spec.head_dim
         grouped = tokens, spec.kv_heads, spec.group, spec.head_dim
         flat = tokens, spec.kv_heads * spec.group, spec.head_dim
@@ -119,10 +127,13 @@ def forward(
                 f"layer {layer} must attend with q of {flat}, and k and v of {keys}, "
                 f"not {q.shape}, {k.shape} and {v.shape}"
             )
-        heads = attend(layer, *(x.astype(dtype or x.dtype) for x in (q.reshape(grouped), k, v)))
+        qkv = (x.astype(dtype or x.dtype) for x in (q.reshape(grouped), k, v))
+        heads = attend(layer, *qkv, None if sinks is None else sinks.reshape(grouped[1:3]))
         return heads.reshape(q.shape).astype(q.dtype)
 
-    hidden = model(token_ids, positions, checked)
+    # A user's module is handed attention alone.
+    needs_more = config.recurrences or any(layer.experts for layer in config.layers)
+    hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
     if (skipped := next(pending, None)) is not None:
         raise ValueError(f"{in_order}, and was not for {skipped}")
     _check_shape("the module", hidden, (tokens, config.hidden_size))
@@ -141,12 +152,15 @@ def check_module(model: Module, dtype: DTypeLike) -> None:
     def step(model: Module, token_ids: Array) -> Array:
         trace = get_opaque_trace_state()
 
-        def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
+        def attend(layer: int, q: Array, *rest: Any) -> Array:
             if get_opaque_trace_state() != trace:  # A step's pool could not get out of there.
                 raise ValueError("it must not call attend inside jit, remat or scan")
             return q
 
-        return logits_of(model, forward(model, token_ids, token_ids, attend, dtype))
+        def recur(layer: int, signals: Signals, filters: Array) -> Array:
+            return dense_recurrence(config_of(model).recurrences[layer], signals, filters)
+
+        return logits_of(model, forward(model, token_ids, token_ids, attend, dtype, recur))
 
     try:
         jax.eval_shape(step, model, jax.ShapeDtypeStruct((8,), jnp.int32))

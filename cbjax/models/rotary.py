@@ -19,7 +19,9 @@ class Phases(NamedTuple):
     sin: Float[Array, "tokens half_head"]
 
     def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
-        """With no concatenation, which a CPU does not vectorize."""
+        """With no concatenation of halves, which a CPU does not vectorize."""
+        if (size := 2 * self.cos.shape[1]) < x.shape[-1]:
+            return jnp.concatenate([self.rotate(x[..., :size]), x[..., size:]], axis=-1)
         cos, sin = self.cos[:, None, None, None], self.sin[:, None, None, None]
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
         turned = halves * cos + jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)

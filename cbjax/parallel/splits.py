@@ -1,7 +1,7 @@
 """How weights, heads and the pool are split over a mesh.
 
-Attention is split by KV head and the MLP by its inner width, so a layer ends each in one
-all-reduce. Activations between them are whole on every device.
+Attention is split by KV head, a recurrent layer by key head, and the MLP and the experts by their
+inner width, so each ends in one all-reduce. Activations between them are whole on every device.
 """
 
 import dataclasses
@@ -14,11 +14,11 @@ from jax import P
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from cbjax.models.config import DecoderConfig
+from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
 from cbjax.models.protocol import main_dtype, named_weights
-from cbjax.parallel.meshes import spec_on
-from cbjax_kernels import AttentionSpec
+from cbjax.parallel.meshes import described_mesh, spec_on
+from cbjax_kernels import AttentionSpec, ExpertSpec, ExpertWeights, RecurrenceSpec, Routes
 
 M = TypeVar("M")
 Axes = tuple[str, ...]
@@ -68,15 +68,13 @@ class HeadSplit(NamedTuple):
         return cls(mesh, kv_axes, axes, dataclasses.replace(spec, kv_heads=kv_heads, group=group))
 
     def on_each_device(self, attend: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function from (pool, q, k, v, what all devices have whole) to (pool, heads)."""
+        """For a function from (pool, q, k, v, sinks, what all have whole) to (pool, heads)."""
         if self.mesh.size == 1:
             return attend
         tiles, by_kv = pool_spec(self.mesh), P(None, self.kv_axes)
         heads = P(None, self.kv_axes, self.group_axes)
-        given, made = (tiles, heads, by_kv, by_kv, P()), (tiles, heads)
-        mapped = jax.shard_map(
-            attend, mesh=self.mesh, in_specs=given, out_specs=made, check_vma=False
-        )
+        given, made = (tiles, heads, by_kv, by_kv, P(*heads[1:]), P()), (tiles, heads)
+        mapped = _mapped(attend, self.mesh, given, made)
 
         def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
             # Or the queries' split spreads back to the fused projection, which it cuts unevenly.
@@ -85,21 +83,85 @@ class HeadSplit(NamedTuple):
         return call
 
 
+class RecurrenceSplit(NamedTuple):
+    mesh: AnyMesh
+    axes: Axes
+    local: RecurrenceSpec
+
+    @classmethod
+    def of(cls, spec: RecurrenceSpec, mesh: AnyMesh) -> Self:
+        axes, key_heads = axes_for(spec.key_heads, mesh)
+        return cls(mesh, axes, dataclasses.replace(spec, key_heads=key_heads))
+
+    @property
+    def states(self) -> P:
+        return P(None, None, self.axes)
+
+    def on_each_device(self, recur: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function from (rows, signals, filters, states) to (values, states)."""
+        heads = P(None, self.axes)
+        return _mapped(
+            recur, self.mesh, (P(), heads, P(self.axes), self.states), (heads, self.states)
+        )
+
+
+class ExpertSplit(NamedTuple):
+    """Dividing the width keeps the devices' loads even, but the kernel needs whole panels.
+
+    So the axes that are left over divide the experts, which narrow ones have many of.
+    """
+
+    mesh: AnyMesh
+    inner_axes: Axes
+    expert_axes: Axes
+    local: ExpertSpec
+
+    @classmethod
+    def of(cls, spec: ExpertSpec, mesh: AnyMesh) -> Self:
+        panel = math.gcd(spec.inner, 128)
+        inner_axes, panels = axes_for(spec.inner // panel, mesh)
+        expert_axes, _ = axes_for(spec.count, mesh, inner_axes)
+        return cls(mesh, inner_axes, expert_axes, dataclasses.replace(spec, inner=panels * panel))
+
+    @property
+    def weights(self) -> P:
+        """Both projections have the experts on their first axis, and the width on their third."""
+        return P(self.expert_axes, None, self.inner_axes)
+
+    def on_each_device(self, mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """For a function from (x, routes, weights) to the sum of those weights' results."""
+
+        def own_part(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
+            first = (
+                jax.lax.axis_index(self.expert_axes) * len(weights.down) if self.expert_axes else 0
+            )
+            part = mix(x, routes._replace(experts=routes.experts - first), weights)
+            return jax.lax.psum(part, self.inner_axes + self.expert_axes)
+
+        return _mapped(own_part, self.mesh, (P(), P(), self.weights), P())
+
+
+def _mapped(function: Callable[..., Any], mesh: AnyMesh, given: Any, made: Any) -> Any:
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
+
+
 def per_device(config: DecoderConfig, devices: int) -> DecoderConfig:
     """The part of a model that one device holds, for planning."""
+    mesh = described_mesh(devices)
 
-    def part(size: int) -> int:
-        return size // math.gcd(size, devices)
+    def part(layer: LayerConfig) -> LayerConfig:
+        spec = layer.attention
+        if isinstance(spec, RecurrenceSpec):
+            spec = RecurrenceSplit.of(spec, mesh).local
+        else:
+            spec = dataclasses.replace(spec, kv_heads=axes_for(spec.kv_heads, mesh)[1])
+        experts = layer.experts and ExpertSplit.of(layer.experts, mesh).local
+        mlp_size = axes_for(layer.mlp_size, mesh)[1]
+        return dataclasses.replace(layer, attention=spec, experts=experts, mlp_size=mlp_size)
 
-    layers = (
-        dataclasses.replace(
-            layer,
-            attention=dataclasses.replace(layer.attention, kv_heads=part(layer.attention.kv_heads)),
-            mlp_size=part(layer.mlp_size),
-        )
-        for layer in config.layers
-    )
-    return dataclasses.replace(config, layers=tuple(layers))
+    return dataclasses.replace(config, layers=tuple(map(part, config.layers)))
 
 
 def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
@@ -127,8 +189,14 @@ def device_bytes(shapes: Any) -> int:
 def _weight_spec(config: DecoderConfig, name: str, shape: tuple[int, ...], mesh: AnyMesh) -> P:
     match name.split("."):
         case "layers", index, "self_attn", "o_proj", "weight":
-            heads = HeadSplit.of(config.layers[int(index)].attention, mesh)
+            heads = HeadSplit.of(config.attentions[int(index)], mesh)
             return P(None, heads.kv_axes + heads.group_axes)
+        case "layers", index, "linear_attn", "in_proj" | "conv1d" | "out_proj" as module, _:
+            axes = RecurrenceSplit.of(config.recurrences[int(index)], mesh).axes
+            return P(None, axes) if module == "out_proj" else P(axes)
+        case "layers", index, *_, "experts", _, _:
+            experts = config.layers[int(index)].experts
+            return ExpertSplit.of(experts, mesh).weights if experts and len(shape) > 2 else P()
         case [*_, "gate_up_proj", _] | [*_, "down_proj", "weight"]:
             return P(None, axes_for(shape[1], mesh)[0])
         case *_, "qkv_proj" | "up_proj" | "embed_tokens" | "embed_tokens_per_layer" | "lm_head", _:

@@ -13,12 +13,16 @@ from cbjax.memory import peaks, swapping
 from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.planner import Limits, Overhead
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax_kernels import workspace_bytes
+from cbjax.models.recurrent import projected_widths
+from cbjax.planning.plan import Kernels
+from cbjax_kernels import RecurrenceSpec
+from cbjax_kernels.workspace import Workspace
 
 
 def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
-    def kept(layer: LayerConfig) -> KVShape | int:
-        spec = layer.attention
+    def kept(layer: LayerConfig) -> KVShape | int | None:
+        if isinstance(spec := layer.attention, RecurrenceSpec):
+            return None
         own = KVShape(spec.kv_heads, spec.head_dim, spec.window)
         return own if layer.kv_from is None else layer.kv_from
 
@@ -34,7 +38,7 @@ class Footprint:
     platform: str
     dtype: str
     layout: KVLayout
-    backends: tuple[str, ...]
+    kernels: Kernels[str]
     max_len: int
 
     @property
@@ -48,26 +52,19 @@ class Footprint:
         ladder = self.user.token_buckets or buckets.up_to((), limits.tokens)
         sizes = buckets.Buckets.build(ladder, *limits)
         tokens, rows = sizes.tokens[-1], sizes.max_rows
-        batch = {"tokens": tokens, "rows": rows, "page_size": layout.page_size}
-        workspaces = [
-            workspace_bytes(
-                self.backends[group],
-                self.platform,
-                x.attention,
-                itemsize=compiler.itemsize,
-                **batch,
-            )
-            for x, (group, _) in zip(self.model.layers, layout.places, strict=True)
-        ]
+        workspace = Workspace(self.platform, tokens, rows, compiler.itemsize)
+        workspaces = [self._workspaces(workspace, *layer) for layer in enumerate(self.model.layers)]
+        recurrent = limits.requests * sum(x.state_bytes for x in self.model.recurrences.values())
         history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
         entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
         # A piece on its way to or from the host is gathered, and may be copied once more.
         piece = swapping.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
         slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
         return Overhead(
-            slots=slots + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
+            slots=slots + recurrent + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
             layer_peak=peaks.layer_peak(model, compiler, tokens, workspaces),
             head_peak=peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
+            recurrent=recurrent,
         )
 
     def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swapping.SwapPlan | None:
@@ -80,8 +77,8 @@ class Footprint:
                 "raise it, or set it to 0"
             )
         token_cost = key_cost = 0
-        for layer, widths in zip(self.model.layers, self._widths.layers, strict=True):
-            window = layer.attention.window or 0
+        for index, spec in self.model.attentions.items():
+            widths, window = self._widths.layers[index], spec.window or 0
             token_cost += 2 * widths.weights(self.model.hidden_size) + 4 * widths.queries * window
             key_cost += 0 if window else 4 * widths.queries
         piece = swapping.piece_blocks(block_bytes, blocks, host_bytes)
@@ -93,16 +90,33 @@ class Footprint:
             key_cost=key_cost,
         )
 
+    def _workspaces(self, workspace: Workspace, index: int, layer: LayerConfig) -> tuple[int, int]:
+        kernels, spec, hidden = self.kernels, layer.attention, self.model.hidden_size
+        experts = workspace.experts(kernels.experts, layer.experts, hidden) if layer.experts else 0
+        if isinstance(spec, RecurrenceSpec):
+            return workspace.recurrence(kernels.recurrence, spec), experts
+        backend = kernels.attention[self.layout.places[index].group]
+        return workspace.attention(backend, spec, self.layout.page_size), experts
+
+    def _layer_widths(self, layer: LayerConfig) -> peaks.LayerWidths:
+        spec, experts = layer.attention, layer.experts
+        if isinstance(spec, RecurrenceSpec):
+            keys, queries = 0, spec.key_heads * spec.group * spec.value_dim
+            qkv = spec.key_heads * sum(projected_widths(spec).values())
+        else:
+            keys = spec.kv_heads * spec.head_dim
+            queries = keys * spec.group
+            qkv = queries * (1 + self.model.attention_gate) + keys * (len(layer.projections) - 1)
+        chosen = experts.chosen * experts.inner if experts else 0
+        return peaks.LayerWidths(qkv, queries, keys, layer.mlp_size, chosen)
+
     @functools.cached_property
     def _widths(self) -> peaks.Widths:
-        model, layers = self.model, []
-        for layer in model.layers:
-            keys = layer.attention.kv_heads * layer.attention.head_dim
-            queries = keys * layer.attention.group
-            qkv = queries + keys * (len(layer.projections) - 1)
-            layers.append(peaks.LayerWidths(qkv, queries, keys, layer.mlp_size))
+        model, layers = self.model, list(map(self._layer_widths, self.model.layers))
         # In float32, which is up to two activations wide.
-        phases = 2 * sum({x.rotary: x.attention.head_dim for x in model.layers}.values())
+        phases = 2 * sum(
+            {model.layers[i].rotary: x.head_dim for i, x in model.attentions.items()}.values()
+        )
         # For a layer whose KV is reused, XLA keeps the fused projection.
         lent = sum(layers[i].qkv for i in {x.kv_from for x in model.layers} if i is not None)
         own_inputs = len(layers) * model.per_layer_table[1] if model.per_layer_table else 0

@@ -1,7 +1,7 @@
 """What planning starts from, besides the config, and what it arrives at."""
 
 import dataclasses
-from typing import Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from cbjax.config import EngineConfig
 from cbjax.execution.buckets import Buckets
@@ -9,6 +9,16 @@ from cbjax.memory.layout import KVLayout
 from cbjax.memory.planner import Overhead
 from cbjax.memory.swapping import SwapPlan
 from cbjax.request import Request
+
+B = TypeVar("B")
+
+
+class Kernels(NamedTuple, Generic[B]):
+    """The back end of each layer group's attention, and of what else the model has."""
+
+    attention: tuple[B, ...]
+    recurrence: B | None
+    experts: B | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Plan:
     """`config` with every field filled in, and what follows from it.
 
     Attributes:
-        backends: The attention back end of each layer group.
+        kernels: The back ends, by name.
         budget: The bytes that the pool and the `overhead` have to fit in.
         budget_binds: Whether a larger budget would give a larger pool.
         length_limit: What sets `max_model_len`, and how to raise it.
@@ -58,13 +68,17 @@ class Plan:
     buckets: Buckets
     layout: KVLayout
     blocks: int
-    backends: tuple[str, ...]
+    kernels: Kernels[str]
     swap: SwapPlan | None
     budget: int
     overhead: Overhead
     budget_binds: bool
     length_limit: str
     reasons: tuple[str, ...]
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return self.kernels.attention
 
     @property
     def pool_bytes(self) -> int:

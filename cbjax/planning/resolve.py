@@ -6,17 +6,16 @@ from cbjax.config import EngineConfig
 from cbjax.device import MEMORY_FRACTION, default_dtype
 from cbjax.execution import buckets
 from cbjax.execution.keys import all_keys
-from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.planner import Limits
 from cbjax.memory.units import format_bytes
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
+from cbjax.planning.backends import choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
 from cbjax.planning.plan import Plan, Workload
-from cbjax_kernels import mosaic_obstacle
 
 COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
 SHORTEST_TABLE = 256  # Tokens. Shorter workloads share its programs.
@@ -38,9 +37,9 @@ def resolve(
     start = _batch_limits(choices, defaults, workload)
     dtype = choices.choose("dtype", default_dtype(device), usual)
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
-    choices.choose("host_cache_bytes", 0, "preempted requests are computed again")
-    choices.keep("prefix_cache", "mixed_batches", "scheduler", "logprobs_mode")
-    backends = _backends(choices, device, dtype, layout)
+    _reuse(choices, model)
+    choices.keep("mixed_batches", "scheduler", "logprobs_mode")
+    kernels = choose_kernels(choices, model, device, dtype, layout)
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
@@ -49,7 +48,7 @@ def resolve(
     choices.choose("async_batching", defaults.async_batching, usual)
     share = _memory_share(choices)
 
-    footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len)
+    footprint = Footprint(user, model, device.platform, dtype, layout, kernels, max_len)
     budget = Budget(user, footprint, free_bytes, share, workload, defaults.modest_pool)
     division = budget.divide(start)
     _record(choices, budget, start, division)
@@ -70,7 +69,7 @@ def resolve(
         buckets=sizes,
         layout=layout,
         blocks=division.blocks,
-        backends=backends,
+        kernels=kernels,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         budget=budget.size,
         overhead=division.overhead,
@@ -134,23 +133,18 @@ def _batch_limits(choices: Choices, defaults: Defaults, workload: Workload | Non
     return Limits(tokens, requests)
 
 
-def _backends(choices: Choices, device: Any, dtype: str, layout: KVLayout) -> tuple[str, ...]:
-    """The attention back end of each layer group."""
-    wish = choices.user.attention
-
-    def backend(shape: KVShape) -> tuple[str, str]:
-        layers = f"layers with a window of {shape.window}" if shape.window else "full layers"
-        obstacle = mosaic_obstacle(device, dtype, shape.head_dim, layout.page_size, layout.lanes)
-        if wish == "xla" or obstacle is None:
-            return "xla" if wish == "xla" else "mosaic", f"the Mosaic GPU kernels serve {layers}"
-        if wish == "mosaic":
-            raise ValueError(f"the Mosaic GPU kernels cannot run: {obstacle}; use attention='xla'")
-        return "xla", f"XLA and not the Mosaic GPU kernels serves {layers}, as {obstacle}"
-
-    names, reasons = zip(*(backend(group.shape) for group in layout.groups), strict=True)
-    why = "; ".join(reasons) if wish == "auto" else "as configured"
-    choices.settle("attention", names[0] if len(set(names)) == 1 else "auto", why)
-    return names
+def _reuse(choices: Choices, model: DecoderConfig) -> None:
+    """Both ways to reuse KV would start a request part way, where it has no recurrent state."""
+    obstacle = "KV alone cannot restore the state of recurrent layers" if model.recurrences else ""
+    wanted = {
+        "host_cache_bytes": choices.choose(
+            "host_cache_bytes", 0, "preempted requests are computed again"
+        ),
+        "prefix_cache": choices.choose("prefix_cache", not obstacle, obstacle or "the default"),
+    }
+    for name, value in wanted.items():
+        if value and obstacle:
+            raise ValueError(f"{name} is set, but {obstacle}; leave it unset")
 
 
 def _buckets(choices: Choices, defaults: Defaults, limits: Limits) -> buckets.Buckets:

@@ -27,7 +27,9 @@ class HeadStart(NamedTuple):
 
 
 class Pager:
-    def __init__(self, layout: KVLayout, blocks: int, host: HostCache | None) -> None:
+    def __init__(self, layout: KVLayout, blocks: int, host: HostCache | None, shares: bool) -> None:
+        """Unless it `shares` pages, every start and restart is from a sequence's first token."""
+        self._shares = shares
         self.pool = PagePool(layout, blocks)
         self.host = host
         self._page_size, self._groups = layout.page_size, layout.groups
@@ -90,6 +92,8 @@ class Pager:
         A scheduled step always runs, and each layer writes all its KV before it reads any. So a
         sequence can share pages that are computed in its own first step.
         """
+        if not self._shares:
+            return
         size, ids = self._page_size, sequence.token_ids
         for start in range(sequence.published, min(sequence.scheduled, len(ids)) - size + 1, size):
             parent = sequence.prefix or sequence.scope

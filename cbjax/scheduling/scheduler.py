@@ -31,12 +31,13 @@ class Scheduler(Generic[S]):
         prefill_first: bool,
         mixed: bool,
         host: HostCache | None = None,
+        shares_pages: bool = True,
     ) -> None:
         self.layout = layout
         self.max_tokens = max_tokens
         self.prefill_first = prefill_first
         self.mixed = mixed
-        self.pager = Pager(layout, blocks, host)
+        self.pager = Pager(layout, blocks, host, shares_pages)
         self.admission = Admission(layout, self.pager.pool)
         self.slots = Allocator(max_requests)
         # Ordered sets, oldest first. Everyone running is older than everyone waiting.

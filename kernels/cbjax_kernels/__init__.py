@@ -11,7 +11,6 @@ from cbjax_kernels.recurrence.reference import stepwise_recurrence
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec, Signals, States, Values
 from cbjax_kernels.reference import dense_attention
 from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
-from cbjax_kernels.workspace import workspace_bytes
 
 __all__ = [
     "AttentionSpec",
@@ -40,6 +39,5 @@ __all__ = [
     "recur",
     "select_backend",
     "stepwise_recurrence",
-    "workspace_bytes",
     "write_kv",
 ]

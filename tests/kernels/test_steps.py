@@ -187,7 +187,7 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
 
     exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
     with (
-        mock.patch("cbjax.planning.resolve.mosaic_obstacle", return_value=None),
+        mock.patch("cbjax.planning.backends.mosaic_obstacle", return_value=None),
         mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
         interpreted(),
     ):

@@ -75,7 +75,7 @@ def _grouped_kernel(
     x_smem: Ref,
     filled: Ref,
 ) -> None:
-    (stages, size, _), steps, outputs = x_smem.shape, rows.shape[1] // DEPTH, out.shape[1]
+    (stages, size), steps, outputs = x_smem.shape[:2], rows.shape[1] // DEPTH, out.shape[1]
     tile, block = div(lax.axis_index("i"), blocks), rem(lax.axis_index("i"), blocks)
     expert, first, count = (tiles[tile, field] for field in range(3))
     if join:

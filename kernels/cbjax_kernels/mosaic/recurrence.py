@@ -59,11 +59,10 @@ def _recurrence_kernel(
     result_smem: Ref,
     filled: Ref,
 ) -> None:
-    _, key_heads, group, value_dim = v.shape
-    row, place = lax.axis_index("i"), []
-    for size in value_dim // WGMMA_ROWS, group, key_heads:
-        row, place = div(row, size), [rem(row, size), *place]
-    head, member, block = place
+    (key_heads, group, value_dim), i = v.shape[1:], lax.axis_index("i")
+    i, block = div(i, value_dim // WGMMA_ROWS), rem(i, value_dim // WGMMA_ROWS)
+    i, member = div(i, group), rem(i, group)
+    row, head = div(i, key_heads), rem(i, key_heads)
     slot, length, part = rows[row, 0], rows[row, 1], pl.ds(block * WGMMA_ROWS, WGMMA_ROWS)
 
     def spread(vector: Array, axis: int) -> Array:
@@ -75,7 +74,7 @@ def _recurrence_kernel(
         plgpu.copy_gmem_to_smem(stored, matrix_smem, filled)
         query, key = (spread(compute.load_vector(x.at[row, head], axis=1), 1) for x in (q, k))
         value = compute.load_vector(v.at[row, head, member, part], axis=0)
-        decay, rate = (gates[row, head, member, i] for i in range(2))
+        decay, rate = (gates[row, head, member, field] for field in range(2))
 
         plgpu.barrier_wait(filled)
         matrix = compute.select(length > 1, plgpu.load(matrix_smem, layout=WGMMA), 0.0) * decay

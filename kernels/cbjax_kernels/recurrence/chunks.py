@@ -101,7 +101,7 @@ def _unit_lower_inverse(x: Array, product: Callable[..., Array]) -> Array:
     def corners(block: int) -> Array:
         return jnp.where((row // block % 2 == 1) & (column // block == row // block - 1), x, 0)
 
-    inverse = np.eye(size, dtype=np.float32) - corners(1)
+    inverse = jnp.eye(size, dtype=jnp.float32) - corners(1)
     for level in range(1, (size - 1).bit_length()):
         inverse -= product("...ab,...bc,...cd->...ad", inverse, corners(1 << level), inverse)
     return inverse

@@ -1,0 +1,91 @@
+"""A router, and the experts that it sends each token to."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from cbjax.models.config import DecoderConfig, LayerConfig
+from cbjax.models.layers import MLP, Hidden, Linear, normalize
+from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
+from cbjax_kernels.indexing import take
+from cbjax_kernels.xla import XlaBackend
+
+# It passes through `jax.jit`, so it has to be a `jax.tree_util.Partial`.
+Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
+
+
+@jax.tree_util.Partial
+def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
+    return mix_experts(XlaBackend.for_platform(jax.default_backend()), spec, x, routes, weights)
+
+
+def route(logits: Float[Array, "tokens experts"], chosen: int, normalized: bool) -> Routes:
+    best, experts = jax.lax.top_k(logits, chosen)
+    total = jax.nn.logsumexp(best if normalized else logits, axis=1, keepdims=True)
+    return Routes(experts, jnp.exp(best - total))
+
+
+class Experts(nnx.Module):
+    def __init__(
+        self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        hidden, bias = config.hidden_size, config.mlp_bias
+        self.gate_up_proj = Linear(hidden, (spec.count, 2, spec.inner), bias, dtype, rngs)
+        self.down_proj = Linear(spec.inner, (spec.count, hidden), bias, dtype, rngs)
+        self.spec = spec
+
+    def __call__(self, x: Hidden, routes: Routes, mix: Mix) -> Hidden:
+        first, second = self.gate_up_proj, self.down_proj
+        bias = None if first.bias is None else first.bias[...]
+        y = mix(self.spec, x, routes, ExpertWeights(first.weight[...], second.weight[...], bias))
+        if second.bias is None:
+            return y
+        # Only here, since devices that divide an expert's width would each add it.
+        biases = take(second.bias[...], routes.experts) * routes.shares[..., None]
+        return (y + biases.sum(axis=1)).astype(y.dtype)
+
+
+class SparseMLP(nnx.Module):
+    """Experts in the MLP's place. If the layer has an `mlp_size`, all tokens share one more."""
+
+    def __init__(
+        self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        assert layer.experts
+        hidden = config.hidden_size
+        self.gate = Linear(hidden, (layer.experts.count,), config.mlp_bias, dtype, rngs)
+        self.experts = Experts(config, layer.experts, dtype, rngs)
+        self.normalized, self.has_shared = config.normalized_shares, bool(layer.mlp_size)
+        if self.has_shared:
+            self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
+            self.shared_expert_gate = Linear(hidden, (1,), False, dtype, rngs)
+
+    def __call__(self, x: Hidden, mix: Mix) -> Hidden:
+        routes = route(self.gate(x, jnp.float32), self.experts.spec.chosen, self.normalized)
+        y = self.experts(x, routes, mix)
+        if not self.has_shared:
+            return y
+        share = jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
+        return (y + share * self.shared_expert(x)).astype(y.dtype)
+
+
+class ScaledRouter(nnx.Module):
+    """For experts beside the MLP. It has a norm of its own, and a gain for each expert."""
+
+    def __init__(
+        self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.proj = Linear(config.hidden_size, (spec.count,), False, dtype, rngs)
+        self.scale = nnx.Param(jnp.ones(config.hidden_size, dtype))
+        self.per_expert_scale = nnx.Param(jnp.ones(spec.count, dtype))
+        self.chosen, self.eps = spec.chosen, config.norm_eps
+
+    def __call__(self, x: Hidden) -> Routes:
+        scaled = normalize(x, self.eps) * self.scale[...] * x.shape[1] ** -0.5
+        logits = self.proj(scaled.astype(x.dtype), jnp.float32)
+        experts, shares = route(logits, self.chosen, normalized=True)
+        return Routes(experts, shares * take(self.per_expert_scale[...], experts))

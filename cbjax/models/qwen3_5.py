@@ -1,0 +1,49 @@
+"""Qwen3.5's text model, dense or with experts: recurrent layers, and gated attention in a few."""
+
+import dataclasses
+from typing import Any
+
+from cbjax.models.config import FULL, DecoderConfig
+from cbjax_kernels import RecurrenceSpec
+
+RECURRENT = "linear_attention"
+
+
+def decoder_config(config: Any) -> DecoderConfig:
+    if FULL not in config.layer_types:
+        raise ValueError(f"layer_types has no {FULL}, and a model needs at least one such layer")
+    has_experts = config.model_type == "qwen3_5_moe_text"
+    decoder = DecoderConfig.from_transformers(
+        config,
+        [FULL if kind == RECURRENT else kind for kind in config.layer_types],
+        partial_rotary=True,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        attention_gate=True,
+        norm_offset=1,
+    )
+    recurrence = _recurrence(config, decoder.activation)
+    layers = (
+        dataclasses.replace(layer, attention=recurrence, rotary=None)
+        if kind == RECURRENT
+        else layer
+        for kind, layer in zip(config.layer_types, decoder.layers, strict=True)
+    )
+    decoder = dataclasses.replace(decoder, layers=tuple(layers))
+    if not has_experts:
+        return decoder
+    return decoder.with_experts(
+        config.num_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        mlp_size=config.shared_expert_intermediate_size,
+    )
+
+
+def _recurrence(config: Any, activation: str) -> RecurrenceSpec:
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    if values % keys:
+        raise ValueError(f"{values} linear value heads cannot share {keys} key heads evenly")
+    sizes = config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
+    return RecurrenceSpec(keys, values // keys, *sizes, activation)

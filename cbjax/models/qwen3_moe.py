@@ -1,0 +1,28 @@
+"""Qwen3 with experts, in all layers or in some."""
+
+import dataclasses
+from typing import Any
+
+from cbjax.models.config import FULL, SLIDING, DecoderConfig
+
+
+def decoder_config(config: Any) -> DecoderConfig:
+    depth, step = config.num_hidden_layers, config.decoder_sparse_step
+    decoder = DecoderConfig.from_transformers(
+        config,
+        [SLIDING if config.sliding_window else FULL] * depth,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        normalized_shares=config.norm_topk_prob,
+    )
+    if not config.num_experts:
+        return decoder
+    sparse = decoder.with_experts(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    )
+    layers = (
+        (decoder if (i + 1) % step or i in config.mlp_only_layers else sparse).layers[i]
+        for i in range(depth)
+    )
+    return dataclasses.replace(decoder, layers=tuple(layers))

@@ -1,0 +1,53 @@
+"""The projections around a recurrent layer's rule, which the decoder is handed like attention."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from cbjax.models.config import DecoderConfig
+from cbjax.models.layers import Hidden, Linear, RMSNorm, gated
+from cbjax_kernels import RecurrenceSpec, Signals, Values
+
+
+def projected_widths(spec: RecurrenceSpec) -> dict[str, int]:
+    """A key head's share of each projection that is fused into `in_proj`, in order."""
+    return {
+        "in_proj_qkv": spec.channels,
+        "in_proj_z": spec.group * spec.value_dim,
+        "in_proj_b": spec.group,
+        "in_proj_a": spec.group,
+    }
+
+
+class GatedDeltaNet(nnx.Module):
+    """All that belongs to one key head lies together, so that it shards."""
+
+    def __init__(
+        self, config: DecoderConfig, spec: RecurrenceSpec, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        hidden, heads = config.hidden_size, spec.key_heads * spec.group
+        fused = spec.key_heads, sum(projected_widths(spec).values())
+        self.in_proj = Linear(hidden, fused, False, dtype, rngs)
+        self.conv1d = Linear(spec.taps, (spec.key_heads, spec.channels), False, dtype, rngs)
+        self.A_log, self.dt_bias = (nnx.Param(jnp.zeros(heads, dtype)) for _ in range(2))
+        self.norm = RMSNorm(dataclasses.replace(config, norm_offset=0), spec.value_dim, dtype)
+        self.out_proj = Linear(heads * spec.value_dim, (hidden,), False, dtype, rngs)
+        self.spec = spec
+
+    def project(self, x: Hidden) -> tuple[Signals, Array]:
+        """The rule's inputs, and the gate for its results."""
+        group, widths = self.spec.group, projected_widths(self.spec)
+        qkv, gate, b, a = jax.lax.split(self.in_proj(x), [*widths.values()], axis=2)
+        speed, bias = (
+            w[...].astype(jnp.float32).reshape(-1, group) for w in (self.A_log, self.dt_bias)
+        )
+        log_decay = -jnp.exp(speed) * jax.nn.softplus(a + bias)
+        return Signals(qkv, log_decay, jax.nn.sigmoid(b.astype(jnp.float32))), gate
+
+    def combine(self, values: Values, gate: Array) -> Hidden:
+        admitted = gated("silu", gate.reshape(values.shape), self.norm(values))
+        return self.out_proj(admitted.reshape(len(values), -1))
