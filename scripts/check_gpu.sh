@@ -15,11 +15,12 @@ mkdir -p "$out"
 
 kernels() { # Autotuning the reference's many shapes would take longer than the tests.
     XLA_FLAGS=--xla_gpu_autotune_level=0 \
-        timeout 150 "$python" -m pytest -q --tb=short -m gpu tests/kernels/test_backends.py
+        timeout 270 "$python" -m pytest -q --tb=short -m gpu tests/kernels
 }
-engine() { timeout 240 "$python" -m pytest -q --tb=short -s -m gpu tests/test_gpu.py; }
+engine() { timeout 330 "$python" -m pytest -q --tb=short -s -m gpu tests/test_gpu.py; }
 memory() { timeout 120 "$python" scripts/fill_pool.py; }
 steps() { timeout 290 "$python" scripts/time_steps.py; }
+experts() { timeout 290 "$python" scripts/time_experts.py step; }
 
 bench() { # The seconds allowed, the report's name, then flags.
     timeout "$1" "$python" -m cbjax bench Llama-3.1-8B --json "$out/$2.json" "${@:3}"
@@ -35,7 +36,7 @@ startup() ( # Cold, then warm: with the programs that a workload needs, then wit
 )
 suite() { bench 3600 suite --workload suite --compare transformers; }
 
-[ $# -gt 0 ] || set -- kernels engine memory steps attention targets startup suite
+[ $# -gt 0 ] || set -- kernels engine memory steps experts attention targets startup suite
 status=0
 for part in "$@"; do
     echo "== $part"

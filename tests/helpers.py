@@ -19,9 +19,10 @@ from cbjax_kernels import dense_attention, stepwise_recurrence
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
 # Tests on tiny models mostly wait for the compiler. Only jax 0.10 has its older, quicker emitters.
-QUICK_COMPILES = "--xla_backend_optimization_level=0" + (
-    " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0} | (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
+QUICK_COMPILES = " ".join(f"--{name}={value}".lower() for name, value in QUICK_OPTIONS.items())
 COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 )

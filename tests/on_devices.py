@@ -29,15 +29,17 @@ def rollouts(engine, **changes):
 
 def cramped(folder, **options):
     """Room for one and a half requests, whatever a device's share of a token is."""
-    probe = cbjax.startup.prepare(folder, None, **OPTIONS, **options).forecast().layout
-    pool = probe.blocks_for(56) * probe.block_bytes
-    sizes = {"kv_cache_bytes": pool, "host_cache_bytes": 2**20, "async_batching": True}
+    probe = cbjax.startup.prepare(folder, None, **OPTIONS, **options).forecast()
+    pool = probe.layout.blocks_for(56) * probe.layout.block_bytes
+    swap = 0 if probe.overhead.recurrent else 2**20
+    sizes = {"kv_cache_bytes": pool, "host_cache_bytes": swap, "async_batching": True}
     return cbjax.Engine(folder, **OPTIONS, **options, **sizes)
 
 
 def sharded(folder, devices):
     with cramped(folder, tensor_parallel=int(devices)) as engine:
         runner = runner_of(engine)
+        engine.update_weights(folder)
         return {
             "rollouts": rollouts(engine),
             "swaps": engine.stats().swaps,

@@ -1,7 +1,9 @@
 """`cbjax bench`: its arithmetic, its reports and its refusals. Nothing here judges a time."""
 
 import json
+from itertools import combinations, product
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -43,6 +45,28 @@ def test_the_roofline_reads_only_a_window_and_computes_shared_tokens_once():
     assert Machine("", "", "float32", 4, 1e30).least_seconds(model, workload) == reading
     operations = 2 * weights * (200 + 150 + 66) + 2 * head * 66
     assert Machine("", "", "float32", 1e30, 1).least_seconds(model, workload) == operations
+
+
+def test_the_roofline_reads_the_experts_that_rows_choose_and_computes_each_tokens_own():
+    model = shape("tiny", model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    others, expert, head = 128 * (256 + 128 + 8 + 2), 3 * 128 * 384, 4096 * 128
+    workload = Workload(3, Span(1, 1), Span(1, 1))
+    touched = np.mean(
+        [len({*a, *b, *c}) for a, b, c in product(combinations(range(8), 2), repeat=3)]
+    )
+    reading = Machine("", "", "float32", 4, 1e30).least_seconds(model, workload)
+    assert reading == pytest.approx(2 * (others + touched * expert) + head)
+    operations = Machine("", "", "float32", 1e30, 1).least_seconds(model, workload)
+    assert operations == pytest.approx(2 * 2 * (others + 2 * expert) * 6 + 2 * head * 3)
+
+
+def test_the_roofline_reads_and_writes_recurrent_states():
+    def bytes_for(requests):
+        workload = Workload(requests, Span(9, 9), Span(2, 2))
+        return Machine("", "", "bfloat16", 1, 1e30).least_seconds(shape("Qwen3.5-9B"), workload)
+
+    kv, state = 8 * 10 * 2 * 4 * 256 * 2, 24 * 4 * (32 * 128 * 128 + 3 * 8192)
+    assert bytes_for(2) - bytes_for(1) == kv + 2 * state
 
 
 def test_runs_share_lengths_and_requests_share_only_their_prefix():

@@ -7,7 +7,7 @@ import pytest
 
 import cbjax
 from tests.helpers import compilations, exactly, random_prompts, rms, tokens
-from tests.tiny import GEMMA_4, Tiny, check_bfloat16_error
+from tests.tiny import ALL_CHOSEN, GEMMA_4, Tiny, check_bfloat16_error
 
 pytestmark = pytest.mark.gpu
 
@@ -21,6 +21,12 @@ MODELS = {
     "gemma3_text": {"head_dim": 128, "sliding_window": 200, "sliding_window_pattern": 2},
     "gemma2": {"head_dim": 128, "sliding_window": 200, "attn_logit_softcapping": 5.0},
     "gemma4_text": GEMMA_4 | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 200},
+    "gpt_oss": ALL_CHOSEN["gpt_oss"]
+    | {"hidden_size": 448, "intermediate_size": 192, "head_dim": 64, "sliding_window": 128}
+    | {"rope_parameters": None},
+    "qwen3_5_moe_text": ALL_CHOSEN["qwen3_5_moe_text"]
+    | {"head_dim": 256, "moe_intermediate_size": 128}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
 PROMPTS = random_prompts([5, 1, 300, 64, 1500, 129, 33])
 OPTIONS = {"token_buckets": (8, 256), "max_batch_requests": 8}
@@ -36,7 +42,7 @@ def tiny(request, tmp_path_factory):
 def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
     # Gemma 4's heads of 512 take XLA beside the kernels, which the config calls "auto".
     expected = "auto" if tiny.model.config.model_type == "gemma4_text" else "mosaic"
-    assert check_bfloat16_error(tiny, PROMPTS, **OPTIONS).attention == expected
+    assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == expected
 
 
 def test_float32_gives_transformers_tokens(tiny):

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 import safetensors
@@ -9,9 +10,13 @@ import torch
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.sources import fuse_on_host
+from cbjax.models.protocol import named_weights
 from cbjax.planning.footprint import kv_layout
-from tests.helpers import command, dense_logits, exactly, random_prompts
+from tests.helpers import QUICK_OPTIONS, command, dense_logits, exactly, random_prompts
 from tests.tiny import (
+    ALL_CHOSEN,
     ENGINE,
     EXPERTS,
     GEMMA_4,
@@ -121,20 +126,58 @@ def test_logits_directly_and_after_conversion(tiny, tmp_path):
     check_conversion(tiny, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tiny", ["gemma4_text with experts", "gpt_oss", "qwen3_5_moe_text"], indirect=True
+)
+def test_the_training_pass_has_transformers_gradients(tiny):
+    ids = np.array(random_prompts([70, 70]))
+
+    def loss(model):
+        logprobs = jax.nn.log_softmax(cbjax.dense_logits(model, ids[:, :-1]))
+        return -jax.numpy.take_along_axis(logprobs, ids[:, 1:, None], 2).mean()
+
+    found = named_weights(jax.jit(jax.grad(loss))(cbjax.load_model(tiny.folder)))
+    theirs = tiny.load(torch.float32)
+    theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+    # Loading their gradients as if they were weights puts them in our layout.
+    gradients = {name: x.grad.numpy() for name, x in theirs.named_parameters()}
+    names = Names.find(Checkpoint.open(tiny.folder).config, gradients)
+    for name, ours in found.items():
+        if not name.endswith("layer_scalar"):  # transformers does not train it.
+            sources = names.sources(name, ours.shape)
+            expected = fuse_on_host(sources, (gradients[x.name] for x in sources), ours)
+            np.testing.assert_allclose(
+                ours, expected, atol=1e-3 * abs(expected).max(), err_msg=name
+            )
+
+
 @pytest.mark.parametrize("chunk", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 32))])
 def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
     prompts, lengths = random_prompts([2, 1, 12, 40, 4, 33, 8, 17]), [98, 90, 30, 20, 9, 1, 35, 25]
     layout = kv_layout(Checkpoint.open(tiny.folder).config, ENGINE["page_size"], "float32")
     one_request = layout.blocks_for(100) * layout.block_bytes
-    with tiny.engine(kv_cache_bytes=one_request * 3 // 2, max_batch_tokens=chunk) as engine:
-        completions = engine.generate(prompts, exactly(lengths))
+    sizes = {"kv_cache_bytes": one_request * 3 // 2, "max_batch_tokens": chunk}
+    with tiny.engine(**sizes, compiler_options=QUICK_OPTIONS) as engine:
+        completions = engine.generate(prompts, exactly(lengths), logprobs=0)
         assert engine.stats().preemptions > 0 or chunk == 1
         assert engine.stats().pages_in_use == 0
     tiny.check_greedy(completions, lengths)
+    tiny.check_logprobs(completions)
 
 
 @pytest.mark.slow
-def test_bfloat16_is_as_accurate_as_transformers(tiny):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((name, FAMILIES[name]) for name in ("llama", "gemma2", "gemma4_text", "gpt2")),
+        *ALL_CHOSEN.items(),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bfloat16_is_as_accurate_as_transformers(tmp_path, family, settings):
+    """Between them, these have every kind of arithmetic that a family has."""
+    tiny = Tiny(tmp_path, family, **settings)
     check_bfloat16_error(
         tiny, random_prompts([20, 45, 3, 30]), token_buckets=(32,), max_batch_requests=8
     )
@@ -142,6 +185,7 @@ def test_bfloat16_is_as_accurate_as_transformers(tiny):
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 
 
 @pytest.mark.parametrize(
@@ -151,13 +195,16 @@ VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
         ("gemma4", "gemma4_text"),
         ("gemma4_unified", "gemma4_unified_text"),
         ("mistral3", "mistral"),
+        ("qwen3_5", "qwen3_5_text"),
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
     ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog, kind, family):
     text = SHAPE | FAMILIES.get(family, UNIFIED) | {"model_type": family}
-    tiny = Tiny(tmp_path, kind, text_config=text, vision_config=VISION)
+    vision = QWEN_VISION if "qwen" in kind else VISION
+    tiny = Tiny(tmp_path, kind, text_config=text, vision_config=vision)
     with safetensors.safe_open(tmp_path / "model.safetensors", "numpy") as stored:
-        assert any("vision" in name for name in stored.keys())  # noqa: SIM118
+        assert any(".vis" in f".{name}" for name in stored.keys())  # noqa: SIM118
     check_logits(cbjax.load_model(tmp_path), tiny)
     assert "unused" not in caplog.text
     shorter = cbjax.load_model(tmp_path, config_overrides={"max_position_embeddings": 99})
@@ -173,6 +220,11 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog, kind, famil
         ("gemma4_text", {"hidden_size_per_layer_input": 0, "head_dim": 8, "global_head_dim": 16}),
         ("gemma4_unified_text", UNIFIED),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
+        (
+            "qwen3_moe",
+            EXPERTS
+            | {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True},
+        ),
     ],
 )
 def test_more_variants(tmp_path, family, settings):

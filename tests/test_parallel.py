@@ -15,7 +15,7 @@ import pytest
 from cbjax.bench.shapes import SHAPES
 from tests.helpers import collectives, command, tokens
 from tests.on_devices import PROMPTS, rollouts
-from tests.tiny import GEMMA_4, Tiny
+from tests.tiny import GEMMA_4, GPT_OSS, QWEN_3_5_EXPERTS, Tiny
 
 pytestmark = pytest.mark.usefixtures("quick_processes")
 slow = pytest.mark.slow
@@ -71,6 +71,24 @@ def test_devices_split_two_kv_heads_and_give_one_devices_tokens(llama, devices):
 def test_any_shape_runs_on_any_number_of_devices(tmp_path, family, settings, devices):
     tiny = Tiny(tmp_path, family, **settings)
     tiny.check_logprobs(as_completions(result_of(start("sharded", tmp_path, devices))["rollouts"]))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "settings", "all_reduces"),
+    [
+        # Two devices divide the experts' width, and two their number.
+        ("gpt_oss", GPT_OSS | {"intermediate_size": 256}, 2 * 2 + 1),
+        ("qwen3_5_moe_text", QWEN_3_5_EXPERTS | {"num_experts": 8}, 3 * 2 + 1),
+    ],
+    ids=["sinks-and-biases", "recurrent"],
+)
+def test_devices_divide_experts_and_recurrent_heads(tmp_path, family, settings, all_reduces):
+    tiny = Tiny(tmp_path, family, **settings)
+    result = result_of(start("sharded", tmp_path, 4))
+    tiny.check_logprobs(as_completions(result["rollouts"]))
+    assert result["share"] < 0.4
+    assert collectives(result["program"]) == ["all-reduce"] * all_reduces
 
 
 @slow

@@ -47,6 +47,22 @@ def test_a_hopper_card_needs_no_tuning():
     assert 47 * GIB < config.kv_cache_bytes < 0.9 * 56 * GIB
 
 
+def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
+    hybrid = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text")
+    assert plan(model=hybrid).kernels == (("mosaic",), "mosaic", "mosaic")
+    assert plan(model=hybrid, tensor_parallel=8).kernels == plan(model=hybrid).kernels
+    assert plan(model=hybrid, attention="xla").kernels == (("xla",), "xla", "mosaic")
+    assert plan(model=hybrid, experts="xla").kernels == (("mosaic",), "mosaic", "xla")
+    assert "they need a Hopper GPU" in reason(plan(A100, model=hybrid), "experts")
+
+    odd = {"moe_intermediate_size": 96, "linear_key_head_dim": 96}
+    odd = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text", **odd)
+    assert plan(model=odd).kernels == (("mosaic",), "xla", "xla")
+    assert "serves recurrent layers, as they need" in reason(plan(model=odd), "attention")
+    with pytest.raises(ValueError, match="the experts are 4096 by 96; use experts='xla'"):
+        plan(model=odd, experts="mosaic")
+
+
 @pytest.mark.parametrize("device", [CPU, A100, H100], ids=lambda device: device.device_kind)
 def test_resolution_is_pure_complete_and_explained(device):
     user = EngineConfig(compiler_options={"xla_dump_to": "here"}, cuda_graphs=False)

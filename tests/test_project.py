@@ -72,6 +72,14 @@ def test_the_script_that_times_the_host_runs(tmp_path):
     ]
 
 
+def test_the_script_that_times_experts_runs(tmp_path):
+    assert script(tmp_path, "time_experts.py", "layer", "--tiny").count(" ms, ") == 3
+    touched = re.search(
+        r"with ([\d.]+) of 128", script(tmp_path, "time_experts.py", "step", "--tiny")
+    )
+    assert 8 < float(touched[1]) <= 8 * 8
+
+
 def test_the_timing_script_runs(tmp_path):
     report = script(tmp_path, "time_steps.py", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]

@@ -49,7 +49,7 @@ GEMMA_4_EXPERTS = {
     "enable_moe_block": True,
     "num_experts": 5,
     "top_k_experts": 3,
-    "moe_intermediate_size": 20,
+    "moe_intermediate_size": 24,
 }
 GPT_OSS = {
     "hidden_size": 64,  # MXFP4 packs 32 numbers together.
@@ -67,13 +67,20 @@ QWEN_3_5 = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "partial_rotary_factor": 0.5},
+    "rms_norm_eps": 0.01,  # At 1e-6, transformers' two forms of the rule differ by 2e-4.
     "linear_conv_kernel_dim": 3,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
 }
-QWEN_3_5_EXPERTS = QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 28}
+QWEN_3_5_EXPERTS = QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}
+# Rounding changes a choice of experts now and then, which would drown the errors that are compared.
+ALL_CHOSEN = {
+    "gemma4_text": GEMMA_4_EXPERTS | {"num_experts": 3},
+    "gpt_oss": GPT_OSS | {"num_local_experts": 3},
+    "qwen3_5_moe_text": QWEN_3_5_EXPERTS | {"num_experts": 2},
+}
 # Few buckets make few programs.
 ENGINE = {"dtype": "float32", "page_size": 4, "token_buckets": (32,), "max_batch_requests": 8}
 TIE = 1e-4

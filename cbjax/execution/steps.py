@@ -90,7 +90,7 @@ def _step(
     def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks) -> Heads:
         nonlocal pool
         (group, first_tile), spec = places[layer], config.attentions[layer]
-        split = HeadSplit.of(spec, mesh)
+        split = HeadSplit.of(config, layer, mesh)
 
         @split.on_each_device
         def write_and_attend(

@@ -25,8 +25,9 @@ def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeigh
 
 def route(logits: Float[Array, "tokens experts"], chosen: int, normalized: bool) -> Routes:
     best, experts = jax.lax.top_k(logits, chosen)
-    total = jax.nn.logsumexp(best if normalized else logits, axis=1, keepdims=True)
-    return Routes(experts, jnp.exp(best - total))
+    if normalized:
+        return Routes(experts, jax.nn.softmax(best))
+    return Routes(experts, jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)))
 
 
 class Experts(nnx.Module):

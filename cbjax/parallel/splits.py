@@ -61,10 +61,15 @@ class HeadSplit(NamedTuple):
     local: AttentionSpec
 
     @classmethod
-    def of(cls, spec: AttentionSpec, mesh: AnyMesh) -> Self:
-        """Devices that have the same single KV head divide its queries."""
+    def of(cls, config: DecoderConfig, layer: int, mesh: AnyMesh) -> Self:
+        """Devices that have the same single KV head divide its queries.
+
+        Not if those have gates, by way of which the split would spread to the fused projection.
+        """
+        spec = config.attentions[layer]
         kv_axes, kv_heads = axes_for(spec.kv_heads, mesh)
-        axes, group = axes_for(spec.group, mesh, kv_axes) if kv_heads == 1 else ((), spec.group)
+        divides = kv_heads == 1 and not config.attention_gate
+        axes, group = axes_for(spec.group, mesh, kv_axes) if divides else ((), spec.group)
         return cls(mesh, kv_axes, axes, dataclasses.replace(spec, kv_heads=kv_heads, group=group))
 
     def on_each_device(self, attend: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,7 +194,7 @@ def device_bytes(shapes: Any) -> int:
 def _weight_spec(config: DecoderConfig, name: str, shape: tuple[int, ...], mesh: AnyMesh) -> P:
     match name.split("."):
         case "layers", index, "self_attn", "o_proj", "weight":
-            heads = HeadSplit.of(config.attentions[int(index)], mesh)
+            heads = HeadSplit.of(config, int(index), mesh)
             return P(None, heads.kv_axes + heads.group_axes)
         case "layers", index, "linear_attn", "in_proj" | "conv1d" | "out_proj" as module, _:
             axes = RecurrenceSplit.of(config.recurrences[int(index)], mesh).axes

@@ -24,6 +24,7 @@ def choose_kernels(
     names = _choose(choices, "attention", mixers)
 
     experts = None
+    choices.settle("experts", choices.user.experts, "the model has none")
     for inner in {layer.experts.inner for layer in model.layers if layer.experts}:
         obstacle = mosaic_expert_obstacle(device, dtype, model.hidden_size, inner)
         (experts,) = _choose(choices, "experts", [("the experts", obstacle)])

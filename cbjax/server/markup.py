@@ -1,6 +1,7 @@
 """How a model marks its reasoning and its tool calls, found out from its tokenizer.
 
-A format is a field of one of transformers' response templates. A tokenizer's own come first.
+A format is a field of one of transformers' response templates, and may add `headers` for its
+`Span`. A tokenizer's own come first.
 """
 
 import dataclasses
@@ -18,6 +19,8 @@ Format = dict[str, Any]
 NAME = r"(?P<name>[\w.-]+)"
 # In this shape, transformers casts the arguments to the types of the tool's schema.
 NAMED = {"content": "json", "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
+NEXT_MESSAGE = r"(<\|end\|>)?(<\|start\|>assistant)?"  # A reply of gpt-oss's is several.
+CHANNEL, BODY = r"<\|channel\|>\w+", r"<\|message\|>"
 CALL_FORMATS: dict[str, Format] = {
     "Hermes, Qwen2.5, Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
     "Qwen3-Coder": NAMED
@@ -46,11 +49,21 @@ CALL_FORMATS: dict[str, Format] = {
         "close": "<tool_call|>",
         "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
     },
+    "gpt-oss": NAMED
+    | {
+        "open_pattern": rf"{NEXT_MESSAGE}({CHANNEL})? to=functions\.{NAME}({CHANNEL})?"
+        rf" ?(<\|constrain\|>)?(json)?{BODY}"
+    },
 }
 REASONING_FORMATS: list[Format] = [
     {"open": "<think>", "close": "</think>"},
     {"open": "[THINK]", "close": "[/THINK]"},
     {"open": "<|channel>thought", "close": "<channel|>"},
+    {
+        "open": "<|channel|>analysis<|message|>",
+        "close": "<|end|>",
+        "headers": NEXT_MESSAGE + CHANNEL + BODY,
+    },
 ]
 REASONING_FIELDS = "thinking", "reasoning", "reasoning_content"
 
@@ -100,7 +113,8 @@ def _render(tokenizer: Tokenizer, chat: list[Any]) -> str:
 def _span(form: Format, tokenizer: Tokenizer) -> Span:
     from transformers.utils.chat_parsing import parse_response, response_templates
 
-    spec = {"start_anchor": "\0", "fields": {"it": form | {"optional": True}}}
+    theirs = {name: value for name, value in form.items() if name != "headers"}
+    spec = {"start_anchor": "\0", "fields": {"it": theirs | {"optional": True}}}
     template = response_templates.load_response_template(spec)
     field, spelt_out = template.fields["it"], str(form).replace("\\", "")
 
@@ -115,6 +129,7 @@ def _span(form: Format, tokenizer: Tokenizer) -> Span:
         close=with_blanks(field.close_re),
         tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
         read_calls=read_calls,
+        headers=regex.compile(form["headers"]) if "headers" in form else None,
     )
 
 

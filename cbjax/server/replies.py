@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import regex
 from regex import Match, Pattern
 
 
@@ -23,12 +24,14 @@ class Span:
         close: None if it runs to the reply's end.
         tokens: The special tokens of its markup, which have to stay in the text.
         read_calls: From its text and the tools on offer to its calls; none if it is malformed.
+        headers: For reasoning, the markup that its format puts ahead of content, to be dropped.
     """
 
     open: Pattern[str]
     close: Pattern[str] | None
     tokens: Collection[int]
     read_calls: Callable[[str, list[Any]], list[ToolCall]]
+    headers: Pattern[str] | None = None
 
 
 @dataclasses.dataclass
@@ -46,6 +49,9 @@ class Reply:
     ) -> None:
         self._reasoning, self._calls, self._tools = reasoning, calls, tools
         self._held, self._is_last, self._call_body = "", False, 0
+        self._headers = reasoning.headers if reasoning else None
+        markers = [x.pattern for x in (self._headers, calls and calls.open) if x]
+        self._after_content = regex.compile("|".join(markers), regex.DOTALL) if markers else None
         # Each state reads what it can, and returns the next one, or None to wait for more.
         self._state: Callable[[Parts], Any] = self._at_start if reasoning else self._in_content
         opened = reasoning.open.finditer(prompt_tail) if reasoning else ()
@@ -75,11 +81,15 @@ class Reply:
             return self._in_content
 
     def _in_content(self, parts: Parts) -> Any:
-        text, marker_length = self._take_until(self._calls and self._calls.open)
+        text, marker_length = self._take_until(self._after_content)
         parts.content += text
-        if marker_length is not None:
-            self._call_body = marker_length
-            return self._in_call
+        if marker_length is None:
+            return None
+        if self._headers and self._headers.fullmatch(self._held[:marker_length]):
+            self._take(marker_length)
+            return self._in_content
+        self._call_body = marker_length
+        return self._in_call
 
     def _in_call(self, parts: Parts) -> Any:
         assert self._calls is not None

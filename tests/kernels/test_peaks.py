@@ -9,6 +9,7 @@ from cbjax.execution.options import Variant
 from cbjax.execution.steps import STEPS
 from cbjax.memory.units import GIB, MIB
 from cbjax.models.config import FULL, SLIDING
+from cbjax.models.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
 from tests.kernels.hopper import (
@@ -29,6 +30,10 @@ MODELS = {
     "Gemma 3 27B": {"layer_types": [SLIDING, SLIDING, FULL]},
     "Gemma 4 31B": {"layer_types": [SLIDING, SLIDING, FULL]},
     "Gemma 4 E2B": {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2},
+    "Qwen3-30B-A3B": {},
+    "gpt-oss-20b": {"layer_types": [SLIDING, FULL]},
+    # With a narrow MLP, so that a recurrent layer is the highest point.
+    "Qwen3.5-9B": {"layer_types": [RECURRENT, RECURRENT, FULL], "intermediate_size": 512},
 }
 
 

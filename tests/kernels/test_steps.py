@@ -12,11 +12,14 @@ from flax import nnx
 
 import cbjax
 from cbjax.bench.shapes import shape
+from cbjax.device import nbytes
 from cbjax.execution.keys import SCORE, Key
 from cbjax.execution.options import Variant
 from cbjax.memory.units import GIB
 from cbjax.models.config import FULL, SLIDING
-from cbjax.models.decoder import Decoder
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.qwen3_5 import RECURRENT
+from cbjax.planning import backends
 from tests.helpers import (
     collectives,
     decoder_config,
@@ -50,6 +53,7 @@ SMALL = {
     "head_dim": 64,
     "sliding_window": 20,
 }
+OBSTACLES = "mosaic_obstacle", "mosaic_expert_obstacle", "mosaic_recurrence_obstacle"
 INTERPRETED = {
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     # Heads of two sizes, and a last layer that reads another's pages.
@@ -59,6 +63,17 @@ INTERPRETED = {
         "num_kv_shared_layers": 1,
         "global_head_dim": 128,
         "hidden_size_per_layer_input": 0,
+    },
+    # All experts are chosen, since rounding could change a choice.
+    "qwen3_5_moe_text": {
+        "layer_types": [RECURRENT, FULL],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
     },
 }
 
@@ -98,6 +113,34 @@ def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(key, kernels_a_layer
     text = programs[key].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
     assert collectives(text) == ["all-reduce"] * (2 * 3 + 1)  # One is the embedding's.
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize(
+    ("key", "kernels_a_layer"), [(Key("decode", 64), 4), (Key("mixed", 4096), 5)]
+)
+def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(key, kernels_a_layer):
+    model, mesh = shape("Qwen3-30B-A3B"), described_h100s(1)
+    weights = nbytes(abstract_decoder(model, "bfloat16"))
+    assert weights == 2 * 30_532_122_624
+    plan, programs = programs_for(mesh, model, 76 * 10**9 - weights, compiler_options=UNPOLISHED)
+    memory, text = programs[key].memory_analysis(), programs[key].as_text()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert memory.temp_size_in_bytes + results < plan.overhead.layer_peak
+    assert memory.argument_size_in_bytes + plan.overhead.peak < weights + plan.budget
+    assert text.count('custom_call_target="mosaic_gpu') == 48 * kernels_a_layer
+    assert " while(" not in text, "XLA leaves a loop out of the CUDA graph"
+
+
+@needs_cuda_compiler
+def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer():
+    changes = {"model_type": "qwen3_5_moe_text", "layer_types": [RECURRENT, FULL]}
+    plan, programs = h100_programs("Qwen3.5-9B", cards=8, num_hidden_layers=2, **changes)
+    check_pool_stays_in_place(plan, programs[Key("decode", 64)])
+    text = programs[Key("decode", 64)].as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == (1 + 2) + (2 + 2)
+    assert collectives(text) == ["all-reduce"] * (2 * 2 + 1)
+    assert " while(" not in text
 
 
 @needs_cuda_compiler
@@ -176,18 +219,18 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
         options = {"token_buckets": (32,), "max_batch_requests": 8, "max_model_len": 128}
         with (
             cbjax.Engine(
-                model, attention=attention, dtype=dtype, page_size=16, **options
+                model, attention=attention, experts=attention, dtype=dtype, page_size=16, **options
             ) as engine,
             recorded_logits(jax.tree.map(lambda x: x.astype(dtype), model)) as recorded,
         ):
             engine.generate(prompts, sampling)
             assert all(engine.stats().steps.values())
-            assert engine.stats().cached_prompt_tokens == 16
+            assert engine.stats().cached_prompt_tokens == (0 if config.recurrences else 16)
         return stacked(recorded)
 
     exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
     with (
-        mock.patch("cbjax.planning.backends.mosaic_obstacle", return_value=None),
+        mock.patch.multiple(backends, **dict.fromkeys(OBSTACLES, lambda *_: None)),
         mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
         interpreted(),
     ):

@@ -41,16 +41,25 @@ FORMATS = {
         '<|tool_call>call:a-b{n:2,s:<|"|>7<|"|>}<tool_call|>',
     ),
     "its-own": ("<<{{ c.function | tojson }}>>", '<<{"name":"a-b","arguments":{"n":2,"s":"7"}}>>'),
+    "gpt-oss": (
+        f"<|start|>assistant to=functions.{NAME}<|channel|>commentary json<|message|>{JSON}",
+        "<|start|>assistant<|channel|>commentary to=functions.a-b <|constrain|>json<|message|>"
+        '{"n": 2, "s": "7"}',
+    ),
 }
 CALL = "a-b", {"n": 2, "s": "7"}
 TYPES = {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "a-b", "parameters": TYPES}}]
 SPECIAL = "[TOOL_CALLS]", "[ARGS]", '<|"|>', "<|tool_call>", "<tool_call|>", "<pad>"
+SPECIAL += "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
 
 @functools.cache
 def markup_of(family):
     tokenizer = tokenizer_that_calls(FORMATS[family][0], SPECIAL)
+    if family == "gpt-oss":
+        opening = "<|channel|>analysis<|message|>"
+        tokenizer.chat_template = tokenizer.chat_template.replace("<think>", opening)
     if family == "its-own":
         calls = {"open": "<<", "close": ">>", "content": "json", "repeats": True}
         tokenizer.response_template = {
@@ -70,7 +79,7 @@ def read(family, pieces):
     return reasoning, content, [call for x in parts for call in x.calls]
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"gpt-oss"}))
 def test_a_call_is_read_in_the_format_that_the_template_writes(family):
     (markup, tokenizer), call = markup_of(family), FORMATS[family][1]
     count = 1 if family in ("llama", "mistral-list") else 2
@@ -80,6 +89,23 @@ def test_a_call_is_read_in_the_format_that_the_template_writes(family):
     kept = set(tokenizer.convert_ids_to_tokens(markup.calls.tokens))
     assert {token for token in SPECIAL if token in call} <= kept
     assert "<pad>" not in kept
+
+
+def test_the_channels_of_gpt_oss_become_reasoning_content_and_a_call():
+    def message(channel, text):
+        return f"<|channel|>{channel}<|message|>{text}"
+
+    thought, call = message("analysis", "hm") + "<|end|>", FORMATS["gpt-oss"][1]
+    for text, expected in (
+        (message("final", "A < B"), ("", "A < B", [])),
+        (thought + "<|start|>assistant" + message("final", " Yes."), ("hm", " Yes.", [])),
+        (thought + call, ("hm", "", [CALL])),
+        (message("commentary", "Wait.") + "<|end|>" + call, ("", "Wait.", [CALL])),
+    ):
+        assert read("gpt-oss", [text]) == read("gpt-oss", text) == expected
+    markup, tokenizer = markup_of("gpt-oss")
+    assert len(markup.reasoning.tokens) == 4
+    assert set(tokenizer.convert_ids_to_tokens(markup.calls.tokens)) == set(SPECIAL[-5:])
 
 
 def test_an_unknown_format_is_not_guessed():
