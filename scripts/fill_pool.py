@@ -29,7 +29,7 @@ EVERY_OPTION = cbjax.SamplingParams(
     logprobs=2,
     prompt_logprobs=0,
 )
-SMALL = {"kv_cache_bytes": 2 * MIB, "token_buckets": (64,), "max_batch_requests": 8}
+SMALL = {"kv_cache_bytes": MIB // 2, "token_buckets": (64,), "max_batch_requests": 8}
 
 
 def main() -> None:

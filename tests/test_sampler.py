@@ -25,7 +25,7 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 
 @functools.partial(jax.jit, static_argnums=0)
 def run(variant, logits, slots, lengths, options, marks, bias):
-    state = State(None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None, None)
+    state = State(None, None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None, None)
     masks = jnp.zeros((1, mask_words(logits.shape[1])), jnp.int32)
     return sampler.sample(state, logits, slots, lengths, options, masks, variant)[1][0]
 

@@ -68,6 +68,7 @@ FLAGS = {
     "kv_cache_bytes": Flag(str, "The size of the KV pool, such as 20GiB.", parse_bytes),
     "host_cache_bytes": Flag(str, "Host memory for preempted requests' KV.", parse_bytes),
     "attention": Flag(str, "auto, mosaic or xla."),
+    "experts": Flag(str, "The same choice for a mixture of experts."),
     "decode_fast_path": Flag(bool, "Give batches of decodes their own program, as by default."),
     "token_buckets": Flag(list[int], "A token count that steps are padded to. Repeatable."),
     "max_cached_programs": Flag(int, "The most programs to compile; buckets are thinned to fit."),

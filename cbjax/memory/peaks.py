@@ -13,19 +13,15 @@ WORD = 4  # A float32 or an int32.
 
 
 class LayerWidths(NamedTuple):
-    """Numbers for each token. `qkv` is the fused projection, and `keys` is K or V alone.
-
-    `experts` is the inner width of all those that a token chooses.
-    """
+    """Numbers for each token. `qkv` is the fused projection, and `keys` is K or V alone."""
 
     qkv: int
     queries: int
     keys: int
     mlp: int
-    experts: int = 0
 
     def weights(self, hidden: int) -> int:
-        return hidden * (self.qkv + self.queries + 3 * (self.mlp + self.experts))
+        return hidden * (self.qkv + self.queries + 3 * self.mlp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +82,8 @@ def layer_peak(
         max(
             column * (layer.qkv + 2 * layer.queries + 2 * layer.keys),
             column * 2 * layer.queries + attention,
-            column * 2 * model.hidden + experts if experts else 0,
-            tokens * compiler.mlp_bytes * layer.mlp,
+            tokens * compiler.mlp_bytes * layer.mlp
+            + (experts and experts + 2 * column * model.hidden),
         )
         for layer, (attention, experts) in zip(model.layers, workspaces, strict=True)
     )

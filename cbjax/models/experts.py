@@ -46,8 +46,9 @@ class Experts(nnx.Module):
         if second.bias is None:
             return y
         # Only here, since devices that divide an expert's width would each add it.
-        biases = take(second.bias[...], routes.experts) * routes.shares[..., None]
-        return (y + biases.sum(axis=1)).astype(y.dtype)
+        choices = zip(routes.experts.T, routes.shares.T, strict=True)
+        biases = (take(second.bias[...], expert) * share[:, None] for expert, share in choices)
+        return sum(biases, y).astype(y.dtype)
 
 
 class SparseMLP(nnx.Module):

@@ -81,6 +81,8 @@ class Footprint:
             widths, window = self._widths.layers[index], spec.window or 0
             token_cost += 2 * widths.weights(self.model.hidden_size) + 4 * widths.queries * window
             key_cost += 0 if window else 4 * widths.queries
+        for experts in (layer.experts for layer in self.model.layers if layer.experts):
+            token_cost += 2 * 3 * self.model.hidden_size * experts.chosen * experts.inner
         piece = swapping.piece_blocks(block_bytes, blocks, host_bytes)
         return swapping.SwapPlan(
             piece_blocks=piece,
@@ -99,16 +101,14 @@ class Footprint:
         return workspace.attention(backend, spec, self.layout.page_size), experts
 
     def _layer_widths(self, layer: LayerConfig) -> peaks.LayerWidths:
-        spec, experts = layer.attention, layer.experts
-        if isinstance(spec, RecurrenceSpec):
+        if isinstance(spec := layer.attention, RecurrenceSpec):
             keys, queries = 0, spec.key_heads * spec.group * spec.value_dim
             qkv = spec.key_heads * sum(projected_widths(spec).values())
         else:
             keys = spec.kv_heads * spec.head_dim
             queries = keys * spec.group
             qkv = queries * (1 + self.model.attention_gate) + keys * (len(layer.projections) - 1)
-        chosen = experts.chosen * experts.inner if experts else 0
-        return peaks.LayerWidths(qkv, queries, keys, layer.mlp_size, chosen)
+        return peaks.LayerWidths(qkv, queries, keys, layer.mlp_size)
 
     @functools.cached_property
     def _widths(self) -> peaks.Widths:

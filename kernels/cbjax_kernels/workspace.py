@@ -52,17 +52,16 @@ class Workspace:
         size = xla.expert_tile(spec, self.tokens)
         together = xla.experts_a_pass(spec, hidden, tile_capacity(pairs, spec.count, size))
         tile = self.itemsize * 3 * hidden * spec.inner + 4 * size * (2 * hidden + 3 * spec.inner)
-        return (
-            routing
-            + self.itemsize * row_capacity(pairs, spec.count, size) * hidden
-            + together * tile
-        )
+        # A CPU may gather all the results before it adds them up.
+        rows = row_capacity(pairs, spec.count, size) + pairs * (self.platform == "cpu")
+        return routing + self.itemsize * rows * hidden + together * tile
 
     def recurrence(self, backend: str | None, spec: RecurrenceSpec) -> int:
         xla = XlaBackend.for_platform(self.platform)
         together, size = xla.recurrent_chunks
         inputs = spec.key_heads * spec.channels
-        convolution = inputs * (2 * self.itemsize * self.tokens + 4 * spec.taps * self.rows)
+        copies = 4 if self.platform == "cpu" else 2  # A CPU fuses less of the convolution.
+        convolution = inputs * (copies * self.itemsize * self.tokens + 4 * spec.taps * self.rows)
         scores = spec.key_heads * spec.group * size
         chunks = 4 * together * size * (2 * inputs + 6 * scores) + 3 * spec.state_bytes
         decodes = (

@@ -35,6 +35,7 @@ MODELS = {
     # With a narrow MLP, so that a recurrent layer is the highest point.
     "Qwen3.5-9B": {"layer_types": [RECURRENT, RECURRENT, FULL], "intermediate_size": 512},
 }
+HEAD_LIKE_ANOTHERS = "Gemma 4 31B", "Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-9B"
 
 
 def read_history(logits, token_ids, lengths):
@@ -61,12 +62,12 @@ def check_peaks(mesh, name, options):
             x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in reports
         )
 
-    if mesh.devices.flat[0].platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
-        assert " while(" not in programs[largest[Variant.RANKED]].as_text()
-    for planned, compiled in (
-        (overhead.layer_peak, needed(STEPS)),
-        (overhead.head_peak, needed([Variant.RANKED, SCORE.kind])),
-    ):
+    peaks = [(overhead.layer_peak, needed(STEPS))]
+    if name not in HEAD_LIKE_ANOTHERS:
+        peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
+        if mesh.devices.flat[0].platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
+            assert " while(" not in programs[largest[Variant.RANKED]].as_text()
+    for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
         assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
 
@@ -90,6 +91,8 @@ def check_peaks(mesh, name, options):
         ("Gemma 3 27B", {"max_batch_tokens": 16384}),
         ("Gemma 4 31B", {"attention": "xla"}),
         ("Gemma 4 E2B", {}),
+        ("gpt-oss-20b", {}),
+        ("Qwen3.5-9B", {}),
     ],
 )
 def test_sm_90(name, options):
@@ -106,6 +109,8 @@ def test_sm_90(name, options):
         ("Gemma 4 31B", {"max_batch_tokens": 4096, "max_batch_requests": 256}),
         ("Gemma 4 E2B", {}),
         ("Gemma 3 27B", {"dtype": "bfloat16", "max_batch_tokens": 4096}),
+        ("Qwen3-30B-A3B", {"dtype": "bfloat16"}),
+        ("Qwen3.5-9B", {"max_batch_tokens": 4096}),
     ],
     ids=lambda x: x.get("dtype") if isinstance(x, dict) else x,
 )

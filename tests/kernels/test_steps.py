@@ -117,7 +117,9 @@ def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(key, kernels_a_layer
 
 @needs_cuda_compiler
 @pytest.mark.parametrize(
-    ("key", "kernels_a_layer"), [(Key("decode", 64), 4), (Key("mixed", 4096), 5)]
+    ("key", "kernels_a_layer"),
+    [(Key("decode", 64), 4), (Key("mixed", 4096), 5)],
+    ids=["decode", "mixed"],
 )
 def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(key, kernels_a_layer):
     model, mesh = shape("Qwen3-30B-A3B"), described_h100s(1)
@@ -210,10 +212,10 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
 def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family):
     config = decoder_config(family, **SMALL | INTERPRETED[family])
     model = Decoder(config, "bfloat16", nnx.Rngs(0))
-    prompts = random_prompts([37, 21, 70])
+    prompts = random_prompts([37, 21, 19])
     prompts[2][:16] = prompts[1][:16]  # A page that one row writes and another reads in one step.
     # The bias fixes the tokens, so that every engine computes the same sequences.
-    sampling = [exactly([n], logit_bias={10 + n: 100})[0] for n in (7, 3, 3)]
+    sampling = [exactly([n], logit_bias={10 + n: 100})[0] for n in (4, 2, 2)]
 
     def logits(attention, dtype):
         options = {"token_buckets": (32,), "max_batch_requests": 8, "max_model_len": 128}

@@ -37,7 +37,7 @@ class XlaBackend:
     def for_platform(cls, platform: str) -> Self:
         # A CPU pays for padding, and an accelerator for each pass of a loop.
         if platform == "cpu":
-            return cls(Tiling(8, 1, 64), Tiling(2, 64, 64), 0, 1, (1, 32))
+            return cls(Tiling(8, 1, 64), Tiling(2, 64, 64), 0, 2, (1, 32))
         return cls(Tiling(128, 1, 256), Tiling(8, 128, 512), 2**26, 32, (8, 64))
 
     def plan_prefill(self, spec: AttentionSpec, rows: Rows, tokens: int) -> Callable[..., Heads]:

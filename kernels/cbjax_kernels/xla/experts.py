@@ -75,7 +75,9 @@ def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any],
 
 
 def _weights_of(experts: Array, weights: ExpertWeights) -> ExpertWeights:
-    return jax.tree.map(lambda w: take(w, experts), weights)
+    # On a CPU, jax 0.10 would widen all the experts' floats, or copy their bits, ahead of the loop.
+    experts, weights = lax.optimization_barrier((experts, weights))
+    return jax.tree.map(lambda w: take(as_bits(w), experts).view(w.dtype), weights)
 
 
 def _mlp(spec: ExpertSpec, x: Array, weights: ExpertWeights) -> Array:
@@ -87,6 +89,7 @@ def _mlp(spec: ExpertSpec, x: Array, weights: ExpertWeights) -> Array:
     )
     tiles, _, inner, hidden = weights.gate_up.shape
     gate_up = weights.gate_up.reshape(tiles, 2 * inner, hidden)
+    # As in a dense layer, the barriers keep the small operand on the right, which a CPU repacks.
     both = product("nih,nht->nit", gate_up, lax.optimization_barrier(x.swapaxes(1, 2)))
     both = both.reshape(tiles, 2, inner, -1)
     if weights.gate_up_bias is not None:

@@ -27,16 +27,19 @@ def decode(
         values, matrices = carry
         row = i * together + jnp.arange(together)
         slot, _, q_len, kv_len = (take(x, row) for x in rows)
-        query, key = (take(x, row)[:, :, None, None] for x in (q, k))
-        log_decay, rate = (take(x, row)[..., None] for x in signals[1:])
-        has_past = (kv_len > 1).reshape(-1, 1, 1, 1, 1)
-        matrix = jnp.where(has_past, take(matrices, (layer, slot)), 0)
-        matrix *= jnp.exp(log_decay)[..., None]
-        matrix += (rate * (take(values, row) - (matrix * key).sum(axis=-1)))[..., None] * key
-        # Or XLA reads the old matrices again for the results, and copies them all to do so.
-        matrix = lax.optimization_barrier(matrix)
+        query, key, value, log_decay, rate = (take(x, row) for x in (q, k, values, *signals[1:]))
+        has_past, decay = (kv_len > 1).reshape(-1, 1, 1, 1, 1), jnp.exp(log_decay)[..., None, None]
+        # Or XLA reads the old matrices beside writing the new, and copies them all to do so.
+        matrix = lax.optimization_barrier(take(matrices, (layer, slot)))
+        both = jnp.einsum(
+            "rhgvd,rhdn->rhgvn", matrix, jnp.stack([key, query], -1), precision="highest"
+        )
+        recalled, read = jnp.unstack(jnp.where(has_past, decay * both, 0), axis=-1)
+        update = rate[..., None] * (value - recalled)
+        result = read + update * (query * key).sum(axis=-1)[..., None, None]
+        matrix = jnp.where(has_past, decay * matrix, 0) + update[..., None] * key[:, :, None, None]
         slot = jnp.where((q_len > 0) & (row < count), slot, slots)
-        return put(values, row, (matrix * query).sum(axis=-1)), put(matrices, (layer, slot), matrix)
+        return put(values, row, result), put(matrices, (layer, slot), matrix)
 
     end = jnp.where(rows.q_lens > 0, jnp.arange(count) + 1, 0).max()
     results, matrices = lax.fori_loop(0, -(-end // together), run_pass, (v, matrices))
