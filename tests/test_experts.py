@@ -1,6 +1,8 @@
 """The ways in which checkpoints store experts, on loading and in updates."""
 
+import itertools
 import re
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -126,6 +128,13 @@ def test_updates_in_both_ways_and_of_a_single_expert(tmp_path):
         engine.update_weights([(name, up := stored_tensors(new.folder)[name])])
         old.model.model.layers[0].mlp.experts.gate_up_proj.data[3, len(up) :] = torch.tensor(up)
         check(old)
+
+
+def test_orbax_does_not_compare_all_pairs_of_tensors(llama, tmp_path):
+    """For Qwen3-30B-A3B's 18,867, that takes most of a conversion's time."""
+    with mock.patch("itertools.permutations", side_effect=itertools.permutations) as pairs:
+        command("convert", llama.folder, tmp_path / "orbax")
+    assert not pairs.called
 
 
 def test_a_missing_expert_is_named(tmp_path):

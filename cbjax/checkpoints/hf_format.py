@@ -1,6 +1,7 @@
 """Hugging Face's format: one safetensors file, or shards with an index."""
 
 import contextlib
+import itertools
 import json
 import math
 import re
@@ -42,9 +43,10 @@ class Safetensors:
                 self.headers |= {name: _header(file.get_slice(name)) for name in names}
 
     def read(self, names: Sequence[str]) -> Iterator[np.ndarray]:
-        for name in names:
-            with _open(self._path_of[name]) as file:
-                yield file.get_tensor(name)
+        # Opening a shard parses its whole header, which may list thousands of experts' tensors.
+        for path, run in itertools.groupby(names, self._path_of.__getitem__):
+            with _open(path) as file:
+                yield from map(file.get_tensor, run)
 
 
 def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from cbjax.checkpoints.files import FORMAT_FILE, FORMAT_VERSION, Files
 from cbjax.checkpoints.tensors import Header, Piece, divide
-from cbjax.memory.units import MIB
+from cbjax.memory.units import KIB, MIB
 
 WEIGHTS = "weights"
-READ_BYTES = 128 * MIB  # Each call to Orbax goes through the metadata of every tensor.
+# Each call to Orbax goes through the metadata of every tensor, so with many it should read more.
+READ_BYTES, READ_BYTES_A_TENSOR = 128 * MIB, 64 * KIB
 CHUNK_BYTES = 16 * MIB
 
 
@@ -34,7 +37,8 @@ class OrbaxTensors:
         }
 
     def read(self, names: Sequence[str]) -> Iterator[np.ndarray]:
-        for run in divide(names, self.headers, READ_BYTES):
+        limit = max(READ_BYTES, READ_BYTES_A_TENSOR * len(self.headers))
+        for run in divide(names, self.headers, limit):
             with self._reading() as ocp:
                 piece = ocp.load(self._folder, {name: self._abstract[name] for name in run})
             yield from map(piece.pop, run)
@@ -65,9 +69,18 @@ def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:
         with _writing(), context:
             ocp.partial.save(weights, piece)
         del piece  # Before the next one is read.
-    with _writing(), context:
+    with _writing(), context, _without_search_for_nested_keys(ocp):
         ocp.partial.finalize(weights)
     (folder / FORMAT_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+
+
+def _without_search_for_nested_keys(ocp: Any) -> Any:
+    """For each piece, Orbax compares all pairs of keys: billions, with experts stored one by one.
+
+    A flat dict has none that nest.
+    """
+    module = sys.modules[ocp.partial.finalize.__module__]
+    return mock.patch.object(module, "_filter_conflicting_keys", lambda keys: keys, create=True)
 
 
 @contextlib.contextmanager
