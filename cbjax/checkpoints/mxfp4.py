@@ -5,6 +5,7 @@ byte, and `NAME_scales`, a power of two for each 32 inputs.
 """
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from cbjax.checkpoints.tensors import Header, Tensors
 
 BLOCKS, SCALES = "_blocks", "_scales"
+PACKED = re.compile(rf"(.*\.experts\.\w+_proj)({BLOCKS}|{SCALES})")
 BLOCK_BYTES = 16
 
 
@@ -22,8 +24,7 @@ class Expanded(Tensors):
 
     def __init__(self, stored: Tensors) -> None:
         self._stored, self.headers = stored, dict(stored.headers)
-        ends = (name.removesuffix(end) for name in self.headers for end in (BLOCKS, SCALES))
-        self._packed = {name for name in ends if name.endswith("_proj")} - self.headers.keys()
+        self._packed = {match[1] for match in map(PACKED.fullmatch, self.headers) if match}
         for name in sorted(self._packed):
             self.headers[name] = _header(
                 name, *(self.headers.pop(name + x, None) for x in (BLOCKS, SCALES))

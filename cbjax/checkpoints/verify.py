@@ -13,9 +13,8 @@ from cbjax_kernels import dense_attention, dense_recurrence
 
 TOKENS = 32
 
-_attention, _recurrence = (
-    jax.jit(x, static_argnums=0) for x in (dense_attention, dense_recurrence)
-)
+_attention = jax.jit(dense_attention, static_argnums=0)
+_recurrence = jax.jit(dense_recurrence, static_argnums=0)
 
 
 def verify(source: Checkpoint, result: Checkpoint) -> str:

@@ -23,7 +23,8 @@ from cbjax.execution.steps import STEPS, Ends
 from cbjax.logprobs import Logprobs
 from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of, logits_of
-from cbjax.parallel.splits import RecurrenceSplit, device_bytes, gathered, pool_spec, shapes_on
+from cbjax.parallel.layers import RecurrenceSplit, pool_spec
+from cbjax.parallel.splits import device_bytes, gathered, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax_kernels import States, select_backend
 

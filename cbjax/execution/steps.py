@@ -13,7 +13,8 @@ from cbjax.execution.state import State
 from cbjax.memory.layout import Place
 from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module, config_of, forward
-from cbjax.parallel.splits import AnyMesh, ExpertSplit, HeadSplit, RecurrenceSplit
+from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
+from cbjax.parallel.meshes import AnyMesh
 from cbjax.planning.plan import Kernels
 from cbjax.scheduling.sequence import StepKind
 from cbjax_kernels import (
@@ -60,10 +61,10 @@ def _plan_attention(
     if kind == "prefill":
         flat = backend.plan_prefill(spec, rows, tokens)
         return lambda q, k, v, cache, sinks: flat(q, k, v, sinks)
-    is_decode = kind == "decode"
-    paged = (
-        backend.plan_decode(spec, rows) if is_decode else plan_mixed(backend, spec, rows, tokens)
-    )
+    if kind == "decode":
+        paged = backend.plan_decode(spec, rows)
+    else:
+        paged = plan_mixed(backend, spec, rows, tokens)
     return lambda q, k, v, cache, sinks: paged(q, cache, sinks)
 
 
@@ -90,7 +91,7 @@ def _step(
     def attend(layer: int, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks) -> Heads:
         nonlocal pool
         (group, first_tile), spec = places[layer], config.attentions[layer]
-        split = HeadSplit.of(config, layer, mesh)
+        split, backend = HeadSplit.of(config, layer, mesh), backends.attention[group]
 
         @split.on_each_device
         def write_and_attend(
@@ -102,9 +103,7 @@ def _step(
                 cache = write_kv(cache, k, v, *tokens)
             # A plan cannot leave its shard_map. XLA merges the layers' copies.
             if spec not in plans or mesh.size > 1:
-                plans[spec] = _plan_attention(
-                    kind, backends.attention[group], split.local, rows, len(q)
-                )
+                plans[spec] = _plan_attention(kind, backend, split.local, rows, len(q))
             return cache.pool, plans[spec](q, k, v, cache, sinks)
 
         where = state.tables[group], rows, slots, positions
@@ -113,10 +112,8 @@ def _step(
 
     def advance(layer: int, signals: Signals, filters: Filters) -> Values:
         nonlocal states
-        split, nth = (
-            RecurrenceSplit.of(config.recurrences[layer], mesh),
-            [*config.recurrences].index(layer),
-        )
+        split = RecurrenceSplit.of(config.recurrences[layer], mesh)
+        nth = [*config.recurrences].index(layer)
 
         @split.on_each_device
         def run(*inputs: Any) -> Any:
@@ -146,9 +143,8 @@ def _mix(
     """Padding goes to no expert, or a step would read more weights for it."""
     split = ExpertSplit.of(spec, mesh)
     routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
-    return split.on_each_device(functools.partial(mix_experts, backend, split.local))(
-        x, routes, weights
-    )
+    mix = split.on_each_device(functools.partial(mix_experts, backend, split.local))
+    return mix(x, routes, weights)
 
 
 def _locate_tokens(rows: Rows, tokens: int) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """The description of a decoder, from which its weights' shapes and its KV layout follow."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from cbjax.models.rotary import Rotary
@@ -126,6 +127,10 @@ class DecoderConfig:
         specs = (layer.attention for layer in self.layers)
         return {i: spec for i, spec in enumerate(specs) if isinstance(spec, RecurrenceSpec)}
 
+    def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
+        layers = itertools.starmap(change, enumerate(self.layers))
+        return dataclasses.replace(self, layers=tuple(layers))
+
     def with_experts(
         self, count: int, chosen: int, inner: int, mlp_size: int | None = 0, **gate: Any
     ) -> Self:
@@ -133,13 +138,12 @@ class DecoderConfig:
         if not (count and chosen and inner and 0 < chosen <= count):
             raise ValueError(f"a token cannot choose {chosen} of {count} experts of width {inner}")
         experts = dataclasses.replace(ExpertSpec(count, chosen, inner, self.activation), **gate)
-        layers = (
-            dataclasses.replace(
-                x, experts=experts, mlp_size=x.mlp_size if mlp_size is None else mlp_size
-            )
-            for x in self.layers
-        )
-        return dataclasses.replace(self, layers=tuple(layers))
+
+        def sparse(index: int, layer: LayerConfig) -> LayerConfig:
+            size = layer.mlp_size if mlp_size is None else mlp_size
+            return dataclasses.replace(layer, experts=experts, mlp_size=size)
+
+        return self.with_layers(sparse)
 
     @classmethod
     def from_transformers(

@@ -58,10 +58,9 @@ class DecoderLayer(nnx.Module):
 
     @jax.jit
     def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Any, ...]:
-        x = self.input_layernorm(x)
-        return (
-            self.linear_attn.project(x) if self.is_recurrent else self.self_attn.project(x, phases)
-        )
+        if self.is_recurrent:
+            return self.linear_attn.project(self.input_layernorm(x))
+        return self.self_attn.project(self.input_layernorm(x), phases)
 
     @jax.jit
     def after_attention(

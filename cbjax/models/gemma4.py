@@ -32,8 +32,7 @@ def decoder_config(config: Any) -> DecoderConfig:
         mlp_size = layer.mlp_size * (2 if config.use_double_wide_mlp else 1)
         return dataclasses.replace(layer, kv_from=last_owner[kind], mlp_size=mlp_size)
 
-    layers = tuple(share(index, layer) for index, layer in enumerate(decoder.layers))
-    return dataclasses.replace(decoder, layers=layers)
+    return decoder.with_layers(share)
 
 
 def _per_layer_table(config: Any) -> tuple[int, int] | None:

@@ -124,19 +124,13 @@ class Attention(nnx.Module):
     ) -> None:
         spec, hidden = layer.attention, config.hidden_size
         assert isinstance(spec, AttentionSpec)
-        self.group, self.has_kv, self.has_gate = (
-            spec.group,
-            layer.kv_from is None,
-            config.attention_gate,
-        )
+        self.group, self.has_kv = spec.group, layer.kv_from is None
+        self.has_gate, heads = config.attention_gate, spec.kv_heads * spec.group
         own = spec.group * (1 + self.has_gate)
         fused = spec.kv_heads, own + len(layer.projections) - 1, spec.head_dim
-        queries = spec.kv_heads * spec.group * spec.head_dim
         self.qkv_proj = Linear(hidden, fused, config.qkv_bias, dtype, rngs)
-        self.o_proj = Linear(queries, (hidden,), config.output_bias, dtype, rngs)
-        self.sinks = (
-            nnx.Param(jnp.zeros(spec.kv_heads * spec.group, dtype)) if config.sinks else None
-        )
+        self.o_proj = Linear(heads * spec.head_dim, (hidden,), config.output_bias, dtype, rngs)
+        self.sinks = nnx.Param(jnp.zeros(heads, dtype)) if config.sinks else None
         self.q_norm, self.k_norm = (
             RMSNorm(config, spec.head_dim, dtype) if config.qk_norm and present else None
             for present in (True, self.has_kv)

@@ -12,7 +12,6 @@ RECURRENT = "linear_attention"
 def decoder_config(config: Any) -> DecoderConfig:
     if FULL not in config.layer_types:
         raise ValueError(f"layer_types has no {FULL}, and a model needs at least one such layer")
-    has_experts = config.model_type == "qwen3_5_moe_text"
     decoder = DecoderConfig.from_transformers(
         config,
         [FULL if kind == RECURRENT else kind for kind in config.layer_types],
@@ -24,14 +23,10 @@ def decoder_config(config: Any) -> DecoderConfig:
         norm_offset=1,
     )
     recurrence = _recurrence(config, decoder.activation)
-    layers = (
-        dataclasses.replace(layer, attention=recurrence, rotary=None)
-        if kind == RECURRENT
-        else layer
-        for kind, layer in zip(config.layer_types, decoder.layers, strict=True)
-    )
-    decoder = dataclasses.replace(decoder, layers=tuple(layers))
-    if not has_experts:
+    recurrent = dataclasses.replace(decoder.layers[0], attention=recurrence, rotary=None)
+    kinds = config.layer_types
+    decoder = decoder.with_layers(lambda i, layer: recurrent if kinds[i] == RECURRENT else layer)
+    if config.model_type != "qwen3_5_moe_text":
         return decoder
     return decoder.with_experts(
         config.num_experts,

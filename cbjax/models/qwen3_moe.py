@@ -1,6 +1,5 @@
 """Qwen3 with experts, in all layers or in some."""
 
-import dataclasses
 from typing import Any
 
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
@@ -21,8 +20,5 @@ def decoder_config(config: Any) -> DecoderConfig:
     sparse = decoder.with_experts(
         config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
     )
-    layers = (
-        (decoder if (i + 1) % step or i in config.mlp_only_layers else sparse).layers[i]
-        for i in range(depth)
-    )
-    return dataclasses.replace(decoder, layers=tuple(layers))
+    dense = {i for i in range(depth) if (i + 1) % step or i in config.mlp_only_layers}
+    return decoder.with_layers(lambda i, layer: layer if i in dense else sparse.layers[i])

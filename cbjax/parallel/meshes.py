@@ -17,6 +17,8 @@ from cbjax.device import default_device
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Axes = tuple[str, ...]
+AnyMesh = Mesh | AbstractMesh
 
 
 def choose_mesh(mesh: Mesh | None, tensor_parallel: int | None) -> Mesh:
@@ -53,6 +55,16 @@ def factored(mesh: Mesh) -> Mesh:
 def described_mesh(devices: int) -> AbstractMesh:
     sizes = _primes(devices) or [1]
     return AbstractMesh(tuple(sizes), _names(len(sizes)))
+
+
+def axes_for(size: int, mesh: AnyMesh, taken: Axes = ()) -> tuple[Axes, int]:
+    """The axes that `size` things can be split along, and how many a device then has."""
+    axes = []
+    for name, devices in mesh.shape.items():
+        if devices > 1 and size % devices == 0 and name not in taken:
+            axes.append(name)
+            size //= devices
+    return tuple(axes), size
 
 
 def spec_on(mesh: Mesh, sharding: Any) -> jax.P:

@@ -1,4 +1,4 @@
-"""The attention API: plan a batch once, then call the plan in every layer."""
+"""The back ends, and their attention API: plan a batch once, then call the plan in every layer."""
 
 from typing import Any, Protocol
 

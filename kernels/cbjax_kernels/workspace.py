@@ -64,7 +64,5 @@ class Workspace:
         convolution = inputs * (copies * self.itemsize * self.tokens + 4 * spec.taps * self.rows)
         scores = spec.key_heads * spec.group * size
         chunks = 4 * together * size * (2 * inputs + 6 * scores) + 3 * spec.state_bytes
-        decodes = (
-            0 if backend == "mosaic" else 2 * min(xla.recurrent_rows, self.rows) * spec.state_bytes
-        )
-        return convolution + max(chunks, decodes)
+        decodes = 0 if backend == "mosaic" else min(xla.recurrent_rows, self.rows)
+        return convolution + max(chunks, 2 * decodes * spec.state_bytes)

@@ -1,0 +1,122 @@
+"""How each kind of layer is split over a mesh, and runs on each device's part.
+
+Attention is split by KV head, a recurrent layer by key head, and experts by their inner width, so
+each ends in one all-reduce. Activations between them are whole on every device.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax import P
+
+from cbjax.models.config import DecoderConfig
+from cbjax.parallel.meshes import AnyMesh, Axes, axes_for
+from cbjax_kernels import AttentionSpec, ExpertSpec, ExpertWeights, RecurrenceSpec, Routes
+
+
+def pool_spec(mesh: AnyMesh) -> P:
+    """Each device has tiles of its own, even if its heads are another's too."""
+    return P(None, mesh.axis_names)
+
+
+class HeadSplit(NamedTuple):
+    """`local` is a device's part of the attention."""
+
+    mesh: AnyMesh
+    kv_axes: Axes
+    group_axes: Axes
+    local: AttentionSpec
+
+    @classmethod
+    def of(cls, config: DecoderConfig, layer: int, mesh: AnyMesh) -> Self:
+        """Devices that have the same single KV head divide its queries.
+
+        Not if those have gates, by way of which the split would spread to the fused projection.
+        """
+        spec = config.attentions[layer]
+        kv_axes, kv_heads = axes_for(spec.kv_heads, mesh)
+        divides = kv_heads == 1 and not config.attention_gate
+        axes, group = axes_for(spec.group, mesh, kv_axes) if divides else ((), spec.group)
+        return cls(mesh, kv_axes, axes, dataclasses.replace(spec, kv_heads=kv_heads, group=group))
+
+    def on_each_device(self, attend: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function from (pool, q, k, v, sinks, what all have whole) to (pool, heads)."""
+        if self.mesh.size == 1:
+            return attend
+        tiles, by_kv = pool_spec(self.mesh), P(None, self.kv_axes)
+        heads = P(None, self.kv_axes, self.group_axes)
+        given, made = (tiles, heads, by_kv, by_kv, P(*heads[1:]), P()), (tiles, heads)
+        mapped = _mapped(attend, self.mesh, given, made)
+
+        def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
+            # Or the queries' split spreads back to the fused projection, which it cuts unevenly.
+            return mapped(pool, jax.lax.with_sharding_constraint(q, by_kv), *rest)
+
+        return call
+
+
+class RecurrenceSplit(NamedTuple):
+    """A device has the states of its own key heads."""
+
+    mesh: AnyMesh
+    axes: Axes
+    local: RecurrenceSpec
+
+    @classmethod
+    def of(cls, spec: RecurrenceSpec, mesh: AnyMesh) -> Self:
+        axes, key_heads = axes_for(spec.key_heads, mesh)
+        return cls(mesh, axes, dataclasses.replace(spec, key_heads=key_heads))
+
+    @property
+    def states(self) -> P:
+        return P(None, None, self.axes)
+
+    def on_each_device(self, recur: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function from (rows, signals, filters, states) to (values, states)."""
+        heads = P(None, self.axes)
+        given, made = (P(), heads, P(self.axes), self.states), (heads, self.states)
+        return _mapped(recur, self.mesh, given, made)
+
+
+class ExpertSplit(NamedTuple):
+    """Dividing the width keeps the devices' loads even, but the kernel needs whole panels.
+
+    So the axes that are left over divide the experts, which narrow ones have many of.
+    """
+
+    mesh: AnyMesh
+    inner_axes: Axes
+    expert_axes: Axes
+    local: ExpertSpec
+
+    @classmethod
+    def of(cls, spec: ExpertSpec, mesh: AnyMesh) -> Self:
+        panel = math.gcd(spec.inner, 128)
+        inner_axes, panels = axes_for(spec.inner // panel, mesh)
+        expert_axes, _ = axes_for(spec.count, mesh, inner_axes)
+        return cls(mesh, inner_axes, expert_axes, dataclasses.replace(spec, inner=panels * panel))
+
+    @property
+    def weights(self) -> P:
+        """Both projections have the experts on their first axis, and the width on their third."""
+        return P(self.expert_axes, None, self.inner_axes)
+
+    def on_each_device(self, mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """For a function from (x, routes, weights) to the sum of those weights' results."""
+
+        def own_part(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
+            nth = jax.lax.axis_index(self.expert_axes) if self.expert_axes else 0
+            own = routes._replace(experts=routes.experts - nth * len(weights.down))
+            part = mix(x, own, weights)
+            return jax.lax.psum(part, self.inner_axes + self.expert_axes)
+
+        return _mapped(own_part, self.mesh, (P(), P(), self.weights), P())
+
+
+def _mapped(function: Callable[..., Any], mesh: AnyMesh, given: Any, made: Any) -> Any:
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
