@@ -119,6 +119,13 @@ def test_little_memory_shrinks_the_limit_behind_the_higher_peak():
     assert plan().overhead.binding_peak == "head"
 
 
+def test_costly_slots_get_the_memory_that_short_requests_leave():
+    hybrid = shape("Qwen3.5-9B")
+    assert plan(free=44 * GIB, model=hybrid).max_requests == 128
+    short = plan(free=44 * GIB, model=hybrid, max_model_len=2048)
+    assert short.capacity(2048) >= short.max_requests == 256
+
+
 def test_neither_peak_depends_on_the_pool():
     assert plan(A100, kv_cache_bytes=GIB).overhead == plan(A100, kv_cache_bytes=16 * GIB).overhead
 

@@ -40,7 +40,10 @@ class Overhead:
 
 
 def fit_limits(
-    overhead: Callable[[Limits], Overhead], start: Limits, floor: Limits, allowed: int
+    overhead: Callable[[Limits], Overhead],
+    start: Limits,
+    floor: Limits,
+    allowed: Callable[[Limits], int],
 ) -> Limits:
     """Halves the limit that saves more, until the overhead is `allowed` or both are at `floor`."""
 
@@ -49,7 +52,7 @@ def fit_limits(
         return costs.total, costs.layer_peak + costs.head_peak
 
     limits = start
-    while overhead(limits).total > allowed and limits != floor:
+    while overhead(limits).total > allowed(limits) and limits != floor:
         fewer_tokens = limits._replace(tokens=max(limits.tokens // 2, floor.tokens))
         fewer_requests = limits._replace(requests=max(limits.requests // 2, floor.requests))
         limits = min((x for x in (fewer_tokens, fewer_requests) if x != limits), key=cost)

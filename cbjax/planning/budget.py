@@ -69,11 +69,15 @@ class Budget:
         if (hinted := self._hinted_blocks()) * block_bytes <= self.size - least:
             needed = max(needed, hinted)
 
-        # A pool that nothing would fill is no reason for a smaller batch.
-        due = min(planner.pool_share(self.size, least), self._wanted_blocks(start) * block_bytes)
-        kept = max(planner.round_up(-(-due // block_bytes), FITTED_BITS), needed)
-        limits = planner.fit_limits(overhead, start, floor, self.size - kept * block_bytes)
+        def allowed(limits: Limits) -> int:
+            """A pool that these requests would not fill is no reason for fewer of them."""
+            due = min(
+                planner.pool_share(self.size, least), self._wanted_blocks(limits) * block_bytes
+            )
+            kept = max(planner.round_up(-(-due // block_bytes), FITTED_BITS), needed)
+            return self.size - kept * block_bytes
 
+        limits = planner.fit_limits(overhead, start, floor, allowed)
         fitting = (self.size - overhead(limits).total) // block_bytes
         wanted = self._wanted_blocks(limits)
         blocks = min(wanted, max(planner.round_down(fitting, FITTED_BITS), needed))
