@@ -32,8 +32,8 @@ MODELS = {
     "Gemma 4 E2B": {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2},
     "Qwen3-30B-A3B": {},
     "gpt-oss-20b": {"layer_types": [SLIDING, FULL]},
-    # With a narrow MLP, so that a recurrent layer is the highest point.
-    "Qwen3.5-9B": {"layer_types": [RECURRENT, RECURRENT, FULL], "intermediate_size": 512},
+    # A narrow MLP makes a recurrent layer the highest point. Nothing of one may outlast it.
+    "Qwen3.5-9B": {"layer_types": [RECURRENT] * 5 + [FULL], "intermediate_size": 512},
 }
 HEAD_LIKE_ANOTHERS = "Gemma 4 31B", "Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-9B"
 
