@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.jobs.identity import _fingerprint
 from tests.helpers import command, exactly, random_prompts
 from tests.test_models import FAMILIES, check_logits
 from tests.tiny import EXPERTS, GPT_OSS, Tiny, check_same_tensors, edit_json, stored_tensors
@@ -99,6 +100,14 @@ def test_mxfp4_is_expanded_on_load_and_in_updates_and_converted_as_it_is(packed)
         tiny.check_logprobs(engine.generate(PROMPTS, max_new_tokens=0))
 
 
+def test_a_job_does_not_resume_with_other_packed_experts(packed):
+    _, folder = packed
+    before, tensors = _fingerprint(Checkpoint.open(folder)), stored_tensors(folder)
+    tensors["model.layers.1.mlp.experts.down_proj_blocks"][0, 0, 0, 0] ^= 1
+    save_file(tensors, folder / "model.safetensors")
+    assert _fingerprint(Checkpoint.open(folder)) != before
+
+
 def test_broken_mxfp4_is_refused_by_name(packed):
     _, folder = packed
     tensors, name = stored_tensors(folder), "model.layers.1.mlp.experts.down_proj"
@@ -150,6 +159,7 @@ def test_a_missing_expert_is_named(tmp_path):
     ("fields", "message"),
     [
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "cannot choose 9 of 8 experts"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "decoder_sparse_step must be"),
         ({"model_type": "gemma4_text", "enable_moe_block": True}, "None of None experts"),
         ({"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "quantized"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "quantized"),

@@ -101,6 +101,7 @@ def test_reusing_kv_is_off_with_its_reason_and_cannot_be_forced(hybrid, caplog):
     [
         ({"num_hidden_layers": 2}, "layer_types has no full_attention"),
         ({"linear_num_value_heads": 24}, "24 linear value heads cannot share 16"),
+        ({"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim must be"),
     ],
 )
 def test_a_shape_that_cannot_run_is_refused(fields, message):

@@ -74,7 +74,7 @@ FLAGS = {
     "max_cached_programs": Flag(int, "The most programs to compile; buckets are thinned to fit."),
     "cuda_graphs": Flag(bool, "Launch programs as CUDA graphs, as by default on a GPU."),
     "compiler_options": Flag(str, "XLA options, as JSON.", json_object),
-    "prefix_cache": Flag(bool, "Let requests reuse each other's pages, as by default."),
+    "prefix_cache": Flag(bool, "Let requests reuse each other's pages, as by default if they can."),
     "mixed_batches": Flag(bool, "Let prompt chunks and decodes share a step, as by default."),
     "async_batching": Flag(bool, "Overlap host and device, as by default on a GPU."),
     "scheduler": Flag(str, "fifo or prefill_first."),

@@ -10,6 +10,7 @@ from typing import Any
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS
+from cbjax.checkpoints.mxfp4 import PACKED
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.device import default_dtype
 from cbjax.intake import Intake
@@ -110,7 +111,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     for path in files.matching(COMPANIONS):
         digest.update(path.read_bytes())
-    names = sorted(name for name, header in tensors.headers.items() if header.dtype in FLOATS)
+    headers = tensors.headers
+    names = sorted(x for x in headers if headers[x].dtype in FLOATS or PACKED.fullmatch(x))
     with status("Reading the model"):
         for name, tensor in zip(names, tensors.read(names), strict=True):
             checksum = zlib.crc32(tensor.ravel().view("uint8").data)  # Faster than SHA-256.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from cbjax import checks
 from cbjax.models.config import FULL, DecoderConfig
 from cbjax_kernels import RecurrenceSpec
 
@@ -37,8 +38,11 @@ def decoder_config(config: Any) -> DecoderConfig:
 
 
 def _recurrence(config: Any, activation: str) -> RecurrenceSpec:
-    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    def size(name: str) -> int:
+        return checks.integer(1)(f"linear_{name}", getattr(config, f"linear_{name}"))
+
+    keys, values = size("num_key_heads"), size("num_value_heads")
     if values % keys:
         raise ValueError(f"{values} linear value heads cannot share {keys} key heads evenly")
-    sizes = config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
-    return RecurrenceSpec(keys, values // keys, *sizes, activation)
+    widths = size("key_head_dim"), size("value_head_dim")
+    return RecurrenceSpec(keys, values // keys, *widths, size("conv_kernel_dim"), activation)

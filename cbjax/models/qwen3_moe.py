@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from cbjax import checks
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 
 
 def decoder_config(config: Any) -> DecoderConfig:
-    depth, step = config.num_hidden_layers, config.decoder_sparse_step
+    depth = config.num_hidden_layers
+    step = checks.integer(1)("decoder_sparse_step", config.decoder_sparse_step)
     decoder = DecoderConfig.from_transformers(
         config,
         [SLIDING if config.sliding_window else FULL] * depth,

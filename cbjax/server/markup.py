@@ -20,7 +20,8 @@ NAME = r"(?P<name>[\w.-]+)"
 # In this shape, transformers casts the arguments to the types of the tool's schema.
 NAMED = {"content": "json", "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 NEXT_MESSAGE = r"(<\|end\|>)?(<\|start\|>assistant)?"  # A reply of gpt-oss's is several.
-CHANNEL, BODY = r"<\|channel\|>\w+", r"<\|message\|>"
+CHANNEL, BODY = r"<\|channel\|>\w+", r" ?(<\|constrain\|> ?)?\w*<\|message\|>"
+CUT_SHORT = r"<\|(end|start|channel)\|>((?!<\|message\|>).)*\Z"
 CALL_FORMATS: dict[str, Format] = {
     "Hermes, Qwen2.5, Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
     "Qwen3-Coder": NAMED
@@ -50,10 +51,7 @@ CALL_FORMATS: dict[str, Format] = {
         "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
     },
     "gpt-oss": NAMED
-    | {
-        "open_pattern": rf"{NEXT_MESSAGE}({CHANNEL})? to=functions\.{NAME}({CHANNEL})?"
-        rf" ?(<\|constrain\|>)?(json)?{BODY}"
-    },
+    | {"open_pattern": rf"{NEXT_MESSAGE}({CHANNEL})? to=functions\.{NAME}({CHANNEL})?{BODY}"},
 }
 REASONING_FORMATS: list[Format] = [
     {"open": "<think>", "close": "</think>"},
@@ -62,7 +60,7 @@ REASONING_FORMATS: list[Format] = [
     {
         "open": "<|channel|>analysis<|message|>",
         "close": "<|end|>",
-        "headers": NEXT_MESSAGE + CHANNEL + BODY,
+        "headers": f"{NEXT_MESSAGE}{CHANNEL}{BODY}|{CUT_SHORT}",
     },
 ]
 REASONING_FIELDS = "thinking", "reasoning", "reasoning_content"
@@ -129,7 +127,7 @@ def _span(form: Format, tokenizer: Tokenizer) -> Span:
         close=with_blanks(field.close_re),
         tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
         read_calls=read_calls,
-        headers=regex.compile(form["headers"]) if "headers" in form else None,
+        headers=regex.compile(form["headers"], regex.DOTALL) if "headers" in form else None,
     )
 
 

@@ -20,6 +20,9 @@ def message(name: str, value: Any) -> Json:
     }
     if calls := fields.take("tool_calls", list_of(_tool_call)):
         result["tool_calls"] = calls
+        # gpt-oss's template keeps what led to a call, but under this name, and not beside content.
+        if fields.rest.get("reasoning_content") and not result["content"]:
+            result["thinking"] = fields.rest["reasoning_content"]
     fields.refuse_the_rest(fields.rest.keys() - {"audio", "function_call"})
     return fields.rest | result
 

@@ -24,7 +24,7 @@ class Span:
         close: None if it runs to the reply's end.
         tokens: The special tokens of its markup, which have to stay in the text.
         read_calls: From its text and the tools on offer to its calls; none if it is malformed.
-        headers: For reasoning, the markup that its format puts ahead of content, to be dropped.
+        headers: For reasoning, the markup ahead of each later part, which may be reasoning again.
     """
 
     open: Pattern[str]
@@ -85,9 +85,13 @@ class Reply:
         parts.content += text
         if marker_length is None:
             return None
-        if self._headers and self._headers.fullmatch(self._held[:marker_length]):
-            self._take(marker_length)
-            return self._in_content
+        if (
+            self._reasoning
+            and self._headers
+            and self._headers.fullmatch(self._held[:marker_length])
+        ):
+            reasons_again = self._reasoning.open.search(self._take(marker_length))
+            return self._in_reasoning if reasons_again else self._in_content
         self._call_body = marker_length
         return self._in_call
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cbjax.server import messages
 from cbjax.server.markup import Markup
 from cbjax.server.replies import Reply
 from cbjax.text.tokenizer import Tokenizer
@@ -101,11 +102,22 @@ def test_the_channels_of_gpt_oss_become_reasoning_content_and_a_call():
         (thought + "<|start|>assistant" + message("final", " Yes."), ("hm", " Yes.", [])),
         (thought + call, ("hm", "", [CALL])),
         (message("commentary", "Wait.") + "<|end|>" + call, ("", "Wait.", [CALL])),
+        (message("final <|constrain|>JSON", "{}") + "<|end|>", ("", "{}", [])),
+        (f"{thought}<|start|>assistant{thought}" + message("final", "A"), ("hmhm", "A", [])),
+        (thought + "<|start|>assistant<|channel|>final", ("hm", "", [])),
+        (call.replace("<|constrain|>json", "code"), ("", "", [CALL])),
     ):
         assert read("gpt-oss", [text]) == read("gpt-oss", text) == expected
     markup, tokenizer = markup_of("gpt-oss")
-    assert len(markup.reasoning.tokens) == 4
+    assert len(markup.reasoning.tokens) == 5
     assert set(tokenizer.convert_ids_to_tokens(markup.calls.tokens)) == set(SPECIAL[-5:])
+
+
+def test_reasoning_that_led_to_a_call_goes_back_under_the_name_that_gpt_oss_reads():
+    call = {"function": {"name": "a-b", "arguments": "{}"}}
+    sent = {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]}
+    assert messages.message("m", sent)["thinking"] == "hm"
+    assert "thinking" not in messages.message("m", sent | {"content": "Wait."})
 
 
 def test_an_unknown_format_is_not_guessed():
@@ -121,5 +133,6 @@ def test_the_parts_do_not_depend_on_where_the_text_is_cut(family, data):
     cut = data.draw(st.integers(0, len(text)))
     whole = read(family, [text])
     assert whole == read(family, text) == read(family, [text[:cut], text[cut:]])
-    if not whole[2] and not text.lstrip().startswith("<think>"):
+    has_markup = text.lstrip().startswith("<think>") or "<|start|>" in text
+    if not whole[2] and not has_markup:
         assert whole == ("", text, [])
