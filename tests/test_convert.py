@@ -196,6 +196,7 @@ def test_a_damaged_or_later_folder_is_named(converted, tmp_path, damage):
 
 def test_weights_are_read_a_few_at_a_time(llama, converted, monkeypatch):
     monkeypatch.setattr(orbax_format, "READ_BYTES", 100_000)
+    monkeypatch.setattr(orbax_format, "READ_BYTES_A_TENSOR", 1000)
     with mock.patch.object(ocp, "load", wraps=ocp.load) as load:
         check_logits(converted, llama)
     sizes = [sum(4 * np.prod(x.shape) for x in call.args[1].values()) for call in load.mock_calls]
