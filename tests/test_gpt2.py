@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import cbjax
-from tests.helpers import command, dense_logits, exactly
+from tests.helpers import QUICK_OPTIONS, command, dense_logits, exactly
 from tests.tiny import Reference, check_same_tensors, stored_tensors
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def test_it_matches_transformers_directly_and_after_conversion(tmp_path, caplog)
     assert "unused" not in caplog.text
 
     command("convert", MODEL, tmp_path / "orbax", "--verify")
-    config = cbjax.EngineConfig(token_buckets=(16,))
+    config = cbjax.EngineConfig(token_buckets=(16,), compiler_options=QUICK_OPTIONS)
     completions = cbjax.generate(tmp_path / "orbax", PROMPTS, exactly(LENGTHS), config=config)
     reference.check_greedy(completions, LENGTHS)
 

@@ -178,9 +178,8 @@ def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
 def test_bfloat16_is_as_accurate_as_transformers(tmp_path, family, settings):
     """Between them, these have every kind of arithmetic that a family has."""
     tiny = Tiny(tmp_path, family, **settings)
-    check_bfloat16_error(
-        tiny, random_prompts([20, 45, 3, 30]), token_buckets=(32,), max_batch_requests=8
-    )
+    options = {"token_buckets": (32,), "max_batch_requests": 8, "compiler_options": QUICK_OPTIONS}
+    check_bfloat16_error(tiny, random_prompts([20, 45, 3, 30]), **options)
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

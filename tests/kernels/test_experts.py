@@ -140,6 +140,8 @@ def test_mosaic_interpreted_without_races(case):
 @pytest.mark.slow
 @needs_mosaic
 def test_mosaic_interpreted_with_its_own_products():
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("the interpreter has no products into given sums before jax 0.12")
     with interpreted(visible_products=False):
         CASES[3].check(small_card())
 

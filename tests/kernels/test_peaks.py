@@ -35,7 +35,7 @@ MODELS = {
     # A narrow MLP makes a recurrent layer the highest point. Nothing of one may outlast it.
     "Qwen3.5-9B": {"layer_types": [RECURRENT] * 5 + [FULL], "intermediate_size": 512},
 }
-HEAD_LIKE_ANOTHERS = "Gemma 4 31B", "Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-9B"
+HEAD_LIKE_ANOTHERS = "Gemma 3 27B", "Gemma 4 31B", "Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-9B"
 
 
 def read_history(logits, token_ids, lengths):

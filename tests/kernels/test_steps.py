@@ -212,7 +212,7 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
 def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family):
     config = decoder_config(family, **SMALL | INTERPRETED[family])
     model = Decoder(config, "bfloat16", nnx.Rngs(0))
-    prompts = random_prompts([37, 21, 19])
+    prompts = random_prompts([37, 21, 70])
     prompts[2][:16] = prompts[1][:16]  # A page that one row writes and another reads in one step.
     # The bias fixes the tokens, so that every engine computes the same sequences.
     sampling = [exactly([n], logit_bias={10 + n: 100})[0] for n in (4, 2, 2)]
