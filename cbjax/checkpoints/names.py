@@ -39,8 +39,11 @@ class Names:
 
         Of the ways to store it, this is the first of which there is any trace.
         """
-        ways = [*self._ways(weight.split("."), shape)]
-        return next((way for way in ways if any(x.name in self.stored for x in way)), ways[0])
+        path = weight.split(".")
+        for way in self._ways(path, shape):
+            if any(x.name in self.stored for x in way):
+                return way
+        return next(self._ways(path, shape))
 
     def unexpected(self, unused: Iterable[str]) -> list[str]:
         """Leaves out other modalities, and tensors that checkpoints store to no purpose."""

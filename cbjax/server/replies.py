@@ -49,8 +49,7 @@ class Reply:
     ) -> None:
         self._reasoning, self._calls, self._tools = reasoning, calls, tools
         self._held, self._is_last, self._call_body = "", False, 0
-        self._headers = reasoning.headers if reasoning else None
-        markers = [x.pattern for x in (self._headers, calls and calls.open) if x]
+        markers = [x.pattern for x in (reasoning and reasoning.headers, calls and calls.open) if x]
         self._after_content = regex.compile("|".join(markers), regex.DOTALL) if markers else None
         # Each state reads what it can, and returns the next one, or None to wait for more.
         self._state: Callable[[Parts], Any] = self._at_start if reasoning else self._in_content
@@ -85,12 +84,9 @@ class Reply:
         parts.content += text
         if marker_length is None:
             return None
-        if (
-            self._reasoning
-            and self._headers
-            and self._headers.fullmatch(self._held[:marker_length])
-        ):
-            reasons_again = self._reasoning.open.search(self._take(marker_length))
+        span = self._reasoning
+        if span and span.headers and span.headers.fullmatch(self._held[:marker_length]):
+            reasons_again = span.open.search(self._take(marker_length))
             return self._in_reasoning if reasons_again else self._in_content
         self._call_body = marker_length
         return self._in_call

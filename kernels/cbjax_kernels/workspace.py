@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from cbjax_kernels.experts.sorting import row_capacity, tile_capacity
+from cbjax_kernels.experts.sorting import LARGEST_MOSAIC_TILE, row_capacity, tile_capacity
 from cbjax_kernels.experts.spec import ExpertSpec
 from cbjax_kernels.recurrence.spec import RecurrenceSpec
 from cbjax_kernels.spec import AttentionSpec
@@ -11,7 +11,6 @@ from cbjax_kernels.xla.blocks import Tiling
 from cbjax_kernels.xla.decode import blocks_a_pass
 
 RESIDENT_WARPGROUPS = 3 * 144  # The most that the decode kernel has on any Hopper card.
-LARGEST_MOSAIC_TILE = 128
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from cbjax_kernels.indexing import put, take
 from cbjax_kernels.tiles import spread_counts
 
 ALIGN = 8  # An expert's rows start on a multiple of it: the Mosaic kernel copies whole groups.
+LARGEST_MOSAIC_TILE = 128  # Its sums fill the registers.
 
 
 class Sorting(NamedTuple):

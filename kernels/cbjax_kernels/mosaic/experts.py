@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cbjax_kernels.experts.sorting import ALIGN
+from cbjax_kernels.experts.sorting import ALIGN, LARGEST_MOSAIC_TILE
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
 from cbjax_kernels.mosaic import compute
 from cbjax_kernels.mosaic.compute import WGMMA, WGMMA_ROWS, Ref, div, full, operand, panels, rem
@@ -25,7 +25,8 @@ DEPTH = 64  # Inputs per pass of the inner loop.
 
 def tile_size(spec: ExpertSpec, tokens: int) -> int:
     """Room for twice an expert's even share of the tokens, if the registers allow."""
-    return next((n for n in (16, 32, 64) if n * spec.count >= 2 * tokens * spec.chosen), 128)
+    roomy = (n for n in (16, 32, 64) if n * spec.count >= 2 * tokens * spec.chosen)
+    return next(roomy, LARGEST_MOSAIC_TILE)
 
 
 def run(spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights) -> Array:

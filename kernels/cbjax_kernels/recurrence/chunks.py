@@ -1,4 +1,4 @@
-"""The rule for a chunk of tokens at once, as matmuls (Yang et al., Gated Delta Networks, 2024).
+"""The rule for a chunk of tokens at once, as matmuls.
 
 A token's update depends on those before it, which makes a triangular system. Solving it needs no
 state, so only `Chunk.apply` has to run in order.
