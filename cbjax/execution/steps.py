@@ -36,7 +36,7 @@ from cbjax_kernels import (
     recur,
     write_kv,
 )
-from cbjax_kernels.tiles import spread_counts
+from cbjax_kernels.attention.tiles import spread_counts
 
 # Gets a layer's new Q, K and V, and its view of the pool with that K and V already written.
 Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV, Sinks], Heads]

@@ -2,13 +2,13 @@
 
 import dataclasses
 
+from cbjax_kernels.attention.spec import AttentionSpec
+from cbjax_kernels.attention.xla.blocks import Tiling
+from cbjax_kernels.attention.xla.decode import blocks_a_pass
 from cbjax_kernels.experts.sorting import LARGEST_MOSAIC_TILE, row_capacity, tile_capacity
 from cbjax_kernels.experts.spec import ExpertSpec
 from cbjax_kernels.recurrence.spec import RecurrenceSpec
-from cbjax_kernels.spec import AttentionSpec
 from cbjax_kernels.xla import XlaBackend
-from cbjax_kernels.xla.blocks import Tiling
-from cbjax_kernels.xla.decode import blocks_a_pass
 
 RESIDENT_WARPGROUPS = 3 * 144  # The most that the decode kernel has on any Hopper card.
 

@@ -109,7 +109,7 @@ def test_mosaic_on_the_card(case):
     "lengths", [[32768] + [512] * 63, [32768] + [0] * 7, [384] * 512, [8192] * 32, [0] * 8]
 )
 def test_decode_work_is_shared_by_real_lengths(lengths):
-    from cbjax_kernels.mosaic import decode
+    from cbjax_kernels.attention.mosaic import decode
 
     lengths = np.int32(lengths)
     numbers = np.arange(len(lengths), dtype=np.int32)

@@ -193,7 +193,7 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
         "for key in Key('mixed', 8), Key('decode', 8):\n"
         "    print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
         "assert provenance.source_digest(with_mosaic=True)\n"
-        "sys.modules['cbjax_kernels.mosaic.decode'].BLOCK = 128\n"
+        "sys.modules['cbjax_kernels.attention.mosaic.decode'].BLOCK = 128\n"
         "assert not provenance.source_digest(with_mosaic=True)\n"
     )
     # The pool is rounded to rungs, and one of them may lie between two nearby sizes.

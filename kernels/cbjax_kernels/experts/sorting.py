@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.indexing import put, take
-from cbjax_kernels.tiles import spread_counts
 
 ALIGN = 8  # An expert's rows start on a multiple of it: the Mosaic kernel copies whole groups.
 LARGEST_MOSAIC_TILE = 128  # Its sums fill the registers.

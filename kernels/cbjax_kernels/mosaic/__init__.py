@@ -7,10 +7,12 @@ from typing import Any
 
 from jax import Array
 
+from cbjax_kernels.attention.mosaic import decode, ragged
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows
+from cbjax_kernels.experts import mosaic as experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
-from cbjax_kernels.mosaic import decode, experts, ragged, recurrence
+from cbjax_kernels.recurrence import mosaic as recurrence
 from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Values
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows
 from cbjax_kernels.xla import XlaBackend
 
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from cbjax_kernels.spec import AttentionSpec
+from cbjax_kernels.attention.spec import AttentionSpec
 
 Ref: TypeAlias = Any
 WGMMA = plgpu.Layout.WGMMA

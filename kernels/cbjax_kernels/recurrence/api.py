@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from cbjax_kernels.attention.spec import Rows
 from cbjax_kernels.hopper import hopper_obstacle
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.recurrence.convolution import convolve_rows
@@ -19,7 +20,6 @@ from cbjax_kernels.recurrence.spec import (
     States,
     Values,
 )
-from cbjax_kernels.spec import Rows
 
 
 class RecurrenceBackend(Protocol):

@@ -10,11 +10,13 @@ from typing import Any, Self
 
 from jax import Array
 
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows
+from cbjax_kernels.attention.xla import decode, ragged
+from cbjax_kernels.attention.xla.blocks import Tiling
+from cbjax_kernels.experts import xla as experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
+from cbjax_kernels.recurrence import xla as recurrence
 from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Values
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows
-from cbjax_kernels.xla import decode, experts, ragged, recurrence
-from cbjax_kernels.xla.blocks import Tiling
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cbjax_kernels.attention.spec import Rows
+from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.indexing import as_bits, put, take
 from cbjax_kernels.recurrence.chunks import Chunk
 from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Signals, Values
-from cbjax_kernels.spec import Rows
-from cbjax_kernels.tiles import spread_counts
 
 
 def decode(

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cbjax_kernels.attention.spec import Rows
 from cbjax_kernels.mosaic import compute
 from cbjax_kernels.mosaic.compute import WGMMA, WGMMA_ROWS, Ref, div, rem
 from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Signals, Values
-from cbjax_kernels.spec import Rows
 
 
 def decode(

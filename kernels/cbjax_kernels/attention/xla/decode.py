@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows, Sinks
+from cbjax_kernels.attention.tiles import Tiles
+from cbjax_kernels.attention.xla.blocks import Softmax, Source, Tiling
 from cbjax_kernels.indexing import put, take
-from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows, Sinks
-from cbjax_kernels.tiles import Tiles
-from cbjax_kernels.xla.blocks import Softmax, Source, Tiling
 
 
 def plan(spec: AttentionSpec, rows: Rows) -> Array:

@@ -8,8 +8,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cbjax_kernels.attention.spec import AttentionSpec
 from cbjax_kernels.mosaic.compute import Ref, div, panel_width, rem
-from cbjax_kernels.spec import AttentionSpec
 
 # A block in global memory: for each panel, the strips of rows that make it up.
 Block = list[list[Ref]]

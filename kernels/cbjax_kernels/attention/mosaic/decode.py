@@ -17,12 +17,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cbjax_kernels.attention.mosaic.sources import PoolSource, fetch
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows, Sinks
+from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.mosaic import compute
 from cbjax_kernels.mosaic.compute import LOWEST, WGMMA, Ref, div, full, iota, operand, panels, rem
-from cbjax_kernels.mosaic.sources import PoolSource, fetch
-from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, Rows, Sinks
-from cbjax_kernels.tiles import spread_counts
 
 BLOCK = 64  # Keys per pass of the inner loop.
 MIN_SPLIT = 2  # Blocks. Below this a split's set-up outweighs its work.

@@ -16,6 +16,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cbjax_kernels.attention.mosaic.sources import Block, FlatSource, PoolSource, fetch
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
+from cbjax_kernels.attention.tiles import Tiles, plan_tiles
 from cbjax_kernels.mosaic import compute
 from cbjax_kernels.mosaic.compute import (
     LOWEST,
@@ -29,10 +33,6 @@ from cbjax_kernels.mosaic.compute import (
     panels,
     rem,
 )
-from cbjax_kernels.mosaic.sources import Block, FlatSource, PoolSource, fetch
-from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
-from cbjax_kernels.tiles import Tiles, plan_tiles
 
 CONSUMERS = 2
 STAGES = 2

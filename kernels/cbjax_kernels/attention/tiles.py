@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from cbjax_kernels.spec import Rows
+from cbjax_kernels.attention.spec import Rows
 
 
 class Tiles(NamedTuple):

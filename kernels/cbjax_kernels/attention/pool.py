@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
+from cbjax_kernels.attention.spec import KeysOrValues
 from cbjax_kernels.indexing import put, take
-from cbjax_kernels.spec import KeysOrValues
 
 
 class PagedKV(NamedTuple):

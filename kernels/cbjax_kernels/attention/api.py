@@ -5,12 +5,12 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
 from cbjax_kernels.experts.api import ExpertBackend
 from cbjax_kernels.hopper import hopper_obstacle
 from cbjax_kernels.indexing import put, take
-from cbjax_kernels.pool import PagedKV
 from cbjax_kernels.recurrence.api import RecurrenceBackend
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
 from cbjax_kernels.xla import XlaBackend
 
 

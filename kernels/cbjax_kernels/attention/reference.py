@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cbjax_kernels.spec import AttentionSpec, Heads, KeysOrValues, Sinks
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 
 
 def dense_attention(

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.spec import AttentionSpec, KeysOrValues, Sinks
+from cbjax_kernels.attention.tiles import Tiles
 from cbjax_kernels.indexing import take
-from cbjax_kernels.pool import PagedKV
-from cbjax_kernels.spec import AttentionSpec, KeysOrValues, Sinks
-from cbjax_kernels.tiles import Tiles
 
 Block = Float[Array, "tiles kv_heads block head_dim"]
 
