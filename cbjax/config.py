@@ -22,7 +22,8 @@ class EngineConfig:
     Unset fields follow from the model and the device; `engine.config` has them all filled in.
 
     Attributes:
-        dtype: Of weights, activations and KV: bfloat16 on a GPU, float32 on a CPU.
+        dtype: Of weights, activations and KV: bfloat16 on a GPU, float16 on one that lacks it, and
+            float32 on a CPU.
         page_size: Tokens per page of the KV pool.
         max_model_len: The longest prompt plus output. Unset, it is the smaller of the model's
             limit and what the pool holds for one request.
@@ -32,7 +33,8 @@ class EngineConfig:
             0.9, or 0.8 with `logits_processors`.
         kv_cache_bytes: The size of the KV pool.
         host_cache_bytes: Host memory for the KV of preempted requests. Unset, there is none.
-        attention: "auto" takes the Mosaic GPU kernels wherever they can run, and XLA elsewhere.
+        attention: "auto" takes the Mosaic GPU kernels wherever they can run and pass their
+            self-check, and XLA elsewhere.
         experts: The same choice for a mixture of experts.
         decode_fast_path: Runs batches of decodes alone through a program of their own.
         token_buckets: The token counts that steps are padded to, in multiples of 8.

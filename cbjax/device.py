@@ -7,8 +7,8 @@ import jax
 
 from cbjax.memory.host import available_host_bytes
 from cbjax.memory.units import GIB, format_bytes
+from cbjax_kernels.cards import cuda_capability
 
-MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
@@ -19,20 +19,11 @@ def default_device() -> Any:
 
 
 def default_dtype(device: Any) -> str:
-    return "float32" if device.platform == "cpu" else "bfloat16"
-
-
-def free_bytes(device: Any) -> int | None:
-    """What JAX's allocator can still hand out, if it says. That may be far less than a card has."""
+    """Cards before Ampere have no bfloat16."""
     if device.platform == "cpu":
-        return available_host_bytes()
-    stats = device.memory_stats() or {}
-    if "bytes_limit" not in stats:
-        return None
-    free = stats["bytes_limit"] - stats["bytes_in_use"]
-    # The pool is one array, so it has to fit one gap of an allocator that cannot grow.
-    is_reserved = stats.get("pool_bytes", 0) > 0.99 * stats["bytes_limit"]
-    return min(free, stats.get("largest_free_block_bytes") or free) if is_reserved else free
+        return "float32"
+    capability = cuda_capability(device)
+    return "float16" if capability and capability < (8, 0) else "bfloat16"
 
 
 def check_host_cache(device: Any, size: int, devices: int = 1) -> None:
@@ -48,14 +39,6 @@ def check_host_cache(device: Any, size: int, devices: int = 1) -> None:
             f"host_cache_bytes is {format_bytes(size)}, but the host has "
             f"{format_bytes(available)} available{' for each device' * (devices > 1)}; lower it"
         )
-
-
-def memory_fraction() -> tuple[str, float | None]:
-    """The setting for JAX's share of a GPU, under the name that is in use, and its value if set."""
-    for name in MEMORY_FRACTION, "XLA_CLIENT_MEM_FRACTION":
-        if value := os.environ.get(name):
-            return name, float(value)
-    return MEMORY_FRACTION, None
 
 
 def nbytes(tree: Any) -> int:

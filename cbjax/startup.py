@@ -1,12 +1,16 @@
 """Brings a model onto the device in two stages, so that refusals come before weights are read."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import os
 import random
 import sys
 import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 import jax
@@ -14,21 +18,25 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from cbjax.allocator import free_memory, make_room, memory_fraction
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import load_weights
 from cbjax.config import EngineConfig
-from cbjax.device import check_host_cache, default_dtype, free_bytes, memory_fraction
+from cbjax.device import check_host_cache, default_dtype
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
 from cbjax.intake import Intake, eos_ids
+from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import format_bytes
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.protocol import Module, check_module, config_of, main_dtype
 from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
+from cbjax.planning.backends import Faults
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
+from cbjax.selfcheck import SelfCheck
 from cbjax.text.constraints import Grammars
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.updates import check_arrays, place
@@ -38,6 +46,9 @@ Model = str | os.PathLike[str] | Module | Checkpoint
 logger = logging.getLogger("cbjax")
 
 JAX_DEFAULT_FRACTION, AMPLE_FRACTION = 0.75, 0.9
+GROWING_ALLOCATOR = 0, 12, 1  # The version of JAX from which it can grow past its fraction.
+MOSTLY_WHOLE = 0.7  # Of the free memory, in one block.
+REPORT_IT = "`cbjax check` prints what a bug report needs"
 
 # The model names of the engines that hold device memory now.
 _holders: weakref.WeakKeyDictionary[Runner, str] = weakref.WeakKeyDictionary()
@@ -70,32 +81,49 @@ class Setup:
     @outside_any_mesh
     def forecast(self) -> Plan:
         """The plan as it will be, if the weights take what their shapes say."""
-        loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
-        model = abstract_decoder(self.checkpoint.config, dtype) if loaded is None else loaded
-        pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
-        return self._plan(device_bytes([like for x, like in pairs if not _is_placed(x, like)]))
+        return self._plan(self._incoming_bytes())
 
     @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
-        dtype = self.forecast().dtype
+        incoming = self._incoming_bytes()
+        forecast = self._plan(incoming)
         use_persistent_cache()
-        if self.loaded is None:
-            model: Module = load_weights(self.checkpoint, dtype, self.mesh)
-        else:
-            check_arrays(self.loaded)
-            shapes = shapes_on(self.mesh, self.loaded, dtype)
-            model = jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
+        for device in self.mesh.local_devices:
+            make_room(device, incoming)
+        check = SelfCheck(self.checkpoint.config, self.mesh)
+        with _meanwhile(functools.partial(check.local_faults, forecast)):
+            model = self._load(forecast.dtype)
         plan = self._plan(incoming=0)
+        if faults := check.faults(plan):
+            plan = self._plan(incoming=0, faults=faults)
+            for fault in faults.values():
+                logger.warning(f"XLA replaces a Mosaic GPU kernel, since {fault}; {REPORT_IT}")
         report(plan, self.device)
         runner = Runner(model, plan, self.mesh)
         _holders[runner] = self.checkpoint.name
         return runner, plan
 
-    def _plan(self, incoming: int) -> Plan:
+    def _incoming_bytes(self) -> int:
+        """What each device has yet to receive of the weights."""
+        loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
+        model = abstract_decoder(self.checkpoint.config, dtype) if loaded is None else loaded
+        pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
+        return device_bytes([like for x, like in pairs if not _is_placed(x, like)])
+
+    def _load(self, dtype: str) -> Module:
+        if self.loaded is None:
+            return load_weights(self.checkpoint, dtype, self.mesh)
+        check_arrays(self.loaded)
+        shapes = shapes_on(self.mesh, self.loaded, dtype)
+        return jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
+
+    def _plan(self, incoming: int, faults: Faults | None = None) -> Plan:
         # Every process has to arrive at the same plan.
-        free = min(from_all_processes(self.mesh, _free_bytes(self.mesh, self.config, incoming)))
+        own = _free_memory(self.mesh, self.config).less(incoming)
+        free = FreeMemory._make(min(from_all_processes(self.mesh, size)) for size in own)
+        model = self.checkpoint.config
         try:
-            return resolve(self.config, self.checkpoint.config, self.device, free, self.workload)
+            return resolve(self.config, model, self.device, free, self.workload, faults)
         except NoRoomError as error:
             others = (
                 f". The engine for {x} holds memory too; close() it" for x in _holders.values()
@@ -129,7 +157,8 @@ def prepare(
             check_module(shapes_on(mesh, loaded, dtype), dtype)
     tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
     grammars = tokenizer and Grammars(tokenizer, vocab_size, eos_ids(checkpoint, tokenizer))
-    gc.collect()  # An engine that is only kept alive by a cycle still holds its pool.
+    if _holders:  # An engine that is only kept alive by a cycle still holds its pool.
+        gc.collect()
     return Setup(checkpoint, loaded, mesh, config, tokenizer, _seeds(mesh), grammars)
 
 
@@ -183,28 +212,47 @@ def _is_placed(weight: Any, like: jax.ShapeDtypeStruct) -> bool:
     return is_alike and weight.sharding.is_equivalent_to(like.sharding, weight.ndim)
 
 
-def _free_bytes(mesh: Mesh, config: EngineConfig, incoming: int) -> int:
-    """On the fullest of this process's devices, once each has `incoming` bytes more."""
+@contextlib.contextmanager
+def _meanwhile(work: Callable[[], Any]) -> Iterator[None]:
+    """Runs `work` on another thread, and waits for it unless the block fails."""
+    thread = ThreadPoolExecutor(1, "cbjax-start")
+    done = thread.submit(work)
+    thread.shutdown(wait=False)
+    yield
+    done.result()
+
+
+def _free_memory(mesh: Mesh, config: EngineConfig) -> FreeMemory:
+    """On the fullest of this process's devices."""
     devices, swap_space = mesh.local_devices, config.host_cache_bytes or 0
     if swap_space:
         check_host_cache(devices[0], swap_space, len(devices))
-    reported = [free for device in devices if (free := free_bytes(device)) is not None]
+    reported = [free for device in devices if (free := free_memory(device))]
     if not reported and config.kv_cache_bytes is None:
         raise ValueError(f"{devices[0].device_kind} does not report its memory; set kv_cache_bytes")
-    free = min(reported, default=sys.maxsize)
+    if not reported:
+        return FreeMemory.unsplit(sys.maxsize)
+    free = FreeMemory._make(map(min, zip(*reported, strict=True)))
     if devices[0].platform == "cpu":  # They all share the host's memory.
-        free = free // len(devices) - swap_space
-    return free - incoming
+        return FreeMemory.unsplit(free.total // len(devices) - swap_space)
+    return free
 
 
 def report(plan: Plan, device: Any) -> None:
+    """Logs the plan's choices, and says so if the way that JAX allocates keeps the pool small."""
     for reason in plan.reasons:
         logger.info(reason)
     name, chosen = memory_fraction()
-    fraction = chosen or JAX_DEFAULT_FRACTION
-    if device.platform == "gpu" and plan.budget_binds and fraction < AMPLE_FRACTION:
-        logger.log(
-            logging.INFO if chosen else logging.WARNING,  # For those who may not know the setting.
-            f"JAX may use only {fraction:.0%} of the card, which limits the KV pool to "
-            f"{format_bytes(plan.pool_bytes)}; for more, set {name}=0.95 before JAX starts",
-        )
+    if device.platform != "gpu" or not plan.budget_binds or (chosen or 0) >= AMPLE_FRACTION:
+        return
+    if chosen or jax.__version_info__ < GROWING_ALLOCATOR:
+        cause = f"JAX may use only {chosen or JAX_DEFAULT_FRACTION:.0%} of the card"
+    elif (free := free_memory(device)) and free.largest < MOSTLY_WHOLE * free.total:
+        cause = "earlier arrays split the card's free memory"
+    else:
+        return
+    logger.log(
+        logging.INFO if chosen else logging.WARNING,  # For those who may not know the setting.
+        f"{cause}, which limits the KV pool to {format_bytes(plan.pool_bytes)}; "
+        f"for more, set {name}=0.95 before JAX starts",
+    )

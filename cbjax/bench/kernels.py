@@ -17,10 +17,11 @@ from cbjax.bench.report import table
 from cbjax.bench.roofline import Machine
 from cbjax.config import EngineConfig
 from cbjax.device import default_device
+from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import GIB
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.resolve import resolve
-from cbjax_kernels import AttentionSpec, PagedKV, Rows, select_backend
+from cbjax_kernels import AttentionSpec, PagedKV, Rows, attention_backend
 
 LAYERS = 8  # In one program, so that a dispatch and a plan are shared as they are in a step.
 CPU_SHRINKS = 16  # Lengths are divided by it.
@@ -121,12 +122,12 @@ def run(
 
 def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, int]:
     """The back end and page size that an engine would take, however little memory is free."""
-    plan = resolve(config, model, default_device(), 1024 * GIB)
+    plan = resolve(config, model, default_device(), FreeMemory.unsplit(1024 * GIB))
     return plan.backends[0], plan.layout.page_size
 
 
 def _time_ours(spec: AttentionSpec, case: Case, dtype: str, page_size: int, name: str) -> float:
-    backend, new = select_backend(name, default_device()), np.array(case.new_tokens)
+    backend, new = attention_backend(name, default_device()), np.array(case.new_tokens)
     columns = np.arange(len(new)), new.cumsum() - new, new, case.lengths
     rows = Rows(*(jnp.pad(jnp.int32(np.array(x)), (0, -len(new) % 8)) for x in columns))
     tokens = math.ceil(new.sum() / 8) * 8

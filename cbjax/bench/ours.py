@@ -13,7 +13,7 @@ from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.subject import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
-from cbjax.checkpoints.weights import load_weights
+from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine import Engine
 from cbjax.models.decoder import Decoder
@@ -35,6 +35,7 @@ class Ours:
         traces: Path | None,
     ) -> None:
         checkpoint = subject.open()
+        make_room_for(checkpoint.config, machine.dtype)
         if subject.is_random:
             self._model = Decoder(checkpoint.config, machine.dtype, nnx.Rngs(0))
         else:

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cbjax.allocator import make_room
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
@@ -20,9 +21,10 @@ from cbjax.checkpoints.sources import Source, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.device import default_device, default_dtype
+from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, abstract_decoder
-from cbjax.parallel.meshes import check_mesh, outside_any_mesh, put
-from cbjax.parallel.splits import shapes_on
+from cbjax.parallel.meshes import check_mesh, choose_mesh, outside_any_mesh, put
+from cbjax.parallel.splits import device_bytes, shapes_on
 
 logger = logging.getLogger("cbjax")
 
@@ -42,7 +44,7 @@ def load_model(
 
     Args:
         revision: A branch, tag or commit of a Hub model.
-        dtype: bfloat16 on a GPU and float32 on a CPU, unless given.
+        dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
         config_overrides: Replace fields of config.json, such as `rope_parameters`.
         mesh: Shards the weights over all its devices, for tensor parallelism.
     """
@@ -50,7 +52,18 @@ def load_model(
         check_mesh(mesh)
     device = default_device() if mesh is None else mesh.local_devices[0]
     dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
-    return load_weights(Checkpoint.open(source, revision, config_overrides), dtype, mesh)
+    checkpoint = Checkpoint.open(source, revision, config_overrides)
+    make_room_for(checkpoint.config, dtype, mesh)
+    return load_weights(checkpoint, dtype, mesh)
+
+
+@outside_any_mesh
+def make_room_for(config: DecoderConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
+    """Keeps a decoder's weights from splitting the memory that an engine's pool will need."""
+    mesh = choose_mesh(mesh, None)
+    size = device_bytes(shapes_on(mesh, abstract_decoder(config, dtype)))
+    for device in mesh.local_devices:
+        make_room(device, size)
 
 
 @outside_any_mesh

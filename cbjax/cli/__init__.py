@@ -8,6 +8,7 @@ import sys
 import typer
 
 from cbjax.cli.bench import bench
+from cbjax.cli.check import check
 from cbjax.cli.convert import convert
 from cbjax.cli.generate import generate
 from cbjax.cli.plan import plan
@@ -17,6 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(generate)
 app.command()(convert)
 app.command()(plan)
+app.command()(check)
 app.command()(bench)
 app.command()(serve)
 

@@ -59,7 +59,9 @@ FLAGS = {
     "json_schema": Flag(str, "A JSON schema that the output has to follow.", json_object),
     "regex": Flag(str, "A pattern that the whole output has to match."),
     "choices": Flag(list[str], "One of the outputs that are allowed. Repeatable."),
-    "dtype": Flag(str, "bfloat16 (the default on a GPU), float16 or float32 (on a CPU)."),
+    "dtype": Flag(
+        str, "bfloat16 (the default on a GPU), float16 (before Ampere) or float32 (CPU)."
+    ),
     "page_size": Flag(int, "Tokens per page of the KV pool."),
     "max_model_len": Flag(int, "The longest prompt plus output."),
     "max_batch_tokens": Flag(int, "Tokens per step."),

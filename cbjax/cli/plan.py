@@ -6,16 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
+from cbjax.allocator import memory_fraction
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
-from cbjax.device import MEMORY_FRACTION, default_dtype
+from cbjax.device import default_dtype
+from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import format_bytes, parse_bytes
 from cbjax.models.decoder import abstract_decoder
 from cbjax.parallel.meshes import described_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.plan import Plan
 from cbjax.planning.resolve import resolve
+from cbjax_kernels.cards import ARCHITECTURES
 
 BAR_WIDTH = 50
 USUAL_LENGTHS = 1024, 4096, 16384
@@ -27,9 +30,21 @@ class Device(enum.StrEnum):
     CPU = "cpu"
 
 
+def _card(architecture: str) -> SimpleNamespace:
+    """What planning reads of a JAX device."""
+    card = ARCHITECTURES[architecture]
+    return SimpleNamespace(
+        platform="gpu",
+        device_kind=architecture,
+        compute_capability="{}.{}".format(*card.capability),
+        core_count=card.multiprocessors,
+        shared_memory_per_block_optin=card.shared_memory,
+    )
+
+
 DEVICES = {
-    Device.HOPPER: SimpleNamespace(platform="gpu", device_kind="Hopper", compute_capability="9.0"),
-    Device.GPU: SimpleNamespace(platform="gpu", device_kind="another GPU"),
+    Device.HOPPER: _card("sm_90"),
+    Device.GPU: _card("sm_80"),
     Device.CPU: SimpleNamespace(platform="cpu", device_kind="a CPU"),
 }
 
@@ -41,7 +56,9 @@ def plan(
     length: Annotated[
         list[int] | None, typer.Option(min=1, help="A request's prompt plus output. Repeatable.")
     ] = None,
-    device: Annotated[Device, typer.Option(help="gpu is any other card.")] = Device.HOPPER,
+    device: Annotated[
+        Device, typer.Option(help="gpu is any other card from Ampere on.")
+    ] = Device.HOPPER,
     verbose: Annotated[bool, typer.Option("--verbose", help="Explain each choice.")] = False,
     **flags: Any,
 ) -> None:
@@ -54,7 +71,7 @@ def plan(
         raise ValueError(
             f"--memory is {format_bytes(total)}, but the weights alone take {format_bytes(weights)}"
         )
-    planned = resolve(config, decoder, described, total - weights)
+    planned = resolve(config, decoder, described, FreeMemory.unsplit(total - weights))
 
     kernels = planned.kernels
     backends = " and ".join(
@@ -71,10 +88,10 @@ def plan(
     usual = [*(n for n in USUAL_LENGTHS if n < planned.max_len), planned.max_len]
     print(*_capacities(planned, length or usual), sep="\n")
     if device != Device.CPU:
-        print(f"\nJAX uses 75% of a card unless {MEMORY_FRACTION} says more.")
+        print(f"\nBefore 0.12, JAX uses 75% of a card unless {memory_fraction()[0]} says more.")
     if verbose:
         print("", *planned.reasons, sep="\n")
-    elif device == Device.HOPPER and "xla" in backends:
+    elif device != Device.CPU and "xla" in backends:
         print("--verbose says why XLA runs in place of a kernel.")
 
 

@@ -41,7 +41,7 @@ class Buckets:
         rows = min(max_tokens, max_requests)
         reachable = ladder[: bisect.bisect_left(ladder, max_tokens) + 1]
         decodes = up_to(ladder, rows)
-        # Each size of the sampler is five programs, so those below the top at least double.
+        # Each size of the sampler is six programs, so those below the top at least double.
         sampled = [decodes[0]]
         for size in decodes[1:]:
             if size >= 2 * sampled[-1] or size == decodes[-1]:

@@ -38,14 +38,14 @@ def above_floor(scores: Array, min_p: Array) -> Array:
 
 
 def draw(
-    scores: Scores, min_p: Float[Array, "rows 1"], noise: Noise, attempts: range
-) -> Int[Array, "rows attempts"]:
-    """Independent draws, by their numbers. Each row's highest score has to be 0."""
+    scores: Scores, min_p: Float[Array, "rows 1"], noise: Noise, first: Array | int = 0, n: int = 1
+) -> Int[Array, "rows n"]:
+    """Independent draws, numbered from `first`. Each row's highest score has to be 0."""
     stretches, min_p = in_stretches(scores, STRETCH, -jnp.inf), min_p[:, None]
     rows, count, _ = stretches.shape
-    counters = (jnp.array(attempts)[:, None] + 1 << ATTEMPT_SHIFT) + jnp.arange(count + STRETCH)
+    counters = (first + jnp.arange(n)[:, None] + 1 << ATTEMPT_SHIFT) + jnp.arange(count + STRETCH)
     gumbel = noise.at(counters.reshape(1, -1)).reshape(rows, *counters.shape)
     weights = jnp.exp(above_floor(stretches, min_p)).sum(axis=2)
     chosen = (jnp.log(weights)[:, None] + gumbel[..., :count]).argmax(axis=2)
     inside = above_floor(stretches[jnp.arange(rows)[:, None], chosen], min_p)
-    return chosen * STRETCH + (inside + gumbel[..., count:]).argmax(axis=2)
+    return (chosen * STRETCH + (inside + gumbel[..., count:]).argmax(axis=2)).astype(jnp.int32)

@@ -1,11 +1,12 @@
 """Draws under top-k and top-p, with no sort. Ties go to the lower id.
 
-Each row takes the first of three exact ways that serves it: a shortlist for a small top-k,
-rejection for top-p alone, and else a search for the filters' cut, which takes 62 passes and runs
-only if some row needs it. No loop waits on a value, which would stall the host of a GPU.
+A row's options decide which of three exact ways it takes: rejection for top-p alone, a shortlist
+for a small top-k, and else a search for the filters' cut. That takes 62 passes, and runs only if
+some row needs it.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +14,38 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from cbjax.execution.draws import STRETCH, Noise, Scores, above_floor, draw, in_stretches
-from cbjax.execution.options import Options
-from cbjax.sampling import MAX_TOP_LOGPROBS
+from cbjax.execution.options import SHORTLIST, Options
 
-SHORTLIST = MAX_TOP_LOGPROBS  # Tokens.
-ATTEMPTS = 8  # They all fail with a probability below (1 - top_p) ** ATTEMPTS.
+ATTEMPTS = 8  # Draws in a round of rejection. All fail with a chance below (1 - top_p) ** ATTEMPTS.
+
+
+class Rejection(NamedTuple):
+    """The state of the rejection loop.
+
+    Attributes:
+        tokens, levels: A row's draw and its score: the accepted one, or else the best-ranked so
+            far, ahead of which all that top-p keeps has to lie.
+    """
+
+    rounds: Int[Array, ""]
+    tokens: Int[Array, "rows 1"]
+    levels: Float[Array, "rows 1"]
+    accepted: Bool[Array, "rows 1"]
 
 
 def draw_filtered(scores: Scores, options: Options, noise: Noise) -> Int[Array, "rows"]:
-    """Each row's highest score has to be 0. With no filter, a row gets its first plain draw."""
+    """Draws under any filters. Each row's highest score has to be 0."""
     top_k = options.top_k[:, 0]
-    tokens, accepted = _draw_by_rejection(scores, options, noise)
-    tokens = jnp.where(top_k <= SHORTLIST, _draw_from_shortlist(scores, options, noise), tokens)
-    done = (top_k <= SHORTLIST) | (accepted & jnp.isinf(top_k)) | (options.temperature[:, 0] == 0)
+    tokens = jnp.where(
+        top_k <= SHORTLIST,
+        draw_from_shortlist(scores, options, noise),
+        draw_by_rejection(scores, options, noise),
+    )
+    done = (top_k <= SHORTLIST) | jnp.isinf(top_k) | (options.temperature[:, 0] == 0)
 
     def draw_within_the_cut() -> Array:
         kept = filter_scores(scores, options.top_k, options.top_p)
-        (drawn,) = draw(kept, options.min_p, noise, range(ATTEMPTS, ATTEMPTS + 1)).T
-        return jnp.where(done, tokens, drawn)
+        return jnp.where(done, tokens, draw(kept, options.min_p, noise, first=ATTEMPTS)[:, 0])
 
     return lax.cond(done.all(), lambda: tokens, draw_within_the_cut)
 
@@ -40,26 +55,48 @@ def _share(weights: Array, top_p: Array) -> Array:
     return jnp.maximum(top_p * weights.sum(axis=1, keepdims=True), 0.5)
 
 
-def _draw_by_rejection(scores: Scores, options: Options, noise: Noise) -> tuple[Array, Array]:
-    """The first plain draw that top-p keeps, and whether there is one."""
-    drawn = draw(scores, options.min_p, noise, range(ATTEMPTS))
-    levels = jnp.take_along_axis(scores, drawn, axis=1)
-    # Every token lies ahead of the one that is added last, which so gives the total.
-    last = (0, 0), (0, 1)
-    ahead = _weight_ahead(
-        scores, jnp.pad(drawn, last), jnp.pad(levels, last, constant_values=-jnp.inf)
-    )
-    kept = ahead[:, :-1] < _share(ahead[:, -1:], options.top_p)
-    return drawn[jnp.arange(len(drawn)), kept.argmax(axis=1)], kept.any(axis=1)
+def draw_by_rejection(scores: Scores, options: Options, noise: Noise) -> Int[Array, "rows"]:
+    """For rows with no top-k: the first draw that top-p keeps, so without top-p the first of all.
+
+    A round draws only among the tokens ahead of those that were rejected, so few rounds are needed.
+    """
+
+    def run_round(state: Rejection) -> Rejection:
+        left = jnp.where(_ranks_ahead(scores, state.tokens, state.levels), scores, -jnp.inf)
+        drawn = draw(left, options.min_p, noise, state.rounds * ATTEMPTS, ATTEMPTS)
+        levels = jnp.take_along_axis(scores, drawn, axis=1, mode="clip")
+        # Every token lies ahead of the one that is added last, which so gives the total.
+        last = (0, 0), (0, 1)
+        ahead = _weight_ahead(
+            scores, jnp.pad(drawn, last), jnp.pad(levels, last, constant_values=-jnp.inf)
+        )
+        rejected = ahead[:, :-1] >= _share(ahead[:, -1:], options.top_p)
+        # The first that is kept, or else the one with the least weight ahead of it.
+        nth = jnp.where(rejected, ahead[:, :-1], -1).argmin(axis=1, keepdims=True)
+        token, level, is_rejected = (
+            jnp.take_along_axis(x, nth, axis=1, mode="clip") for x in (drawn, levels, rejected)
+        )
+        tokens = jnp.where(state.accepted, state.tokens, token)
+        return Rejection(state.rounds + 1, tokens, level, state.accepted | ~is_rejected)
+
+    needs_no_draw = (options.temperature == 0) | jnp.isfinite(options.top_k)
+    zeros = jnp.zeros(needs_no_draw.shape, jnp.int32)
+    start = Rejection(jnp.int32(0), zeros, zeros - jnp.float32(jnp.inf), needs_no_draw)
+    return lax.while_loop(lambda state: ~state.accepted.all(), run_round, start).tokens[:, 0]
+
+
+def _ranks_ahead(scores: Scores, token: Array, level: Array) -> Bool[Array, "rows vocab"]:
+    """Which tokens rank ahead of each row's `token`, whose score is `level`."""
+    return (scores > level) | (scores == level) & (jnp.arange(scores.shape[1]) < token)
 
 
 def _weight_ahead(scores: Scores, tokens: Array, levels: Array) -> Float[Array, "rows tokens"]:
     """The weight that ranks ahead of each of these tokens, whose scores are `levels`."""
-    weights, ids = jnp.exp(scores), jnp.arange(scores.shape[1])
+    weights = jnp.exp(scores)
     columns = tokens.T[..., None], levels.T[..., None]
 
     def terms(token: Array, level: Array) -> Array:
-        return jnp.where((scores > level) | (scores == level) & (ids < token), weights, 0)
+        return jnp.where(_ranks_ahead(scores, token, level), weights, 0)
 
     def in_turn() -> Array:
         return lax.map(lambda column: terms(*column).sum(axis=1), columns).T
@@ -71,7 +108,8 @@ def _weight_ahead(scores: Scores, tokens: Array, levels: Array) -> Float[Array, 
     return lax.platform_dependent(cpu=in_turn, default=in_one_pass)
 
 
-def _draw_from_shortlist(scores: Scores, options: Options, noise: Noise) -> Array:
+def draw_from_shortlist(scores: Scores, options: Options, noise: Noise) -> Int[Array, "rows"]:
+    """For rows whose top-k is at most `SHORTLIST`."""
     best, ids = shortlist(scores)
     best = jnp.where(jnp.arange(best.shape[1]) < options.top_k, best, -jnp.inf)
     weights = jnp.exp(best)
@@ -116,9 +154,7 @@ def _keep_leading(scores: Scores, weights: Scores, budget: Float[Array, "rows 1"
         deeper = cut | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
         return jnp.where(weight_above(deeper) < budget, deeper, cut)
 
-    # A loop in its branch would keep the conditional out of a CUDA graph.
-    search = functools.partial(lax.fori_loop, 0, 31, settle_bit, jnp.zeros(budget.shape, jnp.int32))
-    cut = lax.platform_dependent(cpu=search, default=lambda: search(unroll=True))
+    cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(budget.shape, jnp.int32))
     tied = depth() == cut
     each = jnp.where(tied, weights, 0).max(axis=1, keepdims=True)
     end = _end_of_first(tied, (budget - weight_above(cut)) / each)

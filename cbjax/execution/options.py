@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbjax.request import Sample
+from cbjax.sampling import MAX_TOP_LOGPROBS
 
 GREEDY_BELOW = 1e-6
+SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list in order.
 HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 
 # The bits of an entry of `State.marks`. The rest counts the token's occurrences in the output.
@@ -18,13 +20,21 @@ IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
 
 
 class Variant(enum.IntEnum):
-    """How much of the sampler runs. Each does all that those before it do, with equal results."""
+    """Which parts of the sampler a program has. A row gets the same token in any that serves it."""
 
     GREEDY = 0
     RANDOM = 1  # Temperature and min-p.
-    FILTERED = 2  # Top-k and top-p.
-    EVERYTHING = 3  # Penalties, bias, a minimum length and constraints.
-    RANKED = 4  # The likeliest tokens' logprobs.
+    TOP_P = 2  # Top-p too.
+    TOP_K = 3  # Only rows that are greedy or have a top-k within the shortlist.
+    EVERYTHING = 4  # All of those, a larger top-k, penalties, bias, minimum lengths, constraints.
+    RANKED = 5  # The likeliest tokens' logprobs too.
+
+    @classmethod
+    def serving(cls, needed: np.ndarray) -> Self:
+        """The cheapest that serves rows which need these."""
+        most = cls(needed.max())
+        is_mixed = most == cls.TOP_K and ((needed != most) & (needed != cls.GREEDY)).any()
+        return cls(cls.EVERYTHING) if is_mixed else most
 
 
 class Options(NamedTuple):
@@ -54,8 +64,10 @@ class Options(NamedTuple):
             variant = Variant.EVERYTHING
         elif greedy:
             variant = Variant.GREEDY
+        elif params.top_k > 0:
+            variant = Variant.TOP_K if params.top_k <= SHORTLIST else Variant.EVERYTHING
         else:
-            variant = Variant.FILTERED if params.top_k > 0 or params.top_p < 1 else Variant.RANDOM
+            variant = Variant.TOP_P if params.top_p < 1 else Variant.RANDOM
         key_high, key_low = struct.unpack("<2i", sample.key)
         return cls(
             variant=variant,

@@ -1,44 +1,41 @@
 """An engine's compiled programs: which exist, and how each is lowered and compiled."""
 
+import contextlib
 import functools
+import logging
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, export
+from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
-from cbjax.execution import copies, keys, provenance, sampler
+from cbjax.execution import copies, keys, sampler
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.keys import SET_PAGES, Key
 from cbjax.execution.logprobs import logprobs_of
-from cbjax.execution.lowering_cache import LoweringCache
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.state import State
 from cbjax.execution.steps import STEPS, Ends
-from cbjax.logprobs import Logprobs
 from cbjax.memory.peaks import mask_words
+from cbjax.memory.units import format_bytes
 from cbjax.models.protocol import Module, config_of, logits_of
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
+from cbjax.planning.backends import Backends
+from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.plan import Plan
-from cbjax_kernels import States, select_backend
+
+logger = logging.getLogger("cbjax")
 
 Leaves = list[Array]
 
 PAGES_AT_ONCE = 1024
-# Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
-# better without tuning, and compiles sooner.
-AUTOTUNED_TOKENS = range(97, 257)
-
-export.register_namedtuple_serialization(State, serialized_name="cbjax.State")
-export.register_namedtuple_serialization(States, serialized_name="cbjax.States")
-export.register_namedtuple_serialization(Ends, serialized_name="cbjax.Ends")
-export.register_namedtuple_serialization(Logprobs, serialized_name="cbjax.Logprobs")
 
 
 class Programs:
@@ -49,11 +46,8 @@ class Programs:
 
     def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
         self._plan, self._config, self._mesh = plan, config_of(model), mesh
-        devices = [*mesh.devices.flat]
-        device = devices[0]
-        if with_mosaic := "mosaic" in jax.tree.leaves(plan.kernels):
-            provenance.import_mosaic()
-        self._backends = jax.tree.map(lambda name: select_backend(name, device), plan.kernels)
+        device = mesh.devices.flat[0]
+        self._backends = Backends.of(plan.kernels, device)
         self.everywhere = NamedSharding(mesh, jax.P())
         self.pool_sharding = NamedSharding(mesh, pool_spec(mesh))
         fields: Any = dict.fromkeys(State._fields, self.everywhere) | {"pool": self.pool_sharding}
@@ -70,9 +64,8 @@ class Programs:
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
         self._compiled: dict[Key, Any] = {}
         self._shapes: dict[Key, BatchShape] = {}
-        self._autotunes = device.platform == "gpu"
-        facts = plan.layout, plan.buckets.max_rows, self._backends, plan.config.logprobs_mode
-        self._cache = LoweringCache(model, devices, provenance.source_digest(with_mosaic), facts)
+        self._on_gpu = device.platform == "gpu"
+        self._autotuning = threading.Lock()  # The plan has room for one program's at a time.
 
     @property
     def compiles(self) -> int:
@@ -109,9 +102,6 @@ class Programs:
     def lower(self, key: Key) -> jax.stages.Lowered:
         program, *inputs = self._program(key)
         arguments = self._weights, self._state, *self._abstract(inputs)
-        has_processors = isinstance(key.kind, Variant) and self._plan.config.logits_processors
-        if not has_processors:  # The cache could not tell when a user's code changes.
-            program = self._cache.stand_in(repr(key), program, *arguments)
         result = self.pool_sharding if key == keys.SAVE_BLOCKS else self.everywhere
         jitted = jax.jit(program, donate_argnums=1, out_shardings=(self._state_shardings, result))
         with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
@@ -189,15 +179,37 @@ class Programs:
         }
 
     def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
-        tuned = key.kind in STEPS and key.size in AUTOTUNED_TOKENS
-        options = {"xla_gpu_autotune_level": 4 * tuned} if self._autotunes else {}
-        compiled: Any = lowered.compile({**options, **(self._plan.config.compiler_options or {})})
+        options = dict(self._plan.config.compiler_options or {})
+        if self._on_gpu:
+            options[AUTOTUNE_LEVEL] = autotune_level(options, key.size if key.kind in STEPS else 0)
+        with self._autotuning if options.get(AUTOTUNE_LEVEL) else contextlib.nullcontext():
+            compiled = lowered.compile(options)
+        self._check_memory(key, compiled)
+        self._compiled[key] = compiled
+
+    def _check_memory(self, key: Key, compiled: Any) -> None:
+        """Holds what the compiler reports to the plan, before the program can run out of memory."""
         if compiled.memory_analysis().alias_size_in_bytes < device_bytes(self._state):
             raise RuntimeError(f"the program for {key} would copy the KV pool on every step")
-        self._compiled[key] = compiled
+        needed, plan = working_bytes(compiled), self._plan
+        if needed <= plan.overhead.peak:
+            return
+        excess = (
+            f"the program for {key} needs {format_bytes(needed)}, and "
+            f"{format_bytes(plan.overhead.peak)} were planned"
+        )
+        if needed > plan.largest_program:
+            raise RuntimeError(
+                f"{excess}; only {format_bytes(plan.largest_program)} are free beside the KV pool, "
+                "so lower max_memory_percent, kv_cache_bytes or the batch limits"
+            )
+        logger.info(f"{excess}; it fits the memory that was left spare")
 
     def _abstract(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.update(sharding=x.sharding or self.everywhere), tree)
 
 
-provenance.watch("cbjax.execution.", "cbjax.models.", "cbjax.parallel.", "cbjax_kernels.")
+def working_bytes(compiled: Any) -> int:
+    """What a program needs beside its arguments: its temporaries, and the results that are new."""
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

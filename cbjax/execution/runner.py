@@ -1,5 +1,6 @@
 """Turns steps into calls of the compiled programs, and holds the device's state between them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from cbjax.allocator import sparing_the_driver
 from cbjax.execution import keys, options
 from cbjax.execution.batch import BatchShape, table_entries
 from cbjax.execution.buckets import smallest_holding
@@ -16,6 +18,7 @@ from cbjax.execution.keys import Key
 from cbjax.execution.options import Options, Variant
 from cbjax.execution.programs import Programs
 from cbjax.execution.scoring import Scores
+from cbjax.execution.state import State
 from cbjax.execution.steps import Ends
 from cbjax.execution.weights import Weights
 from cbjax.logprobs import Logprobs
@@ -55,7 +58,8 @@ class Runner:
         self.stopwatch = Stopwatch()
         self._plan, self._vocab_size = plan, config_of(model).vocab_size
         self._upload = functools.partial(put, sharding=self.programs.everywhere)
-        self.state = self.programs.empty_state()
+        self._devices = mesh.local_devices
+        self.allocate_state()
         # By slot. The device gets a new copy only when a slot changes hands.
         self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
         self._device_options = self._upload(self._options.copy())
@@ -103,7 +107,10 @@ class Runner:
             array.delete()
 
     def allocate_state(self) -> None:
-        self.state = jax.block_until_ready(self.programs.empty_state())
+        with contextlib.ExitStack() as stack:
+            for device in self._devices:
+                stack.enter_context(sparing_the_driver(device))
+            self.state: State = jax.block_until_ready(self.programs.empty_state())
 
     def save(self, blocks: list[int]) -> jax.Array:
         """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""
@@ -156,8 +163,8 @@ class Runner:
             confirm_earlier()
             by_slot = {slots.item(row): step.sampling[row].constraint() for row in constrained}
             self._masks = self._upload(allowed_tokens(by_slot, self._masks.shape))
-        ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT].max()
-        variant = Variant.RANKED if ranks > 0 else Variant(int(needed))
+        ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT]
+        variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
         head = Key(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
         return self._sample(head, ends, with_logprobs=ranks >= 0)
 

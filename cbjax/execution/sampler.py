@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.config import LogitsProcessor
 from cbjax.execution.draws import Noise, draw
-from cbjax.execution.filters import draw_filtered
+from cbjax.execution.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
 from cbjax.execution.logprobs import as_sampled, log_total, logprobs_of
 from cbjax.execution.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
 from cbjax.execution.state import State
@@ -22,6 +22,7 @@ from cbjax.logprobs import Logprobs
 Logits = Float[Array, "rows vocab"]
 
 NO_TOKEN = -1  # For a row whose logits hold NaN or +inf, or are all -inf.
+FILTERS = {Variant.TOP_P: draw_by_rejection, Variant.TOP_K: draw_from_shortlist}
 
 
 def sample(
@@ -54,16 +55,16 @@ def sample(
     scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
     if variant >= Variant.RANDOM:
         noise = Noise(options.key_high, options.key_low, lengths[:, None])
-        if variant >= Variant.FILTERED:
+        if variant > Variant.RANDOM:
             # The barrier lets the adjusted logits go before the filters make their arrays.
             scores, tokens, broken = lax.optimization_barrier((scores, tokens, broken))
-            drawn = draw_filtered(scores, options, noise)
+            drawn = FILTERS.get(variant, draw_filtered)(scores, options, noise)
         else:
-            (drawn,) = draw(scores, options.min_p, noise, range(1)).T
+            drawn = draw(scores, options.min_p, noise)[:, 0]
         tokens = jnp.where(greedy[:, 0], tokens, drawn)
     tokens = tokens.astype(jnp.int32)
     if logprobs_mode == "processed":
-        reported = as_sampled(scores, tokens, options, filtered=variant >= Variant.FILTERED)
+        reported = as_sampled(scores, tokens, options, filtered=variant > Variant.RANDOM)
     else:
         reported = raw
     logprobs = logprobs_of(reported, tokens, ranked=variant >= Variant.RANKED)

@@ -15,11 +15,12 @@ from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module, config_of, forward
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.parallel.meshes import AnyMesh
-from cbjax.planning.plan import Kernels
+from cbjax.planning.backends import Backends
 from cbjax.scheduling.sequence import StepKind
 from cbjax_kernels import (
+    AttentionBackend,
     AttentionSpec,
-    Backend,
+    ExpertBackend,
     ExpertSpec,
     ExpertWeights,
     Filters,
@@ -36,7 +37,7 @@ from cbjax_kernels import (
     recur,
     write_kv,
 )
-from cbjax_kernels.attention.tiles import spread_counts
+from cbjax_kernels.rows import spread_counts
 
 # Gets a layer's new Q, K and V, and its view of the pool with that K and V already written.
 Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV, Sinks], Heads]
@@ -56,7 +57,7 @@ class Ends(NamedTuple):
 
 
 def _plan_attention(
-    kind: StepKind, backend: Backend, spec: AttentionSpec, rows: Rows, tokens: int
+    kind: StepKind, backend: AttentionBackend, spec: AttentionSpec, rows: Rows, tokens: int
 ) -> Attention:
     if kind == "prefill":
         flat = backend.plan_prefill(spec, rows, tokens)
@@ -75,7 +76,7 @@ def _step(
     batch: Batch,
     *,
     places: Mapping[int, Place],
-    backends: Kernels[Backend],
+    backends: Backends,
     mesh: AnyMesh,
 ) -> tuple[State, Ends]:
     """Writes the batch's KV and recurrent states, and returns what the head needs of each row."""
@@ -132,7 +133,7 @@ def _step(
 
 
 def _mix(
-    backend: Any,
+    backend: ExpertBackend,
     mesh: AnyMesh,
     is_real: Array,
     spec: ExpertSpec,

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from cbjax.memory.units import KIB, MIB
 
 WORD = 4  # A float32 or an int32.
+AUTOTUNING_GUARDS = 128 * MIB  # The autotuner puts 8 MiB on either side of each array.
 
 
 class LayerWidths(NamedTuple):
@@ -91,6 +92,16 @@ def layer_peak(
     # A second hidden state lies in the array that keeps the step's result. An all-reduce adds one.
     throughout = model.hidden * (1 + model.is_sharded) + model.carried
     return compiler.with_margin(column * throughout + highest) + WORD * weights
+
+
+def autotuning_peak(model: Widths, compiler: Compiler, tokens: int, experts: int) -> int:
+    """What XLA takes to time a step's matmuls: new operands, and the results that it compares.
+
+    `experts` is their workspace, which holds the operands of theirs.
+    """
+    widest = max(max(layer.qkv, layer.queries, 2 * layer.mlp) for layer in model.layers)
+    largest = compiler.itemsize * (widest * model.hidden + tokens * (model.hidden + 4 * widest))
+    return max(largest, 2 * experts) + AUTOTUNING_GUARDS + 2 * compiler.scratch
 
 
 def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored: int) -> int:

@@ -7,6 +7,21 @@ from typing import NamedTuple
 FEWEST_TOKENS, FEWEST_REQUESTS = 8, 1
 
 
+class FreeMemory(NamedTuple):
+    """The bytes that new arrays can take: in `total`, and as the `largest` single one."""
+
+    total: int
+    largest: int
+
+    @classmethod
+    def unsplit(cls, size: int) -> "FreeMemory":
+        return cls(size, size)
+
+    def less(self, size: int) -> "FreeMemory":
+        """What is left beside many small arrays, which fill the smaller blocks first."""
+        return FreeMemory(self.total - size, min(self.largest, self.total - size))
+
+
 class Limits(NamedTuple):
     """Tokens and requests a step."""
 

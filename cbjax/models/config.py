@@ -127,6 +127,11 @@ class DecoderConfig:
         specs = (layer.attention for layer in self.layers)
         return {i: spec for i, spec in enumerate(specs) if isinstance(spec, RecurrenceSpec)}
 
+    @property
+    def mixtures(self) -> set[ExpertSpec]:
+        """The shapes of the layers' experts."""
+        return {layer.experts for layer in self.layers if layer.experts}
+
     def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
         layers = itertools.starmap(change, enumerate(self.layers))
         return dataclasses.replace(self, layers=tuple(layers))

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.layers import MLP, Hidden, Linear, normalize
 from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
+from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
-from cbjax_kernels.xla import XlaBackend
 
 # It passes through `jax.jit`, so it has to be a `jax.tree_util.Partial`.
 Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
@@ -20,7 +20,7 @@ Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
 
 @jax.tree_util.Partial
 def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
-    return mix_experts(XlaBackend.for_platform(jax.default_backend()), spec, x, routes, weights)
+    return mix_experts(XlaExperts(jax.default_backend()), spec, x, routes, weights)
 
 
 def route(logits: Float[Array, "tokens experts"], chosen: int, normalized: bool) -> Routes:

@@ -1,33 +1,72 @@
 """Chooses between the Mosaic GPU kernels and XLA, for each kind of layer."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 from cbjax.memory.layout import KVLayout
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.choices import Choices
-from cbjax.planning.plan import Kernels
-from cbjax_kernels import mosaic_expert_obstacle, mosaic_obstacle, mosaic_recurrence_obstacle
+from cbjax.planning.plan import Kernels, Part
+from cbjax_kernels import (
+    AttentionBackend,
+    ExpertBackend,
+    RecurrenceBackend,
+    attention_backend,
+    expert_backend,
+    mosaic_obstacle,
+    recurrence_backend,
+)
+
+# For each part of a model, how its Mosaic GPU kernel failed the self-check, if it did.
+Faults = Mapping[Part, str]
+
+
+class Backends(NamedTuple):
+    """The back ends that a plan's `Kernels` name, tuned for a device."""
+
+    attention: tuple[AttentionBackend, ...]
+    recurrence: RecurrenceBackend
+    experts: ExpertBackend
+
+    @classmethod
+    def of(cls, kernels: Kernels, device: Any) -> Self:
+        return cls(
+            tuple(attention_backend(name, device) for name in kernels.attention),
+            recurrence_backend(kernels.recurrence or "xla", device),
+            expert_backend(kernels.experts or "xla", device),
+        )
 
 
 def choose_kernels(
-    choices: Choices, model: DecoderConfig, device: Any, dtype: str, layout: KVLayout
-) -> Kernels[str]:
-    """`attention` decides for recurrent layers too."""
+    choices: Choices,
+    model: DecoderConfig,
+    device: Any,
+    dtype: str,
+    layout: KVLayout,
+    faults: Faults,
+) -> Kernels:
+    """The `attention` option decides for recurrent layers too."""
+    for_all = mosaic_obstacle(device, dtype)
+
+    def obstacle(backend: Callable[[str, Any], Any], *layer: Any) -> str | None:
+        return for_all or backend("mosaic", device).obstacle(*layer)
+
     mixers = []
-    for _, head_dim, window in (group.shape for group in layout.groups):
-        layers = f"layers with a window of {window}" if window else "full layers"
-        mixers.append(
-            (layers, mosaic_obstacle(device, dtype, head_dim, layout.page_size, layout.lanes))
-        )
-    for spec in set(model.recurrences.values()):
-        mixers.append(("recurrent layers", mosaic_recurrence_obstacle(device, dtype, spec)))
+    specs = {layout.places[layer].group: spec for layer, spec in model.attentions.items()}
+    for group, spec in sorted(specs.items()):
+        layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
+        found = obstacle(attention_backend, spec, layout.page_size, layout.lanes)
+        mixers.append((layers, found or faults.get(group)))
+    for recurrence in set(model.recurrences.values()):
+        found = obstacle(recurrence_backend, recurrence)
+        mixers.append(("recurrent layers", found or faults.get("recurrence")))
     names = _choose(choices, "attention", mixers)
 
     experts = None
     choices.settle("experts", choices.user.experts, "the model has none")
-    for inner in {layer.experts.inner for layer in model.layers if layer.experts}:
-        obstacle = mosaic_expert_obstacle(device, dtype, model.hidden_size, inner)
-        (experts,) = _choose(choices, "experts", [("the experts", obstacle)])
+    for mixture in model.mixtures:
+        found = obstacle(expert_backend, mixture, model.hidden_size)
+        (experts,) = _choose(choices, "experts", [("the experts", found or faults.get("experts"))])
     return Kernels(names[: len(layout.groups)], names[-1] if model.recurrences else None, experts)
 
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
+from cbjax.allocator import memory_fraction
 from cbjax.config import EngineConfig
-from cbjax.device import MEMORY_FRACTION
 from cbjax.memory import planner
-from cbjax.memory.planner import Limits, Overhead
+from cbjax.memory.planner import FreeMemory, Limits, Overhead
 from cbjax.memory.units import format_bytes
 from cbjax.planning.footprint import Footprint
 from cbjax.planning.plan import Workload
@@ -32,21 +32,25 @@ class Budget:
     """What a pool is sized for.
 
     Attributes:
-        free: The device's free bytes beside the weights, of which `share` may be used.
+        free: The device's memory beside the weights, of which `share` may be used.
+        autotuning: Bytes that have to stay spare, since a step may compile while another runs.
         modest_pool: For outputs of unknown length, the bytes past which the pool grows only to
             hold one request.
     """
 
     user: EngineConfig
     footprint: Footprint
-    free: int
+    free: FreeMemory
     share: float
+    autotuning: int
     workload: Workload | None
     modest_pool: int | None
 
     @property
     def size(self) -> int:
-        return max(int(self.free * self.share), 0)
+        """It lies within one block, so that the pool fits however the rest is split."""
+        total, largest = self.free
+        return max(min(int(total * self.share), largest, total - self.autotuning), 0)
 
     @property
     def longest(self) -> int:
@@ -126,16 +130,22 @@ class Budget:
     def _shortfall(self, pool: int, least: Overhead) -> str:
         sizes = "kv_cache_bytes", "max_model_len", "max_batch_tokens", "token_buckets"
         given = [name for name in (*sizes, "max_batch_requests") if getattr(self.user, name)]
-        ways = [f"lower {' or '.join(given)}"] * bool(given and self.free > 0)
-        ways += ["raise max_memory_percent"] * (self.free > 0)
-        ways += [f"raise JAX's share of the card with {MEMORY_FRACTION}"] * self.footprint.on_gpu
+        total, largest = self.free
+        is_share = self.size == int(total * self.share)
+        ways = [f"lower {' or '.join(given)}"] * bool(given and total > 0)
+        ways += ["raise max_memory_percent"] * (total > 0 and is_share)
+        ways += [
+            f"raise JAX's share of the card with {memory_fraction()[0]}"
+        ] * self.footprint.on_gpu
         ways += ["use bfloat16"] * (self.footprint.layout.itemsize > 2)
         advice = ", or ".join([*ways, "use a smaller model"])
-        if self.free <= 0:
-            return f"the weights need {format_bytes(-self.free)} more than is free; {advice}"
+        if total <= 0:
+            return f"the weights need {format_bytes(-total)} more than is free; {advice}"
+        part = "the largest block" if self.size == largest else "what autotuning leaves"
+        part = str(self.share) if is_share else part
         return (
             f"the KV pool needs {format_bytes(pool)}, the slots {format_bytes(least.slots)} and "
             f"the {least.binding_peak} peak {format_bytes(least.peak)}, but the "
-            f"budget is {format_bytes(self.size)}, {self.share} of the {format_bytes(self.free)} "
-            f"that the weights leave free; {advice}"
+            f"budget is {format_bytes(self.size)}, {part} "
+            f"of the {format_bytes(total)} that the weights leave free; {advice}"
         )

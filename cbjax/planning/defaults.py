@@ -4,8 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from cbjax.execution import buckets
 from cbjax.memory.units import GIB
+
+COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
+# What goes into them: XLA's own choice, and loops, whose every pass would else wait for the host.
+GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
+GRAPH_COMMANDS += ",COLLECTIVES_KERNEL" * (jax.__version_info__ >= (0, 12, 1))
+AUTOTUNE_LEVEL = "xla_gpu_autotune_level"
+# Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
+# better without tuning, and compiles sooner.
+AUTOTUNED_TOKENS = range(97, 257)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +60,13 @@ GPU = Defaults(
     compiler_options={
         # cuBLAS compiles twice as fast, and is faster on small batches.
         "xla_gpu_enable_triton_gemm": False,
-        # This pass miscounts the pool, concludes that the card is full, and repeats work.
-        "xla_disable_hlo_passes": "rematerialization",
+        # The first pass miscounts the pool, concludes that the card is full, and repeats work.
+        # The second and the option below turn slices into calls that no CUDA graph takes.
+        "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # Tuning a fusion takes a copy of its operands, and one of them may be the pool.
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
+        COMMAND_BUFFERS: GRAPH_COMMANDS,
     },
     async_batching=True,
     modest_pool=None,
@@ -62,3 +78,8 @@ def for_device(device: Any) -> Defaults:
     if device.platform == "cpu":
         return CPU
     return GPU if device.platform == "gpu" else dataclasses.replace(GPU, compiler_options={})
+
+
+def autotune_level(options: Mapping[str, Any] | None, tokens: int) -> int:
+    """XLA's level for a step of this size on a GPU, unless the user's `options` give one."""
+    return int((options or {}).get(AUTOTUNE_LEVEL, 4 if tokens in AUTOTUNED_TOKENS else 0))

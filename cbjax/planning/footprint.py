@@ -14,9 +14,9 @@ from cbjax.memory.layout import KVLayout, KVShape
 from cbjax.memory.planner import Limits, Overhead
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.recurrent import projected_widths
-from cbjax.planning.plan import Kernels
-from cbjax_kernels import RecurrenceSpec
-from cbjax_kernels.workspace import Workspace
+from cbjax.planning.backends import Backends
+from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
+from cbjax_kernels import Load, RecurrenceSpec
 
 
 def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
@@ -38,7 +38,7 @@ class Footprint:
     platform: str
     dtype: str
     layout: KVLayout
-    kernels: Kernels[str]
+    backends: Backends
     max_len: int
 
     @property
@@ -46,14 +46,12 @@ class Footprint:
         return self.platform == "gpu"
 
     def overhead(self, limits: Limits) -> Overhead:
-        layout, model = self.layout, self._widths
-        version = jax.__version_info__
-        compiler = peaks.Compiler.of(self.platform, self.dtype, self.model.activation, version)
+        layout, model, compiler = self.layout, self._widths, self._compiler
         ladder = self.user.token_buckets or buckets.up_to((), limits.tokens)
         sizes = buckets.Buckets.build(ladder, *limits)
         tokens, rows = sizes.tokens[-1], sizes.max_rows
-        workspace = Workspace(self.platform, tokens, rows, compiler.itemsize)
-        workspaces = [self._workspaces(workspace, *layer) for layer in enumerate(self.model.layers)]
+        load = Load(tokens, rows, compiler.itemsize)
+        workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
         recurrent = limits.requests * sum(x.state_bytes for x in self.model.recurrences.values())
         history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
         entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
@@ -66,6 +64,16 @@ class Footprint:
             head_peak=peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
             recurrent=recurrent,
         )
+
+    def autotuning(self, most_tokens: int) -> int:
+        """What compiling the largest step that is autotuned takes, if any is."""
+        sizes = most_tokens, min(most_tokens, AUTOTUNED_TOKENS[-1])
+        tokens = next((n for n in sizes if autotune_level(self.user.compiler_options, n)), 0)
+        if not (self.on_gpu and tokens):
+            return 0
+        load, hidden = Load(tokens, tokens, self._compiler.itemsize), self.model.hidden_size
+        experts = (self.backends.experts.workspace(x, hidden, load) for x in self.model.mixtures)
+        return peaks.autotuning_peak(self._widths, self._compiler, tokens, max(experts, default=0))
 
     def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swapping.SwapPlan | None:
         host_bytes, block_bytes = self.user.host_cache_bytes, self.layout.block_bytes
@@ -92,13 +100,13 @@ class Footprint:
             key_cost=key_cost,
         )
 
-    def _workspaces(self, workspace: Workspace, index: int, layer: LayerConfig) -> tuple[int, int]:
-        kernels, spec, hidden = self.kernels, layer.attention, self.model.hidden_size
-        experts = workspace.experts(kernels.experts, layer.experts, hidden) if layer.experts else 0
+    def _workspaces(self, load: Load, index: int, layer: LayerConfig) -> tuple[int, int]:
+        backends, spec, hidden = self.backends, layer.attention, self.model.hidden_size
+        experts = backends.experts.workspace(layer.experts, hidden, load) if layer.experts else 0
         if isinstance(spec, RecurrenceSpec):
-            return workspace.recurrence(kernels.recurrence, spec), experts
-        backend = kernels.attention[self.layout.places[index].group]
-        return workspace.attention(backend, spec, self.layout.page_size), experts
+            return backends.recurrence.workspace(spec, load), experts
+        backend = backends.attention[self.layout.places[index].group]
+        return backend.workspace(spec, self.layout.page_size, load), experts
 
     def _layer_widths(self, layer: LayerConfig) -> peaks.LayerWidths:
         if isinstance(spec := layer.attention, RecurrenceSpec):
@@ -109,6 +117,11 @@ class Footprint:
             queries = keys * spec.group
             qkv = queries * (1 + self.model.attention_gate) + keys * (len(layer.projections) - 1)
         return peaks.LayerWidths(qkv, queries, keys, layer.mlp_size)
+
+    @property
+    def _compiler(self) -> peaks.Compiler:
+        version = jax.__version_info__
+        return peaks.Compiler.of(self.platform, self.dtype, self.model.activation, version)
 
     @functools.cached_property
     def _widths(self) -> peaks.Widths:

@@ -1,7 +1,7 @@
 """What planning starts from, besides the config, and what it arrives at."""
 
 import dataclasses
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self
 
 from cbjax.config import EngineConfig
 from cbjax.execution.buckets import Buckets
@@ -10,15 +10,22 @@ from cbjax.memory.planner import Overhead
 from cbjax.memory.swapping import SwapPlan
 from cbjax.request import Request
 
-B = TypeVar("B")
+# What has a back end: a layer group's attention, by its number, or one of these.
+Part = int | Literal["recurrence", "experts"]
 
 
-class Kernels(NamedTuple, Generic[B]):
-    """The back end of each layer group's attention, and of what else the model has."""
+class Kernels(NamedTuple):
+    """The back end of each layer group's attention, and of what else the model has, by name."""
 
-    attention: tuple[B, ...]
-    recurrence: B | None
-    experts: B | None
+    attention: tuple[str, ...]
+    recurrence: str | None
+    experts: str | None
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """The back ends of each op that the model has."""
+        ops = self._asdict() | {"attention": " and ".join(sorted(set(self.attention)))}
+        return {op: names for op, names in ops.items() if names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Plan:
     Attributes:
         kernels: The back ends, by name.
         budget: The bytes that the pool and the `overhead` have to fit in.
+        largest_program: The bytes beside the pool and the slots that a program can really get.
         budget_binds: Whether a larger budget would give a larger pool.
         length_limit: What sets `max_model_len`, and how to raise it.
         reasons: Each choice, and why it was made.
@@ -68,10 +76,11 @@ class Plan:
     buckets: Buckets
     layout: KVLayout
     blocks: int
-    kernels: Kernels[str]
+    kernels: Kernels
     swap: SwapPlan | None
     budget: int
     overhead: Overhead
+    largest_program: int
     budget_binds: bool
     length_limit: str
     reasons: tuple[str, ...]

@@ -2,22 +2,22 @@
 
 from typing import Any
 
+from cbjax.allocator import memory_fraction
 from cbjax.config import EngineConfig
-from cbjax.device import MEMORY_FRACTION, default_dtype
+from cbjax.device import default_dtype
 from cbjax.execution import buckets
 from cbjax.execution.keys import all_keys
-from cbjax.memory.planner import Limits
+from cbjax.memory.planner import FreeMemory, Limits
 from cbjax.memory.units import format_bytes
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
-from cbjax.planning.backends import choose_kernels
+from cbjax.planning.backends import Backends, Faults, choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
-from cbjax.planning.defaults import Defaults, for_device
+from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
 from cbjax.planning.plan import Plan, Workload
 
-COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
 SHORTEST_TABLE = 256  # Tokens. Shorter workloads share its programs.
 
 
@@ -25,10 +25,11 @@ def resolve(
     user: EngineConfig,
     model: DecoderConfig,
     device: Any,
-    free_bytes: int,
+    free: FreeMemory,
     workload: Workload | None = None,
+    faults: Faults | None = None,
 ) -> Plan:
-    """`free_bytes` is a device's free memory once the weights are on it."""
+    """`free` is a device's memory once the weights are on it."""
     choices, defaults = Choices(user), for_device(device)
     usual = f"the default on {defaults.name}"
 
@@ -39,7 +40,7 @@ def resolve(
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
     _reuse(choices, model)
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
-    kernels = choose_kernels(choices, model, device, dtype, layout)
+    kernels = choose_kernels(choices, model, device, dtype, layout, faults or {})
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
@@ -48,8 +49,10 @@ def resolve(
     choices.choose("async_batching", defaults.async_batching, usual)
     share = _memory_share(choices)
 
-    footprint = Footprint(user, model, device.platform, dtype, layout, kernels, max_len)
-    budget = Budget(user, footprint, free_bytes, share, workload, defaults.modest_pool)
+    backends = Backends.of(kernels, device)
+    footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len)
+    autotuning = footprint.autotuning(start.tokens)
+    budget = Budget(user, footprint, free, share, autotuning, workload, defaults.modest_pool)
     division = budget.divide(start)
     _record(choices, budget, start, division)
 
@@ -60,6 +63,7 @@ def resolve(
     if held < max_len:
         choices.settle("max_model_len", held, f"the pool holds no more; for more, {length_limit}")
     sizes = _buckets(choices, defaults, division.limits)
+    state = division.blocks * layout.block_bytes + division.overhead.slots
     return Plan(
         config=choices.config,
         dtype=dtype,
@@ -73,6 +77,7 @@ def resolve(
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         budget=budget.size,
         overhead=division.overhead,
+        largest_program=max(free.largest - state, free.total - free.largest),
         budget_binds=division.blocks < division.wanted,
         length_limit=length_limit,
         reasons=choices.reasons,
@@ -90,7 +95,7 @@ def way_to_a_longer_limit(user: EngineConfig, model: DecoderConfig) -> str:
 def _way_to_a_larger_pool(device: Any, division: Division) -> str:
     if division.blocks == division.wanted:
         return "raise kv_cache_bytes"
-    shares = "max_memory_percent" + f" or {MEMORY_FRACTION}" * (device.platform == "gpu")
+    shares = "max_memory_percent" + f" or {memory_fraction()[0]}" * (device.platform == "gpu")
     return f"raise {shares}, or set max_model_len so that the batch limits shrink"
 
 
@@ -177,7 +182,7 @@ def _cuda_graphs(choices: Choices, device: Any, options: dict[str, Any]) -> None
     if wanted and obstacle:
         raise ValueError(f"cuda_graphs is on, but {obstacle}; leave it unset")
     if not wanted and not obstacle:
-        if COMMAND_BUFFERS in options:
+        if options[COMMAND_BUFFERS] != GRAPH_COMMANDS:
             raise ValueError(f"cuda_graphs is off, but compiler_options sets {COMMAND_BUFFERS}")
         choices.settle("compiler_options", options | {COMMAND_BUFFERS: ""}, "cuda_graphs is off")
 

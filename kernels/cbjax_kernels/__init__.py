@@ -1,26 +1,31 @@
 """Paged attention, experts and recurrent layers, each with an XLA and a Mosaic GPU back end."""
 
-from cbjax_kernels.attention.api import Backend, mosaic_obstacle, plan_mixed, select_backend
+from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed
 from cbjax_kernels.attention.pool import PagedKV, write_kv
 from cbjax_kernels.attention.reference import dense_attention
-from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
-from cbjax_kernels.experts.api import mix_experts, mosaic_expert_obstacle
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
+from cbjax_kernels.cards import mosaic_obstacle
+from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
-from cbjax_kernels.recurrence.api import mosaic_recurrence_obstacle, recur
+from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
 from cbjax_kernels.recurrence.chunks import dense_recurrence
 from cbjax_kernels.recurrence.reference import stepwise_recurrence
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec, Signals, States, Values
+from cbjax_kernels.rows import Load, Rows
 
 __all__ = [
+    "AttentionBackend",
     "AttentionSpec",
-    "Backend",
+    "ExpertBackend",
     "ExpertSpec",
     "ExpertWeights",
     "Filters",
     "Heads",
     "KeysOrValues",
+    "Load",
     "PagedKV",
+    "RecurrenceBackend",
     "RecurrenceSpec",
     "Routes",
     "Rows",
@@ -28,16 +33,16 @@ __all__ = [
     "Sinks",
     "States",
     "Values",
+    "attention_backend",
     "dense_attention",
     "dense_experts",
     "dense_recurrence",
+    "expert_backend",
     "mix_experts",
-    "mosaic_expert_obstacle",
     "mosaic_obstacle",
-    "mosaic_recurrence_obstacle",
     "plan_mixed",
     "recur",
-    "select_backend",
+    "recurrence_backend",
     "stepwise_recurrence",
     "write_kv",
 ]

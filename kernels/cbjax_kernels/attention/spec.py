@@ -1,9 +1,12 @@
-"""What attention computes, and over which tokens."""
+"""What a layer's attention computes."""
 
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from cbjax_kernels.rows import Rows
 
 Heads: TypeAlias = Float[Array, "tokens kv_heads group head_dim"]
 KeysOrValues: TypeAlias = Float[Array, "tokens kv_heads head_dim"]
@@ -30,17 +33,9 @@ class AttentionSpec:
     soft_cap: float | None = None
 
 
-class Rows(NamedTuple):
-    """The sequences of a batch, whose new tokens lie end to end in one flat array.
-
-    Attributes:
-        slots: Each sequence's row in the block table.
-        q_starts: The index of its first new token.
-        q_lens: How many new tokens it has. Zero marks a padding row.
-        kv_lens: Its length, the new tokens included.
-    """
-
-    slots: Int[Array, "rows"]
-    q_starts: Int[Array, "rows"]
-    q_lens: Int[Array, "rows"]
-    kv_lens: Int[Array, "rows"]
+def decode_keys(spec: AttentionSpec, rows: Rows) -> tuple[Array, Array]:
+    """The start and the end of the keys that each row's new tokens see. Padding sees none."""
+    end = jnp.where(rows.q_lens > 0, rows.kv_lens, 0)
+    if spec.window is None:
+        return jnp.zeros_like(end), end
+    return jnp.maximum(end - rows.q_lens + 1 - spec.window, 0), end

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from cbjax_kernels.attention.spec import Rows
+from cbjax_kernels.rows import Rows, spread_counts
 
 
 class Tiles(NamedTuple):
@@ -58,13 +58,3 @@ def plan_tiles(
     )
     order = jnp.argsort(jnp.where(used, tiles.start - tiles.end, 0))
     return Tiles(*(jnp.where(used, column, 0)[order] for column in tiles))
-
-
-def spread_counts(counts: Array, capacity: int) -> tuple[Array, Array, Array]:
-    """Lists `counts[i]` items for each `i`, padded to `capacity`.
-
-    Returns each item's `i`, its rank among the items of that `i`, and whether it is in use.
-    """
-    stops, item = jnp.cumsum(counts), jnp.arange(capacity)
-    owner = jnp.minimum((item[:, None] >= stops).sum(axis=1), len(counts) - 1)
-    return owner, item - (stops - counts)[owner], item < stops[-1]

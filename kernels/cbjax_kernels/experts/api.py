@@ -6,19 +6,28 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
+from cbjax_kernels.cards import Card
 from cbjax_kernels.experts.sorting import sort_by_expert
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Hidden, Routes
-from cbjax_kernels.hopper import hopper_obstacle
+from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
+from cbjax_kernels.rows import Load
 
 
 class ExpertBackend(Protocol):
-    def expert_tile(self, spec: ExpertSpec, tokens: int) -> int:
+    """Runs tiles of rows, each through one expert."""
+
+    def obstacle(self, spec: ExpertSpec, hidden: int) -> str | None:
+        """Why it cannot serve these experts, or None if it can."""
+
+    def workspace(self, spec: ExpertSpec, hidden: int, load: Load) -> int:
+        """The bytes that `mix_experts` needs with it, beside its inputs and its result."""
+
+    def tile_size(self, spec: ExpertSpec, tokens: int) -> int:
         """The rows in a tile, for a batch of this size: a multiple of 8."""
 
-    def run_experts(
+    def run(
         self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
     ) -> Array:
         """Puts each tile's rows through its expert. The other rows of the result are undefined."""
@@ -29,9 +38,9 @@ def mix_experts(
     backend: ExpertBackend, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights
 ) -> Hidden:
     """No token's values, not even NaN, reach another's result. In XLA, it has a gradient."""
-    size = backend.expert_tile(spec, len(x))
+    size = backend.tile_size(spec, len(x))
     sorting = sort_by_expert(routes.experts, len(weights.down), size)
-    results = backend.run_experts(spec, size, sorting.tiles, take(x, sorting.tokens), weights)
+    results = backend.run(spec, size, sorting.tiles, take(x, sorting.tokens), weights)
     # A term for each choice. For a sum along an axis, a CPU would first copy all the results.
     terms = (
         jnp.where(row[:, None] < 0, 0, take(results, row)) * share[:, None].astype(jnp.float32)
@@ -40,10 +49,10 @@ def mix_experts(
     return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
-def mosaic_expert_obstacle(device: Any, dtype: DTypeLike, hidden: int, inner: int) -> str | None:
-    """Why the Mosaic GPU kernel cannot serve these experts, or None if it can."""
-    if obstacle := hopper_obstacle(device, dtype):
-        return obstacle
-    if hidden % 64 or inner % 64:
-        return f"they need widths in multiples of 64, and the experts are {hidden} by {inner}"
-    return None
+def expert_backend(name: str, device: Any) -> ExpertBackend:
+    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+    if name == "xla":
+        return XlaExperts(device.platform)
+    from cbjax_kernels.experts.mosaic import MosaicExperts  # Pallas is slow to import.
+
+    return MosaicExperts(Card.of(device))

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.indexing import put, take
+from cbjax_kernels.rows import spread_counts
 
 ALIGN = 8  # An expert's rows start on a multiple of it: the Mosaic kernel copies whole groups.
-LARGEST_MOSAIC_TILE = 128  # Its sums fill the registers.
 
 
 class Sorting(NamedTuple):
@@ -33,6 +32,11 @@ def row_capacity(pairs: int, experts: int, size: int) -> int:
 
 def tile_capacity(pairs: int, experts: int, size: int) -> int:
     return (pairs + min(experts, pairs) * (size - 1)) // size
+
+
+def routing_bytes(tokens: int, experts: int) -> int:
+    """The router's scores and the sort's counts."""
+    return 3 * 4 * tokens * experts
 
 
 def sort_by_expert(chosen: Int[Array, "tokens chosen"], experts: int, size: int) -> Sorting:

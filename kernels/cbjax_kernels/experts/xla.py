@@ -3,6 +3,7 @@
 `lax.ragged_dot` would compute every expert for every token.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,21 +13,52 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbjax_kernels.experts.sorting import ALIGN
+from cbjax_kernels.experts.sorting import ALIGN, routing_bytes, row_capacity, tile_capacity
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
 from cbjax_kernels.indexing import as_bits, put, take
+from cbjax_kernels.rows import Load
 
 LARGEST_TILE = 256
+WEIGHTS_A_PASS = 2**26  # The numbers that an accelerator copies, beyond the first tile's.
 
 
-def tile_size(spec: ExpertSpec, tokens: int) -> int:
-    """Each tile copies its expert's weights, so most experts should fit in one."""
-    mean = tokens * spec.chosen / spec.count
-    return ALIGN * math.ceil(min(mean + 2 * math.sqrt(mean), tokens, LARGEST_TILE) / ALIGN)
+@dataclasses.dataclass(frozen=True)
+class XlaExperts:
+    """The `ExpertBackend` in XLA, tuned for a platform."""
+
+    platform: str
+
+    def obstacle(self, spec: ExpertSpec, hidden: int) -> None:
+        return None
+
+    def workspace(self, spec: ExpertSpec, hidden: int, load: Load) -> int:
+        pairs, size = load.tokens * spec.chosen, self.tile_size(spec, load.tokens)
+        together = self._tiles_a_pass(spec, hidden, tile_capacity(pairs, spec.count, size))
+        tile = load.itemsize * 3 * hidden * spec.inner + 4 * size * (2 * hidden + 3 * spec.inner)
+        # A CPU may gather all the results before it adds them up.
+        rows = row_capacity(pairs, spec.count, size) + pairs * (self.platform == "cpu")
+        routing = routing_bytes(load.tokens, spec.count)
+        return routing + load.itemsize * rows * hidden + together * tile
+
+    def tile_size(self, spec: ExpertSpec, tokens: int) -> int:
+        """Each tile copies its expert's weights, so most experts should fit in one."""
+        mean = tokens * spec.chosen / spec.count
+        return ALIGN * math.ceil(min(mean + 2 * math.sqrt(mean), tokens, LARGEST_TILE) / ALIGN)
+
+    def run(
+        self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
+    ) -> Array:
+        together = self._tiles_a_pass(spec, rows.shape[1], len(tiles))
+        return _run(spec, together, size, tiles, rows, weights)
+
+    def _tiles_a_pass(self, spec: ExpertSpec, hidden: int, tiles: int) -> int:
+        # A CPU pays for padding, and an accelerator for each pass of a loop.
+        further = 0 if self.platform == "cpu" else WEIGHTS_A_PASS // (3 * hidden * spec.inner)
+        return min(1 + further, tiles, spec.count)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def run(
+def _run(
     spec: ExpertSpec, together: int, size: int, tiles: Array, rows: Array, weights: ExpertWeights
 ) -> Array:
     # Results replace their rows. XLA would allocate every layer's array of zeros up front.
@@ -38,7 +70,7 @@ def run(
 
 
 def _run_and_keep(*arguments: Any) -> tuple[Array, Any]:
-    return run(*arguments), arguments[3:]
+    return _run(*arguments), arguments[3:]
 
 
 def _run_backward(spec: ExpertSpec, together: int, size: int, kept: Any, gradient: Array) -> Any:
@@ -58,7 +90,7 @@ def _run_backward(spec: ExpertSpec, together: int, size: int, kept: Any, gradien
     return None, *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, (rows, weights))
 
 
-run.defvjp(_run_and_keep, _run_backward)
+_run.defvjp(_run_and_keep, _run_backward)
 
 
 def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any], carry: Any) -> Any:

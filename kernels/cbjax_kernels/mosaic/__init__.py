@@ -1,48 +1,45 @@
-"""Pallas Mosaic GPU kernels for Hopper."""
+"""What all the Mosaic GPU kernels share. They need jax 0.11.2 or later.
 
-import dataclasses
+Cards differ only in `products` (wgmma or mma) and in `copies` (TMA or cp.async).
+"""
+
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cbjax_kernels.attention.mosaic import decode, ragged
-from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows
-from cbjax_kernels.experts import mosaic as experts
-from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
-from cbjax_kernels.recurrence import mosaic as recurrence
-from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Values
-from cbjax_kernels.xla import XlaBackend
+REDUCTION_BYTES = 2048  # Of shared memory, for a kernel that reduces across warps.
 
 
-@dataclasses.dataclass(frozen=True)
-class MosaicBackend:
-    multiprocessors: int
+def kernel(
+    body: Callable[..., None],
+    *constants: Any,
+    blocks: int,
+    scratch: Any,
+    out_type: Any = (),
+    warpgroups: int = 1,
+    reduction_bytes: int = 0,
+) -> Callable[..., Any]:
+    """A function that runs `body(*constants, *inputs, *outputs, scratch)` in each thread block."""
+    threads: dict[str, Any] = {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    return plgpu.kernel(
+        functools.update_wrapper(functools.partial(body, *constants), body, ["__name__"]),
+        out_type=out_type,
+        scratch_types=[scratch],
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=reduction_bytes
+        ),
+        **threads if warpgroups > 1 else {},
+    )
 
-    def plan_prefill(self, spec: AttentionSpec, rows: Rows, tokens: int) -> Callable[..., Heads]:
-        tiles = ragged.plan(spec, rows, tokens, paged=False)
-        return functools.partial(ragged.flat_attention, spec, tiles)
 
-    def plan_decode(self, spec: AttentionSpec, rows: Rows) -> Callable[..., Heads]:
-        work = decode.plan(spec, self.multiprocessors, rows)
-        return functools.partial(decode.attention, spec, work)
+def block_index() -> Array:
+    return lax.axis_index("block")
 
-    def plan_ragged(self, spec: AttentionSpec, rows: Rows, tokens: int) -> Callable[..., Heads]:
-        tiles = ragged.plan(spec, rows, tokens, paged=True)
-        return functools.partial(ragged.paged_attention, spec, tiles)
 
-    def expert_tile(self, spec: ExpertSpec, tokens: int) -> int:
-        return experts.tile_size(spec, tokens)
-
-    def run_experts(
-        self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
-    ) -> Array:
-        return experts.run(spec, size, tiles, rows, weights)
-
-    def recur_decode(self, spec: RecurrenceSpec, *batch: Any) -> tuple[Values, Matrices]:
-        return recurrence.decode(spec, *batch)
-
-    def recur_ragged(self, spec: RecurrenceSpec, *batch: Any) -> tuple[Values, Matrices]:
-        """There is no kernel for prompts, whose chunks are matmuls."""
-        return XlaBackend.for_platform("gpu").recur_ragged(spec, *batch)
+def warpgroup_index() -> Array:
+    return lax.axis_index("warpgroup")

@@ -6,10 +6,8 @@ from typing import Any, Literal, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from cbjax_kernels.attention.spec import Rows
-from cbjax_kernels.hopper import hopper_obstacle
+from cbjax_kernels.cards import Card
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.recurrence.convolution import convolve_rows
 from cbjax_kernels.recurrence.spec import (
@@ -20,12 +18,20 @@ from cbjax_kernels.recurrence.spec import (
     States,
     Values,
 )
+from cbjax_kernels.recurrence.xla import XlaRecurrence
+from cbjax_kernels.rows import Load, Rows
 
 
 class RecurrenceBackend(Protocol):
-    """`signals` have been convolved. A row with no past starts from a matrix of zeros."""
+    """Runs the rule on convolved `signals`. A row with no past starts from a matrix of zeros."""
 
-    def recur_decode(
+    def obstacle(self, spec: RecurrenceSpec) -> str | None:
+        """Why it cannot serve these layers, or None if it can."""
+
+    def workspace(self, spec: RecurrenceSpec, load: Load) -> int:
+        """The bytes that `recur` needs with it, beside its inputs and its result."""
+
+    def decode(
         self,
         spec: RecurrenceSpec,
         rows: Rows,
@@ -36,7 +42,7 @@ class RecurrenceBackend(Protocol):
     ) -> tuple[Values, Matrices]:
         """For rows with at most one new token, that of row `i` being token `i`."""
 
-    def recur_ragged(
+    def ragged(
         self,
         spec: RecurrenceSpec,
         rows: Rows,
@@ -67,7 +73,7 @@ def recur(
     qkv, tails = convolve_rows(spec, filters, rows, signals.qkv, states.tails, layer)
     signals, matrices = signals._replace(qkv=qkv), states.matrices
     if kind != "mixed":
-        run = backend.recur_decode if kind == "decode" else backend.recur_ragged
+        run = backend.decode if kind == "decode" else backend.ragged
         results, matrices = run(spec, rows, signals, matrices, layer)
         return results, States(matrices, tails)
 
@@ -75,18 +81,15 @@ def recur(
     at = jnp.where(single, rows.q_starts, len(qkv))
     singles, chunks = (rows._replace(q_lens=rows.q_lens * which) for which in (single, ~single))
     own = jax.tree.map(lambda x: take(x, at), signals)
-    decoded, matrices = backend.recur_decode(spec, singles, own, matrices, layer)
-    results, matrices = backend.recur_ragged(spec, chunks, signals, matrices, layer)
+    decoded, matrices = backend.decode(spec, singles, own, matrices, layer)
+    results, matrices = backend.ragged(spec, chunks, signals, matrices, layer)
     return put(results, at, decoded), States(matrices, tails)
 
 
-def mosaic_recurrence_obstacle(device: Any, dtype: DTypeLike, spec: RecurrenceSpec) -> str | None:
-    """Why the Mosaic GPU kernel cannot serve these layers' decodes, or None if it can."""
-    if obstacle := hopper_obstacle(device, dtype):
-        return obstacle
-    if spec.key_dim not in (64, 128) or spec.value_dim % 64:
-        return (
-            "they need recurrent heads with keys of 64 or 128 and values in multiples of 64, "
-            f"and here are {spec.key_dim} and {spec.value_dim}"
-        )
-    return None
+def recurrence_backend(name: str, device: Any) -> RecurrenceBackend:
+    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+    if name == "xla":
+        return XlaRecurrence.for_platform(device.platform)
+    from cbjax_kernels.recurrence.mosaic import MosaicRecurrence  # Pallas is slow to import.
+
+    return MosaicRecurrence(Card.of(device))

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cbjax_kernels.attention.spec import Rows
-from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec
+from cbjax_kernels.rows import Rows, spread_counts
 
 
 def convolve(spec: RecurrenceSpec, filters: Filters, lagged: list[Array]) -> Array:

@@ -1,17 +1,56 @@
 """The gated delta rule in plain XLA: loops over the rows or chunks in use, a few of them a pass."""
 
+import dataclasses
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cbjax_kernels.attention.spec import Rows
-from cbjax_kernels.attention.tiles import spread_counts
 from cbjax_kernels.indexing import as_bits, put, take
 from cbjax_kernels.recurrence.chunks import Chunk
 from cbjax_kernels.recurrence.spec import Matrices, RecurrenceSpec, Signals, Values
+from cbjax_kernels.rows import Load, Rows, spread_counts
 
 
-def decode(
+@dataclasses.dataclass(frozen=True)
+class XlaRecurrence:
+    """The `RecurrenceBackend` in XLA. A pass takes `rows` decodes, or `chunks` chunks of prompts.
+
+    Attributes:
+        input_copies: How many arrays as large as its input the convolution keeps.
+    """
+
+    rows: int
+    chunks: int
+    chunk_size: int
+    input_copies: int
+
+    @classmethod
+    def for_platform(cls, platform: str) -> Self:
+        # A CPU pays for padding and fuses less, and an accelerator pays for each pass of a loop.
+        return cls(2, 1, 32, 4) if platform == "cpu" else cls(32, 8, 64, 2)
+
+    def obstacle(self, spec: RecurrenceSpec) -> None:
+        return None
+
+    def workspace(self, spec: RecurrenceSpec, load: Load) -> int:
+        inputs = spec.key_heads * spec.channels
+        copied = self.input_copies * load.itemsize * load.tokens
+        convolution = inputs * (copied + 4 * spec.taps * load.rows)
+        scores = spec.key_heads * spec.group * self.chunk_size
+        chunks = 4 * self.chunks * self.chunk_size * (2 * inputs + 6 * scores)
+        decodes = 2 * min(self.rows, load.rows) * spec.state_bytes
+        return convolution + max(chunks + 3 * spec.state_bytes, decodes)
+
+    def decode(self, spec: RecurrenceSpec, *batch: Any) -> tuple[Values, Matrices]:
+        return _decode(spec, self.rows, *batch)
+
+    def ragged(self, spec: RecurrenceSpec, *batch: Any) -> tuple[Values, Matrices]:
+        return _ragged(spec, self.chunks, self.chunk_size, *batch)
+
+
+def _decode(
     spec: RecurrenceSpec,
     together: int,
     rows: Rows,
@@ -46,7 +85,7 @@ def decode(
     return results.astype(signals.qkv.dtype), matrices
 
 
-def ragged(
+def _ragged(
     spec: RecurrenceSpec,
     together: int,
     size: int,

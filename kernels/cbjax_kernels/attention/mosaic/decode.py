@@ -1,14 +1,17 @@
-"""Attention for one new token per sequence.
+"""Attention for a few new tokens per sequence: one, or up to a static `width`.
 
 The plan cuts long contexts into splits in proportion to their real lengths. One warpgroup runs
 each (split, KV head) and issues its own copies. A sequence in one split gets its result at once;
 the others leave partial results, which a second, small kernel merges in a fixed order.
 
 The products are transposed, K @ Q.T and V.T @ P.T, so that keys fill the 64 rows that the tensor
-cores demand and the query group is padded only to 8 columns.
+cores demand and the queries are padded only to 8 columns. Column `t * group + h` is head `h` of
+token `t`.
 """
 
+import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -17,25 +20,69 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cbjax_kernels.attention.mosaic.sources import PoolSource, fetch
+from cbjax_kernels import mosaic
+from cbjax_kernels.attention.mosaic.softmax import (
+    LOWEST,
+    Softmax,
+    cap_scores,
+    sink_scores,
+    zero_rows_outside,
+)
+from cbjax_kernels.attention.mosaic.sources import VALUES, PoolSource, into
 from cbjax_kernels.attention.pool import PagedKV
-from cbjax_kernels.attention.spec import AttentionSpec, Heads, Rows, Sinks
-from cbjax_kernels.attention.tiles import spread_counts
-from cbjax_kernels.mosaic import compute
-from cbjax_kernels.mosaic.compute import LOWEST, WGMMA, Ref, div, full, iota, operand, panels, rem
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Sinks, decode_keys
+from cbjax_kernels.cards import Card
+from cbjax_kernels.mosaic import copies, products, registers
+from cbjax_kernels.mosaic.registers import WGMMA, Ref, div, full, iota, rem, spread
+from cbjax_kernels.rows import Rows, spread_counts
 
 BLOCK = 64  # Keys per pass of the inner loop.
 MIN_SPLIT = 2  # Blocks. Below this a split's set-up outweighs its work.
 MERGE_UNROLL = 4  # Partial results loaded together, to hide the latency of global memory.
+FEWEST_SLOTS = 2  # Of the pipeline: one panel in use, and one on its way.
 
-Carry = tuple[list[Array], Array, Array]
+
+@dataclasses.dataclass(frozen=True)
+class DecodeTiling:
+    """How the decode kernel fits a card. A stage is a panel of K and one of V."""
+
+    card: Card
+    spec: AttentionSpec
+    width: int
+    stages: int
+
+    @property
+    def columns(self) -> int:
+        return pl.cdiv(self.width * self.spec.group, 8) * 8
+
+    @property
+    def resident(self) -> int:
+        """Warpgroups whose registers and buffers fit one multiprocessor together, if any does."""
+        most = 3 if self.spec.head_dim < 256 else 2
+        return next((n for n in range(most, 0, -1) if self._slots(n) >= FEWEST_SLOTS), 0)
+
+    @property
+    def depth(self) -> int:
+        return min(self._slots(self.resident), 2 * self.stages)
+
+    @property
+    def shares(self) -> int:
+        """The splits that the card can run at once."""
+        return max(self.card.multiprocessors * self.resident // self.spec.kv_heads, 2)
+
+    def _slots(self, resident: int) -> int:
+        """The widest panels that fit beside the queries, the weights and the result."""
+        fixed = 2 * self.columns * (2 * self.spec.head_dim + BLOCK)
+        fixed += mosaic.REDUCTION_BYTES + copies.BARRIER_BYTES
+        panel = 2 * BLOCK * math.gcd(self.spec.head_dim, 128)
+        return (self.card.shared_memory_each(resident) - fixed) // panel
 
 
 class Work(NamedTuple):
     """The plan. Both tables list the longest sequences first, and are padded with zeros.
 
     Attributes:
-        splits: (row, slot, first key, end of keys, first block, end of blocks, row's splits).
+        splits: The fields of a `Split` for each.
         merges: (row, first split, end of splits) for each sequence with several splits.
     """
 
@@ -43,186 +90,205 @@ class Work(NamedTuple):
     merges: Array
 
 
-def resident(spec: AttentionSpec) -> int:
-    """Warpgroups whose registers and buffers fit one multiprocessor together."""
-    return 3 if spec.head_dim < 256 else 2
+class Split(NamedTuple):
+    """Blocks [lo, hi) of a sequence whose `new` tokens see keys [start, end) between them."""
+
+    row: Array
+    slot: Array
+    new: Array
+    start: Array
+    end: Array
+    lo: Array
+    hi: Array
+    row_splits: Array
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def plan(spec: AttentionSpec, multiprocessors: int, rows: Rows) -> Work:
-    row = jnp.argsort(-rows.kv_lens * rows.q_lens)
-    end = (rows.kv_lens * rows.q_lens)[row]
-    start = jnp.zeros_like(end) if spec.window is None else jnp.maximum(end - spec.window, 0)
-    first_block = start // BLOCK
+class Scratch(NamedTuple):
+    """Shared memory and barriers. `kv` is the pipeline's ring, and `p` has the weights."""
+
+    q: Ref
+    kv: Ref
+    p: Ref
+    staging: Ref
+    q_filled: Ref
+    kv_filled: Ref
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plan(tiling: DecodeTiling, rows: Rows) -> Work:
+    start, end = decode_keys(tiling.spec, rows)
+    row = jnp.argsort(-end)
+    start, end, first_block = start[row], end[row], start[row] // BLOCK
     blocks = (end + BLOCK - 1) // BLOCK - first_block
 
     # Each sequence gets its share of the splits that the card can run at once, and at least one.
-    shares = max(multiprocessors * resident(spec) // spec.kv_heads, 2)
+    shares = tiling.shares
     fair = jnp.minimum(blocks * shares // jnp.maximum(blocks.sum(), 1), blocks // MIN_SPLIT)
     counts = jnp.where(blocks > 0, jnp.maximum(fair, 1), 0)
     i, nth, used = spread_counts(counts, len(row) + shares)
-    bounds = (first_block[i] + blocks[i] * n // jnp.maximum(counts[i], 1) for n in (nth, nth + 1))
-    splits = jnp.stack([row[i], rows.slots[row[i]], start[i], end[i], *bounds, counts[i]], axis=1)
+    lo, hi = (first_block[i] + blocks[i] * n // jnp.maximum(counts[i], 1) for n in (nth, nth + 1))
+    own = row[i]
+    split = Split(own, rows.slots[own], rows.q_lens[own], start[i], end[i], lo, hi, counts[i])
+    splits = jnp.stack(split, axis=1) * used[:, None]
 
     stops = jnp.cumsum(counts)
     merges = jnp.stack([row, stops - counts, stops], axis=1) * (counts > 1)[:, None]
     merges = merges[jnp.argsort(counts <= 1)[: shares // 2]]
-    return Work((splits * used[:, None]).astype(jnp.int32), merges.astype(jnp.int32))
+    return Work(splits.astype(jnp.int32), merges.astype(jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attention(spec: AttentionSpec, work: Work, q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
-    source = PoolSource(spec, BLOCK, *kv.pool.shape[2:])
-    width, columns = source.width, pl.cdiv(spec.group, 8) * 8
-    count = spec.head_dim // width
-    stages = 2 if spec.head_dim <= 128 else 1
-    ring = operand(q.dtype, stages, count, BLOCK, width)
-    filled = plgpu.Barrier(num_arrivals=source.copies, num_barriers=stages)
-    staging = plgpu.SMEM((count, columns, width), q.dtype)
-    partial_shape = len(work.splits), spec.kv_heads, count + 1, width, columns
-    padding = (0, 0), (0, columns - spec.group)
+def attention(
+    tiling: DecodeTiling, work: Work, q: Heads, kv: PagedKV, sinks: Sinks = None
+) -> Heads:
+    card, spec, columns, depth = tiling.card, tiling.spec, tiling.columns, tiling.depth
+    _, _, page_size, lanes = kv.pool.shape
+    panel, strip = math.gcd(lanes, 128), math.gcd(BLOCK, page_size)
+    count = spec.head_dim // panel
+    scratch = Scratch(
+        q=copies.operand(card, q.dtype, count, columns, panel),
+        kv=copies.operand(card, q.dtype, depth, BLOCK, panel, strip=strip),
+        p=copies.operand(card, q.dtype, columns, BLOCK, strip=BLOCK),
+        staging=plgpu.SMEM((count, columns, panel), q.dtype),
+        q_filled=copies.barriers(card, count),
+        kv_filled=copies.barriers(card, BLOCK // strip, depth),
+    )
+    partial_shape = len(work.splits), spec.kv_heads, count + 1, panel, columns
+    padding = (0, 0), (0, columns - tiling.width * spec.group)
+    queries = q.reshape(-1, tiling.width, *q.shape[1:]).swapaxes(1, 2)
+    queries = jnp.pad(lax.collapse(queries, 2, 4), ((0, 0), *padding, (0, 0)))
+    if sinks is not None:
+        sinks = jnp.pad(jnp.tile(sink_scores(sinks), tiling.width), padding)
 
-    out, partials = plgpu.kernel(
-        functools.partial(_decode_kernel, source),
+    out, partials = mosaic.kernel(
+        _decode_kernel,
+        tiling,
         out_type=(
             jax.ShapeDtypeStruct(q.shape, q.dtype),
             jax.ShapeDtypeStruct(partial_shape, jnp.float32),
         ),
-        scratch_types={
-            "q_smem": operand(q.dtype, count, columns, width),
-            "k_smem": ring,
-            "v_smem": ring,
-            "p_smem": operand(q.dtype, columns, BLOCK),
-            "staging": staging,
-            "q_filled": plgpu.Barrier(num_arrivals=count),
-            "k_filled": filled,
-            "v_filled": filled,
-        },
-        grid=(len(work.splits) * spec.kv_heads,),
-        grid_names=("i",),
-        compiler_params=compute.COMPILER_PARAMS,
-    )(
-        work.splits,
-        jnp.pad(q, ((0, 0), *padding, (0, 0))),
-        kv.pool,
-        kv.table,
-        kv.first_tile[None],
-        None if sinks is None else jnp.pad(compute.sink_scores(sinks), padding),
-    )
+        scratch=scratch,
+        blocks=len(work.splits) * spec.kv_heads,
+        reduction_bytes=mosaic.REDUCTION_BYTES,
+    )(work.splits, queries, (kv.pool, kv.table, kv.first_tile[None]), sinks)
 
     out_ref = jax.new_ref(out)
-    plgpu.kernel(
-        functools.partial(_merge_kernel, out_ref),
-        scratch_types={"staging": staging},
-        grid=(len(work.merges) * spec.kv_heads,),
-        grid_names=("i",),
-        compiler_params=compute.COMPILER_PARAMS,
+    mosaic.kernel(
+        _merge_kernel,
+        tiling,
+        out_ref,
+        scratch=scratch.staging,
+        blocks=len(work.merges) * spec.kv_heads,
     )(work.merges, partials)
     return jax.freeze(out_ref)
 
 
 def _decode_kernel(
-    source: PoolSource,
+    tiling: DecodeTiling,
     splits: Ref,
     q: Ref,
-    pool: Ref,
-    table: Ref,
-    first_tile: Ref,
+    kv: tuple[Ref, Ref, Ref],
     sinks: Ref | None,
     out: Ref,
     partials: Ref,
-    *,
-    q_smem: Ref,
-    k_smem: Ref,
-    v_smem: Ref,
-    p_smem: Ref,
-    staging: Ref,
-    q_filled: Ref,
-    k_filled: Ref,
-    v_filled: Ref,
+    smem: Scratch,
 ) -> None:
-    spec, stages = source.spec, k_smem.shape[0]
-    count, columns, width = q_smem.shape
-    split, head = div(lax.axis_index("i"), spec.kv_heads), rem(lax.axis_index("i"), spec.kv_heads)
-    row, slot, start, end, lo, hi, row_splits = (splits[split, field] for field in range(7))
+    card, spec = tiling.card, tiling.spec
+    count, columns, panel = smem.q.shape
+    number, head = (
+        div(mosaic.block_index(), spec.kv_heads),
+        rem(mosaic.block_index(), spec.kv_heads),
+    )
+    split = Split(*(splits[number, field] for field in range(len(Split._fields))))
+    source = PoolSource(spec, BLOCK, panel, kv, split.slot, head, split.start, split.end)
 
-    def locate(index: Array) -> tuple[Ref, Ref]:
-        return source.locate((pool, table, first_tile), slot, head, index, start, end)
+    def panel_copies(index: Array, part: int, slot: Array | int) -> list[copies.Copy]:
+        return into(smem.kv.at[slot], source.strips(index, *divmod(part, count)))
 
-    def spread(per_query: Array, rows: int) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(per_query, (rows, columns), [1]), WGMMA)
+    ring = copies.Pipeline(
+        card, tiling.depth, 2 * count, split.lo, split.hi, panel_copies, smem.kv_filled
+    )
 
-    def absorb_block(index: Array, carry: Carry) -> Carry:
-        accs, top, totals = carry
-        stage, refill = rem(index - lo, stages), pl.when(index + stages < hi)
-        k, v = k_smem.at[stage], v_smem.at[stage]
-        next_k, next_v = locate(index + stages)  # Early, so the table's latency hides in the wait.
+    def per_key(x: Array) -> Array:
+        return spread(x, (BLOCK, columns), axis=1)
 
-        plgpu.barrier_wait(k_filled.at[stage])
-        products = compute.sum_of_products(panels(k), [x.T for x in panels(q_smem)])
-        refill(lambda: fetch(next_k, k, k_filled.at[stage]))
-        scores, to_base2 = compute.cap_scores(spec, products)
-        first, stop = start - index * BLOCK, end - index * BLOCK
-        key = iota(scores.shape, 0)
-        scores = jnp.where((key >= first) & (key < stop), scores * to_base2, -jnp.inf)
+    def per_output(x: Array) -> Array:
+        return spread(x, (panel, columns), axis=1)
+
+    def visible(first_key: Array) -> Array:
+        key = first_key + iota((BLOCK, columns), 0)
+        if tiling.width == 1:
+            return (key >= split.start) & (key < split.end)
+        age = split.end - split.new + div(iota(key.shape, 1), spec.group) - key
+        seen = (key >= split.start) & (key < split.end) & (age >= 0)
+        return seen if spec.window is None else seen & (age < spec.window)
+
+    def absorb_block(index: Array, softmax: Softmax) -> Softmax:
+        accs, top, totals = softmax
+        terms = []
+        for i in range(count):
+            with ring.take(index, i) as slot:
+                terms.append(products.sum_of_products(card, [(smem.kv.at[slot], smem.q.at[i].T)]))
+        scores, to_base2 = cap_scores(spec, functools.reduce(jnp.add, terms))
+        scores = jnp.where(visible(index * BLOCK), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))
-        decay, weights = jnp.exp2(top - new_top), jnp.exp2(scores - spread(new_top, BLOCK))
-        p_smem.T[...] = compute.for_transposed_store(weights, q.dtype)
-        plgpu.commit_smem()
+        decay, weights = jnp.exp2(top - new_top), jnp.exp2(scores - per_key(new_top))
+        smem.p.T[...] = registers.for_transposed_store(weights, q.dtype)
+        copies.commit(card)
 
-        plgpu.barrier_wait(v_filled.at[stage])
-        pl.when((first > 0) | (stop < BLOCK))(lambda: compute.zero_rows_outside(v, first, stop))
-        gains = [compute.sum_of_products([panel.T], [p_smem.T]) for panel in panels(v)]
-        refill(lambda: fetch(next_v, v, v_filled.at[stage]))
-        accs = [acc * spread(decay, width) + gain for acc, gain in zip(accs, gains, strict=True)]
+        new_accs = []
+        for i, acc in enumerate(accs):
+            with ring.take(index, VALUES * count + i) as slot:
+                v = smem.kv.at[slot]
+                zero_rows_outside(card, v, split.start - index * BLOCK, split.end - index * BLOCK)
+                gain = products.sum_of_products(card, [(v.T, smem.p.T)])
+            new_accs.append(acc * per_output(decay) + gain)
         # Summing over keys crosses warps, so it waits until the loop is over.
-        return accs, new_top, totals * spread(decay, BLOCK) + weights
+        return new_accs, new_top, totals * per_key(decay) + weights
 
-    @pl.when(lo < hi)
+    @pl.when(split.lo < split.hi)
     def _() -> None:
-        fetch(
-            [[q.at[row, head, :, pl.ds(i * width, width)]] for i in range(count)], q_smem, q_filled
-        )
-
-        @pl.loop(lo, jnp.minimum(lo + stages, hi))
-        def _(index: Array) -> None:
-            k, v = locate(index)
-            fetch(k, k_smem.at[index - lo], k_filled.at[index - lo])
-            fetch(v, v_smem.at[index - lo], v_filled.at[index - lo])
-
-        top, totals = full((columns,), LOWEST, WGMMA.reduce(0)), full((BLOCK, columns), 0)
+        queries = [q.at[split.row, head, :, pl.ds(i * panel, panel)] for i in range(count)]
+        ring.fill([(x, smem.q.at[i]) for i, x in enumerate(queries)], smem.q_filled)
+        # The total starts at 1 for a sink. Under LOWEST, it vanishes with the first visible key.
+        top, totals = full((columns,), LOWEST, WGMMA.reduce(0)), full((BLOCK, columns), 1 / BLOCK)
         if sinks is not None:  # They belong to a sequence's first split.
-            own = compute.load_vector(sinks.at[head], axis=1)
-            top = compute.select(lo * BLOCK <= start, own, LOWEST, WGMMA.reduce(0))
-            totals += 1 / BLOCK
-        plgpu.barrier_wait(q_filled)
-        empty = [full((width, columns), 0)] * count, top, totals
-        accs, top, totals = lax.fori_loop(lo, hi, absorb_block, empty)
+            own = registers.load_vector(sinks.at[head], axis=1)
+            top = registers.select(split.lo * BLOCK <= split.start, own, LOWEST, WGMMA.reduce(0))
+        empty = [full((panel, columns), 0)] * count, top, totals
+        accs, top, totals = lax.fori_loop(split.lo, split.hi, absorb_block, empty)
         total = totals.sum(axis=0)
-        results = [acc * spread(1 / total, width) for acc in accs]
-        pl.when(row_splits == 1)(lambda: _store_result(results, staging, out.at[row, head]))
+        results = [acc * per_output(1 / total) for acc in accs]
 
-        @pl.when(row_splits > 1)
+        @pl.when(split.row_splits == 1)
         def _() -> None:
-            for i, part in enumerate([*results, spread(top + jnp.log2(total), width)]):
-                partials[split, head, i] = part
+            _store_result(tiling, results, smem.staging, out, split.row, head)
+
+        @pl.when(split.row_splits > 1)
+        def _() -> None:
+            for i, part in enumerate([*results, per_output(top + jnp.log2(total))]):
+                registers.store_unoptimized(partials.at[number, head, i], part)
 
 
-def _merge_kernel(out: Ref, merges: Ref, partials: Ref, *, staging: Ref) -> None:
+def _merge_kernel(tiling: DecodeTiling, out: Ref, merges: Ref, partials: Ref, staging: Ref) -> None:
     """`partials[split, head]` holds a result's panels, then the log2 of its softmax's sum."""
-    count, columns, width = staging.shape
+    count, columns, panel = staging.shape
     kv_heads = out.shape[1]
-    merge, head = div(lax.axis_index("i"), kv_heads), rem(lax.axis_index("i"), kv_heads)
+    merge, head = div(mosaic.block_index(), kv_heads), rem(mosaic.block_index(), kv_heads)
     row, lo, hi = (merges[merge, field] for field in range(3))
+    # Wide results would fill the registers.
+    unroll = MERGE_UNROLL if (count + 1) * panel * columns <= 4096 else 1
 
     def load(split: Array) -> list[Array]:
-        parts = panels(partials.at[jnp.minimum(split, hi - 1), head])
-        *result, log_sum = (plgpu.load(part, layout=WGMMA, optimized=False) for part in parts)
+        own = partials.at[jnp.minimum(split, hi - 1), head]
+        *result, log_sum = (
+            plgpu.load(own.at[i], layout=WGMMA, optimized=False) for i in range(count + 1)
+        )
         return [*result, log_sum + jnp.where(split < hi, 0.0, -jnp.inf)]
 
-    def absorb_splits(i: Array, carry: Carry) -> Carry:
-        accs, top, total = carry
-        for *result, log_sum in [load(lo + i * MERGE_UNROLL + n) for n in range(MERGE_UNROLL)]:
+    def absorb_splits(i: Array, softmax: Softmax) -> Softmax:
+        accs, top, total = softmax
+        for *result, log_sum in [load(lo + i * unroll + n) for n in range(unroll)]:
             new_top = jnp.maximum(top, log_sum)
             decay, weight = jnp.exp2(top - new_top), jnp.exp2(log_sum - new_top)
             accs = [acc * decay + part * weight for acc, part in zip(accs, result, strict=True)]
@@ -231,19 +297,24 @@ def _merge_kernel(out: Ref, merges: Ref, partials: Ref, *, staging: Ref) -> None
 
     @pl.when(lo < hi)
     def _() -> None:
-        zeros = full((width, columns), 0)
-        empty = [zeros] * count, full((width, columns), LOWEST), zeros
-        passes = div(hi - lo + MERGE_UNROLL - 1, MERGE_UNROLL)
+        zeros = full((panel, columns), 0)
+        empty = [zeros] * count, full((panel, columns), LOWEST), zeros
+        passes = div(hi - lo + unroll - 1, unroll)
         accs, _, total = lax.fori_loop(0, passes, absorb_splits, empty)
-        _store_result([acc / total for acc in accs], staging, out.at[row, head])
+        _store_result(tiling, [acc / total for acc in accs], staging, out, row, head)
 
 
-def _store_result(results: list[Array], staging: Ref, out: Ref) -> None:
-    """Writes [width, columns] panels to a [group, head_dim] result, less the padding."""
-    group, width = out.shape[0], staging.shape[2]
-    for result, panel in zip(results, panels(staging), strict=True):
-        compute.store_unswizzled(panel.T, compute.for_transposed_store(result, out.dtype))
-    plgpu.commit_smem()
-    for i in range(len(results)):
-        plgpu.copy_smem_to_gmem(staging.at[i, pl.ds(0, group)], out.at[:, pl.ds(i * width, width)])
-    plgpu.wait_smem_to_gmem(0)
+def _store_result(
+    tiling: DecodeTiling, results: list[Array], staging: Ref, out: Ref, row: Array, head: Array
+) -> None:
+    """Writes [panel, columns] results to a row's tokens in `out`, less the padding."""
+    group, panel = tiling.spec.group, staging.shape[2]
+    for i, result in enumerate(results):
+        transposed = registers.for_transposed_store(result, out.dtype)
+        registers.store_unoptimized(staging.at[i].T, transposed)
+    copies.commit(tiling.card)
+    for token in range(tiling.width):
+        for i in range(len(results)):
+            target = out.at[row * tiling.width + token, head, :, pl.ds(i * panel, panel)]
+            copies.store(tiling.card, staging.at[i, pl.ds(token * group, group)], target)
+    copies.finish_stores(tiling.card)

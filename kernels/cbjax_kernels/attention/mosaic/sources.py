@@ -1,105 +1,98 @@
-"""Where a kernel's blocks of K and V come from: the pool, or the step's flat arrays."""
+"""Where a kernel's blocks of K and V come from: the pool, or the step's flat arrays.
+
+A head is handled in panels of 64 or 128 columns, each a buffer of its own. That lets one head
+span several tiles of the pool, since a copy's target in shared memory has to be contiguous.
+"""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels.attention.spec import AttentionSpec
-from cbjax_kernels.mosaic.compute import Ref, div, panel_width, rem
+from cbjax_kernels.mosaic.copies import Copy
+from cbjax_kernels.mosaic.registers import Ref, div, rem
 
-# A block in global memory: for each panel, the strips of rows that make it up.
-Block = list[list[Ref]]
+KEYS, VALUES = range(2)
 
 
-def fetch(block: Block, buffer: Ref, barrier: Ref) -> None:
-    """Starts one copy per strip, each of which arrives on the barrier once."""
-    for panel, strips in enumerate(block):
-        for i, strip in enumerate(strips):
-            rows = strip.shape[0]
-            plgpu.copy_gmem_to_smem(strip, buffer.at[panel, pl.ds(i * rows, rows)], barrier)
+def into(buffer: Ref, strips: Sequence[Ref]) -> list[Copy]:
+    """The copies that stack strips of rows in a buffer."""
+    rows = strips[0].shape[0]
+    return [(strip, buffer.at[pl.ds(i * rows, rows)]) for i, strip in enumerate(strips)]
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolSource:
-    """Blocks of `block` keys, from the refs of a `PagedKV`."""
+    """Panels of `block` keys by `width` columns, for one sequence and KV head of a `PagedKV`.
+
+    The kernel reads keys [start, end) of the sequence in `slot`.
+    """
 
     spec: AttentionSpec
     block: int
-    page_size: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return panel_width(self.lanes)
+    width: int
+    refs: Sequence[Ref]
+    slot: Array
+    head: Array
+    start: Array
+    end: Array
 
     @property
     def strip(self) -> int:
-        return math.gcd(self.block, self.page_size)
+        """The rows that one copy moves."""
+        return math.gcd(self.block, self.refs[0].shape[2])
 
-    @property
-    def copies(self) -> int:
-        return self.spec.head_dim // self.width * self.block // self.strip
+    def strips(self, index: Array, side: int, panel: Array | int) -> list[Ref]:
+        """A panel of block `index` of the `KEYS` or the `VALUES`.
 
-    def locate(
-        self, refs: Ref, slot: Array, head: Array, index: Array, start: Array, end: Array
-    ) -> tuple[Block, Block]:
-        """Block `index` of K and of V.
-
-        A strip wholly outside keys [start, end) repeats the nearest one inside, since its page
-        may not exist.
+        A strip wholly outside the keys repeats the nearest one inside, since its page may not
+        exist.
         """
-        pool, table, first_tile = refs
-        _, ring, blocks_per_page = table.shape
-        strips, strips_per_page = self.block // self.strip, self.page_size // self.strip
-        parts = self.spec.head_dim // self.lanes
-        k_tile = first_tile[0] + head * 2 * parts
-        lowest, highest = div(start, self.strip), div(end - 1, self.strip)
+        pool, table, first_tile = self.refs
+        (_, tiles, page_size, lanes), (_, ring, blocks_per_page) = pool.shape, table.shape
+        strip, parts = self.strip, self.spec.head_dim // lanes
+        count, strips_per_page = self.block // strip, page_size // strip
+        part, nth = divmod(panel, lanes // self.width)
+        tile = first_tile[0] + (self.head * 2 + side) * parts + part
+        column = div(tile, tiles) if blocks_per_page > 1 else 0
+        within, columns = rem(tile, tiles), pl.ds(nth * self.width, self.width)
+        lowest, highest = div(self.start, strip), div(self.end - 1, strip)
 
-        def find(strip: int, tile: Array, lane: int) -> Ref:
-            number = jnp.maximum(jnp.minimum(index * strips + strip, highest), lowest)
-            page, rows = div(number, strips_per_page), pl.ds(0, self.strip)
+        def find(i: int) -> Ref:
+            number = jnp.maximum(jnp.minimum(index * count + i, highest), lowest)
+            page, rows = div(number, strips_per_page), pl.ds(0, strip)
             if self.spec.window is not None:
                 page = rem(page, ring)
             if strips_per_page > 1:
-                rows = pl.ds(rem(number, strips_per_page) * self.strip, self.strip)
-            column = div(tile, pool.shape[1]) if blocks_per_page > 1 else 0
-            block = table[slot, page, column]
-            return pool.at[block, rem(tile, pool.shape[1]), rows, pl.ds(lane, self.width)]
+                rows = pl.ds(rem(number, strips_per_page) * strip, strip)
+            return pool.at[table[self.slot, page, column], within, rows, columns]
 
-        def gather(tile: Array) -> Block:
-            return [
-                [find(strip, tile + part, lane) for strip in range(strips)]
-                for part in range(parts)
-                for lane in range(0, self.lanes, self.width)
-            ]
-
-        return gather(k_tile), gather(k_tile + parts)
+        return [find(i) for i in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)
 class FlatSource:
-    """Blocks of `block` keys, from K and V of shape [tokens, kv_heads * head_dim]."""
+    """The same panels from K and V of shape [tokens, kv_heads * head_dim].
+
+    A key's number is its token's plus `shift`, a multiple of 8.
+    """
 
     spec: AttentionSpec
     block: int
+    width: int
+    refs: Sequence[Ref]
+    head: Array
+    shift: Array
 
     @property
-    def width(self) -> int:
-        return panel_width(self.spec.head_dim)
+    def strip(self) -> int:
+        return self.block
 
-    @property
-    def copies(self) -> int:
-        return self.spec.head_dim // self.width
-
-    def locate(self, refs: Ref, head: Array, first_token: Array) -> tuple[Block, Block]:
-        """The blocks of K and V from `first_token` on, a multiple of 8."""
-        rows = pl.ds(pl.multiple_of(first_token, 8), self.block)
-        columns = [
-            pl.ds((head * self.copies + i) * self.width, self.width) for i in range(self.copies)
-        ]
-        k, v = ([[ref.at[rows, panel]] for panel in columns] for ref in refs)
-        return k, v
+    def strips(self, index: Array, side: int, panel: Array | int) -> list[Ref]:
+        rows = pl.ds(pl.multiple_of(index * self.block - self.shift, 8), self.block)
+        first_panel = self.head * (self.spec.head_dim // self.width)
+        return [self.refs[side].at[rows, pl.ds((first_panel + panel) * self.width, self.width)]]

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cbjax_kernels.attention.pool import PagedKV
-from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Rows, Sinks
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.attention.tiles import Tiles, plan_tiles
 from cbjax_kernels.attention.xla.blocks import Softmax, Source, Tiling
 from cbjax_kernels.indexing import put, take
+from cbjax_kernels.rows import Rows
 
 
 def plan(

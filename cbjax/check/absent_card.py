@@ -1,0 +1,115 @@
+"""Compiles an engine's steps for a card that is not there, and reports what the compilers made."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from cbjax.bench import processes
+from cbjax.bench.subject import Subject
+from cbjax.check.dumps import Launches, recorded_spills
+from cbjax.check.layers import one_of_each_kind
+from cbjax.check.report import Report
+from cbjax.check.targets import absent_cards
+from cbjax.config import EngineConfig
+from cbjax.execution.buckets import smallest_holding
+from cbjax.execution.keys import Key
+from cbjax.execution.options import Variant
+from cbjax.execution.programs import Programs, working_bytes
+from cbjax.memory.planner import FreeMemory
+from cbjax.memory.units import GIB, format_bytes
+from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.defaults import AUTOTUNE_LEVEL
+from cbjax.planning.plan import Plan
+from cbjax.planning.resolve import resolve
+from cbjax_kernels.cards import ARCHITECTURES
+
+FREE = FreeMemory.unsplit(48 * GIB)  # Whatever the card has, so that a copy of the pool stands out.
+PLUGINS = "jax_cuda13_plugin", "jax_cuda12_plugin"
+
+
+def check(subject: Subject, config: EngineConfig, target: str) -> Report:
+    """Compiles in a child process, since that patches JAX and fixes Mosaic's target for good."""
+    if target not in ARCHITECTURES:
+        raise ValueError(f"--target takes one of {', '.join(ARCHITECTURES)}, not {target!r}")
+    if jax.__version_info__ < (0, 11, 2) or not any(map(importlib.util.find_spec, PLUGINS)):
+        raise ValueError(
+            "--target needs jax 0.11.2 or later with its CUDA plugin, though no GPU; "
+            "install cbjax[compile], on Python 3.12 or later"
+        )
+    with processes.process(apart=True) as call:
+        return call(_check_here, subject, config, target)
+
+
+def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # A hit would leave no dump.
+    report, model = Report(), one_of_each_kind(subject.open().config)
+    report.add_versions()
+    what = f"{subject.model}, one layer of each kind, compiled for {target}"
+    report.add(what, model=subject.model, target=target)
+    with (
+        absent_cards(target, config.tensor_parallel or 1) as mesh,
+        tempfile.TemporaryDirectory() as folder,
+        recorded_spills() as spills,
+    ):
+        # Autotuning would need the card.
+        options = {**(config.compiler_options or {}), "xla_dump_to": folder, AUTOTUNE_LEVEL: 0}
+        config = dataclasses.replace(config, compiler_options=options)
+        plan = resolve(config, model, mesh.devices.flat[0], FREE)
+        report.add_kernels(plan)
+        programs, found = Programs(abstract_decoder(model, plan.dtype), plan, mesh), {}
+        for name, key in _keys(plan).items():
+            with report.surviving(f"the {name} program"):
+                found[name] = _inspect(programs[key], Path(folder), plan)
+    for name, facts in found.items():
+        _describe(report, name, facts, plan)
+
+    waits = sum(facts["host_waits"] for facts in found.values())
+    in_place = len(found) == len(_keys(plan)) and all(x["pool_in_place"] for x in found.values())
+    report.facts.update(host_waits=waits, pool_in_place=in_place, programs=found)
+    spilled = ", ".join(f"{name} {size}" for name, size in spills.items())
+    report.add(f"bytes of registers spilled: {spilled or 'none'}", spills=spills)
+    return report
+
+
+def _keys(plan: Plan) -> dict[str, Key]:
+    """One bucket of each kind of step, and the sampler that has a loop."""
+
+    def near(size: int, ladder: tuple[int, ...]) -> int:
+        return smallest_holding(ladder, min(size, ladder[-1]))
+
+    buckets = plan.buckets
+    return {
+        "prefill": Key("prefill", near(512, buckets.tokens)),
+        "mixed": Key("mixed", near(512, buckets.tokens)),
+        "decode": Key("decode", near(64, buckets.decodes)),
+        "top-p sampler": Key(Variant.TOP_P, near(64, buckets.sampled)),
+    }
+
+
+def _inspect(compiled: Any, dumps: Path, plan: Plan) -> dict[str, Any]:
+    is_donated = compiled.memory_analysis().alias_size_in_bytes >= plan.pool_bytes
+    return {
+        "mosaic_kernels": compiled.as_text().count('custom_call_target="mosaic_gpu'),
+        **Launches.take_from(dumps)._asdict(),
+        "working_bytes": working_bytes(compiled),
+        # A copy of the pool would be among the temporaries.
+        "pool_in_place": is_donated and working_bytes(compiled) <= plan.overhead.peak,
+    }
+
+
+def _describe(report: Report, name: str, facts: dict[str, Any], plan: Plan) -> None:
+    needed, planned = map(format_bytes, (facts["working_bytes"], plan.overhead.peak))
+    counts = ", ".join(
+        f"{field.replace('_', ' ')} {facts[field]}"
+        for field in ("mosaic_kernels", *Launches._fields)
+    )
+    report.add(f"{name}: {counts}, {needed} beside the pool")
+    if facts["host_waits"]:
+        report.problems.append(f"the {name} program has loops or branches outside its CUDA graphs")
+    if not facts["pool_in_place"]:
+        report.problems.append(f"the {name} program needs {needed}, and {planned} were planned")

@@ -1,0 +1,72 @@
+"""Reads what the compilers report: XLA's list of a program's launches, and ptxas's spills."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+from unittest import mock
+
+THUNK = re.compile(r"^([ \t]*)\d+: k(\w+)", re.MULTILINE)  # XLA's word for a launch.
+SPILL = re.compile(
+    r"properties for (\w+?)(?:_\d+)?_mosaic_gpu_kernel.*\n.* (\d+) bytes spill stores"
+)
+
+
+class Launches(NamedTuple):
+    """What the host does to run a program.
+
+    Attributes:
+        outside_graphs: Kernels and collectives that it launches by themselves.
+        host_waits: Loops and branches outside any graph, for whose condition it has to wait.
+    """
+
+    cuda_graphs: int
+    outside_graphs: int
+    host_waits: int
+
+    @classmethod
+    def take_from(cls, folder: Path) -> Self:
+        """Reads and removes the list of the one program that was compiled with `xla_dump_to`."""
+        (path,) = folder.glob("*.thunk_sequence_after_thunk_passes.txt")
+        launches = cls.parse(path.read_text())
+        path.unlink()
+        return launches
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        graphs, others, waits, in_graph = 0, 0, 0, False
+        for indent, kind in THUNK.findall(text):
+            if not indent:
+                in_graph = kind == "CommandBuffer"
+                graphs, others = graphs + in_graph, others + (not in_graph)
+            waits += kind in ("While", "Conditional") and not in_graph
+        return cls(graphs, others, waits)
+
+
+@contextlib.contextmanager
+def recorded_spills() -> Iterator[dict[str, int]]:
+    """Yields a dict that afterwards has the most bytes that each Mosaic GPU kernel spills.
+
+    Mosaic prints them from C++, so this takes over the process's standard output.
+    """
+    spills: dict[str, int] = {}
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
+    ):
+        os.dup2(log.fileno(), 1)
+        try:
+            yield spills
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        log.seek(0)
+        for kernel, size in SPILL.findall(log.read()):
+            name = kernel.strip("_")
+            spills[name] = max(spills.get(name, 0), int(size))

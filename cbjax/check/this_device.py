@@ -1,0 +1,145 @@
+"""Runs this device's kernels and a whole engine against the references, and times a workload.
+
+All weights are random, so nothing but a model's config is read.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from cbjax import startup
+from cbjax.allocator import free_memory
+from cbjax.bench.ours import Ours
+from cbjax.bench.roofline import Machine
+from cbjax.bench.subject import Subject
+from cbjax.bench.workloads import WORKLOADS
+from cbjax.check.layers import one_of_each_kind, with_vocabulary
+from cbjax.check.report import Report
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.config import EngineConfig
+from cbjax.device import default_device
+from cbjax.engine import Engine
+from cbjax.execution.compile_cache import use_persistent_cache
+from cbjax.memory.units import GIB, format_bytes
+from cbjax.models.config import DecoderConfig
+from cbjax.models.decoder import Decoder
+from cbjax.models.dense import dense_logits
+from cbjax.selfcheck import trials
+from cbjax_kernels.cards import cuda_capability
+
+PROMPT_LENGTHS, NEW_TOKENS, VOCABULARY = (5, 1, 300, 64, 500, 129), 24, 4096
+# The engine's mean error in logprobs may be this many times that of a dense pass in its dtype,
+ERROR_RATIO = 2
+FLOAT32_ERROR = 1e-4  # or this large, since in float32 that pass is the reference.
+
+
+def default_model() -> str:
+    """The largest of three shapes that this device runs in a minute or two."""
+    device = default_device()
+    if device.platform == "cpu":
+        return "SmolLM2-135M"
+    free = free_memory(device)
+    return "Llama-3.1-8B" if free and free.total > 20 * GIB else "Qwen3-0.6B"
+
+
+def check(subject: Subject, config: EngineConfig, speed: bool) -> Report:
+    report, model = Report(), subject.open().config
+    small = with_vocabulary(one_of_each_kind(model), VOCABULARY)
+    setup = startup.prepare(Checkpoint(small), config)
+    plan = setup.forecast()
+    use_persistent_cache()
+    report.add_versions()
+    _describe(report, setup.device)
+    report.add(f"{subject.model}'s shape, with random weights", model=subject.model)
+    report.add_kernels(plan)
+
+    errors = report.facts.setdefault("kernel_errors", {})
+    for backend in "mosaic", "xla":
+        for trial in trials(small, plan, setup.mesh, backend):
+            error, fault = trial.run(setup.device)
+            report.add(f"  {backend}, {trial.name}: error {error:.1e}")
+            errors[f"{backend}, {trial.name}"] = error if math.isfinite(error) else None
+            report.problems += [fault] if fault else []
+    with report.surviving("the engine"):
+        _compare_engine(report, small, dataclasses.replace(config, dtype=plan.dtype))
+    if speed:
+        with report.surviving("the timed run"):
+            _time(report, subject, model, config, plan.dtype)
+    return report
+
+
+def _describe(report: Report, device: Any) -> None:
+    facts = {"kind": device.device_kind, "runtime": device.client.platform_version.split("\n")[-1]}
+    if capability := cuda_capability(device):
+        facts["architecture"] = "sm_{}{}".format(*capability)
+    if free := free_memory(device):
+        facts["free"] = (
+            f"{format_bytes(free.total)} free, {format_bytes(free.largest)} as one array"
+        )
+    report.add(f"device: {', '.join(dict.fromkeys(facts.values()))}", device=facts)
+
+
+def _compare_engine(report: Report, small: DecoderConfig, config: EngineConfig) -> None:
+    """Its logprobs, from chunked prompts and from decodes, against a dense pass in float32."""
+    model = Decoder(small, config.dtype or "float32", nnx.Rngs(0))
+    longest = min(max(PROMPT_LENGTHS) + NEW_TOKENS, config.max_model_len or small.max_positions)
+    random = np.random.default_rng(0)
+    lengths = [max(min(length, longest - NEW_TOKENS), 1) for length in PROMPT_LENGTHS]
+    prompts = [random.integers(small.vocab_size, size=length).tolist() for length in lengths]
+    # One bucket makes few programs, and cuts the longer prompts into chunks.
+    sizes = {"token_buckets": (256,), "max_batch_tokens": 256, "max_batch_requests": 8}
+    with Engine(model, config, max_model_len=longest, **sizes) as engine:  # type: ignore[arg-type]
+        sampling = {"temperature": 1.0, "top_p": 0.9, "seed": 0, "max_new_tokens": NEW_TOKENS}
+        completions = engine.generate(
+            prompts, None, progress=False, logprobs=0, prompt_logprobs=0, **sampling
+        )
+
+    ids = np.zeros((len(prompts), longest), np.int32)
+    found = np.full((len(prompts), longest - 1), np.nan)
+    for row, c in enumerate(completions):
+        if c.error or c.prompt_logprobs is None or c.logprobs is None:
+            raise RuntimeError(c.error)
+        tokens = [*c.prompt_ids, *c.token_ids]
+        ids[row, : len(tokens)] = tokens
+        found[row, : len(tokens) - 1] = [*c.prompt_logprobs[1:], *c.logprobs]
+    exact = np.asarray(_logprobs(jax.tree.map(lambda x: x.astype(jnp.float32), model), ids))
+    rounded = np.asarray(_logprobs(model, ids))
+    position, prompt_end = np.arange(1, longest), np.array(lengths)[:, None]
+    is_output = (position >= prompt_end) & (position < prompt_end + NEW_TOKENS)
+
+    errors = report.facts.setdefault("engine_errors", {})
+    for name, where in ("prompts", position < prompt_end), ("outputs", is_output):
+        ours, dense = (float(np.abs(x - exact)[where].mean()) for x in (found, rounded))
+        allowed = max(ERROR_RATIO * dense, FLOAT32_ERROR)
+        errors[name] = {"error": ours, "allowed": allowed}
+        line = f"its {name}' logprobs are off by {ours:.1e} on average, of {allowed:.1e} allowed"
+        report.add(f"engine: {line}")
+        if not ours <= allowed:
+            report.problems.append(f"the engine: {line}")
+
+
+@jax.jit
+def _logprobs(model: Decoder, ids: jax.Array) -> jax.Array:
+    """Of each token but the first, given those before it."""
+    logprobs = jax.nn.log_softmax(dense_logits(model, ids)[:, :-1])
+    return jnp.take_along_axis(logprobs, ids[:, 1:, None], axis=2)[..., 0]
+
+
+def _time(
+    report: Report, subject: Subject, model: DecoderConfig, config: EngineConfig, dtype: str
+) -> None:
+    machine = Machine.measure(dtype, None, None)
+    name = "laptop" if machine.platform == "cpu" else "few"
+    workload = WORKLOADS[name]
+    result = Ours(subject, machine, config, warmup=False, traces=None).run(name, workload)
+    rate = result.output_tokens / result.seconds
+    share = machine.least_seconds(model, workload) / result.seconds
+    report.add(
+        f"speed: {rate:,.0f} tok/s on `{name}`, {share:.0%} of the roofline for {machine}",
+        speed={"workload": name, "tokens_per_second": rate, "roofline_share": share},
+    )

@@ -1,0 +1,105 @@
+"""The ragged kernel's schedule for cards without wgmma, and for heads that are wider than 256.
+
+One warpgroup streams K and V a panel at a time, and multiplies by them itself. Its softmax hides
+behind the products of the other thread blocks on its multiprocessor.
+"""
+
+import dataclasses
+from typing import Any
+
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cbjax_kernels.attention.mosaic.ragged import Task, packed_heads, span
+from cbjax_kernels.attention.mosaic.softmax import zero_rows_outside
+from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into
+from cbjax_kernels.attention.spec import AttentionSpec
+from cbjax_kernels.cards import Card
+from cbjax_kernels.mosaic import copies, products
+from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, full
+
+FEWEST_SLOTS, MOST_SLOTS = 3, 4  # Of the pipeline.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipelined:
+    """A `Schedule` with one warpgroup."""
+
+    card: Card
+    spec: AttentionSpec
+    warpgroups = 1
+    consumers = 1
+    block = 64
+
+    @property
+    def depth(self) -> int:
+        """The slots that fit with two thread blocks a multiprocessor, or else one, or else 0."""
+        fixed = 2 * WGMMA_ROWS * (self.spec.head_dim + self.block) + copies.BARRIER_BYTES
+        slot = 2 * self.block * self.panel(self.spec.head_dim)
+        fitting = ((self.card.shared_memory_each(n) - fixed) // slot for n in (2, 1))
+        return min(next((slots for slots in fitting if slots >= FEWEST_SLOTS), 0), MOST_SLOTS)
+
+    def panel(self, lanes: int) -> int:
+        return 64
+
+    def scratch(self, dtype: Any, panel: int, strip: int) -> tuple[Any, ...]:
+        """Only the barriers: `run` allocates the rest, so that the result can reuse it."""
+        query_copies = self.spec.head_dim // panel * packed_heads(self.spec)
+        return (
+            copies.barriers(self.card, query_copies),
+            copies.barriers(self.card, self.block // strip, self.depth),
+        )
+
+    def run(self, task: Task, scratch: tuple[Ref, Ref]) -> None:
+        card, dtype, panel = self.card, task.q.dtype, task.source.width
+        strip = task.source.strip
+        results = pl.run_scoped(
+            lambda *buffers: self._attend(task, *scratch, *buffers),
+            copies.operand(
+                card, dtype, len(task.key_panels), WGMMA_ROWS, panel, strip=span(self.spec)
+            ),
+            copies.operand(card, dtype, self.depth, self.block, panel, strip=strip),
+            None if card.has_wgmma else copies.operand(card, dtype, WGMMA_ROWS, self.block),
+        )
+        pl.run_scoped(
+            lambda panels, rows: task.store(task.tile.first, results, panels, rows),
+            copies.operand(card, dtype, len(results), WGMMA_ROWS, panel),
+            plgpu.SMEM((WGMMA_ROWS, panel), dtype),
+        )
+
+    def _attend(
+        self, task: Task, q_filled: Ref, kv_filled: Ref, q: Ref, kv: Ref, p: Ref | None
+    ) -> list[Array]:
+        card = self.card
+        parts = [(KEYS, i) for i in task.key_panels] + [(VALUES, i) for i in task.value_panels]
+
+        def panel_copies(index: Array, part: int, slot: Array | int) -> list[copies.Copy]:
+            return into(kv.at[slot], task.source.strips(index, *parts[part]))
+
+        ring = copies.Pipeline(
+            card, self.depth, len(parts), *task.blocks(), panel_copies, kv_filled
+        )
+
+        def add_keys(index: Array, panel: int, scores: Array) -> Array:
+            with ring.take(index, panel) as slot:
+                k = kv.at[slot].T
+                return products.add_products(card, [scores], lambda _: (q.at[panel], k))[0]
+
+        def add_panel(index: Array, part: int, acc: Array, weights: Array) -> Array:
+            with ring.take(index, part) as slot:
+                zero_rows_outside(card, kv.at[slot], *task.written_rows(index))
+                return products.add_products(card, [acc], lambda _: (weights, kv.at[slot]))[0]
+
+        def multiply_keys(index: Array) -> Array:
+            scores = full((WGMMA_ROWS, self.block), 0)
+            for panel in task.key_panels:
+                scores = add_keys(index, panel, scores)
+            return scores
+
+        def add_values(index: Array, accs: list[Array], weights: Array) -> list[Array]:
+            factor, first = products.left_factor(card, weights, p), len(task.key_panels)
+            return [add_panel(index, part, acc, factor) for part, acc in enumerate(accs, first)]
+
+        ring.fill(task.query_copies(task.tile.first, q), q_filled)
+        return task.attend(task.tile.first, multiply_keys, add_values)

@@ -1,0 +1,143 @@
+"""Compares an attention back end with the reference, on a pool whose unused slots hold NaN."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbjax_kernels.attention.api import AttentionBackend, plan_mixed
+from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.reference import dense_attention
+from cbjax_kernels.attention.spec import AttentionSpec, Heads
+from cbjax_kernels.comparison import Case, worst_error
+from cbjax_kernels.rows import Rows
+
+Sequence = list[np.ndarray]  # The new tokens' Q, and all tokens' K and V.
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCase(Case):
+    """A batch for one kind of attention, in the second of a pool's two layers.
+
+    Attributes:
+        lengths: (new tokens, whole length) for each sequence.
+        lanes: Of the pool. Unset, a head is one tile.
+        tiles: In a block of the pool. Unset, a page is one block.
+        width: Of a decode.
+        poisoned: The sequences that are all NaN, and whose results do not count.
+    """
+
+    kind: Literal["prefill", "decode", "ragged", "mixed"]
+    spec: AttentionSpec
+    lengths: tuple[tuple[int, int], ...]
+    dtype: str
+    sinks: bool = False
+    page_size: int = 64
+    lanes: int | None = None
+    tiles: int | None = None
+    width: int = 1
+    poisoned: tuple[int, ...] = ()
+
+    def inputs(self) -> tuple[Any, ...]:
+        """Random sequences and sinks, then the same as a back end takes them."""
+        random, spec, dtype = np.random.default_rng(0), self.spec, jnp.dtype(self.dtype)
+
+        def draw(index: int, new: int, length: int) -> Sequence:
+            q = 2 * random.standard_normal((new, spec.kv_heads, spec.group, spec.head_dim))
+            k, v = random.standard_normal((2, length, spec.kv_heads, spec.head_dim))
+            return [
+                (x * (np.nan if index in self.poisoned else 1)).astype(dtype) for x in (q, k, v)
+            ]
+
+        sequences = [draw(index, *lengths) for index, lengths in enumerate(self.lengths)]
+        slots = random.permutation(len(sequences) + 1)[:-1]
+        columns = slots, self._starts, *np.transpose(self.lengths)
+        rows = Rows._make(np.array(columns, np.int32))
+        q, k, v = (self._flat([sequence[part] for sequence in sequences]) for part in range(3))
+        kv = (k, v) if self.kind == "prefill" else (self._paged(sequences, slots, random),)
+        # From no match for a single key to a match for hundreds.
+        sinks = np.linspace(-3, 9, spec.kv_heads * spec.group).reshape(q.shape[1:3]).astype(dtype)
+        return sequences, sinks if self.sinks else None, rows, q, *kv
+
+    @property
+    def _starts(self) -> np.ndarray:
+        sizes = np.array([self.width if self.kind == "decode" else new for new, _ in self.lengths])
+        return np.cumsum(sizes) - sizes
+
+    def compare(self, backend: AttentionBackend, /, *inputs: Any) -> Array:
+        sequences, sinks, rows, q, *kv = inputs
+        attend: Callable[..., Heads]
+        match self.kind:
+            case "prefill":
+                attend = backend.plan_prefill(self.spec, rows, len(q))
+            case "decode":
+                attend = backend.plan_decode(self.spec, rows, self.width)
+            case "ragged":
+                attend = backend.plan_ragged(self.spec, rows, len(q))
+            case "mixed":
+                attend = plan_mixed(backend, self.spec, rows, len(q))
+        out, found, expected = attend(q, *kv, sinks=sinks), [], []
+        for index, (start, (own, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
+            if len(own) and index not in self.poisoned:
+                found.append(out[start : start + len(own)])
+                expected.append(dense_attention(self.spec, own.astype(jnp.float32), k, v, sinks))
+        return worst_error(jnp.concatenate(found), jnp.concatenate(expected))
+
+    def _flat(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The sequences' new tokens in one array."""
+        tokens = math.ceil(sum(new for new, _ in self.lengths) / 8) * 8
+        tokens = len(parts) * self.width if self.kind == "decode" else tokens
+        flat = np.full((tokens, *parts[0].shape[1:]), np.nan, parts[0].dtype)
+        for start, (new, _), part in zip(self._starts, self.lengths, parts, strict=True):
+            flat[start : start + new] = part[len(part) - new :]
+        return flat
+
+    def _paged(self, sequences: list[Sequence], slots: Any, random: np.random.Generator) -> Any:
+        """A pool of shuffled blocks. Block 0 fills the unused table entries."""
+        spec, size = self.spec, self.page_size
+        lanes = self.lanes or spec.head_dim
+        layer_tiles = spec.kv_heads * 2 * spec.head_dim // lanes
+        tiles = self.tiles or 2 * layer_tiles
+        columns = 2 * layer_tiles // tiles
+        pages = [
+            range(max(length - new + 1 - (spec.window or length), 0) // size, -(-length // size))
+            for new, length in self.lengths
+        ]
+        table = np.zeros((len(pages) + 1, max(map(len, pages)), columns), np.int32)
+        blocks = sum(map(len, pages)) * columns + 1
+        pool = np.full((blocks, tiles, size, lanes), np.nan, jnp.dtype(self.dtype))
+        free = iter(random.permutation(np.arange(1, blocks)).reshape(-1, columns))
+        column, tile = np.divmod(layer_tiles + np.arange(layer_tiles), tiles)
+        for slot, held, (_, k, v) in zip(slots, pages, sequences, strict=True):
+            by_tile = np.stack([k, v], axis=2).reshape(len(k), layer_tiles, lanes).swapaxes(0, 1)
+            for page in held:
+                entry = table[slot, page % table.shape[1]] = next(free)
+                content = by_tile[:, page * size : (page + 1) * size]
+                pool[entry[column], tile, : content.shape[1]] = content
+        return PagedKV._make([pool, table, np.int32(layer_tiles)])
+
+
+def attention_cases(
+    spec: AttentionSpec, dtype: str, sinks: bool, page_size: int, lanes: int, one_block: bool
+) -> list[AttentionCase]:
+    """Small batches that take every path through a layer's kernels.
+
+    Only the number of KV heads and the window shrink, on which no kernel's structure depends.
+    `one_block` says whether a page of the layer's group is one block of the pool.
+    """
+    window = spec.window and min(spec.window, 300)
+    spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), window=window)
+    # Random queries need the usual scale, or rounding would decide which key wins.
+    spec = dataclasses.replace(spec, scale=spec.head_dim**-0.5)
+    tiles = None if one_block else spec.kv_heads * 2 * spec.head_dim // lanes
+    # A decode in several splits and one in one, and chunks with whole and partial tiles.
+    mixed = (1, 700), (1, 5), (9, 9), (140, 530), (0, 0)
+    prompts = (5, 5), (270, 270), (9, 9)
+    return [
+        AttentionCase("mixed", spec, mixed, dtype, sinks, page_size, lanes, tiles, poisoned=(2,)),
+        AttentionCase("prefill", spec, prompts, dtype, sinks, poisoned=(0, 2)),
+    ]

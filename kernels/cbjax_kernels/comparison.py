@@ -1,0 +1,40 @@
+"""How a back end's result is compared with the reference's, and how far it may be from it."""
+
+import abc
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# The relative error that rounding explains, by dtype.
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+class Case(abc.ABC):
+    """Random inputs for one op, with NaN wherever a back end must not look."""
+
+    dtype: str
+
+    @abc.abstractmethod
+    def inputs(self) -> tuple[Any, ...]:
+        """NumPy arrays, the same on every call."""
+
+    @abc.abstractmethod
+    def compare(self, backend: Any, /, *inputs: Any) -> Array:
+        """Runs the back end and the reference, and returns the `worst_error`."""
+
+    def program(self, backend: Any) -> jax.stages.Wrapped:
+        """`compare` as one program, which so takes long enough for JAX's cache to store it."""
+        return jax.jit(functools.partial(self.compare, backend))
+
+    def error(self, backend: Any) -> float:
+        return float(self.program(backend)(*self.inputs()))
+
+
+def worst_error(found: Array, expected: Array) -> Array:
+    """The largest relative error of any vector along the last axis. A NaN counts as infinite."""
+    error = jnp.linalg.norm(found.astype(jnp.float32) - expected, axis=-1)
+    relative = jnp.where(error == 0, 0, error / jnp.linalg.norm(expected, axis=-1))
+    return jnp.where(jnp.isnan(relative), jnp.inf, relative).max()

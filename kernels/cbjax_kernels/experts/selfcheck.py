@@ -1,0 +1,75 @@
+"""Compares a back end of the experts with the reference, with NaN in every unused expert."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbjax_kernels.comparison import Case, worst_error
+from cbjax_kernels.experts.api import ExpertBackend, mix_experts
+from cbjax_kernels.experts.reference import dense_experts
+from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertCase(Case):
+    """A batch for a layer of experts.
+
+    Attributes:
+        skew: How much all tokens favour the last experts.
+        idle: How many of the first experts no token chooses.
+        held: How many experts have their weights here. Unset, all do.
+    """
+
+    spec: ExpertSpec
+    tokens: int
+    hidden: int
+    dtype: str
+    bias: bool = False
+    skew: float = 0
+    idle: int = 0
+    held: int | None = None
+
+    def inputs(self) -> tuple[Any, Routes, ExpertWeights]:
+        random, count, inner = np.random.default_rng(0), self.spec.count, self.spec.inner
+
+        def normal(*shape: int, scale: float = 1) -> Any:
+            return (scale * random.standard_normal(shape, np.float32)).astype(jnp.dtype(self.dtype))
+
+        held = self.held or count
+        scores = random.standard_normal((self.tokens, count)) + self.skew * np.arange(count)
+        scores[:, : self.idle] = -np.inf
+        experts = np.argsort(-scores)[:, : self.spec.chosen] - (count - held) // 2
+        weights = ExpertWeights(
+            normal(held, 2, inner, self.hidden, scale=2 * self.hidden**-0.5),
+            normal(held, self.hidden, inner, scale=inner**-0.5),
+            normal(held, 2, inner) if self.bias else None,
+        )
+        shares = random.uniform(0.2, 1, experts.shape)
+        routes = Routes._make([experts.astype(np.int32), shares.astype(np.float32)])
+        return normal(self.tokens, self.hidden), routes, weights
+
+    def compare(self, backend: ExpertBackend, /, *inputs: Any) -> Array:
+        """The back end gets NaN for the first token, and for the experts that nobody chose."""
+        x, routes, weights = inputs
+        expected = dense_experts(self.spec, x.astype(jnp.float32), routes, weights)
+        is_chosen = jnp.isin(jnp.arange(len(weights.down)), routes.experts)
+        down = jnp.where(is_chosen[:, None, None], weights.down, jnp.nan)
+        spoiled = x.at[0].set(jnp.nan), routes, weights._replace(down=down)
+        return worst_error(mix_experts(backend, self.spec, *spoiled)[1:], expected[1:])
+
+
+def expert_cases(
+    spec: ExpertSpec, hidden: int, dtype: str, bias: bool, tile_sizes: Iterable[int]
+) -> list[ExpertCase]:
+    """A small batch for each size of tile that the Mosaic GPU kernel will use.
+
+    The widths shrink to a few passes of the kernel's loop, and keep an odd last panel.
+    """
+    inner, hidden = (min(width, 384 + width % 128) for width in (spec.inner, hidden))
+    spec = dataclasses.replace(spec, count=4, chosen=2, inner=inner)
+    # With two of four experts a token, that kernel's tile is as large as the batch.
+    return [ExpertCase(spec, size, hidden, dtype, bias, idle=1) for size in sorted(tile_sizes)]

@@ -1,0 +1,61 @@
+"""Arithmetic on scalars and on arrays in registers, which Mosaic needs a layout for.
+
+Arrays have the layout of a product's result. Mosaic names it after wgmma, but mma's is the same.
+"""
+
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+Ref: TypeAlias = Any
+WGMMA = plgpu.Layout.WGMMA
+WGMMA_ROWS = 64
+
+
+def div(a: Array, b: int) -> Array:
+    """`a // b` without the sign fix-up, for `a >= 0`."""
+    return lax.div(a, jnp.int32(b))
+
+
+def rem(a: Array, b: int) -> Array:
+    """`a % b` without the sign fix-up, for `a >= 0`."""
+    return lax.rem(a, jnp.int32(b))
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def spread(vector: Array, shape: tuple[int, int], axis: int) -> Array:
+    """Broadcasts a vector that runs along `axis` of a matrix."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), WGMMA)
+
+
+def select(condition: Array, x: Array, otherwise: float, layout: Any = WGMMA) -> Array:
+    """`jnp.where` for a scalar condition, which Mosaic does not broadcast by itself."""
+    flags = plgpu.layout_cast(jnp.full(x.shape, condition.astype(jnp.int32)), layout)
+    return jnp.where(flags > 0, x, full(x.shape, otherwise, layout))
+
+
+def load_vector(ref: Ref, axis: int) -> Array:
+    """Reads a vector from global memory, laid out to run along this axis of a matrix."""
+    return plgpu.load(ref, layout=WGMMA.reduce(1 - axis), optimized=False)
+
+
+def for_transposed_store(x: Array, dtype: DTypeLike) -> Array:
+    return plgpu.layout_cast(x.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+
+
+def store_unoptimized(target: Ref, x: Array) -> None:
+    """A store that may have bank conflicts or partial lines, which jax 0.12 wants asked for."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, x, optimized=False)
+    else:
+        target[...] = x

@@ -1,0 +1,40 @@
+"""The rows of a batch, and how their work is listed in arrays of a fixed size."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+
+class Rows(NamedTuple):
+    """The sequences of a batch, whose new tokens lie end to end in one flat array.
+
+    Attributes:
+        slots: Each sequence's row in the block table.
+        q_starts: The index of its first new token.
+        q_lens: How many new tokens it has. Zero marks a padding row.
+        kv_lens: Its length, the new tokens included.
+    """
+
+    slots: Int[Array, "rows"]
+    q_starts: Int[Array, "rows"]
+    q_lens: Int[Array, "rows"]
+    kv_lens: Int[Array, "rows"]
+
+
+class Load(NamedTuple):
+    """The largest batch that a back end sizes its workspace for, and an activation's bytes."""
+
+    tokens: int
+    rows: int
+    itemsize: int
+
+
+def spread_counts(counts: Array, capacity: int) -> tuple[Array, Array, Array]:
+    """Lists `counts[i]` items for each `i`, padded to `capacity`.
+
+    Returns each item's `i`, its rank among the items of that `i`, and whether it is in use.
+    """
+    stops, item = jnp.cumsum(counts), jnp.arange(capacity)
+    owner = jnp.minimum((item[:, None] >= stops).sum(axis=1), len(counts) - 1)
+    return owner, item - (stops - counts)[owner], item < stops[-1]

@@ -1,0 +1,63 @@
+"""Times the part of a card's start-up that needs no card: lowering and compiling for it.
+
+The programs are Llama-3.1-8B's. It needs the packages in .ci/kernel-requirements.txt.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from cbjax import EngineConfig
+from cbjax.bench.shapes import shape
+from cbjax.check.targets import absent_cards, shapes_like
+from cbjax.execution.keys import Key
+from cbjax.execution.options import Variant
+from cbjax.execution.programs import Programs
+from cbjax.memory.planner import FreeMemory
+from cbjax.memory.units import GIB
+from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.resolve import resolve
+from cbjax.selfcheck import trials
+from cbjax_kernels.cards import ARCHITECTURES
+
+SAMPLED_ROWS = 8, 16, 32, 64, 128, 256, 512
+
+
+def seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=ARCHITECTURES)
+    target, model = parser.parse_args().target, shape("Llama-3.1-8B")
+    jax.config.update("jax_enable_compilation_cache", False)
+    with absent_cards(target) as mesh:
+        plan = resolve(EngineConfig(), model, mesh.devices.item(), FreeMemory.unsplit(56 * GIB))
+        programs = Programs(abstract_decoder(model, plan.dtype), plan, mesh)
+        print(f"jax {jax.__version__}, for {target}")
+
+        def lower_self_check() -> None:
+            for trial in trials(model, plan, mesh):
+                trial.case.program(trial.backend).lower(*shapes_like(trial.case.inputs(), mesh))
+
+        print(f"the self-check lowers in {seconds(lower_self_check):.1f} s")
+        for key in Key("prefill", 512), Key("mixed", 512), Key("decode", 64):
+            print(f"a {key.kind} step lowers in {seconds(programs.lower, key):.1f} s")
+
+        totals = dict.fromkeys(Variant, 0.0)
+        for rows in SAMPLED_ROWS:  # In turn, so that a change in the machine's speed hits all.
+            for variant in Variant:
+                totals[variant] += seconds(programs.compile, Key(variant, rows))
+        for variant, total in totals.items():
+            mean, ratio = total / len(SAMPLED_ROWS), total / totals[Variant.GREEDY]
+            print(f"the {variant.name} sampler takes {mean:.2f} s, {ratio:.1f} times GREEDY's")
+
+
+if __name__ == "__main__":
+    main()
