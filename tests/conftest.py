@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import os
 import sys
 
@@ -10,6 +12,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from cbjax_kernels import mosaic_obstacle
 from tests.helpers import QUICK_COMPILES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -17,14 +20,24 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    if config.option.markexpr == "not slow":  # The slow ones compile as users do.
+    if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests whose point is XLA's own code say so.
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
+def pytest_collection_finish():
+    # Tracing makes much garbage, and each collection would walk all that has been imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_runtest_setup(item):
-    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-    if item.get_closest_marker("gpu") and not on_hopper:
-        pytest.skip("needs a Hopper GPU: run scripts/check_gpu.sh")
+    marks = {mark.name for mark in item.iter_markers()}
+    if "gpu" in marks and (obstacle := mosaic_obstacle(jax.devices()[0], "bfloat16")):
+        pytest.skip(f"for the Mosaic GPU kernels, and {obstacle}: run scripts/check_gpu.sh")
+    if marks & {"interprets", "compiles"} and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("the Mosaic GPU kernels need jax 0.11.2, on Python 3.12")
+    if "compiles" in marks and not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("compiling for a card needs cbjax[compile]")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import resource
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -28,14 +29,26 @@ COLLECTIVE = re.compile(
 )
 
 
+def card(kind, capability, shared_kib=227, **attributes):
+    """What planning reads of a JAX device."""
+    return SimpleNamespace(
+        platform="gpu",
+        device_kind=kind,
+        compute_capability=capability,
+        core_count=132,
+        shared_memory_per_block_optin=shared_kib * 1024,
+        **attributes,
+    )
+
+
 def collectives(program_text):
     return COLLECTIVE.findall(program_text.partition("\nENTRY")[2])
 
 
-def command(*arguments):
+def command(*arguments, status=0):
     """Runs `cbjax` in this process."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
+    assert result.exit_code == status, result.stderr
     return result
 
 

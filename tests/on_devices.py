@@ -14,6 +14,7 @@ from flax import nnx
 
 import cbjax
 from cbjax.execution.keys import Key
+from cbjax.memory.planner import FreeMemory
 from cbjax.parallel.splits import device_bytes
 from tests.helpers import exactly, random_prompts, runner_of
 
@@ -88,8 +89,8 @@ def own_module(folder):
 
 def process(folder, trained):
     """One of two, which find unlike amounts of memory free."""
-    free = 2**24 * (1 + 3 * jax.process_index())
-    with mock.patch("cbjax.startup.free_bytes", return_value=free):
+    free = FreeMemory.unsplit(2**24 * (1 + 3 * jax.process_index()))
+    with mock.patch("cbjax.startup.free_memory", return_value=free):
         plan = cbjax.startup.prepare(folder, None, tensor_parallel=2).forecast()
     with cramped(folder, tensor_parallel=2) as engine:
         seeded, unseeded, swaps = (

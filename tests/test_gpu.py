@@ -1,4 +1,4 @@
-"""The engine on a Hopper card, against transformers on random weights."""
+"""The engine on a card, against transformers on random weights."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 
 import cbjax
 from tests.helpers import compilations, exactly, random_prompts, rms, tokens
-from tests.tiny import ALL_CHOSEN, GEMMA_4, Tiny, check_bfloat16_error
+from tests.tiny import ALL_CHOSEN, GEMMA_4, Tiny, check_bfloat16_error, check_default_logprobs
 
 pytestmark = pytest.mark.gpu
 
@@ -40,9 +40,12 @@ def tiny(request, tmp_path_factory):
 
 
 def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
-    # Gemma 4's heads of 512 take XLA beside the kernels, which the config calls "auto".
-    expected = "auto" if tiny.model.config.model_type == "gemma4_text" else "mosaic"
-    assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == expected
+    assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == "mosaic"
+
+
+@pytest.mark.parametrize("tiny", ["llama"], indirect=True)
+def test_generate_at_its_defaults_takes_the_kernels_and_is_as_accurate(tiny, caplog):
+    check_default_logprobs(tiny, PROMPTS, caplog)
 
 
 def test_float32_gives_transformers_tokens(tiny):

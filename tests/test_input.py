@@ -153,7 +153,7 @@ def test_an_unknown_keyword_gets_our_name(engine, keyword, advice):
         ({"config": EngineConfig(logits_processors=[abs])}, ValueError, r"processors\[0\] fails"),
         ({"config": EngineConfig(logits_processors=[lambda *x: x[1]])}, ValueError, "must return"),
         ({"max_tokens": 3}, TypeError, "max_new_tokens"),
-        ({"config": EngineConfig(attention="mosaic")}, ValueError, "need a Hopper GPU"),
+        ({"config": EngineConfig(attention="mosaic")}, ValueError, "need an NVIDIA GPU"),
         ({"config": EngineConfig(compiler_options={"xla_typo": 1})}, ValueError, "xla_typo"),
         ({"config": {"page_size": 4}}, TypeError, "config must be an EngineConfig"),
     ],

@@ -14,6 +14,7 @@ import pytest
 import cbjax
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
+from cbjax.memory.planner import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.tiny import ENGINE
 
@@ -115,16 +116,18 @@ def test_the_pool_and_the_thread_are_freed(llama, how):
 
 def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatch):
     with llama.engine() as first:
-        monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: 1_400_000)
+        monkeypatch.setattr(
+            "cbjax.startup.free_memory", lambda device: FreeMemory.unsplit(1_400_000)
+        )
         with llama.engine() as second:
             assert second.config.kv_cache_bytes < min(first.config.kv_cache_bytes, 1_400_000)
-        monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: 1000)
+        monkeypatch.setattr("cbjax.startup.free_memory", lambda device: FreeMemory.unsplit(1000))
         with pytest.raises(ValueError, match=f"engine for {llama.folder} holds memory too; close"):
             llama.engine()
 
 
 def test_a_device_that_reports_no_memory_needs_an_explicit_pool(llama, monkeypatch):
-    monkeypatch.setattr("cbjax.startup.free_bytes", lambda device: None)
+    monkeypatch.setattr("cbjax.startup.free_memory", lambda device: None)
     with pytest.raises(ValueError, match="does not report its memory; set kv_cache_bytes"):
         llama.engine()
     with llama.cramped_engine() as engine:

@@ -3,17 +3,19 @@
 import logging
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
-import cbjax
+from cbjax.allocator import free_memory
 from cbjax.bench.shapes import shape
-from cbjax.device import PINNED_LIMIT, check_host_cache, free_bytes, nbytes
+from cbjax.device import PINNED_LIMIT, check_host_cache, nbytes
 from cbjax.memory import host
 from cbjax.memory.layout import KVLayout, KVShape
+from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import GIB, MIB, parse_bytes
 from cbjax.planning.footprint import kv_layout
-from cbjax.planning.resolve import resolve
-from tests.helpers import exactly, random_prompts, runner_of
+from tests.helpers import card, exactly, random_prompts, runner_of
 from tests.tiny import GEMMA_4, Tiny
 
 
@@ -56,35 +58,6 @@ def test_one_pool_holds_many_short_requests_and_then_one_long(tmp_path):
         assert (engine.config.max_model_len, engine.stats().preemptions) == (longest, 0)
 
 
-def gpu(**stats):
-    return SimpleNamespace(platform="gpu", device_kind="A100", memory_stats=lambda: stats or None)
-
-
-def test_free_memory_is_the_allocators_and_not_the_cards():
-    tenth = {"bytes_limit": 8 * GIB, "bytes_in_use": GIB, "largest_free_block_bytes": 5 * GIB}
-    assert free_bytes(gpu(**tenth, pool_bytes=6 * GIB)) == 7 * GIB
-    assert free_bytes(gpu(**tenth, pool_bytes=8 * GIB)) == 5 * GIB
-    assert free_bytes(gpu()) is None
-    planned = resolve(cbjax.EngineConfig(), shape("Qwen3-0.6B"), gpu(), free_bytes(gpu(**tenth)))
-    assert 0.75 * 0.9 * 7 * GIB < planned.pool_bytes < 0.9 * 7 * GIB - planned.overhead.total
-
-
-@pytest.mark.parametrize(
-    ("setting", "pool", "level"),
-    [(None, None, "WARNING"), ("0.5", None, "INFO"), ("0.95", None, None), (None, GIB, None)],
-)
-def test_jaxs_memory_fraction_is_named_when_it_limits_the_pool(
-    monkeypatch, caplog, setting, pool, level
-):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", setting or "")
-    planned = resolve(cbjax.EngineConfig(kv_cache_bytes=pool), shape("Qwen3-0.6B"), gpu(), 8 * GIB)
-    with caplog.at_level(logging.INFO, "cbjax"):
-        cbjax.startup.report(planned, gpu())
-    notices = [r.levelname for r in caplog.records if "MEM_FRACTION=0.95" in r.message]
-    assert notices == [level] * bool(level)
-    assert set(planned.reasons) <= set(caplog.messages)
-
-
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
@@ -110,18 +83,18 @@ def test_a_cpus_memory_is_what_its_cgroup_leaves(tmp_path, monkeypatch, membersh
         (tmp_path / name).write_text(f"{content}\n")
     monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    assert free_bytes(SimpleNamespace(platform="cpu")) == 40 * MIB
+    assert free_memory(SimpleNamespace(platform="cpu")) == (40 * MIB, 40 * MIB)
 
 
 def test_a_host_cache_past_what_xla_may_pin_is_refused(monkeypatch):
     monkeypatch.setattr("cbjax.device.available_host_bytes", lambda: 200 * GIB)
     monkeypatch.delenv(PINNED_LIMIT, raising=False)
     with pytest.raises(ValueError, match=f"64.0 GiB that XLA may pin.*{PINNED_LIMIT}"):
-        check_host_cache(gpu(), 100 * GIB)
+        check_host_cache(card("A100", "8.0"), 100 * GIB)
     monkeypatch.setenv(PINNED_LIMIT, "512")
-    check_host_cache(gpu(), 100 * GIB)
+    check_host_cache(card("A100", "8.0"), 100 * GIB)
     with pytest.raises(ValueError, match=r"the host has 200\.0 GiB"):
-        check_host_cache(gpu(), 300 * GIB)
+        check_host_cache(card("A100", "8.0"), 300 * GIB)
 
 
 def test_sizes_as_people_write_them():
@@ -130,3 +103,20 @@ def test_sizes_as_people_write_them():
     for text in "80G", "-1GiB", "", "lots":
         with pytest.raises(ValueError, match="such as 80GiB"):
             parse_bytes(text)
+
+
+def test_a_program_that_outgrows_the_plan_is_refused_before_it_runs(llama, monkeypatch, caplog):
+    def greedy_for_memory(logits, token_ids, lengths):
+        spread = jax.lax.optimization_barrier(logits[..., None] * np.ones(512, np.float32))
+        return spread.mean(axis=2)  # By way of 4 MiB.
+
+    def generate(free):
+        monkeypatch.setattr("cbjax.startup.free_memory", lambda device: FreeMemory.unsplit(free))
+        with llama.engine(logits_processors=[greedy_for_memory], kv_cache_bytes=2**16) as engine:
+            llama.check_greedy(engine.generate([[5]], exactly([2])), [2])
+
+    with pytest.raises(RuntimeError, match=r"needs 4.\d MiB.*only 2.\d MiB.*lower max_memory"):
+        generate(3 * MIB)
+    with caplog.at_level(logging.INFO, "cbjax"):
+        generate(8 * MIB)
+    assert "it fits the memory that was left spare" in caplog.text

@@ -12,20 +12,22 @@ from hypothesis import strategies as st
 from cbjax import EngineConfig
 from cbjax.bench.shapes import shape
 from cbjax.execution.keys import all_keys
+from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import GIB, MIB
 from cbjax.planning.budget import NoRoomError
+from cbjax.planning.defaults import COMMAND_BUFFERS, GPU
 from cbjax.planning.plan import Workload
-from cbjax.planning.resolve import COMMAND_BUFFERS, resolve
+from cbjax.planning.resolve import resolve
+from tests.helpers import card
 
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
-H100 = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")
-A100 = SimpleNamespace(platform="gpu", device_kind="A100", compute_capability="8.0")
+H100, A100, T4 = card("H100", "9.0"), card("A100", "8.0", 163), card("T4", "7.5", 64)
 LLAMA, GEMMA = shape("Llama-3.1-8B"), shape("Gemma 4 31B")
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
 
 
 def plan(device=H100, free=56 * GIB, model=LLAMA, workload=None, **fields):
-    return resolve(EngineConfig(**fields), model, device, free, workload)
+    return resolve(EngineConfig(**fields), model, device, FreeMemory.unsplit(free), workload)
 
 
 def reason(planned, name):
@@ -40,8 +42,9 @@ def recent_jax():
         yield
 
 
-def test_a_hopper_card_needs_no_tuning():
-    config = plan().config
+@pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0"])
+def test_a_card_needs_no_tuning(capability):
+    config = plan(card("any", capability, 227 if capability == "9.0" else 99)).config
     assert (config.attention, config.dtype) == ("mosaic", "bfloat16")
     assert config.async_batching is config.cuda_graphs is config.prefix_cache is True
     assert 47 * GIB < config.kv_cache_bytes < 0.9 * 56 * GIB
@@ -53,7 +56,7 @@ def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
     assert plan(model=hybrid, tensor_parallel=8).kernels == plan(model=hybrid).kernels
     assert plan(model=hybrid, attention="xla").kernels == (("xla",), "xla", "mosaic")
     assert plan(model=hybrid, experts="xla").kernels == (("mosaic",), "mosaic", "xla")
-    assert "they need a Hopper GPU" in reason(plan(A100, model=hybrid), "experts")
+    assert "from Ampere on" in reason(plan(T4, model=hybrid), "experts")
 
     odd = {"moe_intermediate_size": 96, "linear_key_head_dim": 96}
     odd = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text", **odd)
@@ -63,15 +66,15 @@ def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
         plan(model=odd, experts="mosaic")
 
 
-@pytest.mark.parametrize("device", [CPU, A100, H100], ids=lambda device: device.device_kind)
+@pytest.mark.parametrize("device", [CPU, T4, A100, H100], ids=lambda device: device.device_kind)
 def test_resolution_is_pure_complete_and_explained(device):
     user = EngineConfig(compiler_options={"xla_dump_to": "here"}, cuda_graphs=False)
-    before = copy.deepcopy(user)
-    planned = resolve(user, GEMMA, device, 20 * GIB)
+    before, free = copy.deepcopy(user), FreeMemory.unsplit(20 * GIB)
+    planned = resolve(user, GEMMA, device, free)
     assert user == before
     assert None not in dataclasses.astuple(planned.config)
-    assert resolve(user, GEMMA, device, 20 * GIB) == planned
-    assert resolve(planned.config, GEMMA, device, 20 * GIB).config == planned.config
+    assert resolve(user, GEMMA, device, free) == planned
+    assert resolve(planned.config, GEMMA, device, free).config == planned.config
     explained = {line.partition(" ")[0] for line in planned.reasons}
     assert explained == {f.name for f in dataclasses.fields(user)} - {"logits_processors"}
 
@@ -79,7 +82,7 @@ def test_resolution_is_pure_complete_and_explained(device):
 @given(
     free=st.integers(100, 80_000).map(lambda mib: mib * MIB),
     model=st.sampled_from([LLAMA, GEMMA]),
-    device=st.sampled_from([H100, A100]),
+    device=st.sampled_from([H100, A100, T4]),
     given_fields=st.fixed_dictionaries(
         {},
         optional={
@@ -97,7 +100,7 @@ def test_a_plan_fills_its_budget_and_keeps_what_was_given(free, model, device, g
         assert given_fields or free < 2 * GIB
         return
     overhead, block = planned.overhead, planned.layout.block_bytes
-    assert planned.budget == int(0.9 * free)
+    assert min(0.9 * free, free - 1.2 * GIB) - 1 <= planned.budget <= 0.9 * free
     for peak in overhead.layer_peak, overhead.head_peak:
         assert planned.pool_bytes + overhead.slots + peak <= planned.budget
     assert planned.capacity(planned.max_len) >= 1
@@ -161,7 +164,7 @@ def test_a_cpu_gives_outputs_of_unknown_length_a_modest_pool():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"device": A100}, "Hopper GPU, and the device is A100"),
+        ({"device": T4}, "from Ampere on, and the device is T4"),
         ({"dtype": "float32"}, "dtype is float32"),
         ({"page_size": 8}, "page_size is 8"),
         ({"model": shape("Llama-3.1-8B", head_dim=80)}, "80"),
@@ -177,7 +180,24 @@ def test_mosaic_is_dropped_with_a_reason_or_refused(options, cause, caplog):
 
 
 def test_each_layer_group_gets_its_own_back_end():
-    assert plan(model=GEMMA).backends == ("mosaic", "xla")
+    assert plan(model=GEMMA).backends == ("mosaic", "mosaic")
+    assert plan(model=shape("Gemma 4 31B", global_head_dim=1024)).backends == ("mosaic", "xla")
+
+
+def test_a_card_with_no_bfloat16_gets_float16():
+    assert (plan(T4).dtype, plan(A100).dtype) == ("float16", "bfloat16")
+
+
+def test_this_jax_knows_every_option_that_a_gpu_gets():
+    compiled = jax.jit(lambda: 7).lower().compile(dict(GPU.compiler_options))
+    assert compiled() == 7
+
+
+def test_room_stays_spare_for_autotuning_only_where_a_step_is_autotuned():
+    gate_up = 2 * 14336 * 4096 * 2
+    assert 2 * GIB - plan(free=2 * GIB).budget > gate_up + 128 * MIB
+    for options in {"max_batch_tokens": 96}, {"compiler_options": {"xla_gpu_autotune_level": 0}}:
+        assert plan(free=2 * GIB, **options).budget == int(0.9 * 2 * GIB)
 
 
 def test_an_old_jax_is_named_as_the_reason(monkeypatch):
@@ -186,7 +206,14 @@ def test_an_old_jax_is_named_as_the_reason(monkeypatch):
 
 
 def test_cuda_graphs_are_a_compiler_option():
-    assert COMMAND_BUFFERS not in plan().config.compiler_options
+    assert "WHILE" in plan().config.compiler_options[COMMAND_BUFFERS]
+    again = resolve(
+        dataclasses.replace(plan().config, cuda_graphs=False),
+        LLAMA,
+        H100,
+        FreeMemory.unsplit(56 * GIB),
+    )
+    assert again.config.compiler_options[COMMAND_BUFFERS] == ""
     assert plan(cuda_graphs=False).config.compiler_options[COMMAND_BUFFERS] == ""
     assert plan(compiler_options={COMMAND_BUFFERS: ""}).config.cuda_graphs is False
     assert plan(CPU).config.cuda_graphs is False
@@ -197,10 +224,10 @@ def test_logits_processors_lower_the_default_share():
     assert plan(logits_processors=[print], max_memory_percent=0.5).budget == 28 * GIB
 
 
-@pytest.mark.parametrize("bound", [11, 20, 40])
+@pytest.mark.parametrize("bound", [12, 20, 40])
 def test_a_bound_on_programs_thins_the_buckets(bound):
     planned = plan(max_cached_programs=bound)
-    assert bound - 7 <= len(all_keys(planned.config, planned.buckets)) <= bound
+    assert bound - 8 <= len(all_keys(planned.config, planned.buckets)) <= bound
     assert planned.buckets.tokens[-1] == 4096
 
 
@@ -216,7 +243,8 @@ def test_the_length_limit_is_the_smaller_of_the_models_and_the_pools():
     ("options", "message"),
     [
         ({"free": -GIB}, "need 1.0 GiB more.*XLA_PYTHON_CLIENT_MEM_FRACTION"),
-        ({"free": 10 * MIB}, "the budget is 9.0 MiB.*raise max_memory_percent"),
+        ({"free": 10 * MIB, "max_batch_tokens": 8}, "budget is 9.0 MiB.*raise max_memory_percent"),
+        ({"free": 400 * MIB}, "what autotuning leaves of the 400.0 MiB"),
         ({"free": GIB, "max_batch_tokens": 16384}, r"layer peak 1.\d GiB.*lower max_batch_tokens"),
         ({"free": GIB, "max_batch_requests": 512}, "head peak.*lower max_batch_requests"),
         ({"kv_cache_bytes": 60 * GIB}, "needs 60.0 GiB.*lower kv_cache_bytes"),
@@ -225,7 +253,7 @@ def test_the_length_limit_is_the_smaller_of_the_models_and_the_pools():
         ({"max_model_len": 131073}, "the model has 131072 positions"),
         ({"token_buckets": [64], "max_batch_tokens": 65}, "add a larger bucket"),
         ({"host_cache_bytes": 100}, "less than one block"),
-        ({"max_cached_programs": 10}, "take 11; raise it"),
+        ({"max_cached_programs": 11}, "take 12; raise it"),
         ({"max_cached_programs": 12, "token_buckets": [8, 64]}, "or give fewer"),
         ({"device": CPU, "cuda_graphs": True}, "the device is cpu"),
         ({"cuda_graphs": True, "compiler_options": {COMMAND_BUFFERS: ""}}, "empties"),

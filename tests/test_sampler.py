@@ -50,7 +50,7 @@ def draw(logits, settings, count=1, variant=None):
         )
         rows.append(Options.of(sample).pack())
         tables.append(token_tables(sample, len(logits)))
-    variant = variant or Variant(max(Options(*row).variant for row in rows))
+    variant = variant or Variant.serving(np.array([Options(*row).variant for row in rows]))
     slots, positions = np.indices((len(rows), count), np.int32).reshape(2, -1)
     batch = np.tile(logits, (len(slots), 1)), slots, 8 + positions, np.stack(rows)
     tokens = run(variant, *batch, *map(np.stack, zip(*tables, strict=True)))
@@ -107,7 +107,7 @@ def test_draws_follow_transformers_distribution(fields):
         {"top_k": 64, "top_p": 0.9},  # From the shortlist.
         {"top_k": 30, "min_p": 0.1},
         {"top_p": 0.8},  # By rejection.
-        {"top_p": 0.15, "min_p": 0.01},  # Rejection often fails.
+        {"top_p": 0.15, "min_p": 0.01},  # Rejection often takes more rounds.
         {"top_k": 100, "top_p": 0.9},  # Within the cut.
     ],
     ids=str,
@@ -115,7 +115,7 @@ def test_draws_follow_transformers_distribution(fields):
 def test_draws_from_a_large_vocabulary_follow_transformers_distribution(fields):
     """Tokens are counted in eight bins of equal probability, by rank and by id."""
     count, expected = 1000, expected_probabilities(fields, WIDE)
-    found = np.bincount(draw(WIDE, [fields], count, Variant.FILTERED)[0], minlength=len(WIDE))
+    found = np.bincount(draw(WIDE, [fields], count)[0], minlength=len(WIDE))
     assert not found[expected == 0].any()
     for order in np.argsort(-WIDE), np.arange(len(WIDE)):
         bins = np.minimum(expected[order].cumsum() * 8, 7).astype(int)
@@ -150,8 +150,19 @@ def test_the_shortlist_of_a_long_row_breaks_ties_as_a_stable_sort_would():
 def test_every_variant_gives_a_request_the_same_tokens():
     settings = [{"temperature": 0}, {"temperature": 0.8, "min_p": 0.02}]
     plain = draw(LOGITS, settings, 100)
-    for variant in Variant.FILTERED, Variant.EVERYTHING:
+    for variant in Variant.TOP_P, Variant.EVERYTHING:
         np.testing.assert_array_equal(draw(LOGITS, settings, 100, variant), plain)
+    for filtered in {"top_p": 0.1}, {"top_k": 5, "top_p": 0.8}:
+        alone = draw(LOGITS, [settings[0], filtered], 100)
+        assert (alone[0] == plain[0]).all()
+        assert (draw(LOGITS, [settings[0], filtered], 100, Variant.EVERYTHING) == alone).all()
+
+
+def test_rejection_ends_on_a_flat_row_whose_first_draws_all_fail():
+    drawn = draw(np.zeros(8300, np.float32), [{"top_p": 2.5 / 8300}], 300)
+    counts = np.bincount(drawn[0])
+    assert len(counts) == 3
+    assert counts.min() > 70
 
 
 @pytest.mark.parametrize("batch", [1, 16])

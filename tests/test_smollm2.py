@@ -1,11 +1,15 @@
 """Real weights: HuggingFaceTB/SmolLM2-135M-Instruct, from the Hub."""
 
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 
 import cbjax
 from tests.helpers import command, exactly
-from tests.tiny import Reference, check_bfloat16_error
+from tests.kernels.cards import FAMILIES, posing_as
+from tests.tiny import Reference, check_bfloat16_error, check_default_logprobs
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +52,22 @@ def test_converted_it_answers_a_chat_as_transformers_does(smollm2, tmp_path):
 
 def test_bfloat16_is_as_accurate_as_transformers(smollm2):
     check_bfloat16_error(smollm2, PROMPTS, **FEW_PROGRAMS)
+
+
+@pytest.fixture(scope="module")
+def first_layers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first-layers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=2)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return Reference(folder)
+
+
+@pytest.mark.interprets
+@pytest.mark.parametrize("card", FAMILIES)
+def test_its_first_layers_through_each_family_of_kernels(first_layers, caplog, card):
+    # A card's dtype and pages. The longest prompt takes two chunks, the second beside decodes.
+    config = cbjax.EngineConfig(dtype="bfloat16", page_size=64, token_buckets=(8, 96))
+    # test_selfcheck.py interprets the self-check, which takes longer than these requests.
+    with posing_as(card), mock.patch("cbjax.selfcheck.trials", return_value=[]):
+        check_default_logprobs(first_layers, PROMPTS[2:], caplog, new=4, config=config)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -196,6 +197,32 @@ def check_bfloat16_error(reference, prompts, new=16, **config):
     print(f"bfloat16 error: {ratio:.2f} times that of transformers")
     assert ratio <= 1.5
     return engine.config
+
+
+def check_default_logprobs(reference, prompts, caplog, new=16, config=None):
+    """The same bound on the logprobs from `cbjax.generate()`, whose kernels have to be Mosaic's."""
+    sampling = {"max_new_tokens": new, "ignore_eos": True, "temperature": 1.0, "seed": 0}
+    with caplog.at_level(logging.INFO, "cbjax"):
+        completions = cbjax.generate(
+            reference.source, prompts, config=config, logprobs=0, prompt_logprobs=0, **sampling
+        )
+    assert {"attention is mosaic", "dtype is bfloat16"} <= {
+        x.split(":")[0] for x in caplog.messages
+    }
+
+    def logprobs(model):
+        for c in completions:
+            ids = c.prompt_ids + c.token_ids
+            logits = torch.tensor(reference.logits(ids[:-1], model))
+            yield logits.log_softmax(1).numpy()[range(len(logits)), ids[1:]]
+
+    exact, theirs = (
+        np.concatenate([*logprobs(x)]) for x in (reference.model, reference.load(torch.bfloat16))
+    )
+    ours = np.concatenate([c.prompt_logprobs[1:] + c.logprobs for c in completions])
+    ratio = rms(ours - exact) / rms(theirs - exact)
+    print(f"bfloat16 error of logprobs: {ratio:.2f} times that of transformers")
+    assert ratio <= 1.5
 
 
 def stored_tensors(folder):

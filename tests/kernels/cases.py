@@ -90,7 +90,7 @@ STEPS = (
 )
 RECURRENCE = {
     "wide": RecurrenceCase(RecurrenceSpec(2, 2, 128, 128, taps=4), STEPS, "bfloat16"),
-    "narrow": RecurrenceCase(RecurrenceSpec(1, 1, 64, 64, taps=2), STEPS, "bfloat16"),
+    "narrow": RecurrenceCase(RecurrenceSpec(1, 2, 64, 128, taps=2), STEPS, "bfloat16"),
 }
 
 # Too large to interpret: these fill a card.

@@ -1,30 +1,21 @@
-"""One set of cases for every back end, each against dense attention."""
-
-import dataclasses
+"""One set of cases for every back end of attention, each against dense attention."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cbjax_kernels import AttentionSpec, PagedKV, Rows, dense_attention, select_backend, write_kv
-from cbjax_kernels.xla import XlaBackend
-from tests.kernels.cases import CASES, LARGE_CASES, Case, Problem
-from tests.kernels.hopper import (
-    described_h100,
-    interpreted,
-    needs_cuda_compiler,
-    needs_mosaic,
-    on_device,
-    small_card,
-)
+from cbjax_kernels import AttentionSpec, PagedKV, Rows, attention_backend, dense_attention, write_kv
+from cbjax_kernels.attention.mosaic import MosaicAttention, decode
+from cbjax_kernels.attention.xla import XlaAttention
+from cbjax_kernels.cards import ARCHITECTURES
+from tests.kernels import cases
+from tests.kernels.cards import interpreted, small_card
+from tests.kernels.cases import ATTENTION, LARGE_ATTENTION, check, in_float32
 
-each_case = pytest.mark.parametrize("case", CASES, ids=str)
-
-
-def run(case, backend):
-    problem = Problem(case)
-    problem.check(case.attention(backend)(*problem.arguments))
+each_case = pytest.mark.parametrize("name", ATTENTION)
+# Blackwell has Ampere's products and Hopper's copies, so it takes one case of each kernel.
+ON_BLACKWELL = "decode-skewed", "prefill-group-3-dim-64-window", "ragged-dim-512", "mixed-sinks"
 
 
 def test_the_reference_is_jax_attention():
@@ -50,78 +41,87 @@ def test_the_references_sink_takes_weight_and_gives_nothing():
 
 
 @each_case
-def test_xla(case):
-    run(dataclasses.replace(case, dtype="float32"), XlaBackend.for_platform("cpu"))
+def test_xla(name):
+    check(in_float32(ATTENTION[name]), XlaAttention.for_platform("cpu"))
 
 
 @pytest.mark.slow
 @each_case
-def test_xla_as_tiled_for_a_gpu(case):
-    run(case, XlaBackend.for_platform("gpu"))
+def test_xla_as_tiled_for_a_gpu(name):
+    check(ATTENTION[name], XlaAttention.for_platform("gpu"))
 
 
 @pytest.mark.slow
-@needs_mosaic
-@each_case
-def test_mosaic_interpreted_without_races(case):
+@pytest.mark.interprets
+@pytest.mark.parametrize(
+    ("card", "name"),
+    [
+        *((card, name) for card in ("sm_89", "sm_90") for name in ATTENTION),
+        *(("sm_120", name) for name in ON_BLACKWELL),
+    ],
+)
+def test_mosaic_interpreted_without_races(card, name):
     with interpreted():
-        run(case, small_card())
+        check(ATTENTION[name], MosaicAttention(small_card(card)))
 
 
 @pytest.mark.slow
-@needs_mosaic
-def test_a_planted_race_is_caught(monkeypatch):
+@pytest.mark.interprets
+@pytest.mark.parametrize("card", ["sm_90", "sm_120"])
+def test_a_planted_race_is_caught(monkeypatch, card):
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
     with pytest.raises(Exception, match=r"(?i)\brace\b"), interpreted():
-        run(Case("short", "decode", ((1, 9),)), small_card())
+        check(cases.decode([9]), MosaicAttention(small_card(card)))
     jax._src.dispatch.runtime_tokens.clear()  # Or later callbacks would inherit the error.
 
 
 @pytest.mark.slow
-@needs_mosaic
-@pytest.mark.parametrize("case", [case for case in CASES if case.head_dim == 256], ids=str)
-def test_mosaic_interpreted_with_its_own_products(case):
-    if case.kind != "decode" and jax.__version_info__ < (0, 12):
+@pytest.mark.interprets
+@pytest.mark.parametrize("name", ["decode-dim-512", "ragged-dim-256-cap", "ragged-dim-512"])
+def test_mosaic_interpreted_with_wgmma_itself(name):
+    if "decode" not in name and jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter has no products from registers before jax 0.12")
-    with interpreted(visible_products=False):
-        run(case, small_card())
-
-
-@pytest.mark.slow
-@needs_mosaic
-@needs_cuda_compiler
-@each_case
-def test_mosaic_compiles_for_sm_90(case):
-    device = described_h100()
-    arguments = on_device(Problem(case).arguments, device)
-    program = case.attention(select_backend("mosaic", device)).lower(*arguments).compile()
-    assert "mosaic_gpu" in program.as_text()
+    with interpreted(own_wgmma=True):
+        check(ATTENTION[name], MosaicAttention(small_card("sm_90")))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES + LARGE_CASES, ids=str)
-def test_mosaic_on_the_card(case):
-    run(case, select_backend("mosaic", jax.devices()[0]))
+@pytest.mark.parametrize("name", ATTENTION | LARGE_ATTENTION)
+def test_mosaic_on_the_card(name):
+    check((ATTENTION | LARGE_ATTENTION)[name], attention_backend("mosaic", jax.devices()[0]))
 
 
-@needs_mosaic
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["decode-skewed", "mixed-nan-neighbour", "prefill-unaligned"])
+def test_xla_on_the_card(name):
+    check(ATTENTION[name], attention_backend("xla", jax.devices()[0]))
+
+
 @pytest.mark.parametrize(
     "lengths", [[32768] + [512] * 63, [32768] + [0] * 7, [384] * 512, [8192] * 32, [0] * 8]
 )
 def test_decode_work_is_shared_by_real_lengths(lengths):
-    from cbjax_kernels.attention.mosaic import decode
-
     lengths = np.int32(lengths)
     numbers = np.arange(len(lengths), dtype=np.int32)
     rows = Rows(numbers, numbers, np.minimum(lengths, 1), lengths)
-    work = jax.device_get(decode.plan(AttentionSpec(8, 4, 128, 1.0), 132, rows))
-    row, sizes = work.splits[:, 0], work.splits[:, 5] - work.splits[:, 4]
-    blocks = lengths // decode.BLOCK
-    np.testing.assert_array_equal(np.bincount(row, sizes, len(lengths)), blocks)
+    tiling = decode.DecodeTiling(ARCHITECTURES["sm_90"], AttentionSpec(8, 4, 128, 1.0), 1, 2)
+    work = jax.device_get(decode.plan(tiling, rows))
+    splits = decode.Split(*work.splits.T)
+    sizes, blocks = splits.hi - splits.lo, lengths // decode.BLOCK
+    np.testing.assert_array_equal(np.bincount(splits.row, sizes, len(lengths)), blocks)
     fair_share = blocks.sum() / (132 * 3 // 8)
     assert sizes.max() <= max(2 * fair_share, 2 * decode.MIN_SPLIT)
-    split_rows = np.flatnonzero(np.bincount(row[sizes > 0], minlength=1) > 1)
+    split_rows = np.flatnonzero(np.bincount(splits.row[sizes > 0], minlength=1) > 1)
     assert sorted(work.merges[work.merges[:, 2] > 0, 0]) == split_rows.tolist()
+
+
+def test_what_does_not_fit_a_cards_shared_memory_is_refused():
+    ada, hopper = (MosaicAttention(ARCHITECTURES[name]) for name in ("sm_89", "sm_90"))
+    spec = AttentionSpec(1, 64, 512, 1.0)
+    assert "shared memory" in ada.obstacle(spec, 64, 512)
+    assert hopper.obstacle(spec, 64, 512) is None
+    with pytest.raises(ValueError, match="width of 2 does not fit"):
+        hopper.plan_decode(spec, Rows(*np.ones((4, 8), np.int32)), width=2)
 
 
 def test_write_kv_follows_the_documented_layout_and_skips_padding():

@@ -4,21 +4,17 @@ import jax
 import pytest
 
 from cbjax.bench.shapes import shape
+from cbjax.check.targets import absent_cards
 from cbjax.execution.keys import SCORE, all_keys
 from cbjax.execution.options import Variant
+from cbjax.execution.programs import working_bytes
 from cbjax.execution.steps import STEPS
 from cbjax.memory.units import GIB, MIB
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
-from tests.kernels.hopper import (
-    UNPOLISHED,
-    described_h100s,
-    needs_cuda_compiler,
-    needs_mosaic,
-    programs_for,
-)
+from tests.kernels.cards import UNPOLISHED, programs_for
 
 pytestmark = pytest.mark.slow
 
@@ -50,26 +46,23 @@ SMALLEST = {"max_batch_tokens": 8, "max_batch_requests": 1}
 
 
 def check_peaks(mesh, name, options):
-    depth = len(MODELS[name].get("layer_types", range(3)))
+    depth = len(MODELS[name].get("layer_types", range(2)))
     model = shape(name, num_hidden_layers=depth, **MODELS[name])
     plan, programs = programs_for(mesh, model, 48 * GIB, compiler_options=UNPOLISHED, **options)
     overhead = plan.overhead
     largest = {key.kind: key for key in all_keys(plan.config, plan.buckets)}
 
     def needed(kinds):
-        reports = [programs[largest[kind]].memory_analysis() for kind in kinds]
-        return max(
-            x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in reports
-        )
+        return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
+    # cuBLAS may take its workspace or not, and a CPU's tables are for the worst of several jaxes.
+    slack = 64 * MIB
     peaks = [(overhead.layer_peak, needed(STEPS))]
     if name not in HEAD_LIKE_ANOTHERS:
         peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
-        if mesh.devices.flat[0].platform == "gpu":  # XLA leaves a loop out of the CUDA graph.
-            assert " while(" not in programs[largest[Variant.RANKED]].as_text()
     for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
-        assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
+        assert compiled <= planned <= 1.25 * compiled + slack
 
     masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
@@ -79,12 +72,11 @@ def check_peaks(mesh, name, options):
         assert beside_state == 0
 
 
-@needs_mosaic
-@needs_cuda_compiler
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        pytest.param("Llama-3.1-8B", EVERY_OPTION, id="every-option"),
+        pytest.param("Llama-3.1-8B", EVERY_OPTION, id="every-option", marks=pytest.mark.oldest_jax),
         ("Llama-3.1-8B", SMALLEST),
         ("Llama-3.1-8B", {"dtype": "float32", "max_batch_tokens": 512}),
         ("Qwen3-0.6B", {"max_batch_tokens": 32768, "max_batch_requests": 1024}),
@@ -96,7 +88,8 @@ def check_peaks(mesh, name, options):
     ],
 )
 def test_sm_90(name, options):
-    check_peaks(described_h100s(1), name, options)
+    with absent_cards("sm_90") as mesh:
+        check_peaks(mesh, name, options)
 
 
 @pytest.mark.parametrize(

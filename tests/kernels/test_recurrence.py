@@ -4,98 +4,17 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from cbjax_kernels import (
-    RecurrenceSpec,
-    Rows,
-    Signals,
-    States,
-    dense_recurrence,
-    recur,
-    select_backend,
-    stepwise_recurrence,
-)
-from cbjax_kernels.xla import XlaBackend
-from tests.kernels.cases import TOLERANCE
-from tests.kernels.hopper import (
-    described_h100,
-    interpreted,
-    needs_cuda_compiler,
-    needs_mosaic,
-    on_device,
-    small_card,
-)
+from cbjax_kernels import RecurrenceSpec, dense_recurrence, recurrence_backend, stepwise_recurrence
+from cbjax_kernels.comparison import TOLERANCE, worst_error
+from cbjax_kernels.recurrence.mosaic import MosaicRecurrence
+from cbjax_kernels.recurrence.selfcheck import RecurrenceCase
+from cbjax_kernels.recurrence.xla import XlaRecurrence
+from tests.kernels.cards import interpreted, small_card
+from tests.kernels.cases import RECURRENCE, STEPS, check
 
-SMALL, WIDE = RecurrenceSpec(2, 3, 8, 12, taps=4), RecurrenceSpec(2, 2, 128, 128, taps=4)
-NARROW = RecurrenceSpec(1, 1, 64, 64, taps=2)
-# Each step's kind, and its rows as (sequence, new tokens). Sequence 1 is all NaN, and sequence 3
-# takes over its slot.
-STEPS = [
-    ("prefill", [(0, 70), (1, 9), (2, 1)]),
-    ("mixed", [(1, 1), (2, 2), (0, 67)]),
-    ("decode", [(2, 1), (3, 1), (0, 1)]),
-    ("mixed", [(0, 1), (2, 1), (3, 40)]),
-    ("decode", [(3, 1)]),
-]
-SLOTS, LENGTH, ROWS = [2, 0, 3, 0], 140, 8
-
-reference = jax.jit(stepwise_recurrence, static_argnums=0)
-
-
-def draw(spec, dtype, seed):
-    """Some heads forget at once and some hardly at all, and neighbouring keys are alike."""
-    rng, heads = np.random.default_rng(seed), (LENGTH, spec.key_heads, spec.group)
-    qkv = rng.standard_normal((LENGTH, spec.key_heads, spec.channels)) + 1
-    speeds = np.geomspace(1e-3, 30, spec.key_heads * spec.group).reshape(heads[1:])
-    gates = -speeds * rng.uniform(size=heads), rng.uniform(size=heads)
-    return Signals(qkv.astype(jnp.dtype(dtype)), *map(np.float32, gates))
-
-
-def filters_for(spec):
-    shape = spec.key_heads, spec.channels, spec.taps
-    return np.float32(np.random.default_rng(9).uniform(-0.5, 1, shape))
-
-
-def batches(spec, dtype):
-    """Yields (kind, rows, signals), and for each row what the reference makes of its tokens."""
-    sequences, done = [draw(spec, dtype, seed) for seed in range(4)], [0] * 4
-    exact = [jax.tree.map(np.float32, x) for x in sequences]
-    expected = [np.asarray(reference(spec, x, filters_for(spec))) for x in exact]
-    sequences[1].qkv[:] = np.nan
-    for kind, parts in STEPS:
-        tokens = ROWS if kind == "decode" else 88
-        flat = Signals(*(np.full((tokens, *x.shape[1:]), np.nan, x.dtype) for x in sequences[0]))
-        rows, answers, at = np.zeros((ROWS, 4), np.int32), [], 0
-        for row, (i, new) in enumerate(parts):
-            own, done[i] = slice(done[i], done[i] + new), done[i] + new
-            for target, source in zip(flat, sequences[i], strict=True):
-                target[at : at + new] = source[own]
-            rows[row] = SLOTS[i], at, new, done[i]
-            answers += [(slice(at, at + new), expected[i][own])] * (i != 1)
-            at += new
-        yield (kind, Rows(*rows.T), flat), answers
-
-
-def spoiled_states(spec):
-    return jax.tree.map(lambda x: x + np.nan, States.zeros(spec, layers=2, slots=4))
-
-
-def check_close(found, expected, dtype):
-    error = np.linalg.norm(np.float32(found) - expected) / np.linalg.norm(expected)
-    assert error < TOLERANCE[dtype]
-
-
-def check(backend, spec, dtype):
-    states = spoiled_states(spec)
-    for batch, answers in batches(spec, dtype):
-        results, states = recur(backend, spec, *batch, filters_for(spec), states, np.int32(1))
-        for tokens, expected in answers:
-            check_close(np.asarray(results)[tokens], expected, dtype)
-    for array in jax.device_get(states):
-        assert np.isnan(array[0]).all(), "it wrote to another layer"
-        assert np.isnan(array[1, 1]).all(), "it wrote to an idle slot"
+SMALL = RecurrenceSpec(2, 3, 8, 12, taps=4)
 
 
 @pytest.mark.parametrize(
@@ -106,43 +25,37 @@ def check(backend, spec, dtype):
     ],
 )
 def test_xla(platform, spec, dtype):
-    check(XlaBackend.for_platform(platform), spec, dtype)
+    check(RecurrenceCase(spec, STEPS, dtype), XlaRecurrence.for_platform(platform))
 
 
 def test_the_training_pass_and_its_gradient():
+    sequences, filters = RecurrenceCase(SMALL, STEPS, "float32").inputs()
+
     def outcome(rule):
         def loss(signals, filters):
             results = rule(SMALL, signals, filters)
             return jnp.sin(9 * results).sum(), results
 
         with_gradient = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
-        return jax.tree.leaves(with_gradient(draw(SMALL, "float32", 0), filters_for(SMALL)))
+        return jax.tree.leaves(with_gradient(jax.tree.map(lambda x: x[0], sequences), filters))
 
-    for pair in zip(outcome(dense_recurrence), outcome(stepwise_recurrence), strict=True):
-        check_close(*pair, "float32")
+    for found, expected in zip(
+        outcome(dense_recurrence), outcome(stepwise_recurrence), strict=True
+    ):
+        assert worst_error(found.ravel(), expected.ravel()) < TOLERANCE["float32"]
 
 
 @pytest.mark.slow
-@needs_mosaic
-def test_mosaic_interpreted_without_races():
+@pytest.mark.interprets
+@pytest.mark.parametrize(("card", "name"), [("sm_89", "wide"), ("sm_90", "narrow")])
+def test_mosaic_interpreted_without_races(card, name):
+    """The kernel has no product, so cards differ only in its copies."""
     with interpreted():
-        check(small_card(), dataclasses.replace(WIDE, key_dim=64), "bfloat16")
-
-
-@pytest.mark.slow
-@needs_mosaic
-@needs_cuda_compiler
-@pytest.mark.parametrize("spec", [WIDE, NARROW], ids=["wide", "narrow"])
-def test_mosaic_compiles_for_sm_90(spec):
-    device = described_h100()
-    *_, ((kind, *batch), _) = batches(spec, "bfloat16")
-    arrays = on_device((*batch, filters_for(spec), spoiled_states(spec), np.int32(1)), device)
-    program = recur.lower(select_backend("mosaic", device), spec, kind, *arrays).compile()
-    assert "mosaic_gpu" in program.as_text()
+        check(RECURRENCE[name], MosaicRecurrence(small_card(card)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spec", [WIDE, NARROW], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", RECURRENCE)
 @pytest.mark.parametrize("backend", ["mosaic", "xla"])
-def test_on_the_card(backend, spec):
-    check(select_backend(backend, jax.devices()[0]), spec, "bfloat16")
+def test_on_the_card(backend, name):
+    check(RECURRENCE[name], recurrence_backend(backend, jax.devices()[0]))

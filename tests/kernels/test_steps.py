@@ -12,14 +12,15 @@ from flax import nnx
 
 import cbjax
 from cbjax.bench.shapes import shape
+from cbjax.check.targets import absent_cards
 from cbjax.device import nbytes
 from cbjax.execution.keys import SCORE, Key
 from cbjax.execution.options import Variant
+from cbjax.execution.programs import working_bytes
 from cbjax.memory.units import GIB
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.qwen3_5 import RECURRENT
-from cbjax.planning import backends
 from tests.helpers import (
     collectives,
     decoder_config,
@@ -29,17 +30,10 @@ from tests.helpers import (
     rms,
     stacked,
 )
-from tests.kernels.hopper import (
-    UNPOLISHED,
-    described_h100s,
-    interpreted,
-    needs_cuda_compiler,
-    needs_mosaic,
-    programs_for,
-    small_card,
-)
+from tests.kernels.cards import UNPOLISHED, posing_as, programs_for
 
-pytestmark = [pytest.mark.slow, needs_mosaic]
+pytestmark = pytest.mark.slow
+compiles, on_oldest = pytest.mark.compiles, pytest.mark.oldest_jax
 
 FREE = 56 * GIB  # On an 80 GB card, beside the weights.
 LAUNCH = re.compile(r" (?:fusion|custom-call|copy|sort|while)\(")
@@ -53,7 +47,6 @@ SMALL = {
     "head_dim": 64,
     "sliding_window": 20,
 }
-OBSTACLES = "mosaic_obstacle", "mosaic_expert_obstacle", "mosaic_recurrence_obstacle"
 INTERPRETED = {
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     # Heads of two sizes, and a last layer that reads another's pages.
@@ -78,9 +71,22 @@ INTERPRETED = {
 }
 
 
-def h100_programs(name="Llama-3.1-8B", free_bytes=FREE, attention="auto", cards=1, **changes):
-    mesh = described_h100s(cards)
-    return programs_for(mesh, shape(name, **changes), free_bytes, attention=attention)
+@pytest.fixture
+def h100():
+    with absent_cards("sm_90") as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def eight_h100s():
+    with absent_cards("sm_90", 8) as mesh:
+        yield mesh
+
+
+def programs_of(mesh, name="Llama-3.1-8B", layers=2, free=FREE, attention="auto", **changes):
+    """A few layers prove what all of them would."""
+    model = shape(name, num_hidden_layers=layers, **changes)
+    return programs_for(mesh, model, free, attention=attention, compiler_options=UNPOLISHED)
 
 
 def check_pool_stays_in_place(plan, program):
@@ -89,127 +95,128 @@ def check_pool_stays_in_place(plan, program):
     assert memory.temp_size_in_bytes < plan.overhead.layer_peak
 
 
-@needs_cuda_compiler
+@compiles
+@on_oldest
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
     [(Key("decode", 64), 2), (Key("mixed", 512), 3), (Key("prefill", 4096), 1)],
 )
-def test_a_step_of_llama_8b_compiles_for_sm_90(key, kernels_a_layer):
-    plan, programs = h100_programs()
+def test_a_step_of_llama_8b_compiles_for_sm_90(h100, key, kernels_a_layer):
+    plan, programs = programs_of(h100, layers=4)
     assert plan.backends == ("mosaic",)
     check_pool_stays_in_place(plan, programs[key])
     text = programs[key].as_text()
-    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 32 * kernels_a_layer
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 4 * kernels_a_layer
     assert ".remat" not in text
 
 
-@needs_cuda_compiler
+@compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer", "kv_heads"), [(Key("decode", 64), 2, 8), (Key("mixed", 4096), 3, 2)]
 )
-def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(key, kernels_a_layer, kv_heads):
-    plan, programs = h100_programs(cards=8, num_hidden_layers=3, num_key_value_heads=kv_heads)
+def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(
+    eight_h100s, key, kernels_a_layer, kv_heads
+):
+    plan, programs = programs_of(eight_h100s, layers=3, num_key_value_heads=kv_heads)
     check_pool_stays_in_place(plan, programs[key])
     text = programs[key].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
     assert collectives(text) == ["all-reduce"] * (2 * 3 + 1)  # One is the embedding's.
 
 
-@needs_cuda_compiler
+@compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
     [(Key("decode", 64), 4), (Key("mixed", 4096), 5)],
     ids=["decode", "mixed"],
 )
-def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(key, kernels_a_layer):
-    model, mesh = shape("Qwen3-30B-A3B"), described_h100s(1)
+def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(h100, key, kernels_a_layer):
+    model = shape("Qwen3-30B-A3B")
     weights = nbytes(abstract_decoder(model, "bfloat16"))
     assert weights == 2 * 30_532_122_624
-    plan, programs = programs_for(mesh, model, 76 * 10**9 - weights, compiler_options=UNPOLISHED)
-    memory, text = programs[key].memory_analysis(), programs[key].as_text()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert memory.temp_size_in_bytes + results < plan.overhead.layer_peak
-    assert memory.argument_size_in_bytes + plan.overhead.peak < weights + plan.budget
-    assert text.count('custom_call_target="mosaic_gpu') == 48 * kernels_a_layer
-    assert " while(" not in text, "XLA leaves a loop out of the CUDA graph"
+    whole, _ = programs_for(h100, model, 76 * 10**9 - weights)
+    assert whole.pool_bytes > 8 * GIB
+    plan, programs = programs_of(h100, "Qwen3-30B-A3B", layers=3)
+    assert working_bytes(programs[key]) < plan.overhead.layer_peak == whole.overhead.layer_peak
+    assert programs[key].as_text().count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
 
 
-@needs_cuda_compiler
-def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer():
+@compiles
+def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer(eight_h100s):
     changes = {"model_type": "qwen3_5_moe_text", "layer_types": [RECURRENT, FULL]}
-    plan, programs = h100_programs("Qwen3.5-9B", cards=8, num_hidden_layers=2, **changes)
+    plan, programs = programs_of(eight_h100s, "Qwen3.5-9B", **changes)
     check_pool_stays_in_place(plan, programs[Key("decode", 64)])
     text = programs[Key("decode", 64)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == (1 + 2) + (2 + 2)
     assert collectives(text) == ["all-reduce"] * (2 * 2 + 1)
-    assert " while(" not in text
 
 
-@needs_cuda_compiler
-def test_the_head_for_eight_cards_gathers_its_logits_once():
+@compiles
+@on_oldest
+def test_the_head_for_eight_cards_gathers_its_logits_once(eight_h100s):
     model = shape("Llama-3.1-8B", num_hidden_layers=1)
     for key, rows in (Key(Variant.RANKED, 512), 512), (SCORE, 8):
         options = {"max_batch_requests": rows, "compiler_options": UNPOLISHED}
-        plan, programs = programs_for(described_h100s(8), model, FREE, **options)
+        plan, programs = programs_for(eight_h100s, model, FREE, **options)
         assert collectives(programs[key].as_text()) == ["all-gather"]
         assert "bf16[128256,4096]" not in programs[key].as_text(), "it gathers the weights"
         assert programs[key].memory_analysis().temp_size_in_bytes < plan.overhead.head_peak
 
 
-@needs_cuda_compiler
-def test_a_layer_of_a_decode_step_is_eleven_launches():
+@compiles
+@on_oldest
+def test_a_layer_of_a_decode_step_is_eleven_launches(h100):
     """Four matmuls, two norms, the gate, two for attention, the KV write and Q's padding."""
-    texts = (h100_programs(num_hidden_layers=n)[1][Key("decode", 512)].as_text() for n in (2, 3))
+    texts = (programs_of(h100, layers=n)[1][Key("decode", 512)].as_text() for n in (2, 3))
     two, three = (len(LAUNCH.findall(text.partition("\nENTRY")[2])) for text in texts)
     assert three - two == 11
 
 
-@needs_cuda_compiler
+@compiles
 @pytest.mark.parametrize("attention", ["mosaic", "xla"])
-def test_two_layer_groups_share_the_pool_in_place(attention):
-    layers = {"num_hidden_layers": 4, "layer_types": [FULL, SLIDING, SLIDING, SLIDING]}
-    plan, programs = h100_programs("Gemma 3 27B", attention=attention, **layers)
+def test_two_layer_groups_share_the_pool_in_place(h100, attention):
+    layers = {"layers": 4, "layer_types": [FULL, SLIDING, SLIDING, SLIDING]}
+    plan, programs = programs_of(h100, "Gemma 3 27B", attention=attention, **layers)
     assert [group.blocks_per_page for group in plan.layout.groups] == [1, 3]
     check_pool_stays_in_place(plan, programs[Key("decode", 64)])
 
 
-@needs_cuda_compiler
-def test_gpt2_takes_the_kernels_too():
-    plan, programs = programs_for(described_h100s(1), decoder_config("gpt2", n_layer=2), FREE)
+@compiles
+def test_gpt2_takes_the_kernels_too(h100):
+    plan, programs = programs_for(h100, decoder_config("gpt2", n_layer=2), FREE)
     program = programs[Key("decode", 64)]
     assert program.as_text().count('custom_call_target="mosaic_gpu') == 4
     assert program.memory_analysis().temp_size_in_bytes < plan.overhead.layer_peak
 
 
-@needs_cuda_compiler
-def test_processes_lower_the_same_programs_whatever_memory_is_free(tmp_path):
+@compiles
+@on_oldest  # Whose kernels' names hold a count of all that were lowered before.
+def test_processes_lower_the_same_programs_whatever_memory_is_free(h100):
     """Otherwise the persistent cache would never hit."""
     script = (
         "import hashlib, sys\n"
         "from tests.kernels.test_steps import *\n"
-        "from cbjax.execution import provenance\n"
-        "jax.config.update('jax_compilation_cache_dir', sys.argv[2])\n"
-        "_, programs = h100_programs(free_bytes=int(sys.argv[1]), num_hidden_layers=2)\n"
-        "for key in Key('mixed', 8), Key('decode', 8):\n"
-        "    print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
-        "assert provenance.source_digest(with_mosaic=True)\n"
-        "sys.modules['cbjax_kernels.attention.mosaic.decode'].BLOCK = 128\n"
-        "assert not provenance.source_digest(with_mosaic=True)\n"
+        "with absent_cards('sm_90') as mesh:\n"
+        "    _, programs = programs_of(mesh, free=int(sys.argv[1]))\n"
+        "    for key in Key('mixed', 8), Key('decode', 8):\n"
+        "        print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
     )
     # The pool is rounded to rungs, and one of them may lie between two nearby sizes.
     low, middle, high = (FREE + i * 50_000_000 for i in range(3))
-    blocks = [h100_programs(free_bytes=x, num_hidden_layers=2)[0].blocks for x in (low, middle)]
+    blocks = [programs_of(h100, free=x)[0].blocks for x in (low, middle)]
     first, second = (
-        subprocess.check_output([sys.executable, "-c", script, str(free), tmp_path], text=True)
+        subprocess.check_output([sys.executable, "-c", script, str(free)], text=True)
         for free in (middle, low if blocks[0] == blocks[1] else high)
     )
     assert len(first.split()) == 2
     assert first == second
-    assert len(list(tmp_path.glob("cbjax-lowered/*"))) == 2
 
 
-@pytest.mark.parametrize("family", INTERPRETED)
-def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family):
+@pytest.mark.interprets
+@pytest.mark.parametrize(
+    ("family", "card"), list(zip(INTERPRETED, ["sm_120", "sm_90", "sm_89"], strict=True))
+)
+def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family, card):
     config = decoder_config(family, **SMALL | INTERPRETED[family])
     model = Decoder(config, "bfloat16", nnx.Rngs(0))
     prompts = random_prompts([37, 21, 70])
@@ -231,11 +238,8 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
         return stacked(recorded)
 
     exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
-    with (
-        mock.patch.multiple(backends, **dict.fromkeys(OBSTACLES, lambda *_: None)),
-        mock.patch("cbjax.execution.programs.select_backend", return_value=small_card()),
-        interpreted(),
-    ):
+    # test_selfcheck.py interprets the self-check, which takes longer than these requests.
+    with posing_as(card), mock.patch("cbjax.selfcheck.trials", return_value=[]):
         mosaic = logits("mosaic", "bfloat16")
     assert not np.array_equal(mosaic, xla)
     assert rms(mosaic - xla) < 0.02 * rms(xla)

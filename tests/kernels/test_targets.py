@@ -1,0 +1,111 @@
+"""Every kernel, and whole models' steps, compiled for each architecture with no card."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cbjax.check.dumps import Launches
+from tests.helpers import command
+from tests.kernels.cards import UNPOLISHED
+from tests.kernels.compile_cases import CASES
+
+slow, compiles, on_oldest = pytest.mark.slow, pytest.mark.compiles, pytest.mark.oldest_jax
+NAMES = list(CASES)
+
+
+def ceiling(name, kernel):
+    """In bytes of spill stores. Only the sums of 64 queries by 192 or more fill the registers."""
+    case, _ = CASES[name]
+    return 384 if kernel == "ragged_kernel" and case.spec.head_dim >= 192 else 0
+
+
+@slow
+@compiles
+@pytest.mark.parametrize(
+    ("target", "names"),
+    # Each family of kernels compiles every case, on one of its architectures.
+    [
+        pytest.param("sm_80", NAMES[0::3], marks=on_oldest),
+        ("sm_86", NAMES[1::3]),
+        ("sm_89", NAMES[2::3]),
+        pytest.param("sm_90", NAMES[0::2], marks=on_oldest),
+        ("sm_90", NAMES[1::2]),
+        pytest.param("sm_100", NAMES[1::2], marks=on_oldest),
+        ("sm_120", NAMES[0::2]),
+    ],
+    ids=lambda x: x if isinstance(x, str) else x[0],
+)
+def test_kernels_fit_the_cards_shared_memory_and_registers(target, names):
+    line = [sys.executable, "-m", "tests.kernels.compile_cases", target, *names]
+    found = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2]))
+    assert list(found) == names
+    for name, spills in found.items():
+        assert spills, f"ptxas reported no kernel for {name}"
+        for kernel, size in spills.items():
+            assert size <= ceiling(name, kernel), f"{name}: {kernel}"
+
+
+def checked(model, target, *flags, options=UNPOLISHED, status=0):
+    flags = *flags, "--json", f"--compiler-options={json.dumps(options)}"
+    return json.loads(command("check", model, "--target", target, *flags, status=status).stdout)
+
+
+HYBRID = '--config-overrides={"model_type": "qwen3_5_moe_text"}'
+EVERY_OP = "attention", "recurrence", "experts"
+
+
+@slow
+@compiles
+@pytest.mark.parametrize(
+    ("model", "target", "flags", "kernels"),
+    [
+        ("Qwen3.5-9B", "sm_89", [HYBRID], dict.fromkeys(EVERY_OP, "mosaic")),
+        pytest.param("Gemma 4 31B", "sm_90", [], {"attention": "mosaic"}, marks=on_oldest),
+        pytest.param(
+            "Qwen3.5-9B",
+            "sm_80",
+            [HYBRID, "--attention=xla", "--experts=xla"],
+            dict.fromkeys(EVERY_OP, "xla"),
+            marks=on_oldest,
+        ),
+    ],
+    ids=["hybrid", "heads-of-512", "xla"],
+)
+def test_every_program_is_one_cuda_graph_with_the_pool_in_place(model, target, flags, kernels):
+    report = checked(model, target, *flags)
+    assert (report["ok"], report["kernels"]) == (True, kernels)
+    assert (report["host_waits"], report["pool_in_place"]) == (0, True)
+    assert list(report["programs"]) == ["prefill", "mixed", "decode", "top-p sampler"]
+    for name, program in report["programs"].items():
+        assert (program["cuda_graphs"], program["outside_graphs"]) == (1, 0), name
+        has_kernels = kernels["attention"] == "mosaic" and "sampler" not in name
+        assert (program["mosaic_kernels"] > 0) == has_kernels
+
+
+@slow
+@compiles
+def test_loops_outside_a_graph_fail_the_check():
+    options = UNPOLISHED | {"xla_gpu_enable_command_buffer": "FUSION,CUBLASLT"}
+    report = checked("tiny", "sm_100", options=options, status=1)
+    assert report["kernels"] == {"attention": "xla"}
+    assert all(program["host_waits"] for program in report["programs"].values())
+    assert not report["ok"]
+
+
+def test_a_dump_is_read_by_its_outermost_launches():
+    dump = """\
+000: kCommandBuffer [source | next=019]
+    001: kWhile [prev=000]
+condition:
+        002: kConditional [prev=001]
+019: kWhile [prev=000]
+condition:
+  body:
+    020: kCommandBuffer [source]
+    021: kWhile [prev=020]
+022: kCustomKernel [sink]
+"""
+    assert Launches.parse(dump) == (1, 2, 2)
