@@ -8,13 +8,11 @@ import argparse
 
 import jax
 import numpy as np
-from flax import nnx
 
 import cbjax
 from cbjax import startup
-from cbjax.bench.shapes import TINY, shape
+from cbjax.bench.shapes import TINY, random_model, shape
 from cbjax.memory.units import GIB, MIB
-from cbjax.models.decoder import Decoder
 
 EVERY_OPTION = cbjax.SamplingParams(
     temperature=0.8,
@@ -36,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     tiny, device = parser.parse_args().tiny, jax.devices()[0]
-    model = Decoder(shape("Llama-3.1-8B", **TINY if tiny else {}), "bfloat16", nnx.Rngs(0))
+    model = random_model(shape("Llama-3.1-8B", **TINY if tiny else {}), "bfloat16")
     before = jax.block_until_ready(model) and device.memory_stats()
     config = cbjax.EngineConfig(host_cache_bytes=GIB, **SMALL if tiny else {})
     plan = startup.prepare(model, config).forecast()
@@ -49,9 +47,9 @@ def main() -> None:
         stats = engine.stats()
     if not stats.preemptions or stats.peak_running < plan.max_requests:
         raise SystemExit(f"the pool or the batch never filled: {stats}")
+    print(f"{stats.peak_running} requests filled the pool, with {stats.preemptions} preemptions")
     if not before:
-        print(f"{device.device_kind} does not report its memory, so there is nothing to compare")
-        return
+        raise SystemExit(0 if tiny else f"{device.device_kind} does not report its memory")
     used = device.memory_stats()["peak_bytes_in_use"] - before["bytes_in_use"] - plan.pool_bytes
     print(
         f"beside a pool of {plan.pool_bytes // MIB} MiB, the peak was {used // MIB} MiB "

@@ -1,6 +1,6 @@
 """Times the part of a card's start-up that needs no card: lowering and compiling for it.
 
-The programs are Llama-3.1-8B's. It needs the packages in .ci/kernel-requirements.txt.
+The programs are Llama-3.1-8B's. It needs cbjax[compile].
 """
 
 import argparse

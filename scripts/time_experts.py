@@ -16,7 +16,7 @@ from time_steps import SETTLING_STEPS, TIMED_STEPS, time_steps
 
 import cbjax
 from cbjax.bench.roofline import Machine, layer_weights
-from cbjax.bench.shapes import TINY, shape
+from cbjax.bench.shapes import TINY, random_model, shape
 from cbjax.device import default_dtype
 from cbjax.execution import steps
 from cbjax.models.decoder import Decoder
@@ -71,7 +71,7 @@ def experts_touched(model: Decoder, prompts: np.ndarray) -> float:
 
 def time_step(dtype: str, rows: int, context: int, **changes: int) -> bool:
     machine, config = Machine.measure(dtype, None, 1), shape(MODEL, **changes)
-    model = Decoder(config, dtype, nnx.Rngs(0))
+    model = random_model(config, dtype)
     size = rows, context - SETTLING_STEPS - TIMED_STEPS // 2
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=size)
     ms, touched = decode(model, prompts), experts_touched(model, prompts)

@@ -2,22 +2,27 @@
 
 On an H200 it fails if a decode step takes over 5% longer than its target. It also shows how long
 the device idles in steady decoding, there and for Qwen3-0.6B's shape.
+`--only tuning` times the choices that were made with no card: the decode kernel's stages, and the
+steps that are autotuned.
 `--tiny` runs a small model instead, to check the script on any device.
 """
 
 import argparse
+import dataclasses
 import statistics
 import timeit
 from unittest import mock
 
 import jax
 import numpy as np
-from flax import nnx
 
 import cbjax
-from cbjax.bench.shapes import TINY, shape
+from cbjax.bench import kernels
+from cbjax.bench.shapes import TINY, random_model, shape
 from cbjax.execution.runner import Runner
 from cbjax.models.decoder import Decoder
+from cbjax.planning.defaults import AUTOTUNE_LEVEL
+from cbjax_kernels import attention_backend
 
 # Milliseconds by (rows, context), of a bare program that writes KV, attends and takes an argmax.
 H200_TARGETS = {
@@ -126,15 +131,42 @@ def time_growth(model: Decoder, pool_bytes: int) -> None:
         print(f"growth, pool x {pool:2} and max_model_len x {limit:2}: {ms:.2f} ms")
 
 
+def time_stages(model: Decoder, device: jax.Device) -> None:
+    backend, spec = attention_backend("mosaic", device), model.config.attentions[0]
+    for case in (case for case in kernels.cases(shrink=1) if case.kind == "decode"):
+        for stages in 1, 2:
+            own = dataclasses.replace(backend, decode_stages=stages)
+            seconds = kernels.time_attention(spec, case, "bfloat16", 64, own)
+            print(f"stages {stages}, {case.name}: {case.work(spec, 2) / seconds / 1e12:.2f} TB/s")
+
+
+def time_autotuning(model: Decoder, row_counts: list[int], context: int) -> None:
+    new = SETTLING_STEPS + TIMED_STEPS + 2
+    for level in 0, 4:
+        options = {"mixed_batches": False, "compiler_options": {AUTOTUNE_LEVEL: level}}
+        with cbjax.Engine(model, scheduler="prefill_first", **options) as engine:
+            for rows in row_counts:
+                ms = time_steps(engine, "decode", add_requests(engine, rows, context - new, new))
+                print(f"autotuning level {level}, decode {rows:3} x {context}: {ms:7.2f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    tiny, device = parser.parse_args().tiny, jax.devices()[0]
+    parser.add_argument("--only", choices=["decodes", "tuning"])
+    arguments, device = parser.parse_args(), jax.devices()[0]
+    tiny = arguments.tiny
     print(f"jax {jax.__version__} on {device.device_kind}")
     config = shape("Llama-3.1-8B", **TINY if tiny else {})
-    model = Decoder(config, "bfloat16", nnx.Rngs(0))
+    model = random_model(config, "bfloat16")
+    if arguments.only == "tuning":
+        if not tiny:  # The kernel needs a card.
+            time_stages(model, device)
+        return time_autotuning(model, *([8], 64) if tiny else ([64, 96, 128, 192, 256, 384], 384))
     targets = {(8, 64): np.nan} if tiny else H200_TARGETS
     passed = time_decodes(model, targets, on_h200="H200" in device.device_kind)
+    if arguments.only == "decodes":
+        raise SystemExit(not passed)
     time_prompts(model, *((32, 4) if tiny else (2048, 64)))
     time_growth(model, 2**27 if tiny else 2**31)
     if tiny:
@@ -142,7 +174,7 @@ def main() -> None:
     else:
         for rows in 16, 512:
             time_idling("Llama-3.1-8B", model, rows)
-        time_idling("Qwen3-0.6B", Decoder(shape("Qwen3-0.6B"), "bfloat16", nnx.Rngs(0)), 16)
+        time_idling("Qwen3-0.6B", random_model(shape("Qwen3-0.6B"), "bfloat16"), 16)
     raise SystemExit(not passed)
 
 

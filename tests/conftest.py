@@ -5,6 +5,7 @@ import sys
 
 # Set before JAX starts. scripts/check_gpu.sh chooses the GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # On tiny models, PyTorch's threads only spin.
 if sys.version_info >= (3, 12):  # Interpreted warpgroups wait for one another, so need threads.
     os.environ.setdefault("PJRT_NPROC", "16")
 
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import settings
 
 from cbjax_kernels import mosaic_obstacle
+from tests import programs
 from tests.helpers import QUICK_COMPILES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -20,7 +22,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests whose point is XLA's own code say so.
+    # The README's slow tests, and those on a card, compile as users do.
+    if config.option.markexpr != "slow" and os.environ["JAX_PLATFORMS"] == "cpu":
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
@@ -47,6 +50,12 @@ def compilation_cache(tmp_path_factory):
     of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     jax.config.update("jax_compilation_cache_dir", str(of_all_workers / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    with programs.shared():
+        yield
 
 
 @pytest.fixture

@@ -8,25 +8,26 @@ from types import SimpleNamespace
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from typer.testing import CliRunner
 
+import cbjax
 from cbjax import SamplingParams, models
 from cbjax._transformers import import_transformers
 from cbjax.cli import app
 from cbjax.execution.runner import Runner
-from cbjax_kernels import dense_attention, stepwise_recurrence
+from tests.programs import unshared
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
 # Tests on tiny models mostly wait for the compiler. Only jax 0.10 has its older, quicker emitters.
-QUICK_OPTIONS = {"xla_backend_optimization_level": 0} | (
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True} | (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
 QUICK_COMPILES = " ".join(f"--{name}={value}".lower() for name, value in QUICK_OPTIONS.items())
 COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 )
+dense_logits = jax.jit(cbjax.dense_logits)
 
 
 def card(kind, capability, shared_kib=227, **attributes):
@@ -81,7 +82,8 @@ def compilations():
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        yield events
+        with unshared():
+            yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
 
@@ -123,20 +125,6 @@ def runner_of(engine):
 
 def decoder_config(family, **settings):
     return models.decoder_config(import_transformers().AutoConfig.for_model(family, **settings))
-
-
-@jax.jit
-def dense_logits(model, ids, positions=None):
-    """The model's own forward pass over one sequence, with no pages."""
-
-    def attend(layer, *inputs):
-        return dense_attention(model.config.attentions[layer], *inputs)
-
-    def recur(layer, *inputs):
-        return stepwise_recurrence(model.config.recurrences[layer], *inputs)
-
-    positions = jnp.arange(len(ids)) if positions is None else positions
-    return model.logits(model(jnp.asarray(ids), positions, attend, recur))
 
 
 @contextlib.contextmanager

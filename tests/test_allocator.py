@@ -88,7 +88,7 @@ def weights_of(name):
 
 
 def start(memory, name, own):
-    """Loads the weights, plans, and allocates all that the plan counts. Returns the pool's bytes."""
+    """Loads weights, plans, and allocates all that the plan counts. Returns the pool's bytes."""
     device, weights = memory.device, weights_of(name)
     memory.allocate(8)  # The user's random key.
     if own:
@@ -200,7 +200,7 @@ size_t free_bytes = 70ull << 30;
 int retained, pushed;
 static void *const CONTEXT = (void *)0x123456789abcull;
 int cuDeviceGet(int *card, int ordinal) { *card = 10 + ordinal; return ordinal == 3 ? 0 : 101; }
-int cuDevicePrimaryCtxRetain(void **out, int card) { retained++; *out = CONTEXT; return card != 13; }
+int cuDevicePrimaryCtxRetain(void **to, int card) { retained++; *to = CONTEXT; return card != 13; }
 int cuDevicePrimaryCtxRelease_v2(int card) { retained--; return card != 13; }
 int cuCtxPushCurrent_v2(void *context) { pushed++; return context != CONTEXT; }
 int cuCtxPopCurrent_v2(void **out) { pushed--; return 0; }

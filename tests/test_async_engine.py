@@ -12,6 +12,8 @@ from cbjax.execution.runner import Runner
 from tests.helpers import random_prompts
 from tests.tiny import ENGINE
 
+pytestmark = pytest.mark.newest_jax
+
 PROMPTS = random_prompts([5, 1, 20, 9])
 SAMPLING = {"temperature": 1.0, "seed": 0, "max_new_tokens": 20, "ignore_eos": True}
 

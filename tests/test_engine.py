@@ -22,6 +22,8 @@ from tests.helpers import (
 )
 from tests.tiny import ENGINE, VOCAB
 
+pytestmark = pytest.mark.newest_jax
+
 PROMPTS, LENGTHS = (
     random_prompts([5, 1, 70, 3, 4, 33, 8, 17, 2, 9]),
     [9, 14, 3, 1, 20, 6, 2, 11, 5, 7],
@@ -202,8 +204,8 @@ def test_inputs_can_be_overwritten_once_they_are_submitted(llama, monkeypatch):
 
 
 def test_nothing_compiles_after_warmup(llama):
-    options = [{}, {"temperature": 1}, {"top_p": 0.5}, {"logit_bias": {3: 1}, "min_new_tokens": 2}]
-    options += [{"logprobs": 2, "prompt_logprobs": 2}]
+    options = [{}, {"temperature": 1}, {"top_p": 0.5}, {"top_k": 5}]
+    options += [{"logit_bias": {3: 1}, "min_new_tokens": 2}, {"logprobs": 2, "prompt_logprobs": 2}]
     with llama.engine(token_buckets=(8, 32), max_batch_requests=10) as engine:
         engine.warmup()
         warm = engine.stats().compiles

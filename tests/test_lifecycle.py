@@ -16,7 +16,10 @@ from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
 from cbjax.memory.planner import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
+from tests.programs import unshared
 from tests.tiny import ENGINE
+
+pytestmark = pytest.mark.newest_jax
 
 PROMPTS = random_prompts([5, 9])
 
@@ -148,7 +151,11 @@ def test_an_unusable_donation_is_an_error(llama, monkeypatch):
         return state._replace(pool=state.pool[1:]), ends
 
     monkeypatch.setitem(cbjax.execution.steps.STEPS, "prefill", reshaping_step)
-    with llama.engine() as engine, pytest.raises(RuntimeError, match="would copy the KV pool"):
+    with (
+        unshared(),
+        llama.engine() as engine,
+        pytest.raises(RuntimeError, match="would copy the KV"),
+    ):
         engine.generate([3])
 
 

@@ -107,8 +107,8 @@ def test_sizes_as_people_write_them():
 
 def test_a_program_that_outgrows_the_plan_is_refused_before_it_runs(llama, monkeypatch, caplog):
     def greedy_for_memory(logits, token_ids, lengths):
-        spread = jax.lax.optimization_barrier(logits[..., None] * np.ones(512, np.float32))
-        return spread.mean(axis=2)  # By way of 4 MiB.
+        spread = jax.lax.sort(logits[..., None] + np.arange(512, dtype=np.float32))
+        return spread[..., 0]  # The same logits, by way of 4 MiB.
 
     def generate(free):
         monkeypatch.setattr("cbjax.startup.free_memory", lambda device: FreeMemory.unsplit(free))

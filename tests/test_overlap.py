@@ -7,6 +7,8 @@ from cbjax import SamplingParams
 from cbjax.execution.runner import Runner
 from tests.helpers import drain, exactly, random_prompts
 
+pytestmark = pytest.mark.newest_jax
+
 PROMPTS = random_prompts([6, 2, 9, 4, 1, 12, 7, 3])
 
 

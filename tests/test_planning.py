@@ -117,7 +117,9 @@ def test_little_memory_shrinks_the_limit_behind_the_higher_peak():
     few_rows = plan(free=3 * GIB)
     assert (few_rows.max_tokens, few_rows.max_requests) == (4096, 128)
     assert "down from 512" in reason(few_rows, "max_batch_requests")
-    few_tokens = plan(free=GIB, max_batch_requests=8)
+    few_tokens = plan(
+        free=GIB, max_batch_requests=8, compiler_options={"xla_gpu_autotune_level": 0}
+    )
     assert (few_tokens.max_tokens, few_tokens.overhead.binding_peak) == (1024, "layer")
     assert plan().overhead.binding_peak == "head"
 

@@ -53,7 +53,8 @@ def test_the_docs_hold_the_current_comparison_of_pools(tmp_path):
 
 
 def test_the_script_that_fills_the_pool_runs(tmp_path):
-    assert "does not report" in script(tmp_path, "fill_pool.py", "--tiny")
+    report = script(tmp_path, "fill_pool.py", "--tiny")
+    assert re.fullmatch(r"8 requests filled the pool, with [1-9]\d* preemptions\n", report)
 
 
 def test_host_memory_for_each_token_stays_flat(tmp_path):
@@ -84,3 +85,29 @@ def test_the_timing_script_runs(tmp_path):
     report = script(tmp_path, "time_steps.py", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
     assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3, "idle"]
+    tuning = script(tmp_path, "time_steps.py", "--tiny", "--only=tuning")
+    assert re.findall(r"level (\d), decode .* ms", tuning) == ["0", "4"]
+
+
+def test_the_gpu_script_runs_each_test_apart_and_reports_a_failure(tmp_path):
+    """A stand-in for Python lists three tests, fails the second, and echoes all else."""
+    python = tmp_path / "python"
+    python.write_text(
+        """#!/bin/sh
+        case "$*" in
+            -c*) ;;
+            *--collect-only*) printf 'a.py::x[p q]\\na.py::bad\\na.py::z\\n3 tests' ;;
+            *::bad) echo 'its traceback'; exit 1 ;;
+            *pytest*) echo 1 passed ;;
+            *) echo "ran $* with fraction '$XLA_PYTHON_CLIENT_MEM_FRACTION'" ;;
+        esac"""
+    )
+    python.chmod(0o755)
+    environment = os.environ | {"PYTHON": str(python), "OUT": str(tmp_path)}
+    path = ROOT / "scripts" / "check_gpu.sh"
+    result = subprocess.run([path], env=environment, text=True, capture_output=True)
+    assert result.returncode == 1
+    for line in "passed: a.py::x[p q]", "status 1: a.py::bad", "its traceback", "passed: a.py::z":
+        assert line in result.stdout
+    assert "--only decodes with fraction ''" in result.stdout
+    assert "--workload=top-p" in result.stdout

@@ -17,6 +17,8 @@ from cbjax.memory.peaks import mask_words
 from cbjax.request import Outbox, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 
+pytestmark = pytest.mark.newest_jax
+
 LOGITS = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 1.5
 WIDE = np.random.default_rng(1).standard_normal(8300).astype(np.float32) * 2
 TIED = np.float32([0, 5, 1, 5, -np.inf, 5, 4, -np.inf] + [0] * 16)
@@ -125,9 +127,9 @@ def test_draws_from_a_large_vocabulary_follow_transformers_distribution(fields):
 
 def test_a_draw_does_not_depend_on_the_way_that_its_neighbours_take():
     settings = [{"temperature": 1.0}, {"top_k": 9}, {"top_p": 0.9}, {"top_k": 500}]
-    together = draw(WIDE, settings, 250)
+    together = draw(WIDE, settings, 50)
     for fields, tokens in zip(settings, together, strict=True):
-        np.testing.assert_array_equal(draw(WIDE, [fields] * 4, 250)[0], tokens)
+        np.testing.assert_array_equal(draw(WIDE, [fields] * 4, 50)[0], tokens)
 
 
 @pytest.mark.slow

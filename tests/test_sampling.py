@@ -12,6 +12,8 @@ from cbjax import SamplingParams
 from tests.helpers import exactly, random_prompts, tokens
 from tests.tiny import ENGINE, edit_json
 
+pytestmark = pytest.mark.newest_jax
+
 PROMPTS = random_prompts([9, 4, 14, 2, 7, 11])
 PROMPT = PROMPTS[0]
 RANDOM = {"temperature": 1.0, "max_new_tokens": 16, "ignore_eos": True}

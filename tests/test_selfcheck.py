@@ -21,6 +21,9 @@ from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card
 from tests.helpers import card, command, decoder_config, exactly, random_prompts
 from tests.kernels.cards import posing_as
+from tests.programs import unshared
+
+pytestmark = pytest.mark.newest_jax
 
 PROMPTS = random_prompts([3, 9])
 
@@ -176,6 +179,7 @@ def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, 
     monkeypatch.setattr(
         "cbjax.execution.steps.write_kv", lambda kv, k, v, *at: write(kv, k, jnp.flip(v, 1), *at)
     )
-    report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
+    with unshared():
+        report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
     assert "FAILED: mixed attention with heads of 32 failed its self-check" in report
     assert "FAILED: the engine: its outputs' logprobs are off" in report

@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import cbjax
 from tests.helpers import SMALL, command, dense_logits, results_in
+
+pytestmark = pytest.mark.every_jax
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "format-1"
 

@@ -21,7 +21,7 @@ from cbjax.memory.planner import FreeMemory
 from cbjax.memory.units import GIB
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.resolve import resolve
-from cbjax_kernels import AttentionSpec, PagedKV, Rows, attention_backend
+from cbjax_kernels import AttentionBackend, AttentionSpec, PagedKV, Rows, attention_backend
 
 LAYERS = 8  # In one program, so that a dispatch and a plan are shared as they are in a step.
 CPU_SHRINKS = 16  # Lengths are divided by it.
@@ -101,11 +101,12 @@ def run(
     has_flashinfer = importlib.util.find_spec("flashinfer") is not None
     with processes.process(apart=has_flashinfer) as call:
         report = KernelReport(machine := call(Machine.measure, config.dtype, *limits), spec)
-        on_cpu, (backend, page_size) = machine.platform == "cpu", call(_choices, model, config)
+        on_cpu = machine.platform == "cpu"
+        name, backend, page_size = call(_choices, model, config)
         dense, chosen = "xla" if on_cpu else "cudnn", cases(CPU_SHRINKS if on_cpu else 1)
         for case in chosen:
             report.add(
-                case, backend, call(_time_ours, spec, case, machine.dtype, page_size, backend)
+                case, name, call(time_attention, spec, case, machine.dtype, page_size, backend)
             )
             if case.kind == "prefill" and (on_cpu or machine.dtype != "float32"):
                 report.add(
@@ -120,14 +121,18 @@ def run(
                 yield report
 
 
-def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, int]:
+def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, AttentionBackend, int]:
     """The back end and page size that an engine would take, however little memory is free."""
     plan = resolve(config, model, default_device(), FreeMemory.unsplit(1024 * GIB))
-    return plan.backends[0], plan.layout.page_size
+    name = plan.backends[0]
+    return name, attention_backend(name, default_device()), plan.layout.page_size
 
 
-def _time_ours(spec: AttentionSpec, case: Case, dtype: str, page_size: int, name: str) -> float:
-    backend, new = attention_backend(name, default_device()), np.array(case.new_tokens)
+def time_attention(
+    spec: AttentionSpec, case: Case, dtype: str, page_size: int, backend: AttentionBackend
+) -> float:
+    """The seconds that one layer takes."""
+    new = np.array(case.new_tokens)
     columns = np.arange(len(new)), new.cumsum() - new, new, case.lengths
     rows = Rows(*(jnp.pad(jnp.int32(np.array(x)), (0, -len(new) % 8)) for x in columns))
     tokens = math.ceil(new.sum() / 8) * 8

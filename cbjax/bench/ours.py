@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 
 from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
+from cbjax.bench.shapes import random_model
 from cbjax.bench.subject import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
 from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine import Engine
-from cbjax.models.decoder import Decoder
 from cbjax.outputs import EngineStats
 from cbjax.planning.footprint import kv_layout
 from cbjax.sampling import SamplingParams
@@ -35,12 +34,11 @@ class Ours:
         traces: Path | None,
     ) -> None:
         checkpoint = subject.open()
-        make_room_for(checkpoint.config, machine.dtype)
         if subject.is_random:
-            self._model = Decoder(checkpoint.config, machine.dtype, nnx.Rngs(0))
+            self._model = random_model(checkpoint.config, machine.dtype)
         else:
+            make_room_for(checkpoint.config, machine.dtype)
             self._model = load_weights(checkpoint, machine.dtype)
-        jax.block_until_ready(self._model)
         if traces and machine.platform == "gpu":
             options = {**KEEP_GRAPHS, **(config.compiler_options or {})}
             config = dataclasses.replace(config, compiler_options=options)

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import jax
+from flax import nnx
+
 from cbjax import models
 from cbjax._transformers import import_transformers
+from cbjax.checkpoints.weights import make_room_for
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
+from cbjax.models.decoder import Decoder
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -63,3 +68,9 @@ TINY |= {"head_dim": 4}
 def shape(name: str, **changes: Any) -> DecoderConfig:
     config = import_transformers().AutoConfig.for_model(**SHAPES[name] | changes)
     return models.decoder_config(config)
+
+
+def random_model(config: DecoderConfig, dtype: str) -> Decoder:
+    """A decoder with random weights, which lie in memory as `load_model` would lay them."""
+    make_room_for(config, dtype)
+    return jax.block_until_ready(Decoder(config, dtype, nnx.Rngs(0)))

@@ -57,7 +57,7 @@ def test_xla_as_tiled_for_a_gpu(name):
     ("card", "name"),
     [
         *((card, name) for card in ("sm_89", "sm_90") for name in ATTENTION),
-        *(("sm_120", name) for name in ON_BLACKWELL),
+        *(pytest.param("sm_120", name, marks=pytest.mark.oldest_jax) for name in ON_BLACKWELL),
     ],
 )
 def test_mosaic_interpreted_without_races(card, name):

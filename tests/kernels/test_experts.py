@@ -70,7 +70,9 @@ def test_the_self_check_reaches_each_size_of_tile(card):
 
 @pytest.mark.slow
 @pytest.mark.interprets
-@pytest.mark.parametrize("card", FAMILIES)
+@pytest.mark.parametrize(
+    "card", ["sm_89", "sm_90", pytest.param("sm_120", marks=pytest.mark.oldest_jax)]
+)
 @each_case
 def test_mosaic_interpreted_without_races(card, name):
     with interpreted():

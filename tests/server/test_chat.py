@@ -11,6 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.serving import MODEL, serving
 
+pytestmark = pytest.mark.newest_jax
+
 IDS = {"return_token_ids": True}
 NO_BLANKS = {"logit_bias": dict.fromkeys(["200", "201", "204", "223"], -100)}
 

@@ -9,6 +9,8 @@ from openai.types import Completion
 from tests.helpers import random_prompts
 from tests.server.serving import MODEL
 
+pytestmark = pytest.mark.newest_jax
+
 PROMPTS = ["the tide", "é 🦩"]
 SAMPLED = {"temperature": 0.9, "seed": 3, "n": 2}
 

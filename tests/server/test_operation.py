@@ -18,6 +18,8 @@ from cbjax.server.fields import MAX_BODY_BYTES, MAX_NESTING
 from tests.helpers import SMALL, command
 from tests.server.serving import KEY, MODEL, QUEUE, launched, serving
 
+pytestmark = pytest.mark.newest_jax
+
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
 STRICT = {"type": "function", "function": {"name": "f", "strict": True}}

@@ -13,6 +13,8 @@ from cbjax.text.tokenizer import Tokenizer
 from tests.server.serving import HERMES, tokenizer_that_calls
 from tests.vocabularies import EOS
 
+pytestmark = pytest.mark.newest_jax
+
 NAME, JSON = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 EACH = "{% for k, v in c.function.arguments.items() %}"
 # How a template writes a call, and how the model might write the one below.
