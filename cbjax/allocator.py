@@ -6,6 +6,7 @@ above that share, so the first arrays come to lie between two blocks that never 
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -107,4 +108,7 @@ def _filler(device: Any, size: int) -> jax.Array:
     """An array of `size` bytes, rounded down to whole MiB, but not empty."""
     if size < MIB:
         return jax.device_put(np.zeros(1, np.uint8), device).block_until_ready()
-    return jnp.zeros((size // MIB, MIB), jnp.uint8, device=device).block_until_ready()
+    # Outside `jit`, JAX would make the array on the default device first.
+    zeros = functools.partial(jnp.zeros, (size // MIB, MIB), jnp.uint8)
+    on_device = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+    return jax.jit(zeros, out_shardings=on_device)().block_until_ready()

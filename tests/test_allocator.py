@@ -223,3 +223,9 @@ def test_the_drivers_calls_carry_64_bits_and_leave_no_context_behind(tmp_path, m
         assert ctypes.c_int.in_dll(ctypes.CDLL(library), count).value == 0
     with pytest.raises(RuntimeError, match="cuDeviceGet failed with error 101"):
         cuda_driver.free_bytes(SimpleNamespace(local_hardware_id=0))
+
+
+def test_a_filler_takes_whole_mib_on_its_device():
+    (device,) = jax.devices()
+    fillers = [allocator._filler(device, size) for size in (0, 3 * MIB + 5)]
+    assert [(x.nbytes, *x.devices()) for x in fillers] == [(1, device), (3 * MIB, device)]

@@ -154,7 +154,7 @@ def test_an_unusable_donation_is_an_error(llama, monkeypatch):
     with (
         unshared(),
         llama.engine() as engine,
-        pytest.raises(RuntimeError, match="would copy the KV"),
+        pytest.raises(RuntimeError, match="copy the KV pool"),
     ):
         engine.generate([3])
 

@@ -28,6 +28,16 @@ class Noise(NamedTuple):
         return -jnp.log(-jnp.log(uniform))
 
 
+class Rank(NamedTuple):
+    """A place in each row's order of tokens: by score, and then by the lower id."""
+
+    token: Int[Array, "rows 1"]
+    score: Float[Array, "rows 1"]
+
+    def is_behind(self, scores: Array, ids: Array) -> Array:
+        return (scores > self.score) | (scores == self.score) & (ids < self.token)
+
+
 def in_stretches(x: Array, size: int, fill: float) -> Shaped[Array, "rows stretches size"]:
     padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size)), constant_values=fill)
     return padded.reshape(len(x), -1, size)
@@ -38,14 +48,28 @@ def above_floor(scores: Array, min_p: Array) -> Array:
 
 
 def draw(
-    scores: Scores, min_p: Float[Array, "rows 1"], noise: Noise, first: Array | int = 0, n: int = 1
+    scores: Scores,
+    min_p: Float[Array, "rows 1"],
+    noise: Noise,
+    first: Array | int = 0,
+    n: int = 1,
+    ahead_of: Rank | None = None,
 ) -> Int[Array, "rows n"]:
     """Independent draws, numbered from `first`. Each row's highest score has to be 0."""
-    stretches, min_p = in_stretches(scores, STRETCH, -jnp.inf), min_p[:, None]
+    stretches = in_stretches(scores, STRETCH, -jnp.inf)
     rows, count, _ = stretches.shape
+
+    def allowed(own: Array, numbers: Array) -> Array:
+        """Filters the stretches that it is given, so that no filtered copy of all is ever kept."""
+        if ahead_of is not None:
+            bound = Rank(*(x[:, None] for x in ahead_of))
+            ids = numbers[..., None] * STRETCH + jnp.arange(STRETCH)
+            own = jnp.where(bound.is_behind(own, ids), own, -jnp.inf)
+        return above_floor(own, min_p[:, None])
+
     counters = (first + jnp.arange(n)[:, None] + 1 << ATTEMPT_SHIFT) + jnp.arange(count + STRETCH)
     gumbel = noise.at(counters.reshape(1, -1)).reshape(rows, *counters.shape)
-    weights = jnp.exp(above_floor(stretches, min_p)).sum(axis=2)
+    weights = jnp.exp(allowed(stretches, jnp.arange(count))).sum(axis=2)
     chosen = (jnp.log(weights)[:, None] + gumbel[..., :count]).argmax(axis=2)
-    inside = above_floor(stretches[jnp.arange(rows)[:, None], chosen], min_p)
+    inside = allowed(stretches[jnp.arange(rows)[:, None], chosen], chosen)
     return (chosen * STRETCH + (inside + gumbel[..., count:]).argmax(axis=2)).astype(jnp.int32)

@@ -6,6 +6,7 @@ some row needs it.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from cbjax.execution.draws import STRETCH, Noise, Scores, above_floor, draw, in_stretches
+from cbjax.execution.draws import STRETCH, Noise, Rank, Scores, above_floor, draw, in_stretches
 from cbjax.execution.options import SHORTLIST, Options
 
 ATTEMPTS = 8  # Draws in a round of rejection. All fail with a chance below (1 - top_p) ** ATTEMPTS.
@@ -23,13 +24,12 @@ class Rejection(NamedTuple):
     """The state of the rejection loop.
 
     Attributes:
-        tokens, levels: A row's draw and its score: the accepted one, or else the best-ranked so
-            far, ahead of which all that top-p keeps has to lie.
+        best: A row's accepted draw; or else its best-ranked so far, ahead of which all that top-p
+            keeps has to lie.
     """
 
     rounds: Int[Array, ""]
-    tokens: Int[Array, "rows 1"]
-    levels: Float[Array, "rows 1"]
+    best: Rank
     accepted: Bool[Array, "rows 1"]
 
 
@@ -62,8 +62,7 @@ def draw_by_rejection(scores: Scores, options: Options, noise: Noise) -> Int[Arr
     """
 
     def run_round(state: Rejection) -> Rejection:
-        left = jnp.where(_ranks_ahead(scores, state.tokens, state.levels), scores, -jnp.inf)
-        drawn = draw(left, options.min_p, noise, state.rounds * ATTEMPTS, ATTEMPTS)
+        drawn = draw(scores, options.min_p, noise, state.rounds * ATTEMPTS, ATTEMPTS, state.best)
         levels = jnp.take_along_axis(scores, drawn, axis=1, mode="clip")
         # Every token lies ahead of the one that is added last, which so gives the total.
         last = (0, 0), (0, 1)
@@ -76,27 +75,22 @@ def draw_by_rejection(scores: Scores, options: Options, noise: Noise) -> Int[Arr
         token, level, is_rejected = (
             jnp.take_along_axis(x, nth, axis=1, mode="clip") for x in (drawn, levels, rejected)
         )
-        tokens = jnp.where(state.accepted, state.tokens, token)
-        return Rejection(state.rounds + 1, tokens, level, state.accepted | ~is_rejected)
+        best = Rank(jnp.where(state.accepted, state.best.token, token), level)
+        return Rejection(state.rounds + 1, best, state.accepted | ~is_rejected)
 
     needs_no_draw = (options.temperature == 0) | jnp.isfinite(options.top_k)
     zeros = jnp.zeros(needs_no_draw.shape, jnp.int32)
-    start = Rejection(jnp.int32(0), zeros, zeros - jnp.float32(jnp.inf), needs_no_draw)
-    return lax.while_loop(lambda state: ~state.accepted.all(), run_round, start).tokens[:, 0]
-
-
-def _ranks_ahead(scores: Scores, token: Array, level: Array) -> Bool[Array, "rows vocab"]:
-    """Which tokens rank ahead of each row's `token`, whose score is `level`."""
-    return (scores > level) | (scores == level) & (jnp.arange(scores.shape[1]) < token)
+    start = Rejection(jnp.int32(0), Rank(zeros, zeros - jnp.float32(jnp.inf)), needs_no_draw)
+    return lax.while_loop(lambda state: ~state.accepted.all(), run_round, start).best.token[:, 0]
 
 
 def _weight_ahead(scores: Scores, tokens: Array, levels: Array) -> Float[Array, "rows tokens"]:
     """The weight that ranks ahead of each of these tokens, whose scores are `levels`."""
-    weights = jnp.exp(scores)
+    weights, ids = jnp.exp(scores), jnp.arange(scores.shape[1])
     columns = tokens.T[..., None], levels.T[..., None]
 
     def terms(token: Array, level: Array) -> Array:
-        return jnp.where(_ranks_ahead(scores, token, level), weights, 0)
+        return jnp.where(Rank(token, level).is_behind(scores, ids), weights, 0)
 
     def in_turn() -> Array:
         return lax.map(lambda column: terms(*column).sum(axis=1), columns).T
@@ -133,22 +127,24 @@ def filter_scores(
     scores: Scores, top_k: Float[Array, "rows 1"], top_p: Float[Array, "rows 1"]
 ) -> Scores:
     """Sets the scores that either filter drops to -inf. Each row's highest has to be 0."""
-    scores = _keep_leading(scores, jnp.ones_like(scores), top_k)
-    weights = jnp.exp(scores)
-    return _keep_leading(scores, weights, _share(weights, top_p))
+    scores = _keep_leading(scores, jnp.ones_like, top_k)
+    return _keep_leading(scores, jnp.exp, _share(jnp.exp(scores), top_p))
 
 
-def _keep_leading(scores: Scores, weights: Scores, budget: Float[Array, "rows 1"]) -> Scores:
+def _keep_leading(
+    scores: Scores, weigh: Callable[[Scores], Scores], budget: Float[Array, "rows 1"]
+) -> Scores:
     """Keeps the tokens ahead of which lies less than `budget` of weight.
 
     Scores are at most 0, so their magnitudes' bits rank them, and bisection replaces a sort.
     """
 
-    def depth() -> Array:  # Computed where it is used, so that it takes no memory.
+    # Depths and weights are computed where they are used, so that they take no memory.
+    def depth() -> Array:
         return jnp.abs(scores).view(jnp.int32)
 
     def weight_above(cut: Array) -> Array:
-        return jnp.where(depth() < cut, weights, 0).sum(axis=1, keepdims=True)
+        return jnp.where(depth() < cut, weigh(scores), 0).sum(axis=1, keepdims=True)
 
     def settle_bit(i: Array, cut: Array) -> Array:
         deeper = cut | (jnp.int32(1 << 30) >> i.astype(jnp.int32))
@@ -156,7 +152,7 @@ def _keep_leading(scores: Scores, weights: Scores, budget: Float[Array, "rows 1"
 
     cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(budget.shape, jnp.int32))
     tied = depth() == cut
-    each = jnp.where(tied, weights, 0).max(axis=1, keepdims=True)
+    each = jnp.where(tied, weigh(scores), 0).max(axis=1, keepdims=True)
     end = _end_of_first(tied, (budget - weight_above(cut)) / each)
     kept = (depth() < cut) | (tied & (jnp.arange(scores.shape[1]) < end))
     return lax.optimization_barrier(jnp.where(kept, scores, -jnp.inf))

@@ -35,17 +35,20 @@ def small_card(architecture):
 
 @contextlib.contextmanager
 def posing_as(architecture):
-    """Engines on the CPU take this card's kernels, and interpret them."""
+    """Engines on the CPU take this card's kernels, and interpret them.
+
+    Looking for races would double the time, and the kernels' own cases do that.
+    """
     with (
         mock.patch("cbjax.planning.backends.mosaic_obstacle", return_value=None),
         mock.patch("cbjax_kernels.cards.Card.of", return_value=small_card(architecture)),
-        interpreted(),
+        interpreted(detect_races=False),
     ):
         yield
 
 
 @contextlib.contextmanager
-def interpreted(own_wgmma=False):
+def interpreted(own_wgmma=False, detect_races=True):
     """Runs Mosaic kernels on the CPU, in every thread, and fails on a data race.
 
     The interpreter has neither mma nor cp.async, so a plain product and a plain copy stand in for
@@ -107,7 +110,7 @@ def interpreted(own_wgmma=False):
             stack.enter_context(mock.patch.multiple(products, **swaps))
         jax.clear_caches()
         stack.callback(jax.clear_caches)
-        plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+        plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races))
         stack.callback(plgpu.set_gpu_interpret_mode, None)
         faulthandler.dump_traceback_later(600, exit=True)  # A barrier mistake hangs for ever.
         stack.callback(faulthandler.cancel_dump_traceback_later)

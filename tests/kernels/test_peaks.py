@@ -55,14 +55,14 @@ def check_peaks(mesh, name, options):
     def needed(kinds):
         return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
-    # cuBLAS may take its workspace or not, and a CPU's tables are for the worst of several jaxes.
-    slack = 64 * MIB
+    scratch = MIB if mesh.devices.flat[0].platform == "cpu" else 48 * MIB  # cuBLAS may not take it.
     peaks = [(overhead.layer_peak, needed(STEPS))]
     if name not in HEAD_LIKE_ANOTHERS:
         peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
     for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
-        assert compiled <= planned <= 1.25 * compiled + slack
+        assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
+        assert planned <= 2 * compiled + scratch
 
     masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)

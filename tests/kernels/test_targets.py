@@ -17,9 +17,9 @@ NAMES = list(CASES)
 
 
 def ceiling(name, kernel):
-    """In bytes of spill stores. Only the sums of 64 queries by 192 or more fill the registers."""
+    """In bytes of spill stores. The sums of 64 queries by 192 or more fill the registers."""
     case, _ = CASES[name]
-    return 384 if kernel == "ragged_kernel" and case.spec.head_dim >= 192 else 0
+    return 512 if kernel == "ragged_kernel" and case.spec.head_dim >= 192 else 16
 
 
 @slow

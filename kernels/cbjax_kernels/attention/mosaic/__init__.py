@@ -11,7 +11,7 @@ from cbjax_kernels.attention.spec import AttentionSpec, Heads
 from cbjax_kernels.cards import Card
 from cbjax_kernels.rows import Load, Rows
 
-HEAD_SIZES = 64, 128, 192, 256, 384, 512
+HEAD_SIZES = 64, 128, 192, 256, 512
 
 
 @dataclasses.dataclass(frozen=True)
