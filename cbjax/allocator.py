@@ -1,7 +1,7 @@
 """What JAX's allocator can give on a device, and how to keep that in one piece.
 
 The KV pool is one array, so it has to fit the allocator's largest free block. On a GPU the
-allocator reserves a share of the card, and fills it from the top. From jax 0.12 on, it can grow
+allocator reserves a share of the card, and fills it from the top. From jax 0.12.1 on, it can grow
 above that share, so the first arrays come to lie between two blocks that never join.
 """
 
@@ -46,6 +46,12 @@ def make_room(device: Any, size: int) -> None:
         if (step := min(size, growth)) and (stats := _stats(device)):
             for filler in [_filler(device, stats.largest_block), _filler(device, step)]:
                 filler.delete()
+
+
+def keep_free(device: Any, size: int) -> None:
+    """Grows the allocator now, if `size` more bytes would make it take the whole card later."""
+    if cuda_capability(device) and (stats := _stats(device)) and stats.largest_block < size:
+        make_room(device, size)
 
 
 @contextlib.contextmanager

@@ -15,9 +15,10 @@ import jax, cbjax_kernels, sys
 obstacle = cbjax_kernels.mosaic_obstacle(jax.devices()[0], "bfloat16")
 sys.exit(obstacle and f"This is for the Mosaic GPU kernels, and {obstacle}.")' || exit 1
 
+# Without the project's addopts, pytest needs no xdist.
 one_test() { # A test's id. Its output stays in a file of its own.
     local log=$out/tests/${1//[^[:alnum:]_-]/_}.log
-    if timeout -k 2 150 "$python" -m pytest -q --tb=short -s -m gpu "$1" >"$log" 2>&1; then
+    if timeout -k 2 150 "$python" -m pytest -o addopts= -q --tb=short -s -m gpu "$1" >"$log" 2>&1; then
         echo "$(grep -q ' passed' "$log" && echo passed || echo skipped): $1"
         grep -h 'times that of' "$log" || true
     else
@@ -34,8 +35,8 @@ gpu_tests() ( # The seconds allowed, then files. A process for each test, severa
     export XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS=--xla_gpu_autotune_level=0
     export processes=$(($(nproc) < 12 ? $(nproc) : 12))
     timeout -k 2 "$1" bash -o pipefail -c '
-        "$python" -m pytest --collect-only -q -m gpu "$@" | grep :: |
-            xargs -d "\n" -n 1 -P "$processes" bash -c "one_test \"\$1\"" _' _ "${@:2}"
+        "$python" -m pytest -o addopts= --collect-only -q -m gpu "$@" | grep :: |
+            xargs -r -d "\n" -n 1 -P "$processes" bash -c "one_test \"\$1\"" _' _ "${@:2}"
 )
 kernels() { gpu_tests 270 tests/kernels; }
 engine() { gpu_tests 330 tests/test_gpu.py; }

@@ -99,7 +99,9 @@ def start(memory, name, own):
     with allocator.sparing_the_driver(device):
         memory.allocate(plan.pool_bytes)
         memory.allocate(plan.overhead.slots)
-    memory.allocate(plan.overhead.peak)
+    allocator.keep_free(device, plan.overhead.peak + plan.autotuning)
+    for size in plan.overhead.peak, *[plan.autotuning // 2] * 2:
+        memory.allocate(size)
     assert memory.card_free >= GIB, "the driver has no room for CUDA graphs"
     return plan.pool_bytes
 

@@ -95,7 +95,7 @@ def _inspect(compiled: Any, dumps: Path, plan: Plan) -> dict[str, Any]:
     is_donated = compiled.memory_analysis().alias_size_in_bytes >= plan.pool_bytes
     return {
         "mosaic_kernels": compiled.as_text().count('custom_call_target="mosaic_gpu'),
-        **Launches.take_from(dumps)._asdict(),
+        **Launches.read(dumps)._asdict(),
         "working_bytes": working_bytes(compiled),
         # A copy of the pool would be among the temporaries.
         "pool_in_place": is_donated and working_bytes(compiled) <= plan.overhead.peak,

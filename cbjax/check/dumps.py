@@ -29,12 +29,9 @@ class Launches(NamedTuple):
     host_waits: int
 
     @classmethod
-    def take_from(cls, folder: Path) -> Self:
-        """Reads and removes the list of the one program that was compiled with `xla_dump_to`."""
-        (path,) = folder.glob("*.thunk_sequence_after_thunk_passes.txt")
-        launches = cls.parse(path.read_text())
-        path.unlink()
-        return launches
+    def read(cls, folder: Path) -> Self:
+        """Those of the last program that XLA dumped there. It numbers the files."""
+        return cls.parse(max(folder.glob("*.thunk_sequence_after_thunk_passes.txt")).read_text())
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -88,7 +88,7 @@ def plan(
     usual = [*(n for n in USUAL_LENGTHS if n < planned.max_len), planned.max_len]
     print(*_capacities(planned, length or usual), sep="\n")
     if device != Device.CPU:
-        print(f"\nBefore 0.12, JAX uses 75% of a card unless {memory_fraction()[0]} says more.")
+        print(f"\nBefore 0.12.1, JAX uses 75% of a card unless {memory_fraction()[0]} says more.")
     if verbose:
         print("", *planned.reasons, sep="\n")
     elif device != Device.CPU and "xla" in backends:

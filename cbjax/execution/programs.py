@@ -1,10 +1,8 @@
 """An engine's compiled programs: which exist, and how each is lowered and compiled."""
 
-import contextlib
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -65,7 +63,6 @@ class Programs:
         self._compiled: dict[Key, Any] = {}
         self._shapes: dict[Key, BatchShape] = {}
         self._on_gpu = device.platform == "gpu"
-        self._autotuning = threading.Lock()  # The plan has room for one program's at a time.
 
     @property
     def compiles(self) -> int:
@@ -86,11 +83,18 @@ class Programs:
         wanted = keys.all_keys(self._plan.config, self._plan.buckets)
         missing = [key for key in wanted if key not in self._compiled]
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "cbjax-compile")
+        # The plan has room to tune one program at a time, and processes tune each one together.
+        in_order = ThreadPoolExecutor(1, "cbjax-autotune")
         try:
-            for job in [threads.submit(self._compile, key, self.lower(key)) for key in missing]:
+            jobs = []
+            for key in missing:
+                pool = in_order if self._options(key).get(AUTOTUNE_LEVEL) else threads
+                jobs.append(pool.submit(self._compile, key, self.lower(key)))
+            for job in jobs:
                 job.result()
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            for pool in threads, in_order:
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def batch_shape(self, key: Key) -> BatchShape:
         if key not in self._shapes:
@@ -178,12 +182,14 @@ class Programs:
             keys.RESTORE_BLOCKS: (copies.restore_blocks, ints(blocks), piece),
         }
 
-    def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
+    def _options(self, key: Key) -> dict[str, Any]:
         options = dict(self._plan.config.compiler_options or {})
         if self._on_gpu:
             options[AUTOTUNE_LEVEL] = autotune_level(options, key.size if key.kind in STEPS else 0)
-        with self._autotuning if options.get(AUTOTUNE_LEVEL) else contextlib.nullcontext():
-            compiled = lowered.compile(options)
+        return options
+
+    def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
+        compiled = lowered.compile(self._options(key))
         self._check_memory(key, compiled)
         self._compiled[key] = compiled
 

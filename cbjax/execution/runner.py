@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cbjax.allocator import sparing_the_driver
+from cbjax.allocator import keep_free, sparing_the_driver
 from cbjax.execution import keys, options
 from cbjax.execution.batch import BatchShape, table_entries
 from cbjax.execution.buckets import smallest_holding
@@ -111,6 +111,8 @@ class Runner:
             for device in self._devices:
                 stack.enter_context(sparing_the_driver(device))
             self.state: State = jax.block_until_ready(self.programs.empty_state())
+        for device in self._devices:
+            keep_free(device, self._plan.overhead.peak + self._plan.autotuning)
 
     def save(self, blocks: list[int]) -> jax.Array:
         """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""

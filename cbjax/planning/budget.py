@@ -50,7 +50,9 @@ class Budget:
     def size(self) -> int:
         """It lies within one block, so that the pool fits however the rest is split."""
         total, largest = self.free
-        return max(min(int(total * self.share), largest, total - self.autotuning), 0)
+        fits_elsewhere = total - largest >= 2 * self.autotuning  # The rest may be in pieces.
+        room = largest if fits_elsewhere else largest - self.autotuning
+        return max(min(int(total * self.share), room), 0)
 
     @property
     def longest(self) -> int:

@@ -62,6 +62,7 @@ class Plan:
     Attributes:
         kernels: The back ends, by name.
         budget: The bytes that the pool and the `overhead` have to fit in.
+        autotuning: What compiling a step may take beside the budget.
         largest_program: The bytes beside the pool and the slots that a program can really get.
         budget_binds: Whether a larger budget would give a larger pool.
         length_limit: What sets `max_model_len`, and how to raise it.
@@ -80,6 +81,7 @@ class Plan:
     swap: SwapPlan | None
     budget: int
     overhead: Overhead
+    autotuning: int
     largest_program: int
     budget_binds: bool
     length_limit: str

@@ -77,6 +77,7 @@ def resolve(
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         budget=budget.size,
         overhead=division.overhead,
+        autotuning=autotuning,
         largest_program=max(free.largest - state, free.total - free.largest),
         budget_binds=division.blocks < division.wanted,
         length_limit=length_limit,
