@@ -63,6 +63,7 @@ def quick_processes(monkeypatch):
     """Those that a test starts compile quickly, and share the tests' programs."""
     monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILES)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir)
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.fixture(scope="session")

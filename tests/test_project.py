@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import QUICK_COMPILES
-
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_processes")]
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +19,7 @@ def run(*command, **options):
 
 
 def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engine, tmp_path):
+    uv = pytest.importorskip("uv", reason="needs uv, which installs in seconds").find_uv_bin()
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "cbjax"))
     run(python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT)
@@ -32,7 +31,7 @@ def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engin
     assert expected.text
     outside = {"cwd": tmp_path, "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}}
     for source in wheel, f"git+{ROOT.resolve().as_uri()}":
-        run(python, "-m", "pip", "install", "-q", "--no-compile", source)
+        run(uv, "pip", "install", "-q", "--python", python, source)
         assert "torch" not in run(python, "-m", "pip", "list", "--format=freeze")
         arguments = [command, "generate", llama.folder, "--prompt=hi", "--max-new-tokens=12"]
         result = subprocess.run(arguments, capture_output=True, check=True, **outside)
@@ -40,32 +39,30 @@ def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engin
         run(python, "-m", "pip", "uninstall", "-qy", "cbjax")
 
 
-def script(tmp_path, name, *arguments):
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    environment["XLA_FLAGS"] = QUICK_COMPILES  # No test reads their timings.
-    return run(sys.executable, ROOT / "scripts" / name, *arguments, env=environment)
+def script(name, *arguments):
+    return run(sys.executable, ROOT / "scripts" / name, *arguments)
 
 
-def test_the_docs_hold_the_current_comparison_of_pools(tmp_path):
-    table = script(tmp_path, "compare_pools.py")
+def test_the_docs_hold_the_current_comparison_of_pools():
+    table = script("compare_pools.py")
     assert "Gemma 4" in table
     assert table in (ROOT / "docs" / "memory.md").read_text()
 
 
-def test_the_script_that_fills_the_pool_runs(tmp_path):
-    report = script(tmp_path, "fill_pool.py", "--tiny")
+def test_the_script_that_fills_the_pool_runs():
+    report = script("fill_pool.py", "--tiny")
     assert re.fullmatch(r"8 requests filled the pool, with [1-9]\d* preemptions\n", report)
 
 
-def test_host_memory_for_each_token_stays_flat(tmp_path):
-    report = script(tmp_path, "time_long_generation.py", "--tokens=2048")
+def test_host_memory_for_each_token_stays_flat():
+    report = script("time_long_generation.py", "--tokens=2048")
     _, second, *later = map(int, re.findall(r"us a step, +(-?\d+) bytes a token", report))
     assert len(later) == 2
     assert max(later) < 1.5 * second < 300
 
 
-def test_the_script_that_times_the_host_runs(tmp_path):
-    report = script(tmp_path, "time_host.py", "--tokens=20", "--queue=20")
+def test_the_script_that_times_the_host_runs():
+    report = script("time_host.py", "--tokens=20", "--queue=20")
     assert [line.split()[0] for line in report.splitlines()] == [
         *["generate,"] * 2,
         *["step,"] * 2,
@@ -73,19 +70,17 @@ def test_the_script_that_times_the_host_runs(tmp_path):
     ]
 
 
-def test_the_script_that_times_experts_runs(tmp_path):
-    assert script(tmp_path, "time_experts.py", "layer", "--tiny").count(" ms, ") == 3
-    touched = re.search(
-        r"with ([\d.]+) of 128", script(tmp_path, "time_experts.py", "step", "--tiny")
-    )
+def test_the_script_that_times_experts_runs():
+    assert script("time_experts.py", "layer", "--tiny").count(" ms, ") == 3
+    touched = re.search(r"with ([\d.]+) of 128", script("time_experts.py", "step", "--tiny"))
     assert 8 < float(touched[1]) <= 8 * 8
 
 
-def test_the_timing_script_runs(tmp_path):
-    report = script(tmp_path, "time_steps.py", "--tiny")
+def test_the_timing_script_runs():
+    report = script("time_steps.py", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
     assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3, "idle"]
-    tuning = script(tmp_path, "time_steps.py", "--tiny", "--only=tuning")
+    tuning = script("time_steps.py", "--tiny", "--only=tuning")
     assert re.findall(r"level (\d), decode .* ms", tuning) == ["0", "4"]
 
 
@@ -98,7 +93,7 @@ def test_the_gpu_script_runs_each_test_apart_and_reports_a_failure(tmp_path):
             -c*) ;;
             *--collect-only*) printf 'a.py::x[p q]\\na.py::bad\\na.py::z\\n3 tests' ;;
             *::bad) echo 'its traceback'; exit 1 ;;
-            *pytest*) echo 1 passed ;;
+            "-m pytest"*) echo 1 passed ;;
             *) echo "ran $* with fraction '$XLA_PYTHON_CLIENT_MEM_FRACTION'" ;;
         esac"""
     )

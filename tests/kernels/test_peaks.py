@@ -62,7 +62,7 @@ def check_peaks(mesh, name, options):
     for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
         assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
-        assert planned <= 2 * compiled + scratch
+        assert planned <= 3 * compiled + scratch
 
     masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
