@@ -58,7 +58,8 @@ def trials(model: DecoderConfig, plan: Plan, mesh: Mesh, of: str = "mosaic") -> 
         one_block = layout.groups[group].blocks_per_page == 1
         cases = attention_cases(spec, dtype, model.sinks, layout.page_size, layout.lanes, one_block)
         for case in cases if kernels.attention[group] == of else ():
-            name = f"{case.kind} attention with heads of {spec.head_dim}"
+            kind = f"windowed {case.kind}" if spec.window else case.kind
+            name = f"{kind} attention with heads of {spec.head_dim}"
             yield Trial(group, name, case, backends.attention[group])
 
     for recurrence in set(model.recurrences.values()) if kernels.recurrence == of else ():

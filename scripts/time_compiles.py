@@ -36,6 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=ARCHITECTURES)
     target, model = parser.parse_args().target, shape("Llama-3.1-8B")
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     with absent_cards(target) as mesh:
         plan = resolve(EngineConfig(), model, mesh.devices.item(), FreeMemory.unsplit(56 * GIB))

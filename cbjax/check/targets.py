@@ -48,6 +48,7 @@ def absent_cards(target: str, count: int = 1) -> Iterator[Mesh]:
 
     Mosaic GPU asks the default device for its architecture and its shared memory, and JAX has no
     public way to name others. So this patches JAX, and does not belong in a user's process.
+    JAX has to be started on the CPU alone, or its CUDA plugin looks for a card.
     """
     card = ARCHITECTURES[target]
     major, minor = card.capability

@@ -136,9 +136,8 @@ class Budget:
         is_share = self.size == int(total * self.share)
         ways = [f"lower {' or '.join(given)}"] * bool(given and total > 0)
         ways += ["raise max_memory_percent"] * (total > 0 and is_share)
-        ways += [
-            f"raise JAX's share of the card with {memory_fraction()[0]}"
-        ] * self.footprint.on_gpu
+        setting, _ = memory_fraction()
+        ways += [f"raise JAX's share of the card with {setting}"] * self.footprint.on_gpu
         ways += ["use bfloat16"] * (self.footprint.layout.itemsize > 2)
         advice = ", or ".join([*ways, "use a smaller model"])
         if total <= 0:

@@ -80,7 +80,7 @@ class AttentionCase(Case):
                 attend = backend.plan_ragged(self.spec, rows, len(q))
             case "mixed":
                 attend = plan_mixed(backend, self.spec, rows, len(q))
-        out, found, expected = attend(q, *kv, sinks=sinks), [], []
+        out, found, expected = attend(*[q, *kv, sinks]), [], []
         for index, (start, (own, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
             if len(own) and index not in self.poisoned:
                 found.append(out[start : start + len(own)])

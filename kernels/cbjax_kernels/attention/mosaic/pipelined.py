@@ -53,13 +53,11 @@ class Pipelined:
 
     def run(self, task: Task, scratch: tuple[Ref, Ref]) -> None:
         card, dtype, panel = self.card, task.q.dtype, task.source.width
-        strip = task.source.strip
+        query_shape = len(task.key_panels), WGMMA_ROWS, panel
         results = pl.run_scoped(
             lambda *buffers: self._attend(task, *scratch, *buffers),
-            copies.operand(
-                card, dtype, len(task.key_panels), WGMMA_ROWS, panel, strip=span(self.spec)
-            ),
-            copies.operand(card, dtype, self.depth, self.block, panel, strip=strip),
+            copies.operand(card, dtype, *query_shape, strip=span(self.spec)),
+            copies.operand(card, dtype, self.depth, self.block, panel, strip=task.source.strip),
             None if card.has_wgmma else copies.operand(card, dtype, WGMMA_ROWS, self.block),
         )
         pl.run_scoped(
