@@ -152,8 +152,21 @@ def test_the_training_pass_has_transformers_gradients(tiny):
             )
 
 
-@pytest.mark.parametrize("chunk", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 32))])
-def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny, chunk):
+def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny):
+    check_cramped(tiny, chunk=7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chunk", [1, 32])
+@pytest.mark.parametrize(
+    "tiny", ["llama", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"], indirect=True
+)
+def test_the_smallest_and_the_largest_chunks(tiny, chunk):
+    """Between them, these have every kind of layer that a chunk's size matters to."""
+    check_cramped(tiny, chunk)
+
+
+def check_cramped(tiny, chunk):
     prompts, lengths = random_prompts([2, 1, 12, 40, 4, 33, 8, 17]), [98, 90, 30, 20, 9, 1, 35, 25]
     layout = kv_layout(Checkpoint.open(tiny.folder).config, ENGINE["page_size"], "float32")
     one_request = layout.blocks_for(100) * layout.block_bytes

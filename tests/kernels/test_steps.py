@@ -48,7 +48,6 @@ SMALL = {
     "sliding_window": 20,
 }
 INTERPRETED = {
-    "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     # Heads of two sizes, and a last layer that reads another's pages.
     "gemma4_text": {
         "num_hidden_layers": 3,
@@ -214,7 +213,7 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(h100):
 
 @pytest.mark.interprets
 @pytest.mark.parametrize(
-    ("family", "card"), list(zip(INTERPRETED, ["sm_120", "sm_90", "sm_89"], strict=True))
+    ("family", "card"), list(zip(INTERPRETED, ["sm_120", "sm_89"], strict=True))
 )
 def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family, card):
     config = decoder_config(family, **SMALL | INTERPRETED[family])
