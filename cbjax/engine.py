@@ -11,6 +11,7 @@ from cbjax import checks, startup
 from cbjax.config import EngineConfig
 from cbjax.intake import Intake, Sampling
 from cbjax.loop import Loop
+from cbjax.models.attributes import static_attributes
 from cbjax.outputs import Completion, Delta, EngineStats, in_order
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.progress import progress_bar
@@ -117,9 +118,11 @@ class Engine:
 
         Args:
             source: A model, its parameter pytree, a checkpoint folder, or (Hugging Face tensor
-                name, array) pairs. A pytree and pairs may cover only some of the weights.
+                name, array) pairs. A pytree and pairs may cover only some of the weights. A
+                model or a checkpoint must differ from the engine's in nothing but its weights.
         """
-        update = Update(self._shapes, source)
+        update = Update(self._shapes, self._attributes, source)
+        update.check_tie(self._worker.call(lambda loop: loop.runner.weights.arrays))
         return self._worker.call(lambda loop: loop.update_weights(update))
 
     def sleep(self) -> None:
@@ -152,6 +155,7 @@ class Engine:
         runner, plan = setup.start()
         self._config, self._intake = plan.config, setup.intake(plan)
         self._shapes = runner.programs.model
+        self._attributes = static_attributes(self._shapes)
         self._worker = Worker(Loop(runner, plan))
         self._added = Outbox(streaming=True)
 

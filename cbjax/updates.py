@@ -1,5 +1,6 @@
 """New weights for a live engine: checked, then fused, cast and resharded on its devices."""
 
+import dataclasses
 import functools
 import os
 from collections import Counter
@@ -16,33 +17,45 @@ from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import Source, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors
+from cbjax.checkpoints.unwrapped import Unwrapped
+from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.protocol import Module, named_weights
 from cbjax.parallel.meshes import put
 
 FORMS = "a model, its parameter pytree, a checkpoint folder, or (tensor name, array) pairs"
 HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face's.
+EMBEDDING = "embed_tokens.weight"
 
 
 class Update:
-    """Raises unless `source` suits `model`, whose weights are shapes with shardings."""
+    """New weights that have been checked against an engine's model.
 
-    def __init__(self, model: Module, source: Any) -> None:
+    Args:
+        model: The engine's, with shapes and shardings for weights.
+        attributes: Its static attributes, as they were when the engine was built.
+    """
+
+    def __init__(self, model: Module, attributes: Attributes, source: Any) -> None:
         self._shapes = named_weights(model)
+        self._lone_head: str | None = None
         is_stored = isinstance(source, str | os.PathLike)
-        self._tensors = Expanded(Checkpoint.open(source).tensors if is_stored else _Arrays(source))
+        checkpoint = Checkpoint.open(source) if is_stored else None
+        self._tensors = Expanded(checkpoint.tensors if checkpoint else _in_memory(model, source))
         given = self._tensors.headers.keys()
         if isinstance(model, Decoder) and not given & self._shapes.keys() - {HEAD}:
             wanted, strays = self._by_stored_names(model, is_stored)
         else:
-            wanted = {name: [Source(name, x.shape)] for name, x in self._shapes.items()}
-            strays = sorted(given - wanted.keys())
+            sown = _names_of(nnx.Intermediate, model, source)
+            wanted = {n: [Source(n, x.shape)] for n, x in self._shapes.items() if n not in sown}
+            strays = sorted(given - wanted.keys() - sown)
         if strays:
             raise ValueError(f"the engine's model has no weight for {strays[0]}")
 
         self._sources: dict[int, list[Source]] = {}
         self._partial: set[int] = set()
-        for index, (name, sources) in enumerate(wanted.items()):
+        for index, name in enumerate(self._shapes):
+            sources = wanted.get(name, [])
             lacking = [x.name for x in sources if x.name not in given]
             if lacking and (is_stored or isinstance(source, nnx.Module)):
                 raise ValueError(f"the new weights lack {lacking[0]}")
@@ -52,11 +65,27 @@ class Update:
                 self._partial.update([index] if lacking else [])
         if not self._sources:
             raise ValueError("there are no weights in the update; was an iterator used up?")
+        if checkpoint:
+            _check_config(model, checkpoint)
+        elif isinstance(source, nnx.Module):
+            _check_attributes(attributes, static_attributes(source))
 
     @property
     def indices(self) -> list[int]:
         """Those of the model's leaves that it changes."""
         return list(self._sources)
+
+    def check_tie(self, old: Sequence[jax.Array]) -> None:
+        """A tied head that comes without its embedding has to equal the one that the engine has."""
+        if self._lone_head is None:
+            return
+        embedding = old[list(self._shapes).index(EMBEDDING)]
+        head = _snapshot(next(self._tensors.read([self._lone_head])), embedding.dtype)
+        if embedding.is_deleted() or not (put(head, embedding.sharding) == embedding).all():
+            raise ValueError(
+                f"{self._lone_head} differs from the engine's embedding, but they are tied; "
+                "to change both, give the embedding with it or ahead of it"
+            )
 
     def arrays(self, old: Sequence[jax.Array]) -> Iterator[jax.Array]:
         """An array that needs no change is shared, and not copied."""
@@ -81,8 +110,12 @@ class Update:
         """Each weight's tensors, and the names that are none of theirs."""
         given = self._tensors.headers.keys()
         names = Names.find(model.config, given)
-        wanted = {name: names.sources(name, x.shape) for name, x in self._shapes.items()}
-        unused = given - {x.name for sources in wanted.values() for x in sources}
+        weights = _names_of(nnx.Param, model)
+        wanted = {n: names.sources(n, x.shape) for n, x in self._shapes.items() if n in weights}
+        needed = {x.name for sources in wanted.values() for x in sources}
+        unused = given - needed
+        if names.embedding == names.head and not needed <= given:
+            self._lone_head = names.head
         if model.config.tied_head and names.head in unused:
             head, embedding = self._tensors.read([names.head, names.embedding])
             if head.shape != embedding.shape or not (head == embedding).all():
@@ -99,6 +132,27 @@ class Update:
             raise ValueError(f"{source.name} has shape {header.shape}, and must be {source.shape}")
         if header.dtype not in (FLOATS if str(dtype) in FLOATS else [str(dtype)]):
             raise ValueError(f"{source.name} is {header.dtype}, and must be like {dtype}")
+
+
+def _check_config(model: Module, checkpoint: Checkpoint) -> None:
+    if isinstance(model, Decoder):
+        # The stored tensors decide whether a head is tied.
+        config = dataclasses.replace(checkpoint.config, tied_head=model.config.tied_head)
+        _check_attributes(*(static_attributes({"config": x}) for x in (model.config, config)))
+
+
+def _check_attributes(old: Attributes, new: Attributes) -> None:
+    if difference := first_difference(old, new):
+        raise ValueError(
+            f"the new model's {difference}; only weights can be updated, "
+            "so undo that difference, or build a new engine"
+        )
+
+
+def _names_of(kind: type[nnx.Variable], *trees: Any) -> set[str]:
+    """The names of the arrays in variables of this kind."""
+    modules = (tree for tree in trees if isinstance(tree, nnx.Module | nnx.State))
+    return {name for tree in modules for name in named_weights(nnx.state(tree, kind))}
 
 
 def check_arrays(tree: Any) -> None:
@@ -129,6 +183,11 @@ def _fused(
         for index, piece in source.pieces(tensor, like.shape):
             weight = weight.at[index].set(piece)
     return jax.lax.with_sharding_constraint(weight, like.sharding)
+
+
+def _in_memory(model: Module, source: Any) -> Tensors:
+    """A user's own module may have an attribute with the name of one of PyTorch's wrappers."""
+    return Unwrapped(_Arrays(source)) if isinstance(model, Decoder) else _Arrays(source)
 
 
 class _Arrays(Tensors):

@@ -1,5 +1,7 @@
 """A user's NNX module, through the protocol that docs/rollouts.md gives."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +59,21 @@ def test_it_is_cast_around_its_random_state_and_stops_at_its_eos():
         completions = engine.generate(PROMPTS[:1], logprobs=0)
     assert [(c.finish_reason, len(c.token_ids)) for c in completions] == [("stop", 1)]
     check(completions, model, tolerance=0.1)
+
+
+def test_attributes_are_compared_by_value_as_they_were_when_the_engine_was_built():
+    def build(scale):
+        model = ParallelTransformer(VOCAB, nnx.Rngs(0))
+        model.scaled, model.options = lambda x: x * scale, types.SimpleNamespace(windows=[4, 8])
+        return model
+
+    with cbjax.Engine(model := build(2), **ENGINE) as engine:
+        engine.update_weights(build(2))
+        with pytest.raises(ValueError, match=r"scaled\.scale is 3, where the engine's model has 2"):
+            engine.update_weights(build(3))
+        model.options.windows[1] = 9
+        with pytest.raises(ValueError, match=r"options\.windows\.1 is 9"):
+            engine.update_weights(model)
 
 
 Q, K = jnp.zeros((8, 4, 16)), jnp.zeros((8, 2, 16))

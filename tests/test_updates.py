@@ -23,7 +23,7 @@ from tests.helpers import (
     runner_of,
     tokens,
 )
-from tests.tiny import ENGINE, Tiny, stored_tensors
+from tests.tiny import ENGINE, Tiny, edit_json, stored_tensors
 
 PROMPTS, LENGTHS = random_prompts([21, 3, 9]), [6, 9, 7]
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
@@ -61,6 +61,9 @@ SOURCES = {
     "folder": str,
     "converted": converted,
     "numpy": stored_tensors,
+    "wrapped": lambda folder: {
+        f"module._orig_mod.{n}": x for n, x in stored_tensors(folder).items()
+    },
     "pairs": lambda folder: ((n, jnp.asarray(x)) for n, x in stored_tensors(folder).items()),
 }
 
@@ -101,7 +104,11 @@ def test_gpt2s_stacked_transposed_and_tied_tensors(tmp_path):
     with old.engine() as engine:
         with pytest.raises(ValueError, match=r"lm_head\.weight differs .* but they are tied"):
             engine.update_weights(tensors | {"lm_head.weight": -tensors["lm_head.weight"]})
+        head = tensors.pop("lm_head.weight")
         engine.update_weights(tensors)
+        with pytest.raises(ValueError, match=r"lm_head\.weight differs .* but they are tied"):
+            engine.update_weights({"lm_head.weight": -head})
+        engine.update_weights({"lm_head.weight": head})
         for tensor in tensors.values():  # The engine has its own copy.
             tensor[...] = 0
         check(engine, new)
@@ -114,7 +121,7 @@ def test_gpt2s_stacked_transposed_and_tied_tensors(tmp_path):
         ([(K_PROJ, np.zeros((24, 48), "i1"))], f"{K_PROJ} is int8"),
         ([(K_PROJ, np.zeros((24, 48), "f"))] * 2, f"{K_PROJ} is given twice"),
         ([("model.layers.2.mlp.up_proj.weight", np.zeros(1))], r"no weight for model\.layers\.2"),
-        ([("module.model.norm.weight", np.zeros(48))], r"no weight for module\.model\.norm"),
+        ([("policy.model.norm.weight", np.zeros(48))], r"no weight for policy\.model\.norm"),
         ([(K_PROJ, "zeros")], f"{K_PROJ} must be a JAX or NumPy array"),
         ([np.zeros(3)], "takes a model, its parameter pytree"),
     ],
@@ -133,6 +140,33 @@ def test_a_whole_model_has_to_be_whole(llama, engine, tmp_path):
     with pytest.raises(ValueError, match="no weights in the update"):
         engine.update_weights(iter(()))
     check(engine, llama)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rope_parameters": {"rope_theta": 50.0}}, r"config\.layers\.0\.rotary\..* is "),
+        ({"rms_norm_eps": 0.1}, r"eps is 0\.1, where the engine's model has 1e-06"),
+        ({"hidden_act": "relu"}, "activation is 'relu'"),
+    ],
+)
+def test_weights_of_a_model_with_another_config_are_refused(
+    llama, trained, engine, tmp_path, change, message
+):
+    edit_json((folder := trained.copy(tmp_path)) / "config.json", **change)
+    for source in folder, cbjax.load_model(folder):
+        with pytest.raises(ValueError, match=message):
+            engine.update_weights(source)
+    check(engine, llama)
+
+
+def test_a_changed_attribute_is_refused_and_another_length_or_dtype_is_not(trained, engine):
+    overrides = {"max_position_embeddings": 999}
+    model = cbjax.load_model(trained.folder, dtype="bfloat16", config_overrides=overrides)
+    engine.update_weights(model)
+    model.layers[1].input_layernorm.eps = 0.5
+    with pytest.raises(ValueError, match=r"layers\.1\.input_layernorm\.eps is 0\.5"):
+        engine.update_weights(model)
 
 
 def test_an_update_that_fails_part_way_never_runs_a_mixture(trained, engine):

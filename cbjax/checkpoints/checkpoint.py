@@ -14,6 +14,7 @@ from cbjax.checkpoints.files import ADAPTER, Files
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.tensors import Tensors
+from cbjax.checkpoints.unwrapped import Unwrapped
 from cbjax.models import MULTIMODAL, check_model_type, decoder_config
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.sampling import NEUTRAL, SamplingParams
@@ -46,7 +47,7 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         """For a Hub model, this is what downloads the weights."""
         assert self.files is not None
-        return (OrbaxTensors if self.files.is_converted() else Safetensors)(self.files)
+        return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:

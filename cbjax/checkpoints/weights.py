@@ -22,7 +22,7 @@ from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.device import default_device, default_dtype
 from cbjax.models.config import DecoderConfig
-from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.decoder import Decoder, abstract_decoder, initial_state
 from cbjax.parallel.meshes import check_mesh, choose_mesh, outside_any_mesh, put
 from cbjax.parallel.splits import device_bytes, shapes_on
 
@@ -95,6 +95,9 @@ class Loader:
         self.model = abstract_decoder(config, dtype)
         if mesh is not None:
             self.model = shapes_on(mesh, self.model)
+        if others := nnx.state(self.model, nnx.Not(nnx.Param)):
+            values = initial_state(config, dtype)
+            nnx.update(self.model, jax.tree.map(_like, values, others))
         self.model.checkpoint = checkpoint
         self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[Source]]] = {
             path: (weight, names.sources(".".join(map(str, path)), weight.shape))
@@ -117,8 +120,7 @@ class Loader:
         tensors = self._tensors.read([x.name for _, sources in weights for x in sources])
         for weight, sources in weights:
             value = fuse_on_host(sources, tensors, weight)
-            sharding = weight.sharding or jax.sharding.SingleDeviceSharding(default_device())
-            weight.set_value(put(value, sharding).block_until_ready())
+            weight.set_value(_like(value, weight).block_until_ready())
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         header = self._tensors.headers.get(name)
@@ -132,3 +134,8 @@ class Loader:
             raise ValueError(
                 f"{self._name}: {name} has shape {header.shape}, and config.json implies {shape}"
             )
+
+
+def _like(value: Any, shape: Any) -> jax.Array:
+    """Puts it where the abstract `shape` says."""
+    return put(value, shape.sharding or jax.sharding.SingleDeviceSharding(default_device()))

@@ -22,7 +22,7 @@ from cbjax.execution.state import State
 from cbjax.execution.steps import STEPS, Ends
 from cbjax.memory.peaks import mask_words
 from cbjax.memory.units import format_bytes
-from cbjax.models.protocol import Module, config_of, logits_of
+from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
 from cbjax.planning.backends import Backends
@@ -56,7 +56,7 @@ class Programs:
         self.empty_state = jax.jit(zeros, out_shardings=self._state_shardings)
         self.model = shapes_on(mesh, model)
         # Programs take a flat list of weights: flattening a module would slow every dispatch.
-        self._weights, self._structure = jax.tree.flatten(self.model)
+        self._weights, self._structure = jax.tree.flatten(without_dropout(self.model))
         state = jax.eval_shape(zeros)
         shardings = jax.tree.broadcast(self._state_shardings, state)
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)

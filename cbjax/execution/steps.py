@@ -124,7 +124,8 @@ def _step(
         return values
 
     mix = jax.tree_util.Partial(functools.partial(_mix, backends.experts, mesh), positions >= 0)
-    hidden = forward(model, token_ids, positions, attend, state.hidden.dtype, advance, mix)
+    dtype = state.hidden.dtype
+    hidden = forward(model, token_ids, positions, attend, dtype, advance, mix, jit_layers=True)
     if kind != "decode":
         state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
     last = hidden[rows.q_starts + rows.q_lens - 1]

@@ -22,7 +22,7 @@ Recur = Callable[[int, Signals, Filters], Values]
 
 
 class DecoderLayer(nnx.Module):
-    """Its two halves are jitted, so that a step traces them once and not once a layer."""
+    """One layer, as the two halves on either side of its attention."""
 
     def __init__(
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
@@ -56,13 +56,11 @@ class DecoderLayer(nnx.Module):
         if config.layer_scalar:
             self.layer_scalar = nnx.Param(jnp.ones(1, dtype))
 
-    @jax.jit
     def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Any, ...]:
         if self.is_recurrent:
             return self.linear_attn.project(self.input_layernorm(x))
         return self.self_attn.project(self.input_layernorm(x), phases)
 
-    @jax.jit
     def after_attention(
         self, x: Hidden, heads: Heads, gate: Any, own_input: Array | None, mix: Mix
     ) -> Hidden:
@@ -122,12 +120,24 @@ class Decoder(nnx.Module):
         attend: Attend,
         recur: Recur | None = None,
         mix: Mix = mix_in_xla,
+        jit_layers: bool = False,
     ) -> Hidden:
         """`attend(layer, q, k, v)` is that layer's `config.layers[layer].attention`.
 
         A layer that reuses another's KV is called with that layer's K and V. A recurrent layer
         calls `recur(layer, signals, filters)` instead, and `mix` runs the experts.
+
+        With `jit_layers`, layers of one shape are traced once, and state that they write is lost.
         """
+
+        def before(layer: DecoderLayer, *inputs: Any) -> tuple[Any, ...]:
+            return layer.before_attention(*inputs)
+
+        def after(layer: DecoderLayer, *inputs: Any) -> Hidden:
+            return layer.after_attention(*inputs)
+
+        if jit_layers:  # These traces last for this call, so a later edit to a layer is not missed.
+            before, after = jax.jit(before), jax.jit(after)
         configs = self.config.layers
         rotaries = dict.fromkeys(layer.rotary for layer in configs)
         phases = {rotary: rotary.phases(positions) if rotary else None for rotary in rotaries}
@@ -138,17 +148,17 @@ class Decoder(nnx.Module):
         kvs: dict[int, KV] = {}
         for i, (layer, config) in enumerate(zip(self.layers, configs, strict=True)):
             if not layer.is_recurrent:
-                q, kv, gate = layer.before_attention(x, phases[config.rotary])
+                q, kv, gate = before(layer, x, phases[config.rotary])
                 kvs[i] = kv if config.kv_from is None else kvs[config.kv_from]
                 sinks = layer.self_attn.sinks
                 extra = [] if sinks is None else [sinks[...].reshape(q.shape[1:3])]
                 heads = attend(i, q, *kvs[i], *extra)
             elif recur:
-                signals, gate = layer.before_attention(x, None)
+                signals, gate = before(layer, x, None)
                 heads = recur(i, signals, layer.linear_attn.conv1d.weight[...])
             else:
                 raise ValueError(f"layer {i} is recurrent, so the decoder needs `recur` too")
-            x = layer.after_attention(x, heads, gate, own_inputs[i], mix)
+            x = after(layer, x, heads, gate, own_inputs[i], mix)
         return x
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
@@ -168,10 +178,9 @@ class Decoder(nnx.Module):
 
 def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
     """A decoder whose weights are only shapes."""
-    return _random_decoder.eval_shape(config, dtype)
+    return jax.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
 
 
-# Jitted for its cache of traces: an engine asks for the same shapes twice.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _random_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
-    return Decoder(config, dtype, nnx.Rngs(0))
+def initial_state(config: DecoderConfig, dtype: DTypeLike) -> nnx.State:
+    """A new decoder's variables other than weights, such as the keys of a fork's dropout."""
+    return jax.jit(lambda: nnx.state(Decoder(config, dtype, nnx.Rngs(0)), nnx.Not(nnx.Param)))()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from cbjax.models.protocol import Module, config_of, forward, logits_of
@@ -17,7 +18,8 @@ def dense_logits(
 ) -> Float[Array, "*batch length vocab"]:
     """The float32 logits after each token. It can be jitted and differentiated.
 
-    Pad sequences on the right, with any id: no token sees a later one.
+    Pad sequences on the right, with any id: no token sees a later one. State that the module
+    writes, as dropout and `sow` do, is written to `model`.
     """
     ids, config = jnp.asarray(token_ids), config_of(model)
     if not ids.ndim or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -33,7 +35,19 @@ def dense_logits(
     # `jax.make_mesh` gives explicit axes, under which each product has to name its sharding.
     like_ids = jax.P(*jax.typeof(ids).sharding.spec)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(_logits, out_sharding=like_ids)(model, ids)
+        function = jax.sharding.auto_axes(_logits_and_writes, out_sharding=(like_ids, jax.P()))
+        logits, written = function(model, ids)
+    nnx.update(model, written)
+    return logits
+
+
+def _logits_and_writes(model: Module, ids: Array) -> tuple[Array, nnx.State]:
+    """For a transform that passes in a copy of the model."""
+    before = {path: variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(model))}
+    logits = _logits(model, ids)
+    after = nnx.to_flat_state(nnx.state(model))
+    written = [(path, x) for path, x in after if x.get_value() is not before.get(path)]
+    return logits, nnx.from_flat_state(written)
 
 
 def _logits(model: Module, ids: Array) -> Array:

@@ -89,6 +89,15 @@ def named_weights(tree: Any) -> dict[str, Any]:
     }
 
 
+def without_dropout(model: Module) -> Module:
+    """A copy for an engine, whose steps keep no state, and so would all have one mask."""
+    copy = jax.tree.map(lambda weight: weight, model)
+    for _, node in nnx.iter_graph(copy):
+        if isinstance(node, nnx.Dropout):
+            node.deterministic = True
+    return copy
+
+
 def main_dtype(model: Module) -> jnp.dtype:
     """That of most of its weights. Any others stay as they are when an engine casts it."""
     sizes: Counter[jnp.dtype] = Counter()
@@ -108,6 +117,7 @@ def forward(
     dtype: DTypeLike | None,
     recur: Recur | None = None,
     mix: Mix = mix_in_xla,
+    jit_layers: bool = False,
 ) -> Hidden:
     """Holds the model to its description. `attend` gets grouped heads, in `dtype` if given."""
     config, tokens = config_of(model), len(token_ids)
@@ -131,9 +141,11 @@ def forward(
         heads = attend(layer, *qkv, None if sinks is None else sinks.reshape(grouped[1:3]))
         return heads.reshape(q.shape).astype(q.dtype)
 
-    # A user's module is handed attention alone.
-    needs_more = config.recurrences or any(layer.experts for layer in config.layers)
-    hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
+    if type(model) is Decoder:
+        hidden = model(token_ids, positions, checked, recur, mix, jit_layers)
+    else:  # A user's module is handed attention alone, unless it is a decoder that needs more.
+        needs_more = config.recurrences or config.mixtures
+        hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
     if (skipped := next(pending, None)) is not None:
         raise ValueError(f"{in_order}, and was not for {skipped}")
     _check_shape("the module", hidden, (tokens, config.hidden_size))
