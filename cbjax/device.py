@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from cbjax.forks import check_not_forked
 from cbjax.memory.host import available_host_bytes
 from cbjax.memory.units import GIB, format_bytes
 from cbjax_kernels.cards import cuda_capability
@@ -14,6 +15,7 @@ PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 def default_device() -> Any:
     """The device that JAX would put a new array on."""
+    check_not_forked()
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from cbjax.forks import check_not_forked
 from cbjax.loop import Loop, SetbackError
 from cbjax.request import Request
 
@@ -38,6 +39,7 @@ class Worker:
         return self.submit(action).result()
 
     def submit(self, action: Callable[[Loop], T]) -> Future[T]:
+        check_not_forked()
         try:
             return self._thread.submit(self._run, action)
         except RuntimeError as error:

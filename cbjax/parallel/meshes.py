@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from cbjax.device import default_device
+from cbjax.forks import check_not_forked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,6 +41,7 @@ def choose_mesh(mesh: Mesh | None, tensor_parallel: int | None) -> Mesh:
 
 
 def check_mesh(mesh: Any) -> None:
+    check_not_forked()
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if not mesh.local_devices:
