@@ -5,13 +5,21 @@ import time
 import jax
 
 from cbjax.execution.runner import Launch, Runner
-from cbjax.execution.sampler import NO_TOKEN
+from cbjax.execution.sampler import ALL_BANNED, NO_TOKEN
 from cbjax.execution.weights import LOST
 from cbjax.logprobs import LogprobRecord, Logprobs
 from cbjax.memory.units import format_bytes
 from cbjax.outputs import Delta, EngineStats
 from cbjax.planning.plan import Plan
-from cbjax.request import BAD_LOGITS, Outbox, Request, Sample, begin_version
+from cbjax.request import (
+    BAD_LOGITS,
+    MODEL_ERRORS,
+    NOTHING_ALLOWED,
+    Outbox,
+    Request,
+    Sample,
+    begin_version,
+)
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import Step
 from cbjax.scheduling.swap import HostCache
@@ -43,7 +51,7 @@ class Loop:
         self._prefix_cache = plan.config.prefix_cache
         self._overlap = plan.config.async_batching
         self._in_flight: Launch | None = None
-        self._notable_tokens = {NO_TOKEN}  # And the stop ids of every request so far.
+        self._notable_tokens = {NO_TOKEN, ALL_BANNED}  # And the stop ids of every request so far.
         self._unfinished: dict[int, dict[int, Sample]] = {}  # By request id, then sample index.
 
     @property
@@ -54,8 +62,8 @@ class Loop:
         if outbox.abandoned:
             return
         now = time.perf_counter()
+        self._notable_tokens.update(*{request.stop_ids for request in requests.values()})
         for request_id, request in requests.items():
-            self._notable_tokens |= request.stop_ids
             samples = self._unfinished[request_id] = {}
             ids, max_length, ranks = request.prompt_ids, request.max_length, request.params.logprobs
             if request.only_scores:  # It samples in its last token's place, and drops the result.
@@ -63,7 +71,7 @@ class Loop:
                 max_length = len(ids) + 1
             for index in request.keys:
                 samples[index] = Sample(
-                    token_ids=ids.copy(),
+                    token_ids=ids,
                     max_length=max_length,
                     scope=None if self._prefix_cache else request_id,
                     request=request,
@@ -170,7 +178,7 @@ class Loop:
     def _confirm(self, step: Step[Sample], tokens: list[int], logprobs: Logprobs | None) -> None:
         if logprobs:
             for row, sample in enumerate(step.sampling):
-                if sample.logprobs and tokens[row] != NO_TOKEN and step.number > sample.void_until:
+                if sample.logprobs and tokens[row] >= 0 and step.number > sample.void_until:
                     sample.logprobs.add(logprobs, row)
         notable = self._notable_tokens
         for sample, token in zip(step.sampling, tokens, strict=True):
@@ -185,6 +193,8 @@ class Loop:
     def _advance(self, sample: Sample, token: int) -> None:
         if token == NO_TOKEN:
             return self._fail(sample)
+        if token == ALL_BANNED:
+            return self._publish(sample, sample.finish("error", [], error=NOTHING_ALLOWED))
         sample.token_ids.append(token)
         if delta := sample.advance():
             self._publish(sample, delta)
@@ -201,7 +211,7 @@ class Loop:
         """A delta with a completion is the one way out for a sample."""
         sample.outbox.put(delta)
         if delta.completion is not None:
-            self.scheduler.remove(sample, spoiled=delta.completion.finish_reason == "error")
+            self.scheduler.remove(sample, spoiled=delta.completion.error in MODEL_ERRORS)
             siblings = self._unfinished[sample.request_id]
             del siblings[sample.index]
             if not siblings:

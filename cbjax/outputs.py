@@ -2,11 +2,36 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from cbjax.logprobs import TopLogprobs
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class _ListOnFirstRead:
+    """A field that may be given a tuple, which becomes a list of its own when it is first read.
+
+    So a thousand samples of a long prompt hold it once, and changing one's list changes no other.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            raise AttributeError(self._name)  # To a dataclass, this means that it has no default.
+        fields = vars(instance)
+        if isinstance(fields[self._name], tuple):
+            fields[self._name] = list(fields[self._name])
+        return fields[self._name]
+
+
+def _shared() -> Any:
+    return _ListOnFirstRead()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +60,7 @@ class Completion:
 
     text: str
     token_ids: list[int]
-    prompt_ids: list[int]
+    prompt_ids: list[int] = _shared()
     prompt_index: int
     sample_index: int
     finish_reason: FinishReason
@@ -43,8 +68,8 @@ class Completion:
     error: str | None
     logprobs: list[float] | None
     top_logprobs: list[TopLogprobs] | None
-    prompt_logprobs: list[float | None] | None
-    prompt_top_logprobs: list[TopLogprobs | None] | None
+    prompt_logprobs: list[float | None] | None = _shared()
+    prompt_top_logprobs: list[TopLogprobs | None] | None = _shared()
     weight_versions: list[int]
     version_starts: list[int]
     timing: Timing = dataclasses.field(compare=False)

@@ -2,24 +2,31 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from cbjax.logprobs import LogprobRecord
 from cbjax.outputs import Completion, Delta, FinishReason, Timing
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Scoring, Sequence
-from cbjax.text.constraints import Constraint
+from cbjax.text.constraints.constraint import Constraint
 from cbjax.text.output import OutputText
+from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 
 BAD_LOGITS = (
     "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
-    "bfloat16 does not), or every token was banned"
+    "bfloat16 does not)"
 )
 BAD_PROMPT_LOGITS = "the prompt could not be scored: its logits were NaN or infinite"
+MODEL_ERRORS = BAD_LOGITS, BAD_PROMPT_LOGITS  # Any other comes from the request's own options.
+NOTHING_ALLOWED = (
+    "no token could be sampled: logit_bias, the constraint and any logits_processors ban them all"
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +61,7 @@ class Request:
     params: SamplingParams
     max_length: int
     stop_ids: frozenset[int]
+    stops: Stops
     keys: dict[int, bytes]
     tokenizer: Tokenizer | None
     constraint: Callable[[], Constraint] | None = None
@@ -61,6 +69,11 @@ class Request:
     @property
     def only_scores(self) -> bool:
         return self.params.max_new_tokens == 0
+
+    @functools.cached_property
+    def shared_prompt_ids(self) -> Any:
+        """For its completions, each of which makes a list of it when that is first read."""
+        return tuple(self.prompt_ids)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
@@ -95,8 +108,11 @@ class Sample(Sequence):
 
     @property
     def text(self) -> OutputText:
-        request = self.request
-        self._text = self._text or OutputText(request.tokenizer, request.prompt_ids, request.params)
+        if self._text is None:
+            request = self.request
+            self._text = OutputText(
+                request.tokenizer, request.prompt_ids, request.params, request.stops
+            )
         return self._text
 
     def constraint(self) -> Constraint:
@@ -139,9 +155,12 @@ class Sample(Sequence):
         text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)
         if self.prompt_logprobs and not all(map(math.isfinite, self.prompt_logprobs.chosen)):
             reason, error, self.prompt_logprobs = "error", BAD_PROMPT_LOGITS, None
-        if failure := self._constraint and self._constraint.failure:
-            reason, error, stop_token = "error", failure, None
+        if self.text.stop_string and not error:
+            reason = "stop"
+        if fault := self._constraints_fault(reason, text, stop_token):
+            reason, error = "error", fault
         output, prompt = self.output_ids, self.prompt_logprobs
+        prompt_logprobs, prompt_best = prompt.for_prompt() if prompt else (None, None)
         logprobs, best = self.logprobs.last(len(output)) if self.logprobs else (None, None)
         versions = {
             at: version for at, version in self.versions.items() if at < len(output) or not at
@@ -149,21 +168,31 @@ class Sample(Sequence):
         completion = Completion(
             text=text,
             token_ids=output,
-            prompt_ids=request.prompt_ids.copy(),
+            prompt_ids=request.shared_prompt_ids,
             prompt_index=request.prompt_index,
             sample_index=self.index,
-            finish_reason="stop" if self.text.stop_string and not error else reason,
-            stop_reason=self.text.stop_string or stop_token,
+            finish_reason=reason,
+            stop_reason=None if error else self.text.stop_string or stop_token,
             error=error,
             logprobs=logprobs,
             top_logprobs=best,
-            prompt_logprobs=[None, *prompt.chosen] if prompt else None,
-            prompt_top_logprobs=[None, *prompt.best] if prompt and prompt.k else None,
+            prompt_logprobs=prompt_logprobs,
+            prompt_top_logprobs=prompt_best,
             weight_versions=list(versions.values()),
             version_starts=list(versions),
             timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
         )
         return self._delta(new_ids, completion)
+
+    def _constraints_fault(self, reason: str, text: str, stop_token: int | None) -> str | None:
+        """An output ends with "stop" only if its text is valid."""
+        if self._constraint is None or self.request.constraint is None:
+            return None
+        if self._constraint.failure or reason != "stop":
+            return self._constraint.failure
+        if stop_token in self._constraint.vocabulary.eos_ids and not self.text.stop_string:
+            return self._constraint.fault_at_eos(self.output_ids[:-1])
+        return self.request.constraint().fault_in(text)
 
     def _delta(self, new_ids: list[int], completion: Completion | None) -> Delta:
         logprobs, best = self.logprobs.last(len(new_ids)) if self.logprobs else (None, None)

@@ -15,6 +15,7 @@ from cbjax.config import EngineConfig
 
 MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
+HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 CONSTRAINTS = "json_schema", "regex", "choices"
 
 # The fields that shape the distribution, each at the value that leaves it alone.
@@ -29,13 +30,19 @@ NEUTRAL: dict[str, Any] = {
 }
 
 
+class ModelSchema(dict[str, Any]):
+    """The JSON schema of a pydantic model, with the `model`, whose validators may demand more."""
+
+    model: Any
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose a request's tokens, and when to stop.
 
-    Given no temperature, filter or penalty, a request takes those of the checkpoint's
-    `generation_config.json`, and is greedy where that does not sample. Given any of them, the
-    others are neutral.
+    With a `temperature`, every filter and penalty that is not given is neutral. Without one, those
+    that are not given are the checkpoint's, from its `generation_config.json`. A checkpoint that
+    does not sample is greedy, unless a filter that filters is given.
 
     Attributes:
         max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`. 0 only scores the
@@ -118,7 +125,13 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
     if params.max_new_tokens == 0 and params.prompt_logprobs is None:
         params = dataclasses.replace(params, prompt_logprobs=0)
-    return dataclasses.replace(params, **(NEUTRAL | (given or dict(defaults))))
+    if "temperature" in given:
+        return dataclasses.replace(params, **(NEUTRAL | given))
+    fields = NEUTRAL | dict(defaults) | given
+    filters = (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or params.min_p
+    if filters and fields["temperature"] == 0:
+        fields["temperature"] = 1.0
+    return dataclasses.replace(params, **fields)
 
 
 def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
@@ -153,7 +166,7 @@ def _stop_string(name: str, value: Any) -> str:
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    bias = checks.real("a number below 1e30, or -inf", lambda x: x < 1e30)
+    bias = checks.real("a number below 1e30, or -inf", lambda x: x < HUGE)
     return {
         checks.integer(0)(f"each key of {name}", token): bias(f"{name}[{token}]", amount)
         for token, amount in checks.mapping(name, value).items()
@@ -168,7 +181,12 @@ def _logprobs(name: str, value: Any) -> int | None:
 
 def _json_schema(name: str, value: Any) -> dict[str, Any]:
     """A copy, in the form that JSON gives."""
-    value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    if isinstance(value, ModelSchema):
+        return value
+    if hasattr(value, "model_json_schema"):
+        of_model = ModelSchema(_json_schema(name, value.model_json_schema()))
+        of_model.model = value
+        return of_model
     try:
         schema = json.loads(value if isinstance(value, str) else json.dumps(value))
     except (ValueError, TypeError, RecursionError) as error:

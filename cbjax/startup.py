@@ -37,7 +37,7 @@ from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.selfcheck import SelfCheck
-from cbjax.text.constraints import Grammars
+from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.updates import check_arrays, place
 
@@ -142,8 +142,8 @@ def prepare(
     if not isinstance(config, EngineConfig | None):
         raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
     config = dataclasses.replace(config or EngineConfig(), **fields)
-    _check_compiler_options(config)
     mesh = choose_mesh(mesh, config.tensor_parallel)
+    _check_compiler_options(config)
     if mesh.size > 1:
         config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)

@@ -1,5 +1,6 @@
 """Checkpoints as they are found: tied, sharded, damaged, unsupported."""
 
+import base64
 import json
 import shutil
 
@@ -9,7 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cbjax
-from tests.helpers import dense_logits
+from cbjax.checkpoints.checkpoint import Checkpoint
+from tests.helpers import command, dense_logits
 from tests.tiny import Reference, edit_json
 
 IDS = np.arange(3, 23)
@@ -54,6 +56,47 @@ def test_a_tied_head_however_it_is_stored(folder, edit):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     edit_tensors(folder / "model.safetensors", edit)
     check_logits(folder, Reference(folder))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "_orig_mod.{}".format,
+        "module._orig_mod.{}".format,
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module._orig_mod.mlp."),
+    ],
+)
+def test_names_that_pytorchs_wrappers_left_behind(llama, folder, wrap):
+    path = folder / "model.safetensors"
+    save_file({wrap(name): tensor for name, tensor in load_file(path).items()}, path)
+    check_logits(folder, llama)
+
+
+def test_a_folder_whose_only_tokenizer_is_mistrals_own(folder, tmp_path):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    edit_json(folder / "config.json", model_type="mistral", architectures=None)
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ti", b"de"]
+    specials = ["<unk>", "<s>", "</s>", "<pad>"]
+    sizes = {"default_vocab_size": len(pieces) + 4, "default_num_special_tokens": 4}
+    tekken = {
+        "config": {"pattern": r"\s*\S+", "version": "v7", "num_vocab_tokens": len(pieces)} | sizes,
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}
+            for rank, piece in enumerate(pieces)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(specials)
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    command("convert", folder, tmp_path / "converted")
+    for source in folder, tmp_path / "converted":
+        assert Checkpoint.open(source).tokenizer.encode("tide", add_special_tokens=False) == [
+            260,
+            261,
+        ]
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,22 @@ import pytest
 from huggingface_hub import constants, hf_hub_url
 
 import cbjax
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.text.tokenizer import Tokenizer
+from tests.helpers import command
+from tests.tiny import edit_json
+
+pytestmark = pytest.mark.every_jax
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 @contextlib.contextmanager
 def serve(folder, fetched):
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
+            files = {file.name: file.read_bytes() for file in folder.iterdir()}
             name = path.rpartition("/")[2]
             if "lab/absent" in path:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -80,6 +85,31 @@ def test_a_cached_model_loads_when_the_hub_is_out_of_reach(llama, hub):
     assert cbjax.load_model("lab/tiny").config == expected
     with pytest.raises(OSError, match=r"^lab/other is not a folder, is not cached, .*connection$"):
         cbjax.load_model("lab/other")
+
+
+def test_it_loads_from_a_cache_that_has_only_what_transformers_read(llama, hub, tmp_path):
+    for name in "LICENSE", "merges.txt":
+        (tmp_path / "copy" / name).write_text("")
+    expected = cbjax.load_model("lab/tiny").config
+    hub[1]()
+    (snapshot,) = tmp_path.glob("cache/*/snapshots/*")
+    for name in "LICENSE", "merges.txt":
+        (snapshot / name).unlink()
+    assert cbjax.load_model("lab/tiny").config == expected
+    assert Checkpoint.open("lab/tiny").tokenizer.encode("a", True) == llama.tokenizer.encode("a")
+    (snapshot / "generation_config.json").unlink()  # It would have other EOS ids and defaults.
+    with pytest.raises(OSError, match=r"generation_config\.json"):
+        cbjax.load_model("lab/tiny")
+
+
+def test_a_tokenizer_that_transformers_repairs_by_its_hub_id(llama, hub, tmp_path):
+    """Its files name a class that would rebuild it as SentencePiece's, and lose its spaces."""
+    name, text = "deepseek-ai/DeepSeek-R1-Distill-Llama-8B", "Hello big world"
+    edit_json(tmp_path / "copy" / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    command("convert", name, tmp_path / "converted")
+    found = [Checkpoint.open(source).tokenizer for source in (name, tmp_path / "converted")]
+    for tokenizer in *found, Tokenizer.given(name):
+        assert tokenizer.encode(text, add_special_tokens=True) == llama.tokenizer.encode(text)
 
 
 def test_a_bad_prompt_costs_no_download_of_weights(hub):

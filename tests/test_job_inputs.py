@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from cbjax.jobs import inputs
-from cbjax.jobs.entries import Entry
+from cbjax.jobs.entries import SAMPLING_FIELDS, Entry
 from tests.helpers import command
 
 PROMPTS = ["café 🦩", " two\u2028lines\u2029\x85\x0b\x0c\x1c ", "007", '{"prompt": "x"}', "[1]"]
@@ -32,7 +32,7 @@ SAVED = {
 
 def entries(path, encoding="utf-8"):
     inputs.check_input(path, encoding)
-    return [Entry.parse(record) for _, record in inputs.read_records(path, encoding)]
+    return [Entry.parse(record, None) for _, record in inputs.read_records(path, encoding)]
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -40,19 +40,27 @@ def test_every_format_reads_alike_however_it_is_saved(tmp_path, name):
     for way, save in SAVED.items():
         for path, encoding in (tmp_path / name, "utf-8"), (tmp_path / name.upper(), "utf-16-le"):
             path.write_bytes(save(CLEAN[name]).encode(encoding))
-            assert entries(path, encoding) == [Entry(text, {}, {}) for text in PROMPTS], way
+            assert [entry.prompt for entry in entries(path, encoding)] == PROMPTS, way
 
 
 def test_a_row_of_a_table(tmp_path):
     row = {"prompt": "a", "messages": None, "n": 2.0, "top_p": None, "max_tokens": None, "id": 7.0}
     row["logit_bias"] = {"5": -1.5, "6": None}
-    sampling, carried = {"n": 2, "logit_bias": {5: -1.5}}, {"max_tokens": None, "id": 7.0}
-    assert repr(Entry.parse(row)) == repr(Entry("a", sampling, carried))
+    sampling = {"n": 2, "logit_bias": {5: -1.5}}
+    assert repr(Entry.parse(row, ["n", "top_p", "logit_bias"])) == repr(Entry("a", sampling, row))
+    assert Entry.parse(row | {"max_tokens": 9}, []).sampling == {}
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLING_FIELDS))
+def test_a_column_with_a_sampling_fields_name_is_ambiguous(name):
+    with pytest.raises(ValueError, match=f"--sampling-columns {name} to sample .* none if it is"):
+        Entry.parse({"prompt": "a", name: 0}, None)
+    assert Entry.parse({"prompt": "a", name: None}, None).sampling == {}
 
 
 def test_a_misspelt_field_is_pointed_out_once(caplog):
     for _ in range(2):
-        Entry.parse({"prompt": "a", "temprature": 0, "id": 1, "answer": "b", "topic": "c"})
+        Entry.parse({"prompt": "a", "temprature": 0, "id": 1, "answer": "b", "topic": "c"}, None)
     assert caplog.messages == [
         "the field 'temprature' is only carried to the output; is it temperature?"
     ]
@@ -78,7 +86,6 @@ def check_refused(llama, path, message, *flags):
     ("line", "message"),
     [
         ('{"prompt": "a"', "not valid JSON"),
-        ('{"prompt": "a", "max_tokens": 5}', "max_tokens is not a field here: use max_new_tokens"),
         ('{"text": "a"}', r"needs prompt, prompt_ids or messages, and has \['text'\]"),
         ('{"prompt": "a", "prompt_ids": [4]}', "has prompt and prompt_ids"),
         ('{"prompt_ids": "4 5"}', "prompt_ids must be a list of token ids"),
@@ -100,7 +107,8 @@ def check_refused(llama, path, message, *flags):
 def test_a_bad_line_is_reported_with_its_number(llama, tmp_path, monkeypatch, line, message):
     monkeypatch.setattr(inputs, "MAX_LINE", 200_000)
     (tmp_path / "in.jsonl").write_text(f'{{"prompt": "fine"}}\n\n{line}\n')
-    check_refused(llama, tmp_path / "in.jsonl", f"in.jsonl, line 3: .*{message}")
+    columns = "--sampling-columns=top_p,logit_bias,temperature"
+    check_refused(llama, tmp_path / "in.jsonl", f"in.jsonl, line 3: .*{message}", columns)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +119,11 @@ def test_a_bad_line_is_reported_with_its_number(llama, tmp_path, monkeypatch, li
         ("stdin", b"hi\n", [], "has no extension"),
         ("in.txt", "hi\ncafé\n".encode("cp1252"), [], "is not utf-8 text near .*caf.* --encoding"),
         ("in.jsonl", '"hi"'.encode("utf-16"), [], "is not utf-8 text .* --encoding"),
+        ("in.txt", "hi\nho".encode("utf-16-le"), [], "NUL characters.* --encoding, .* utf-16-le"),
+        ("in.json", '["hi"]'.encode("utf-32-be"), [], "NUL characters.* --encoding"),
+        ("in.jsonl", b'{"prompt": "a", "seed": 1}', [], "line 1: .* --sampling-columns seed"),
+        ("in.jsonl", b'{"prompt": "a", "max_tokens": 5}', [], "not a field here: use max_new_tok"),
+        ("in.txt", b"hi\n", ["--sampling-columns=n,id"], "'id' is not a sampling field"),
         ("in.txt", b"hi\n", ["--encoding=hex"], "--encoding 'hex' is not a text encoding"),
         ("in.txt", b"\n \n", [], "has no prompts"),
         ("in.json", b'\n["a",\n "b",\n]', [], r"in.json, line [34]: it is not valid JSON"),

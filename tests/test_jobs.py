@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -23,7 +24,15 @@ from tests.test_checkpoints import EMBEDDING, QUERY, edit_tensors
 
 SAMPLING = {"temperature": 0.9, "seed": 5, "max_new_tokens": 6}
 FLAGS = [*SMALL, "--temperature=0.9", "--seed=5", "--max-new-tokens=6"]
-CARRIED = {"id": "007", "text": "ours", "error": None, "odd": ["\u2028é\ud83e", 2**70]}
+FLAGS += ["--sampling-columns=n, seed,max_new_tokens,logit_bias,ignore_eos"]
+CARRIED = {
+    "id": "007",
+    "text": "ours",
+    "error": None,
+    "temperature": 37.5,
+    "choices": ["a", "b"],
+    "odd": ["\u2028é\ud83e", 2**70],
+}
 LINES = [
     {"prompt": "café", **CARRIED},
     {"prompt_ids": [4, 5, 6], "n": 3, "max_new_tokens": 9, "logit_bias": {"70": 3}},
@@ -58,9 +67,10 @@ def job(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "job")
 
 
-def test_results_are_those_of_the_library_with_other_fields_carried(finished, engine):
-    def as_row(completion, carried, **changes):
-        row = dataclasses.asdict(completion) | {"input": carried} | changes
+def test_results_are_those_of_the_library_with_every_column_carried(finished, engine):
+    def as_row(completion, **changes):
+        row = dataclasses.asdict(completion) | changes
+        row["input"] = LINES[row["prompt_index"]]
         return {name: value for name, value in row.items() if name != "timing"}
 
     def user(text):
@@ -71,14 +81,10 @@ def test_results_are_those_of_the_library_with_other_fields_carried(finished, en
     own = SAMPLING | {"n": 3, "max_new_tokens": 9, "logit_bias": {70: 3}}
     (seeded,) = engine.generate(prompts[2], **SAMPLING | {"seed": 11})
     assert results_in(finished / "out.jsonl") == [
-        as_row(plain[0], CARRIED),
-        *(as_row(c, {}) for c in engine.generate(prompts[:2], **own)[3:]),
-        as_row(seeded, {}, prompt_index=2),
-        *(
-            as_row(c, {"id": c.prompt_index - 3})
-            for c in plain[6:]
-            if c.sample_index < LINES[c.prompt_index]["n"]
-        ),
+        as_row(plain[0]),
+        *(as_row(c) for c in engine.generate(prompts[:2], **own)[3:]),
+        as_row(seeded, prompt_index=2),
+        *(as_row(c) for c in plain[6:] if c.sample_index < LINES[c.prompt_index]["n"]),
     ]
     first = json.loads((finished / "out.jsonl").read_text().splitlines()[0])
     assert list(first) == [*(field.name for field in dataclasses.fields(Completion)), "input"]
@@ -103,6 +109,61 @@ def test_it_resumes_with_any_samples_missing_and_a_torn_line(llama, finished, jo
     assert f"{len(lines)} results, {len(lines) - 40} of them new" in result.stderr
     assert (job / "out.jsonl").read_bytes().startswith(kept)
     assert results_in(job / "out.jsonl") == results_in(finished / "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda data: data[:-1],
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")[:-2],
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: data + b'{"te' + b"\0" * 99,
+    ],
+    ids=["no last newline", "windows", "cr", "power cut"],
+)
+def test_an_output_that_was_saved_again_keeps_every_result(llama, finished, job, save):
+    lines = (job / "out.jsonl").read_bytes().splitlines(keepends=True)
+    (job / "out.jsonl").write_bytes(save(b"".join(lines[1:])))
+    assert f"{len(lines)} results, 1 of them new" in run(llama.folder, job).stderr
+    (job / "out.jsonl").write_text((job / "out.jsonl").read_text("utf-8-sig"))
+    assert results_in(job / "out.jsonl") == results_in(finished / "out.jsonl")
+
+
+def test_a_line_that_is_cut_off_anywhere_is_dropped(finished, tmp_path):
+    lines = (finished / "out.jsonl").read_bytes().splitlines(keepends=True)
+    line = next(x for x in lines if b"007" in x).replace(b"37.5", b"[-Infinity, 1e-07]")
+    for end in range(len(line) - 1):
+        (tmp_path / "out.jsonl").write_bytes(line[:end])
+        with Results(tmp_path / "out.jsonl") as results:
+            results.take_over([1])
+            assert results.is_empty
+
+
+def replace_without_a_line(path):
+    path.with_suffix(".new").write_bytes(path.read_bytes().partition(b"\n")[2])
+    path.with_suffix(".new").replace(path)
+
+
+@pytest.mark.parametrize("edit", [replace_without_a_line, Path.unlink, lambda x: x.write_text("")])
+@pytest.mark.parametrize("moment", [10, None], ids=["early", "after the last result"])
+def test_an_output_that_is_edited_under_a_job_fails_it_and_it_resumes(
+    llama, finished, job, edit, moment
+):
+    expected, append = results_in(finished / "out.jsonl"), Results.append
+    (job / "out.jsonl").unlink()
+
+    def append_and_edit(self, *row):
+        append(self, *row)
+        if self.count == (moment or len(expected)):
+            edit(self.path)
+
+    with (
+        mock.patch.object(Results, "append", append_and_edit),
+        pytest.raises(OSError, match="was changed, moved or deleted while the job ran"),
+    ):
+        run(llama.folder, job)
+    run(llama.folder, job)
+    assert results_in(job / "out.jsonl") == expected
 
 
 def test_a_finished_job_is_left_as_it_is(llama, finished, job):
@@ -145,15 +206,40 @@ def repeat_a_result(model, job):
     (job / "out.jsonl").write_bytes(2 * (job / "out.jsonl").read_bytes().splitlines(True)[0])
 
 
+def saved_as(form):
+    """Two whole results, and no line break."""
+
+    def change(model, job):
+        row = {"text": "", "prompt_index": 0, "sample_index": 0, "finish_reason": "stop"}
+        rows = (json.dumps(row | {"prompt_index": i, "version_starts": [0]}) for i in (0, 1))
+        (job / "out.jsonl").write_text(form.format(*rows))
+
+    return change
+
+
+def add_a_strangers_result(model, job):
+    row = {"prompt_index": 0, "sample_index": 65536, "finish_reason": "stop"}
+    write_lines(job / "out.jsonl", [row])
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
         (None, ["--seed=6", "--top-k=3"], r"--seed \(it was 5\) and --top-k \(it was unset\)"),
         (None, ["--raw"], "--raw"),
         (None, ["--dtype=bfloat16"], r"--dtype \(it was float32\)"),
+        (None, ["--sampling-columns=none"], "--sampling-columns or the input changed"),
+        *((saved_as(form), [], "line 1: it is not a result") for form in ["[{}, {}]", "{} {}"]),
+        (saved_as("{:.90}{}"), [], "line 1: it is not a result"),
+        (saved_as("My notes."), [], "line 1: it is not a result"),
+        (add_a_strangers_result, [], "line 1: this job has no sample 65536 of prompt 0"),
         (retrain, [], "the model changed"),
         (repeat_a_result, [], r"has sample \d of prompt \d+ twice"),
-        (lambda model, _: (model / "chat_template.jinja").write_text("a"), [], "the model changed"),
+        (
+            lambda model, _: (model / "chat_template.jinja").write_text("{{ messages }}"),
+            [],
+            "the model changed",
+        ),
         (lambda _, job: write_lines(job / "in.jsonl", LINES[::-1]), [], "the input changed"),
         (lambda _, job: (job / "out.jsonl.job").unlink(), [], "exists, and without"),
         (lambda _, job: (job / "out.jsonl.job").write_text("[]"), [], r"\.job is damaged"),

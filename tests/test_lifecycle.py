@@ -2,10 +2,15 @@
 
 import concurrent.futures
 import gc
+import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
+import tracemalloc
 import weakref
 
 import jax
@@ -15,7 +20,7 @@ import cbjax
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
 from cbjax.memory.planner import FreeMemory
-from tests.helpers import exactly, random_prompts, runner_of
+from tests.helpers import completions_of, drain, exactly, random_prompts, runner_of
 from tests.programs import unshared
 from tests.tiny import ENGINE
 
@@ -157,6 +162,59 @@ def test_an_unusable_donation_is_an_error(llama, monkeypatch):
         pytest.raises(RuntimeError, match="copy the KV pool"),
     ):
         engine.generate([3])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_spawn(llama, engine):
+    def child():
+        for call in (
+            lambda: engine.generate([3], regex="a"),
+            engine.stats,
+            lambda: cbjax.generate(llama.folder, [3]),
+            lambda: cbjax.load_model(llama.folder),
+        ):
+            with pytest.raises(RuntimeError, match=r'forked .*get_context\("spawn"\)'):
+                call()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert engine.generate([3], max_new_tokens=1)
+
+
+def test_samples_share_their_prompt_until_they_run_or_are_read(engine):
+    def run(prompt):
+        tracemalloc.start()
+        engine.cancel(engine.add_request(prompt, n=count))
+        completions, (_, peak) = completions_of(drain(engine)), tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return completions, peak
+
+    prompt, count = [40] * 250, 300
+    (_, short_peak), ((first, second, *_), peak) = run(prompt[:20]), run(prompt)
+    assert peak - short_peak < count * len(prompt)  # A copy for each would take 8 bytes a token.
+    first.prompt_ids.append(0)
+    assert (first.prompt_ids, second.prompt_ids) == ([*prompt, 0], prompt)
+    assert pickle.loads(pickle.dumps(second)) == second
+
+
+@pytest.mark.slow
+def test_the_default_compilation_cache_keeps_to_its_limit(tmp_path):
+    """It takes the user's own programs too, and may hold entries from before it had a limit."""
+    (folder := tmp_path / "cbjax" / "xla").mkdir(parents=True)
+    (folder / "jit_old-cache").write_bytes(bytes(10**5))
+    program = (
+        "import jax; from cbjax.execution import compile_cache as c; c.MAX_BYTES = 20_000;"
+        "c.use_persistent_cache(); [jax.jit(lambda x: x + n)(0.0) for n in range(30)]"
+    )
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    subprocess.run(
+        [sys.executable, "-Werror::UserWarning", "-c", program],
+        env=os.environ | settings,
+        check=True,
+    )
+    assert 10_000 < sum(path.stat().st_size for path in folder.glob("*-cache")) <= 20_000
 
 
 def test_the_users_choice_of_compilation_cache_stands():

@@ -153,7 +153,8 @@ def test_the_command_and_its_jobs_report_them(llama, tmp_path):
     flags = "--raw", "--max-new-tokens=0", *SMALL
     printed = json.loads(command("generate", llama.folder, "--prompt=tide", *flags).stdout)
     (source := tmp_path / "in.jsonl").write_text('{"prompt": "tide", "prompt_logprobs": 2}')
-    command("generate", llama.folder, "--input", source, "--output", tmp_path / "o.jsonl", *flags)
+    files = "--input", source, "--output", tmp_path / "o.jsonl"
+    command("generate", llama.folder, *files, "--sampling-columns=prompt_logprobs", *flags)
     (row,) = results_in(tmp_path / "o.jsonl")
     assert row["prompt_logprobs"] == printed["prompt_logprobs"]
     assert len(row["prompt_logprobs"]) == len(row["prompt_ids"]) > 1

@@ -16,6 +16,7 @@ from cbjax.execution.state import State
 from cbjax.memory.peaks import mask_words
 from cbjax.request import Outbox, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
+from cbjax.text.stops import Stops
 
 pytestmark = pytest.mark.newest_jax
 
@@ -43,6 +44,7 @@ def draw(logits, settings, count=1, variant=None):
             params=params,
             max_length=99,
             stop_ids=frozenset(params.stop_token_ids),
+            stops=Stops([], {}),
             keys={0: sample_key(0, 0, 0)},
             tokenizer=None,
         )
@@ -199,7 +201,8 @@ def test_stop_tokens_are_banned_until_the_minimum_length():
 def test_broken_logits_give_no_token(value):
     logits = np.where(np.arange(24) == 20, value, LOGITS).astype(np.float32)
     assert (draw(logits, [{"temperature": 0}, {"top_p": 0.5}]) == sampler.NO_TOKEN).all()
-    assert (draw(np.full(24, -np.inf, np.float32), [{"temperature": 0}]) == sampler.NO_TOKEN).all()
+    banned = draw(np.full(24, -np.inf, np.float32), [{"temperature": 0}, {"top_p": 0.5}])
+    assert (banned == sampler.ALL_BANNED).all()
 
 
 @pytest.mark.parametrize("levels", [3, 10_000], ids=["ties", "distinct"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import jax
 import pytest
@@ -10,7 +11,7 @@ import torch
 import cbjax
 from cbjax import SamplingParams
 from tests.helpers import exactly, random_prompts, tokens
-from tests.tiny import ENGINE, edit_json
+from tests.tiny import ENGINE, VOCAB, edit_json
 
 pytestmark = pytest.mark.newest_jax
 
@@ -87,23 +88,59 @@ def test_a_presence_penalty_counts_the_output_and_not_the_prompt(engine):
     assert len(set(completion.token_ids)) == 100
 
 
-@pytest.mark.parametrize("do_sample", [True, False])
-def test_the_checkpoints_defaults_apply_only_when_none_is_given(llama, engine, tmp_path, do_sample):
-    folder, stored = (
-        llama.copy(tmp_path),
-        {"temperature": 0.7, "top_k": 3, "repetition_penalty": 1.9},
-    )
-    edit_json(folder / "generation_config.json", do_sample=do_sample, **stored)
+STORED = {"temperature": 0.7, "top_k": 3, "repetition_penalty": 1.9}
+GREEDY = {"temperature": 0, "repetition_penalty": 1.9}
+
+
+@pytest.mark.parametrize(
+    ("do_sample", "cases"),
+    [
+        (
+            True,
+            [
+                ({}, STORED),
+                ({"frequency_penalty": 0, "top_p": 1}, STORED),
+                ({"top_k": -1}, STORED | {"top_k": 0}),
+                ({"repetition_penalty": 1.1}, STORED | {"repetition_penalty": 1.1}),
+                ({"temperature": 1.0}, {"temperature": 1.0}),
+            ],
+        ),
+        (
+            False,
+            [
+                ({}, GREEDY),
+                ({"frequency_penalty": 0, "top_p": 1, "top_k": -1, "min_p": 0}, GREEDY),
+                ({"repetition_penalty": 1.1}, GREEDY | {"repetition_penalty": 1.1}),
+                *((x, GREEDY | x | {"temperature": 1}) for x in [{"top_p": 0.9}, {"min_p": 0.01}]),
+                ({"top_k": 9}, GREEDY | {"top_k": 9, "temperature": 1}),
+                ({"temperature": 1.0}, {"temperature": 1.0}),
+            ],
+        ),
+    ],
+)
+def test_only_a_temperature_sets_the_checkpoints_defaults_aside(
+    llama, engine, tmp_path, do_sample, cases
+):
+    folder = llama.copy(tmp_path)
+    edit_json(folder / "generation_config.json", do_sample=do_sample, **STORED)
     common = {"seed": 0, "max_new_tokens": 40, "ignore_eos": True}
-    defaults = stored if do_sample else {"temperature": 0, "repetition_penalty": 1.9}
     with cbjax.Engine(folder, **ENGINE) as opinionated:
-        for given, meant in [
-            ({}, defaults),
-            ({"temperature": 1.0}, {"temperature": 1.0}),
-            ({"top_k": -1}, {"temperature": 1.0}),
-        ]:
+        for given, meant in cases:
             expected = engine.generate(PROMPT, **common, **meant)
-            assert opinionated.generate(PROMPT, **common, **given) == expected
+            assert opinionated.generate(PROMPT, **common, **given) == expected, given
+
+
+def test_options_that_ban_every_token_are_refused(engine):
+    banned = dict.fromkeys(range(VOCAB), -math.inf)
+    with pytest.raises(ValueError, match="logit_bias bans every token"):
+        engine.generate(PROMPT, logit_bias=banned)
+    with pytest.raises(ValueError, match=r"logit_bias and min_new_tokens.* ban every token"):
+        engine.generate(PROMPT, logit_bias=banned | {2: 0}, min_new_tokens=1)
+
+
+def test_a_stop_string_with_a_special_token_and_more_stops(engine):
+    (c,) = engine.generate(PROMPT, stop="<s><s>", logit_bias={1: 100}, max_new_tokens=9)
+    assert (c.token_ids, c.stop_reason, c.text) == ([1, 1], "<s><s>", "")
 
 
 def test_a_special_token_works_as_a_stop_string(engine):

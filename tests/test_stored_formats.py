@@ -12,7 +12,8 @@ from tests.helpers import SMALL, command, dense_logits, results_in
 
 pytestmark = pytest.mark.every_jax
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parent / "fixtures"
+VERSION_1 = FIXTURES / "format-1"
 
 
 def test_a_converted_checkpoint_gives_the_logits_that_transformers_gave(tmp_path):
@@ -33,3 +34,28 @@ def test_a_job_that_was_cut_off_resumes(tmp_path):
     found = [(row["input"], row["token_ids"]) for row in results_in(folder / "results.jsonl")]
     expected = json.loads((VERSION_1 / "transformers.json").read_text())["answers"]
     assert found == [({"id": i}, ids) for i, ids in enumerate(expected)]
+
+
+USED_IN_VERSION_1 = (
+    "n,seed,temperature,max_new_tokens,chat_template_kwargs,logit_bias,stop,json_schema"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("format-1/job-with-other-rules", []),
+        ("format-1/job-with-other-rules", [f"--sampling-columns={USED_IN_VERSION_1}"]),
+        ("format-2/job", ["--sampling-columns=n,temperature,max_new_tokens"]),
+    ],
+)
+def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags):
+    """`whole.jsonl` is what the release that began it wrote when it ran to the end."""
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "job")
+    files = "--input", folder / "prompts.jsonl", "--output", folder / "results.jsonl"
+    sampling = "--max-new-tokens=5", "--seed=0", "--repetition-penalty=1.3", "--dtype=float32"
+    command("generate", VERSION_1 / "model", *files, *sampling, *flags, *SMALL)
+    found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
+    for row in expected:
+        row["prompt_logprobs"] = pytest.approx(row["prompt_logprobs"], abs=1e-4)
+    assert found == expected

@@ -1,11 +1,14 @@
 """Tokens to text, piece by piece."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cbjax import SamplingParams
 from cbjax.text.output import OutputText
+from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 from tests import vocabularies
 
@@ -15,9 +18,15 @@ each_tokenizer = pytest.mark.parametrize(
 )
 
 
+def output_text(tokenizer, prompt_ids, **fields):
+    ours, params = Tokenizer(tokenizer), SamplingParams(**fields)
+    stops = Stops(params.stop, ours.skipped_ids if params.skip_special_tokens else {})
+    return OutputText(ours, prompt_ids, params, stops)
+
+
 def stream(tokenizer, ids, prompt_length, **fields):
     """The pieces of text, token by token, and the whole text."""
-    output = OutputText(Tokenizer(tokenizer), ids[:prompt_length], SamplingParams(**fields))
+    output = output_text(tokenizer, ids[:prompt_length], **fields)
     pieces = []
     for end in range(prompt_length + 1, len(ids) + 1):
         output.read(ids, end)
@@ -37,9 +46,7 @@ def test_a_character_split_at_every_byte_and_across_the_prompt(tokenizer, text):
         # The output starts with the first character that the prompt does not hold whole.
         start = encoded.offset_mapping[split][0]
         _, streamed = stream(tokenizer, ids, split)
-        at_once = OutputText(Tokenizer(tokenizer), ids[:split], SamplingParams()).close(
-            ids, len(ids)
-        )
+        at_once = output_text(tokenizer, ids[:split]).close(ids, len(ids))
         assert streamed == at_once
         assert streamed == text[start:] or (text[start], streamed) == ("\ufffd", text[start + 1 :])
 
@@ -61,10 +68,28 @@ def test_invalid_fallback_bytes_lose_no_later_text():
 def test_output_cut_inside_a_character_keeps_the_whole_ones(tokenizer, prompt, output):
     ids, split = tokenizer.encode(prompt + output)[:-1], len(tokenizer.encode(prompt))
     _, streamed = stream(tokenizer, ids, split)
-    at_once = OutputText(Tokenizer(tokenizer), ids[:split], SamplingParams()).close(ids, len(ids))
+    at_once = output_text(tokenizer, ids[:split]).close(ids, len(ids))
     assert at_once == streamed
     assert streamed.rstrip("\ufffd") == output[:-1]
     assert 0 < streamed.count("\ufffd") < len(output[-1].encode())
+
+
+@each_tokenizer
+@pytest.mark.parametrize("unit", [b"\xe2", b"\xe2\x82", b"\x80\xf0", "\ufffd".encode()])
+def test_output_that_keeps_ending_in_a_broken_character_costs_no_more_a_token(tokenizer, unit):
+    spellings = Tokenizer(tokenizer).spellings
+    output = [spellings.index(bytes([byte])) for byte in unit] * 300
+    with mock.patch.object(Tokenizer, "decode", autospec=True, side_effect=Tokenizer.decode) as spy:
+        _, text = stream(tokenizer, [*tokenizer.encode("a"), *output], 2)
+    assert text == tokenizer.decode(output)
+    assert max(len(call.args[1]) for call in spy.call_args_list) <= 2
+
+
+@each_tokenizer
+def test_each_tokens_bytes_add_up_to_the_text(tokenizer):
+    text, spellings = "".join(map(chr, range(0x250))) + " a 🦩 日本", Tokenizer(tokenizer).spellings
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert b"".join(spellings[i] for i in ids).lstrip(b" ") == text.encode()
 
 
 def test_a_space_survives_a_skipped_or_unknown_token_before_it():
@@ -77,6 +102,22 @@ def test_a_stop_string_is_never_shown_in_part_and_a_near_miss_is_released():
     pieces, _ = stream(BYTE_LEVEL, BYTE_LEVEL.encode("xENxENDy"), 1, stop="END")
     assert pieces == ["x", "", "", "ENx", "", "", "", "", ""]
     assert stream(BYTE_LEVEL, BYTE_LEVEL.encode("xEN"), 1, stop="END")[0] == ["x", "", "", "EN"]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("stop", ["<s>user", "</s>\n", ".<s>user\n</s>"])
+def test_a_stop_string_may_have_special_tokens_in_it(stop, skip):
+    text = "a<s>b</s>c.<s>user\n</s>\nmore"
+    before, ids = text.partition(stop)[0], BYTE_LEVEL.encode(text)
+    shown = before.replace("<s>", "").replace("</s>", "") if skip else before
+    for include in False, True:
+        fields = {"stop": stop, "skip_special_tokens": skip, "include_stop_in_text": include}
+        assert stream(BYTE_LEVEL, ids, 1, **fields)[1] == shown + stop * include
+
+
+def test_text_that_spells_a_special_token_stays_text():
+    ids = BYTE_LEVEL.encode("<s>a<s>b", split_special_tokens=True)
+    assert stream(BYTE_LEVEL, ids, 1, stop="<s>b")[1] == "<s>a"
 
 
 def test_a_stop_string_counts_only_after_the_minimum_length():

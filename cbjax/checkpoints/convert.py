@@ -51,6 +51,7 @@ def convert(
             with byte_progress("Converting", total) as begin:
                 WRITERS[to](folder, _pieces(source, runs, dtype, begin), len(runs))
             _copy_companions(files, folder, dtype)
+            _keep_tokenizer_class(source, folder)
         except OSError as error:
             raise OSError(f"{target} could not be written: {error}") from error
         result = Checkpoint.open(folder)
@@ -90,6 +91,18 @@ def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
     if dtype:  # transformers loads a model in the dtype that its config names.
         config = _with_dtype(files.read_json("config.json"), dtype) | {"dtype": dtype}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _keep_tokenizer_class(source: Checkpoint, folder: Path) -> None:
+    """transformers corrects the class of some tokenizers by their Hub id, which a copy lacks."""
+    assert source.files is not None
+    if not source.files.on_hub or source.tokenizer is None:
+        return
+    copied = Checkpoint.open(folder).tokenizer
+    if copied and copied.class_name != source.tokenizer.class_name:
+        fields = source.files.read_json("tokenizer_config.json") or {}
+        fields["tokenizer_class"] = source.tokenizer.class_name
+        (folder / "tokenizer_config.json").write_text(json.dumps(fields, indent=2) + "\n")
 
 
 def _with_dtype(config: Any, dtype: str) -> Any:

@@ -14,6 +14,8 @@ from huggingface_hub.utils import tqdm
 
 INDEX = "model.safetensors.index.json"
 FORMAT_FILE, FORMAT_VERSION = "cbjax.json", 1  # Of a converted folder.
+TEKKEN = "tekken.json"  # Mistral's.
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN
 # The files that go with the weights in either format.
 COMPANIONS = (
     "config.json",
@@ -25,6 +27,7 @@ COMPANIONS = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    TEKKEN,
     "*.jinja",
     "additional_chat_templates/*.jinja",
     "chat_template.json",
@@ -32,6 +35,8 @@ COMPANIONS = (
 EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
 ADAPTER = "adapter_config.json"
 SMALL_FILES = *COMPANIONS, *EXTRAS, INDEX, FORMAT_FILE, ADAPTER
+# Without one of these, a model that has it would run, and give other results.
+DECISIVE_FILES = "config.json", "generation_config.json", FORMAT_FILE, ADAPTER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,14 @@ class Files:
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         if isinstance(source, os.PathLike):
             raise FileNotFoundError(f"there is no folder {name}; check the path")
-        return cls(name, _download(name, revision, SMALL_FILES), on_hub=True)
+        try:
+            folder = _download(name, revision, SMALL_FILES)
+        except FileNotFoundError as error:
+            if not isinstance(error.__cause__, errors.IncompleteSnapshotError):
+                raise
+            # The Hub is out of reach. transformers caches only the files that it reads.
+            folder = _download(name, revision, DECISIVE_FILES, local_files_only=True)
+        return cls(name, folder, on_hub=True)
 
     def fetch(self, names: Iterable[str]) -> None:
         """`names` may be patterns."""
@@ -96,10 +108,16 @@ class _PatientBar(tqdm):
     __init__ = functools.partialmethod(tqdm.__init__, delay=2)
 
 
-def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
+def _download(
+    name: str, revision: str | None, files: Iterable[str], local_files_only: bool = False
+) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=list(files), tqdm_class=_PatientBar
+            name,
+            revision=revision,
+            allow_patterns=list(files),
+            tqdm_class=_PatientBar,
+            local_files_only=local_files_only,
         )
     except errors.HFValidationError as error:
         raise FileNotFoundError(f"there is no folder {name}; check the path") from error
@@ -115,6 +133,8 @@ def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
             f"{name} is neither a folder nor a Hub model; check the spelling, "
             "or run `hf auth login` if it is private"
         ) from error
+    except errors.IncompleteSnapshotError as error:
+        raise FileNotFoundError(f"{name}: {error}") from error
     except errors.LocalEntryNotFoundError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise FileNotFoundError(

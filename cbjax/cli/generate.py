@@ -10,8 +10,9 @@ import typer
 
 from cbjax import api
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
+from cbjax.cli.flags import from_flags, log_to_stderr, parse_flag, with_flags
 from cbjax.config import EngineConfig
+from cbjax.jobs.entries import parse_sampling_columns
 from cbjax.jobs.job import Job
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import as_user_message
@@ -40,7 +41,11 @@ def generate(
     output: Annotated[
         Path | None, _for_jobs("The .jsonl file for their results. A job resumes from it.")
     ] = None,
-    encoding: Annotated[str, _for_jobs("The input's.")] = "utf-8",
+    encoding: Annotated[str, _for_jobs("The input file's text encoding.")] = "utf-8",
+    sampling_columns: Annotated[
+        str | None,
+        _for_jobs("The input's columns that are sampling fields, such as n,seed; or none."),
+    ] = None,
     **flags: Any,
 ) -> None:
     """Print a model's answer to a prompt, or run a file of prompts."""
@@ -49,7 +54,11 @@ def generate(
     if prompt and not input and not output:
         _answer(Checkpoint.open(model), prompt, sampling, config, raw)
     elif input and output and not prompt:
-        _run(Job(model, input.expanduser(), output.expanduser(), sampling, config, raw, encoding))
+        columns = None
+        if sampling_columns is not None:
+            columns = parse_flag("sampling_columns", sampling_columns, parse_sampling_columns)
+        files = input.expanduser(), output.expanduser()
+        _run(Job(model, *files, sampling, config, columns, raw, encoding))
     else:
         raise ValueError("give either --prompt TEXT, or --input FILE with --output FILE.jsonl")
 

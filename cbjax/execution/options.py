@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbjax.request import Sample
-from cbjax.sampling import MAX_TOP_LOGPROBS
+from cbjax.sampling import HUGE, MAX_TOP_LOGPROBS
 
 GREEDY_BELOW = 1e-6
 SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list in order.
-HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 
 # The bits of an entry of `State.marks`. The rest counts the token's occurrences in the output.
 IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
@@ -106,6 +105,7 @@ def token_tables(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarra
     marks[request.prompt_ids] |= IN_PROMPT
     marks[[token for token in request.stop_ids if token < vocab_size]] |= STOPS
     bias = np.zeros(vocab_size, np.float32)
-    for token, amount in (request.params.logit_bias or {}).items():
-        bias[token] = amount if amount > -HUGE else -np.inf
+    if given := request.params.logit_bias:
+        amounts = np.fromiter(given.values(), np.float64)
+        bias[np.fromiter(given, np.int64)] = np.where(amounts > -HUGE, amounts, -np.inf)
     return marks, bias

@@ -29,7 +29,7 @@ from cbjax.planning.plan import Plan
 from cbjax.request import Sample
 from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
 from cbjax.stopwatch import Stopwatch
-from cbjax.text.constraints import allowed_tokens
+from cbjax.text.constraints.constraint import allowed_tokens
 
 DONATED_MID_STEP = (
     "its weights were donated in the middle of a step; call sleep() before a training step that "

@@ -1,7 +1,7 @@
 """Chooses each row's next token, on the device.
 
-After the user's processors, the order is transformers': bias, penalties, minimum length,
-constraint, temperature, top-k, top-p, min-p.
+After the user's processors, the order is transformers': bias, penalties, constraint,
+minimum length, temperature, top-k, top-p, min-p.
 A draw follows from the sample's key and position alone, so the batch cannot change it.
 """
 
@@ -21,7 +21,8 @@ from cbjax.logprobs import Logprobs
 
 Logits = Float[Array, "rows vocab"]
 
-NO_TOKEN = -1  # For a row whose logits hold NaN or +inf, or are all -inf.
+# In place of a token, for a row whose logits hold NaN or +inf, and for one in which all are -inf.
+NO_TOKEN, ALL_BANNED = -1, -2
 FILTERS = {Variant.TOP_P: draw_by_rejection, Variant.TOP_K: draw_from_shortlist}
 
 
@@ -45,19 +46,21 @@ def sample(
         marks, bias = (table.at[slots].get(mode="clip") for table in (state.marks, state.bias))
         # Other requests' slots still hold some earlier request's tables.
         wanted = options.variant == Variant.EVERYTHING
-        logits = jnp.where(wanted, _adjust(logits, marks, bias, lengths, options), logits)
+        logits = jnp.where(wanted, _adjust(logits, marks, bias, options), logits)
         allowed = jnp.where(options.constrained, masks.at[slots].get(mode="clip"), -1)
         logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
+        logits = jnp.where(wanted, _prolong(logits, marks, lengths, options), logits)
 
     top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
-    broken = jnp.isnan(log_total(logits, top)[:, 0])
+    failure = jnp.where(jnp.isnan(log_total(logits, top)[:, 0]), NO_TOKEN, 0)
+    failure = jnp.where(top[:, 0] == -jnp.inf, ALL_BANNED, failure)
     greedy = options.temperature == 0
     scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
     if variant >= Variant.RANDOM:
         noise = Noise(options.key_high, options.key_low, lengths[:, None])
         if variant > Variant.RANDOM:
             # The barrier lets the adjusted logits go before the filters make their arrays.
-            scores, tokens, broken = lax.optimization_barrier((scores, tokens, broken))
+            scores, tokens, failure = lax.optimization_barrier((scores, tokens, failure))
             drawn = FILTERS.get(variant, draw_filtered)(scores, options, noise)
         else:
             drawn = draw(scores, options.min_p, noise)[:, 0]
@@ -74,7 +77,7 @@ def sample(
         state = state._replace(marks=state.marks.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop"))
     if processors:
         state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
-    return state, (jnp.where(broken, NO_TOKEN, tokens), logprobs)
+    return state, (jnp.where(failure, failure, tokens), logprobs)
 
 
 def _bits(words: Int[Array, "rows words"], count: int) -> Array:
@@ -82,11 +85,16 @@ def _bits(words: Int[Array, "rows words"], count: int) -> Array:
     return bits.reshape(len(words), -1)[:, :count]
 
 
-def _adjust(logits: Logits, marks: Array, bias: Array, lengths: Array, options: Options) -> Logits:
+def _adjust(logits: Logits, marks: Array, bias: Array, options: Options) -> Logits:
     logits += bias
     count, penalty = marks // ONE_OCCURRENCE, options.repetition_penalty
     repeated = (count > 0) | (marks & IN_PROMPT > 0)
     logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    logits -= options.frequency_penalty * count + options.presence_penalty * (count > 0)
+    return logits - (options.frequency_penalty * count + options.presence_penalty * (count > 0))
+
+
+def _prolong(logits: Logits, marks: Array, lengths: Array, options: Options) -> Logits:
+    """Bans stop tokens below the minimum length, unless a constraint allows nothing else."""
     too_early = (marks & STOPS > 0) & (lengths[:, None] < options.min_length)
-    return jnp.where(too_early, -jnp.inf, logits)
+    can_go_on = (~too_early & (logits != -jnp.inf)).any(axis=1, keepdims=True)
+    return jnp.where(too_early & (can_go_on | (options.constrained == 0)), -jnp.inf, logits)

@@ -1,9 +1,10 @@
-"""Takes a record of a job's input apart: its prompt, its sampling fields, and the rest."""
+"""Takes a record of a job's input apart: its prompt, its sampling fields, and its columns."""
 
 import dataclasses
 import difflib
 import functools
 import logging
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 from cbjax.sampling import FOREIGN_NAMES, SamplingParams, with_integer_keys
@@ -13,20 +14,21 @@ logger = logging.getLogger("cbjax")
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
 SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-REFUSED = FOREIGN_NAMES | dict.fromkeys(
+OUR_NAMES = FOREIGN_NAMES | dict.fromkeys(
     ("sampling", "sampling_params"), "fields such as temperature, beside the prompt"
 )
+LONGEST_NEAR_MISS = 40
 
 
 class Entry(NamedTuple):
-    """`carried` goes to the output."""
+    """One record of the input. `carried` goes to the output."""
 
     prompt: Prompt
     sampling: dict[str, Any]
     carried: dict[str, Any]
 
     @classmethod
-    def parse(cls, record: Any) -> Self:
+    def parse(cls, record: Any, sampling_columns: Collection[str] | None) -> Self:
         """Tables write null where a row has no value, so null counts as absent."""
         if isinstance(record, str):
             return cls(record, {}, {})
@@ -34,17 +36,38 @@ class Entry(NamedTuple):
             raise ValueError(
                 f"it must be an object with prompt, prompt_ids or messages, not {record!r:.40}"
             )
-        sampling: dict[str, Any] = {}
-        carried = {}
-        for name, value in record.items():
-            if name in SAMPLING_FIELDS:
-                sampling |= {} if value is None else {name: _sampling_value(name, value)}
-            elif name in REFUSED and value is not None:
-                raise ValueError(f"{name} is not a field here: use {REFUSED[name]}")
-            elif name not in PROMPT_FIELDS:
-                _warn_if_misspelt(name)
-                carried[name] = value
-        return cls(_prompt(record), sampling, carried)
+        prompt = _prompt(record)
+        given = {name: value for name, value in record.items() if value is not None}
+        if sampling_columns is None:
+            _check_unambiguous(given)
+        names = (name for name in given if name in (sampling_columns or ()))
+        return cls(prompt, {name: _sampling_value(name, given[name]) for name in names}, record)
+
+
+def parse_sampling_columns(text: str) -> list[str]:
+    """The value of `--sampling-columns`."""
+    names = {name.strip() for name in text.split(",")}
+    if names == {"none"}:
+        return []
+    for name in sorted(names - SAMPLING_FIELDS):
+        advice = f"use {OUR_NAMES[name]}" if name in OUR_NAMES else "list those that are, or none"
+        raise ValueError(f"{name!r} is not a sampling field; {advice}")
+    return sorted(names)
+
+
+def _check_unambiguous(record: dict[str, Any]) -> None:
+    """A data set may have a `temperature` or `choices` of its own, which no sampler should see."""
+    as_data = "or pass --sampling-columns none if it is data"
+    for name in record:
+        if name in OUR_NAMES:
+            raise ValueError(f"{name} is not a field here: use {OUR_NAMES[name]}, {as_data}")
+    if names := [name for name in record if name in SAMPLING_FIELDS]:
+        raise ValueError(
+            f"its {' and '.join(names)} could be for sampling, or data; "
+            f"pass --sampling-columns {','.join(names)} to sample with it, {as_data}"
+        )
+    for name in record.keys() - PROMPT_FIELDS:
+        _warn_if_misspelt(name[:LONGEST_NEAR_MISS])
 
 
 def _prompt(record: dict[str, Any]) -> Prompt:

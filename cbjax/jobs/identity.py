@@ -1,5 +1,6 @@
 """What decides a job's results. It is kept beside them, so that only the same job resumes."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,37 +10,45 @@ from pathlib import Path
 from typing import Any
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.files import COMPANIONS
+from cbjax.checkpoints.files import COMPANIONS, TEKKEN, VOCABULARY_FILES
 from cbjax.checkpoints.mxfp4 import PACKED
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.device import default_dtype
 from cbjax.intake import Intake
 from cbjax.jobs.results import writing
+from cbjax.jobs.rules import RULES, Rules
 from cbjax.progress import status
-from cbjax.sampling import SamplingParams
 from cbjax.startup import Setup
 
-FORMAT_VERSION = 1
 SUFFIX = ".job"
 
 Identity = dict[str, Any]
 
 
-def identify(setup: Setup, sampling: SamplingParams, raw: bool, input_digest: str) -> Identity:
+def rules_for(output: Path) -> type[Rules]:
+    """Those of the job that the output has results of, or else a new job's."""
+    # What is wrong with a job file is reported when the job resumes.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if output.stat().st_size:
+            return RULES[json.loads(_job_path(output).read_bytes())["format_version"]]
+    return Rules
+
+
+def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
     """Leaves out what is at its default, so that a later release's new fields change nothing."""
     settings = {
         field.name: value
-        for field in dataclasses.fields(sampling)
-        if (value := getattr(sampling, field.name)) != field.default
+        for field in dataclasses.fields(rules.sampling)
+        if (value := getattr(rules.sampling, field.name)) != field.default
     }
     settings |= {
-        "raw": raw or None,
+        "raw": rules.raw or None,
         "dtype": setup.config.dtype or default_dtype(setup.device),
         "max_model_len": setup.config.max_model_len,
         "logprobs_mode": None if setup.config.logprobs_mode == "raw" else "processed",
     }
     identity = {
-        "format_version": FORMAT_VERSION,
+        "format_version": rules.version,
         "model": _fingerprint(setup.checkpoint),
         "input": input_digest,
         "settings": {name: value for name, value in settings.items() if value is not None},
@@ -52,7 +61,7 @@ class JobFile:
 
     def __init__(self, output: Path, identity: Identity) -> None:
         self._output, self._identity = output, identity
-        self._path = output.with_name(output.name + SUFFIX)
+        self._path = _job_path(output)
         self._way_out = f"choose another --output, or delete {output} to start over"
         self._length_limit = 0
 
@@ -64,7 +73,7 @@ class JobFile:
             )
         try:
             changes = self._read_changes()
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise ValueError(f"{self._path} is damaged; {self._way_out}") from error
         if changes:
             raise self._refusal(f"{' and '.join(changes)} changed; undo that")
@@ -86,14 +95,21 @@ class JobFile:
 
     def _read_changes(self) -> list[str]:
         then, now = dict(json.loads(self._path.read_bytes())), self._identity
-        if then["format_version"] != FORMAT_VERSION:
+        if then["format_version"] != now["format_version"]:
             return ["the format's version"]
         self._length_limit = int(then["length_limit"])
-        changes = [f"the {part}" for part in ("model", "input") if then[part] != now[part]]
+        if self._length_limit < 1:
+            raise ValueError("length_limit must be positive")
+        parts = {"model": "the model", "input": "--sampling-columns or the input"}
+        changes = [words for part, words in parts.items() if then[part] != now[part]]
         return changes + _changed_flags(dict(then["settings"]), now["settings"])
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"{self._output} cannot be resumed, since {cause}, {self._way_out}")
+
+
+def _job_path(output: Path) -> Path:
+    return output.with_name(output.name + SUFFIX)
 
 
 def _changed_flags(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -109,7 +125,9 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     assert checkpoint.files is not None
     files, tensors = checkpoint.files, checkpoint.tensors
     digest = hashlib.sha256()
-    for path in files.matching(COMPANIONS):
+    # transformers reads Mistral's own vocabulary only where there is no other.
+    unread = [TEKKEN] if len(files.matching(VOCABULARY_FILES)) > 1 else []
+    for path in files.matching(x for x in COMPANIONS if x not in unread):
         digest.update(path.read_bytes())
     headers = tensors.headers
     names = sorted(x for x in headers if headers[x].dtype in FLOATS or PACKED.fullmatch(x))

@@ -42,18 +42,21 @@ def read_records(path: Path, encoding: str) -> Iterator[Record]:
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {encoding} text{_near(error)}; name its encoding with --encoding, "
-            "such as utf-16 or cp1252"
+            "such as utf-16, utf-16-le or cp1252"
         ) from error
 
 
 def _near(error: UnicodeError) -> str:
     if not isinstance(error, UnicodeDecodeError):
-        return ""
+        return f" ({error})"
     return f" near {error.object[max(error.start - 20, 0) : error.end + 10]!r}"
 
 
 def _bounded(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_LINE + 1), "")
+    for line in iter(lambda: file.readline(MAX_LINE + 1), ""):
+        if "\0" in line:  # UTF-16 and UTF-32 without a byte-order mark are often valid UTF-8.
+            raise UnicodeError("it has NUL characters")
+        yield line
 
 
 def _lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:

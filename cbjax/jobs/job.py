@@ -11,7 +11,7 @@ from cbjax import startup
 from cbjax.config import EngineConfig
 from cbjax.engine import run_fed
 from cbjax.intake import Intake
-from cbjax.jobs.identity import JobFile, identify
+from cbjax.jobs.identity import JobFile, identify, rules_for
 from cbjax.jobs.inputs import check_input, read_records
 from cbjax.jobs.results import Results, check_output
 from cbjax.jobs.spool import Item, Spool
@@ -35,6 +35,7 @@ class Job:
     output: Path
     sampling: SamplingParams
     config: EngineConfig
+    sampling_columns: list[str] | None
     raw: bool
     encoding: str
 
@@ -42,26 +43,30 @@ class Job:
         check_input(self.input, self.encoding)
         check_output(self.output, self.input)
         setup = startup.prepare(self.model, self.config)
-        with Spool(self.output, self.sampling, setup.intake()) as spool:
+        rules = rules_for(self.output)(
+            self.sampling, self.sampling_columns, self.raw, setup.tokenizer
+        )
+        with Spool(self.output, rules, setup.intake()) as spool:
             with status("Checking the prompts"):
-                spool.fill(read_records(self.input, self.encoding), self.raw)
+                spool.fill(read_records(self.input, self.encoding))
             if spool.longest is None:
                 raise ValueError(f"{self.input} has no prompts")
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)
             spool.request(spool.longest, setup.intake(setup.forecast()))
-            job_file = JobFile(self.output, identify(setup, self.sampling, self.raw, spool.digest))
+            job_file = JobFile(self.output, identify(setup, rules, spool.digest))
             with Results(self.output) as results:
                 if not results.is_empty:
                     job_file.resume()
-                results.drop_torn_line()
+                results.take_over(spool.samples)
                 earlier = results.count
                 _complete(setup, spool, results, job_file)
+                results.check_untouched()
         return Summary(results.count, results.count - earlier, results.failures)
 
 
 def _complete(setup: startup.Setup, spool: Spool, results: Results, job_file: JobFile) -> None:
-    wanted = ((item, results.missing(item.index, spool.samples(item))) for item in spool)
+    wanted = ((item, results.missing(item.index, spool.samples[item.index])) for item in spool)
     missing = ((item, samples) for item, samples in wanted if samples)
     first, workload = next(missing, None), spool.workload
     if first is None or workload is None:

@@ -3,10 +3,9 @@
 import array
 import contextlib
 import dataclasses
-import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +19,8 @@ from cbjax.sampling import MAX_SAMPLES
 
 # JSON allows these unescaped, but many readers would end a line at them.
 SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+LINE_START = '{"text": "'
+LONGEST_WORD = len("-Infinity")  # In JSON that is cut off, an error lies no further from the end.
 
 
 def check_output(path: Path, source: Path) -> None:
@@ -43,12 +44,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class Results:
-    """Holds the file against other jobs. Changes nothing in it before `drop_torn_line`."""
+    """Holds the file against other jobs. Changes nothing in it before `take_over`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.count = self.failures = 0
         self._earlier = np.empty(0, np.int64)  # A number for each sample, sorted.
+        self._size = 0
         with writing(path):
             self._file = path.open("ab", buffering=0)
 
@@ -68,20 +70,30 @@ class Results:
     def is_empty(self) -> bool:
         return not os.fstat(self._file.fileno()).st_size
 
-    def drop_torn_line(self) -> None:
-        """Notes what earlier runs finished, and drops the part of a line that a kill left."""
-        keys, end = array.array("q"), 0
-        with self.path.open("rb") as file:
-            for number, line in enumerate(itertools.takewhile(_is_whole, file), 1):
-                if line.strip():
+    def take_over(self, samples: Sequence[int]) -> None:
+        """Notes what earlier runs finished, and drops the part of a line that a kill left.
+
+        Args:
+            samples: How many each of the job's prompts has.
+        """
+        keys, torn, line = array.array("q"), b"", "\n"
+        self._size = os.fstat(self._file.fileno()).st_size
+        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if _is_torn(line):
+                    torn = line.encode(errors="surrogateescape")
+                elif line.strip():
                     with naming(f"{self.path}, line {number}"):
-                        self._note(line, keys)
-                end += len(line)
+                        keys.append(self._note(line, samples))
         self._earlier = np.sort(keys)
         if twice := self._earlier[1:][np.diff(self._earlier) == 0][:1].tolist():
             prompt, sample = divmod(twice[0], MAX_SAMPLES)
             raise ValueError(f"{self.path} has sample {sample} of prompt {prompt} twice; keep one")
-        self._file.truncate(end)
+        self.check_untouched()
+        if torn:
+            self._size = self._file.truncate(self._size - len(torn))
+        elif not line.endswith("\n"):
+            self._write(b"\n")
 
     def missing(self, prompt_index: int, samples: int) -> list[int]:
         """Those of a prompt's samples that no earlier run made."""
@@ -92,26 +104,62 @@ class Results:
     def append(self, completion: Completion, carried: dict[str, Any]) -> None:
         row = vars(completion) | {"timing": dataclasses.asdict(completion.timing), "input": carried}
         line = json.dumps(row, ensure_ascii=False).translate(SEPARATORS) + "\n"
-        data = line.encode(errors="backslashreplace")  # A lone surrogate becomes JSON's escape.
+        self.check_untouched()
+        self._write(line.encode(errors="backslashreplace"))  # For a lone surrogate, JSON's escape.
+        self._count(completion.finish_reason)
+
+    def check_untouched(self) -> None:
+        """Editors and `sed -i` put a new file at the path, which further lines would not reach."""
+        ours = os.fstat(self._file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(ours, self.path.stat()) and ours.st_size == self._size:
+                return
+        raise OSError(
+            f"{self.path} was changed, moved or deleted while the job ran; "
+            "the same command goes on from the results that it has now"
+        )
+
+    def _write(self, data: bytes) -> None:
+        self._size += len(data)
         with writing(self.path):
             while data:
                 data = data[self._file.write(data) :]
-        self._count(completion.finish_reason)
 
     def _count(self, finish_reason: str) -> None:
         self.count += 1
         self.failures += finish_reason == "error"
 
-    def _note(self, line: bytes, keys: "array.array[int]") -> None:
+    def _note(self, line: str, samples: Sequence[int]) -> int:
+        """Counts an earlier result, and returns its sample's number."""
         try:
             row = json.loads(line)
-            keys.append(row["prompt_index"] * MAX_SAMPLES + row["sample_index"])
+            prompt, sample = row["prompt_index"], row["sample_index"]
             self._count(row["finish_reason"])
-        except (ValueError, KeyError, TypeError, OverflowError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(
-                "it is not a result; delete that line, and its sample will run again"
+                "it is not a result; give each result a line of its own, in UTF-8, "
+                "or delete the line, and its sample will run again"
             ) from error
+        are_integers = type(prompt) is int and type(sample) is int
+        if not (are_integers and 0 <= prompt < len(samples) and 0 <= sample < samples[prompt]):
+            raise ValueError(
+                f"this job has no sample {sample!r:.20} of prompt {prompt!r:.20}; "
+                "move the line to another file"
+            )
+        return prompt * MAX_SAMPLES + sample
 
 
-def _is_whole(line: bytes) -> bool:
-    return line.endswith(b"\n")
+def _is_torn(line: str) -> bool:
+    """Whether it is the start of one result as this job writes them, and nothing more."""
+    if line.endswith("\n"):
+        return False
+    text = line.rstrip("\0")  # After a power cut, a file can be longer than what reached the disk.
+    if not LINE_START.startswith(text[: len(LINE_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        return error.msg.startswith("Unterminated string") or len(text) - error.pos <= LONGEST_WORD
+    except (ValueError, RecursionError):
+        pass
+    return False

@@ -3,6 +3,7 @@
 So each is tokenized once, and an edit to the input cannot reach a job that is running.
 """
 
+import array
 import contextlib
 import dataclasses
 import hashlib
@@ -13,35 +14,35 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from cbjax.intake import Intake, naming
+from cbjax.intake import Intake, Settings, naming
 from cbjax.jobs.entries import Entry
 from cbjax.jobs.inputs import Record
 from cbjax.jobs.results import writing
+from cbjax.jobs.rules import Rules
 from cbjax.planning.plan import Workload
 from cbjax.request import Request
-from cbjax.sampling import SamplingParams
-from cbjax.text.prompts import as_user_message
 
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """An entry whose prompt is token ids. `index` counts prompts, and not lines."""
+    """An entry with its prompt's token ids. `index` counts prompts, and not lines."""
 
     index: int
     place: str
     entry: Entry
+    prompt_ids: list[int]
 
 
 class Spool:
-    """`sampling` is the job's, which an entry's own fields override."""
+    """A job's prompts, in a temporary file. `samples` says how many each one has."""
 
-    def __init__(self, output: Path, sampling: SamplingParams, intake: Intake) -> None:
-        self._output, self._sampling, self._intake = output, sampling, intake
-        self._shared = intake.settle(sampling, {})
+    def __init__(self, output: Path, rules: Rules, intake: Intake) -> None:
+        self._output, self._rules, self._intake = output, rules, intake
+        self._last_settings: tuple[str, Settings] | None = None
         self._digest = hashlib.sha256()
         self.workload: Workload | None = None
         self.longest: Item | None = None
-        self.prompts = 0
+        self.samples = array.array("i")
 
     def __enter__(self) -> Self:
         with writing(self._output):  # Beside it, since the usual place may be memory.
@@ -58,40 +59,46 @@ class Spool:
         """Of what the input says, however its file is laid out."""
         return self._digest.hexdigest()
 
-    def fill(self, records: Iterable[Record], raw: bool) -> None:
-        for place, record in records:
-            with naming(place):
-                entry = Entry.parse(record)
+    def fill(self, records: Iterable[Record]) -> None:
+        for index, (place, record) in enumerate(records):
+            with naming(place), _refusing_deep_nesting():
+                entry = self._rules.entry(record)
                 self._digest.update(json.dumps(entry, sort_keys=True).encode())
-                if not raw:
-                    prompt = as_user_message(entry.prompt, self._intake.tokenizer)
-                    entry = entry._replace(prompt=prompt)
-            request = self.request(Item(self.prompts, place, entry), self._intake)
-            item = Item(self.prompts, place, entry._replace(prompt=request.prompt_ids))
-            self._write(item)
+                ids = self._intake.encode(self._rules.prompt(entry), self._settings(entry).params)
+                item = Item(index, place, entry, ids)
+                with writing(self._output):
+                    pickle.dump(item, self._file)
+                    self._file.flush()
+            request = self.request(item, self._intake)
             own = Workload.of(request)
             if not self.workload or own.longest_prompt > self.workload.longest_prompt:
                 self.longest = item
             self.workload = self.workload + own if self.workload else own
-            self.prompts += 1
+            self.samples.append(request.params.n)
 
     def __iter__(self) -> Iterator[Item]:
         self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self.prompts))
-
-    def samples(self, item: Item) -> int:
-        return item.entry.sampling.get("n", self._sampling.n)
+        return (pickle.load(self._file) for _ in self.samples)
 
     def request(self, item: Item, intake: Intake) -> Request:
-        own = item.entry.sampling
         with naming(item.place):
-            params = intake.settle(self._sampling, own) if own else self._shared
-            return intake.request(item.index, item.entry.prompt, params, "seed" not in own)
+            shared_seed = "seed" not in item.entry.sampling
+            return intake.request(
+                item.index, item.prompt_ids, self._settings(item.entry), shared_seed
+            )
 
-    def _write(self, item: Item) -> None:
-        try:
-            with writing(self._output):
-                pickle.dump(item, self._file)
-                self._file.flush()
-        except RecursionError as error:
-            raise ValueError(f"{item.place}: it is nested too deeply") from error
+    def _settings(self, entry: Entry) -> Settings:
+        """Lines in a row mostly have the same, and a constraint takes a while to check."""
+        own_fields = json.dumps(entry.sampling)
+        if self._last_settings is None or self._last_settings[0] != own_fields:
+            params = self._intake.with_defaults(self._rules.params(entry), {})
+            self._last_settings = own_fields, self._intake.settings(params)
+        return self._last_settings[1]
+
+
+@contextlib.contextmanager
+def _refusing_deep_nesting() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error

@@ -44,6 +44,7 @@ class PrefixTree:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._prefixes: dict[tuple[Hashable, tuple[int, ...]], Prefix] = {}
+        self._last_announced: tuple[Hashable, Sequence[int], Hashable] = None, (), None
 
     def __len__(self) -> int:
         return len(self._prefixes)
@@ -60,9 +61,19 @@ class PrefixTree:
 
     def announce(self, scope: Hashable, token_ids: Sequence[int]) -> Hashable:
         """Lists tokens that have no pages yet, so that their forks show until the user leaves."""
+        last_scope, last_ids, last = self._last_announced
+        if (
+            last_ids is token_ids
+            and last_scope == scope
+            and isinstance(last, Prefix)
+            and last.users
+        ):
+            last.users += 1  # A prompt's samples come in a row, and may be a thousand.
+            return last
         prefix, size = scope, self._page_size
         for end in range(size, len(token_ids) + 1, size):
             prefix = self.descend(prefix, tuple(token_ids[end - size : end]))
+        self._last_announced = scope, token_ids, prefix
         return prefix
 
     def descend(self, parent: Hashable, tokens: tuple[int, ...]) -> Prefix:

@@ -152,6 +152,7 @@ class Scheduler(Generic[S]):
                 return
             del self.waiting[sequence]
             self.running[sequence] = None
+            sequence.token_ids = sequence.token_ids.copy()  # It is about to grow.
             (sequence.slot,) = self.slots.take(1)
             self.pager.begin(sequence, start)
             self.cached_prompt_tokens += 0 if sequence.preempted else start.tokens

@@ -29,7 +29,8 @@ class Sequence:
     """Invariant: `published <= scheduled <= length <= max_length`.
 
     Attributes:
-        token_ids: The prompt, then the confirmed tokens: those that have reached the host.
+        token_ids: The prompt, then the confirmed tokens: those that have reached the host. Until
+            it first runs, this list may be another sequence's too.
         scope: It shares pages with the sequences of an equal scope.
         length: Counts `token_ids`, and the tokens that are sampled but still in flight.
         scheduled: The tokens whose KV is in the pool, or on its way there.

@@ -2,17 +2,25 @@
 
 import asyncio
 import contextlib
-import json
+import functools
+import itertools
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+from starlette.concurrency import iterate_in_threadpool
 from starlette.responses import Response, StreamingResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cbjax.pump import Pump, Results
 from cbjax.server.calls import Call
+from cbjax.server.encoding import BLOCK_CHARACTERS, blocks, encoded
 from cbjax.server.errors import ApiError
 from cbjax.server.fields import Json
+from cbjax.server.listening import STALL_SECONDS
 from cbjax.server.metrics import Metrics
+
+COMPILING_THREADS = 2
+JSON = "application/json"
 
 
 class WhileConnected(Response):
@@ -39,6 +47,8 @@ class Desk:
     def __init__(self, pump: Pump, metrics: Metrics, max_queue: int) -> None:
         self._pump, self._metrics, self._max_queue = pump, metrics, max_queue
         self._taken = 0
+        # Constraints wait only for each other, and take none of the threads that others need.
+        self._compiling = ThreadPoolExecutor(COMPILING_THREADS, "cbjax-constraints")
 
     def check_engine(self) -> None:
         if failure := self._pump.failure:
@@ -48,15 +58,22 @@ class Desk:
         """Raises `ApiError` only while nothing has been sent."""
         self.check_engine()
         with self._room_for(call.samples):
-            await asyncio.to_thread(call.prepare)
+            threads = self._compiling if call.is_constrained else None
+            await asyncio.get_running_loop().run_in_executor(threads, call.prepare)
+            send = functools.partial(_send_unless_stalled, send)
             async with contextlib.aclosing(self._results(call)) as results:
                 if call.streams:
                     headers = {"cache-control": "no-cache", "content-type": "text/event-stream"}
                     events = StreamingResponse(self._events(call, results), headers=headers)
                     return await events.stream_response(send)
                 finished = [pair async for pair in results]
-            body = await asyncio.to_thread(lambda: encoded(call.whole(finished)))
-            await Response(body, media_type="application/json")(scope, receive, send)
+            body = blocks(await asyncio.to_thread(call.whole, finished))
+            first = await asyncio.to_thread(next, body)
+            if len(first) < BLOCK_CHARACTERS:
+                await Response(first, media_type=JSON)(scope, receive, send)
+            else:
+                rest = iterate_in_threadpool(itertools.chain([first], body))
+                await StreamingResponse(rest, media_type=JSON).stream_response(send)
 
     @contextlib.contextmanager
     def _room_for(self, samples: int) -> Iterator[None]:
@@ -71,6 +88,8 @@ class Desk:
         except asyncio.CancelledError:
             self._metrics.disconnects.inc()
             raise
+        except TimeoutError:  # uvicorn closes the connection of an answer that is left unfinished.
+            self._metrics.disconnects.inc()
         finally:
             self._taken -= samples
 
@@ -79,7 +98,7 @@ class Desk:
         try:
             async for request, delta in results:
                 if delta.completion:
-                    self._metrics.observe(delta.completion)
+                    self._metrics.observe(delta.completion, len(request.prompt_ids))
                 yield request, delta
         except RuntimeError as error:
             raise ApiError(500, str(error), code="engine_failed") from error
@@ -89,7 +108,14 @@ class Desk:
     async def _events(self, call: Call, results: Results) -> AsyncIterator[str]:
         try:
             async for request, delta in results:
-                yield _event(call.chunk(request, delta))
+                chunk = call.chunk(request, delta)
+                if call.needs_each_token:
+                    yield _event(chunk)
+                else:
+                    yield "data: "
+                    async for block in iterate_in_threadpool(blocks(chunk)):
+                        yield block
+                    yield "\n\n"
                 await asyncio.sleep(0)  # Or one client's backlog would hold up all the others.
             if call.with_usage:
                 yield _event(call.usage_chunk())
@@ -99,8 +125,10 @@ class Desk:
         yield "data: [DONE]\n\n"
 
 
-def encoded(content: Json) -> str:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+async def _send_unless_stalled(send: Send, message: Message) -> None:
+    """A client that has stopped reading would otherwise keep its place in the queue for good."""
+    async with asyncio.timeout(STALL_SECONDS):
+        await send(message)
 
 
 def _event(content: Json) -> str:

@@ -11,10 +11,11 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from cbjax.pump import Pump
-from cbjax.server.answers import Desk, WhileConnected, encoded
+from cbjax.server.answers import Desk, WhileConnected
 from cbjax.server.calls import Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.completions import CompletionCall
+from cbjax.server.encoding import encoded
 from cbjax.server.errors import ApiError
 from cbjax.server.fields import Json, read_json
 from cbjax.server.metrics import Metrics

@@ -2,17 +2,17 @@
 
 import abc
 import dataclasses
-import itertools
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self
 
 from cbjax import checks
 from cbjax.intake import Intake, eos_ids
 from cbjax.outputs import Delta
-from cbjax.request import Request
-from cbjax.sampling import FIELD_CHECKS, with_integer_keys
+from cbjax.request import MODEL_ERRORS, Request
+from cbjax.sampling import CONSTRAINTS, FIELD_CHECKS, with_integer_keys
+from cbjax.server.encoding import Choices
 from cbjax.server.errors import ApiError, bad
 from cbjax.server.fields import REQUIRED, Fields, Json
 from cbjax.server.markup import Markup
@@ -22,6 +22,7 @@ from cbjax.text.tokenizer import Tokenizer
 
 MAX_N = 1024
 MAX_STOPS = 1024  # Both their number, and each one's characters.
+MAX_TOP_LOGPROBS_HELD = 2**25  # For one request. Each takes about 80 bytes.
 
 # These mean what they do in `SamplingParams`.
 SAME_NAMES = (
@@ -51,10 +52,15 @@ class Served:
 
     @classmethod
     def of(cls, name: str, intake: Intake) -> Self:
-        tokenizer, grammars = intake.tokenizer, intake.grammars
-        assert tokenizer and grammars
-        markup = Markup.of(tokenizer, eos_ids(intake.checkpoint, tokenizer))
-        return cls(name, intake, tokenizer, TokenNames(grammars), markup)
+        tokenizer, checkpoint = intake.tokenizer, intake.checkpoint
+        assert tokenizer
+        if checkpoint.sampling_defaults.get("temperature") == 0:  # OpenAI's API samples by default.
+            defaults = {**checkpoint.sampling_defaults, "temperature": 1.0}
+            checkpoint = dataclasses.replace(checkpoint, sampling_defaults=defaults)
+            intake = dataclasses.replace(intake, checkpoint=checkpoint)
+        markup = Markup.of(tokenizer, eos_ids(checkpoint, tokenizer))
+        names = TokenNames(tokenizer, checkpoint.config.vocab_size)
+        return cls(name, intake, tokenizer, names, markup)
 
     def check_name(self, wanted: str) -> None:
         if wanted != self.name:
@@ -111,6 +117,10 @@ class Call(abc.ABC):
     def needs_each_token(self) -> bool:
         return self.streams
 
+    @property
+    def is_constrained(self) -> bool:
+        return any(self.sampling[name] is not None for name in CONSTRAINTS)
+
     def prepare(self) -> None:
         """Tokenizes, and compiles any constraint, which may take a while."""
         try:
@@ -119,12 +129,27 @@ class Call(abc.ABC):
             is_long = isinstance(error.__cause__, TooLongError)
             code = "context_length_exceeded" if is_long else None
             raise ApiError(400, str(error), code=code) from error
+        if (held := sum(map(_top_logprobs_held, self.requests))) > MAX_TOP_LOGPROBS_HELD:
+            raise bad(
+                "logprobs",
+                f"this request could have {held:,} top logprobs, and the limit is "
+                f"{MAX_TOP_LOGPROBS_HELD:,}; split it, or lower max_tokens",
+            )
 
-    def whole(self, results: Iterable[tuple[Request, Delta]]) -> Json:
-        choices = sorted(itertools.starmap(self._choice_for, results), key=lambda x: x["index"])
-        return self._object(self.whole_object, choices) | {"usage": self._usage()}
+    def whole(self, results: list[tuple[Request, Delta]]) -> Json:
+        """The answer, which makes each choice as it is encoded, and takes it out of `results`."""
+        results.sort(key=lambda result: self._index(*result), reverse=True)
+        for request, delta in reversed(results):
+            self._take_in(request, delta)
+
+        def choices() -> Iterator[Json]:
+            while results:
+                yield self._choice_for(*results.pop())
+
+        return self._object(self.whole_object, choices()) | {"usage": self._usage()}
 
     def chunk(self, request: Request, delta: Delta) -> Json:
+        self._take_in(request, delta)
         chunk = self._object(self.chunk_object, [self._choice_for(request, delta)])
         return chunk | {"usage": None} if self.with_usage else chunk
 
@@ -134,14 +159,22 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def _new_choice(self, request: Request) -> Choice: ...
 
-    def _object(self, kind: str, choices: list[Json]) -> Json:
-        return self._header | {"object": kind, "choices": choices}
+    def _object(self, kind: str, choices: Iterable[Json]) -> Json:
+        return self._header | {"object": kind, "choices": Choices(choices)}
+
+    def _index(self, request: Request, delta: Delta) -> int:
+        return request.prompt_index * self.n + delta.sample_index
+
+    def _take_in(self, request: Request, delta: Delta) -> None:
+        """Counts a finished sample's tokens, or raises its error."""
+        if done := delta.completion:
+            if done.error:
+                status = 500 if done.error in MODEL_ERRORS else 400
+                raise ApiError(status, f"choice {self._index(request, delta)}: {done.error}")
+            self._output_tokens += len(done.token_ids)
 
     def _choice_for(self, request: Request, delta: Delta) -> Json:
-        done = delta.completion
-        index = request.prompt_index * self.n + delta.sample_index
-        if done and done.error:
-            raise ApiError(500, f"choice {index}: {done.error}")
+        done, index = delta.completion, self._index(request, delta)
         if done and not self.needs_each_token:
             so_far = ("token_ids", "text", "logprobs", "top_logprobs")
             delta = dataclasses.replace(delta, **{name: getattr(done, name) for name in so_far})
@@ -152,8 +185,8 @@ class Call(abc.ABC):
             self._choices[index] = self._new_choice(request)
             if self.with_ids:
                 choice["prompt_token_ids"] = request.prompt_ids
-        self._output_tokens += len(delta.token_ids)
-        return choice | self._choices[index](delta)
+        fields_of = self._choices.pop(index) if done else self._choices[index]
+        return choice | fields_of(delta)
 
     def _usage(self) -> Json:
         prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
@@ -162,6 +195,13 @@ class Call(abc.ABC):
             "completion_tokens": self._output_tokens,
             "total_tokens": prompt_tokens + self._output_tokens,
         }
+
+
+def _top_logprobs_held(request: Request) -> int:
+    """At most. A prompt's are held once for all its samples."""
+    params, prompt = request.params, len(request.prompt_ids)
+    outputs = params.n * (request.max_length - prompt)
+    return prompt * (params.prompt_logprobs or 0) + outputs * (params.logprobs or 0)
 
 
 def _includes_usage(name: str, value: Any) -> bool:

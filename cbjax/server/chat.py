@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from cbjax import checks
 from cbjax.outputs import Delta
 from cbjax.request import Request
-from cbjax.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS
+from cbjax.sampling import MAX_TOP_LOGPROBS
 from cbjax.server import messages
 from cbjax.server.calls import HARMLESS, Call, Choice, Served
 from cbjax.server.errors import bad
@@ -18,6 +19,7 @@ from cbjax.server.markup import BARE_CALL
 from cbjax.server.replies import Reply, Span, ToolCall
 
 PROMPT_TAIL = 16  # Tokens, enough to show whether the template has opened the reasoning.
+MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.
 
 
 class ChatCall(Call):
@@ -30,6 +32,8 @@ class ChatCall(Call):
         if not served.tokenizer.has_chat_template:
             raise bad("messages", f"{served.name} has no chat template; use /v1/completions")
         conversation = fields.take("messages", list_of(messages.message), REQUIRED)
+        if len(conversation) > MAX_MESSAGES:
+            raise bad("messages", f"there may be at most {MAX_MESSAGES:,} messages")
         self.prompts = [conversation]
         older_limit = fields.take("max_tokens", checks.integer(1))
         self.sampling |= {
@@ -43,13 +47,9 @@ class ChatCall(Call):
             message = f"the chat template of {served.name} drops tools and their calls"
             raise bad("tools" if self._tools else "messages", message)
         self._calls = self._span_of_calls(fields.take("tool_choice", messages.tool_choice, "auto"))
-        self._reasoning = None if self._is_constrained else served.markup.reasoning
+        self._reasoning = None if self.is_constrained else served.markup.reasoning
         self.most_calls = None if fields.take("parallel_tool_calls", checks.flag, True) else 1
         fields.refuse_the_rest(HARMLESS, {"modalities": ["text"], "verbosity": "medium"})
-
-    @property
-    def _is_constrained(self) -> bool:
-        return any(self.sampling[name] is not None for name in CONSTRAINTS)
 
     def prepare(self) -> None:
         super().prepare()
@@ -63,7 +63,7 @@ class ChatCall(Call):
         """Offers the tools to the model, and says how its calls will look."""
         if choice == "none" or (choice == "auto" and not self._tools):
             return None
-        if self._is_constrained:
+        if self.is_constrained:
             raise bad("tools", "a response_format or other constraint leaves no way to call tools")
         self.sampling["chat_template_kwargs"]["tools"] = self._tools
         if choice != "auto":
@@ -80,8 +80,9 @@ class ChatCall(Call):
         tail = self.served.tokenizer.decode(request.prompt_ids[-PROMPT_TAIL:])
         return ChatChoice(self, Reply(self._reasoning, self._calls, self._tools, tail))
 
-    def _object(self, kind: str, choices: list[Json]) -> Json:
+    def _object(self, kind: str, choices: Iterable[Json]) -> Json:
         """A chat has one prompt, so its ids stand beside the choices."""
+        choices = list(choices)
         prompt = {k: x.pop(k) for x in choices for k in x.keys() & {"prompt_token_ids"}}
         return super()._object(kind, choices) | prompt
 
@@ -120,12 +121,12 @@ class ChatChoice:
         if delta.logprobs is None:
             return None
         entry, ranked = self._call.served.token_names.entry, delta.top_logprobs
-        content = [
+        content = (
             entry(token, logprob) | {"top_logprobs": list(itertools.starmap(entry, best.items()))}
             for token, logprob, best in zip(
                 delta.token_ids, delta.logprobs, ranked or itertools.repeat({}), strict=False
             )
-        ]
+        )
         return {"content": content, "refusal": None}
 
 

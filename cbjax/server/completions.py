@@ -1,8 +1,8 @@
 """`/v1/completions`."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from cbjax import checks
 from cbjax.logprobs import TopLogprobs
@@ -13,8 +13,16 @@ from cbjax.server.calls import HARMLESS, Call, Choice, Served
 from cbjax.server.fields import REQUIRED, Fields, Json
 from cbjax.text.detokenizer import Detokenizer
 from cbjax.text.prompts import Prompt, split_prompts
+from cbjax.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+
+
+class PromptText(NamedTuple):
+    """A prompt's text, and where each of its tokens starts in it."""
+
+    text: str
+    offsets: list[int]
 
 
 class CompletionCall(Call):
@@ -34,11 +42,18 @@ class CompletionCall(Call):
             "prompt_logprobs": self.ranks if self.echoes else None,
         }
         fields.refuse_the_rest(HARMLESS, {"best_of": self.n, "suffix": ""})
+        self.prompt_texts: list[PromptText] = []
 
     @property
     def needs_each_token(self) -> bool:
         """A prompt's logprobs come with the completion, and have to be sent ahead of it."""
         return self.streams and self.sampling["prompt_logprobs"] is None
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.echoes or self.ranks is not None:
+            for given, request in zip(self.prompts, self.requests, strict=True):
+                self.prompt_texts.append(_spell(given, request.prompt_ids, self.served.tokenizer))
 
     def _new_choice(self, request: Request) -> Choice:
         return TextChoice(self, request)
@@ -47,63 +62,61 @@ class CompletionCall(Call):
 class TextChoice:
     def __init__(self, call: CompletionCall, request: Request) -> None:
         self._call, self._request, self._is_new = call, request, True
-        self._prompt, self._prompt_offsets = "", list[int]()
-        if call.echoes or call.ranks is not None:
-            self._prompt, self._prompt_offsets = self._spell_prompt()
-            self._offset = len(self._prompt)
+        if call.prompt_texts:
+            self._prompt = call.prompt_texts[request.prompt_index]
+            self._offset = len(self._prompt.text)
             skips = request.params.skip_special_tokens
             self._decoder = Detokenizer(call.served.tokenizer, request.prompt_ids, skips)
 
     def __call__(self, delta: Delta) -> Json:
         echoes, self._is_new = self._call.echoes and self._is_new, False
-        text = self._prompt + delta.text if echoes else delta.text
+        text = self._prompt.text + delta.text if echoes else delta.text
         if delta.logprobs is None:
             return {"text": text, "logprobs": None}
-        widths = (len(self._decoder.push([token])) for token in delta.token_ids)
-        *offsets, self._offset = itertools.accumulate(widths, initial=self._offset)
+        offsets = map(self._next_offset, delta.token_ids)
         logprobs = self._logprobs(delta.token_ids, delta.logprobs, delta.top_logprobs, offsets)
         if echoes and (done := delta.completion):
             scores = done.prompt_logprobs or [], done.prompt_top_logprobs
-            ahead = self._logprobs(done.prompt_ids, *scores, self._prompt_offsets)
-            logprobs = {name: ahead[name] + own for name, own in logprobs.items()}
+            ahead = self._logprobs(self._request.prompt_ids, *scores, self._prompt.offsets)
+            logprobs = {name: itertools.chain(ahead[name], own) for name, own in logprobs.items()}
         return {"text": text, "logprobs": logprobs}
 
-    def _spell_prompt(self) -> tuple[str, list[int]]:
-        """Its text, and where each token starts in it."""
-        tokenizer, given = (
-            self._call.served.tokenizer,
-            self._call.prompts[self._request.prompt_index],
-        )
-        if isinstance(given, str):
-            return given, tokenizer.offsets(given)
-        decoder = Detokenizer(tokenizer, [], skip_special=False)
-        pieces = [decoder.push([token]) for token in self._request.prompt_ids]
-        *offsets, _ = itertools.accumulate(map(len, pieces), initial=0)
-        return "".join(pieces) + decoder.flush(), offsets
+    def _next_offset(self, token: int) -> int:
+        start = self._offset
+        self._offset += len(self._decoder.push([token]))
+        return start
 
     def _logprobs(
         self,
         ids: list[int],
         chosen: Sequence[float | None],
         best: Sequence[TopLogprobs | None] | None,
-        offsets: list[int],
-    ) -> dict[str, list[Any]]:
+        offsets: Iterable[int],
+    ) -> dict[str, Iterator[Any]]:
         name = self._call.served.token_names.name
 
         def by_name(token: int, logprob: float | None, others: TopLogprobs | None) -> Json | None:
             if logprob is None:
                 return None
-            named: Json = {}
-            for other, value in (*(others or {}).items(), (token, logprob)):
-                named.setdefault(name(other), value)  # Of two with one name, the likelier.
+            named = {name(other): value for other, value in (others or {}).items()}
+            named.setdefault(name(token), logprob)
             return named
 
         return {
-            "tokens": list(map(name, ids)),
-            "token_logprobs": list(chosen),
-            "top_logprobs": list(map(by_name, ids, chosen, best or itertools.repeat(None))),
-            "text_offset": offsets,
+            "tokens": map(name, ids),
+            "token_logprobs": iter(chosen),
+            "top_logprobs": map(by_name, ids, chosen, best or itertools.repeat(None)),
+            "text_offset": iter(offsets),
         }
+
+
+def _spell(given: Prompt, ids: list[int], tokenizer: Tokenizer) -> PromptText:
+    if isinstance(given, str):
+        return PromptText(given, tokenizer.offsets(given))
+    decoder = Detokenizer(tokenizer, [], skip_special=False)
+    pieces = [decoder.push([token]) for token in ids]
+    *offsets, _ = itertools.accumulate(map(len, pieces), initial=0)
+    return PromptText("".join(pieces) + decoder.flush(), offsets)
 
 
 def _prompts(name: str, value: Any) -> list[Prompt]:

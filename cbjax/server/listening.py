@@ -11,6 +11,7 @@ from fastapi import FastAPI
 
 # Longer than clients keep theirs, so that a connection never closes as they reuse it.
 KEEP_ALIVE_SECONDS = 120
+STALL_SECONDS = 30  # For which a client may leave its answer unread, once the buffers are full.
 BACKLOG = 4096
 
 
@@ -18,6 +19,8 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Tokens leave at once.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Closing a connection waits for its unread bytes.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2 * STALL_SECONDS * 1000)
     return listener
 
 

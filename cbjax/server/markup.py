@@ -22,6 +22,8 @@ NAMED = {"content": "json", "transform": {"function": {"name": "{name}", "argume
 NEXT_MESSAGE = r"(<\|end\|>)?(<\|start\|>assistant)?"  # A reply of gpt-oss's is several.
 CHANNEL, BODY = r"<\|channel\|>\w+", r" ?(<\|constrain\|> ?)?\w*<\|message\|>"
 CUT_SHORT = r"<\|(end|start|channel)\|>((?!<\|message\|>).)*\Z"
+# One that is never closed runs to the end, or each would be searched to the end in vain.
+PARAMETER = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?(</parameter>|\Z)"
 CALL_FORMATS: dict[str, Format] = {
     "Hermes, Qwen2.5, Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
     "Qwen3-Coder": NAMED
@@ -29,9 +31,7 @@ CALL_FORMATS: dict[str, Format] = {
         "open_pattern": rf"<tool_call>\s*<function={NAME}>",
         "close_pattern": r"</function>\s*</tool_call>",
         "content": "xml-inline",
-        "content_args": {
-            "tag_pattern": r"<parameter=(?P<key>.+?)>\n?(?P<value>.*?)\n?</parameter>"
-        },
+        "content_args": {"tag_pattern": PARAMETER},
     },
     "Llama 3": NAMED
     | {

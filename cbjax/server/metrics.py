@@ -46,9 +46,9 @@ class Metrics(Collector):
         self._between = histogram("between_tokens_seconds", "A sample's mean gap.")
         self._total = histogram("sample_seconds", "From submission to a sample's end.")
 
-    def observe(self, completion: Completion) -> None:
+    def observe(self, completion: Completion, prompt_tokens: int) -> None:
         tokens, timing = len(completion.token_ids), completion.timing
-        self._prompt_tokens.inc(len(completion.prompt_ids))
+        self._prompt_tokens.inc(prompt_tokens)
         self._output_tokens.inc(tokens)
         self._total.observe(timing.total)
         if timing.first_token is not None:

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 import regex
 from regex import Match, Pattern
 
+# Past this many characters, held text is searched again only once it has grown by an eighth.
+# Otherwise a long call would cost the square of its length.
+ALWAYS_SEARCHED = 1024
+
 
 class ToolCall(NamedTuple):
     name: str
@@ -49,6 +53,7 @@ class Reply:
     ) -> None:
         self._reasoning, self._calls, self._tools = reasoning, calls, tools
         self._held, self._is_last, self._call_body = "", False, 0
+        self._searched = 0
         markers = [x.pattern for x in (reasoning and reasoning.headers, calls and calls.open) if x]
         self._after_content = regex.compile("|".join(markers), regex.DOTALL) if markers else None
         # Each state reads what it can, and returns the next one, or None to wait for more.
@@ -59,8 +64,11 @@ class Reply:
 
     def push(self, text: str, is_last: bool) -> Parts:
         self._held, self._is_last, parts = self._held + text, is_last, Parts()
+        if not is_last and ALWAYS_SEARCHED < len(self._held) < self._searched * 9 // 8:
+            return parts
         while self._held and (following := self._state(parts)):
             self._state = following
+        self._searched = len(self._held)
         return parts
 
     def _at_start(self, parts: Parts) -> Any:

@@ -1,28 +1,46 @@
 """Tokens as OpenAI's logprobs name them."""
 
-import functools
 from typing import Any
 
-from cbjax.text.constraints import Grammars
+from cbjax.text.tokenizer import Tokenizer
 
 
 class TokenNames:
-    """llguidance knows each token's bytes, which a tokenizer's `decode` would mangle."""
+    """Gives each token a name of its own, since `/v1/completions` uses names as keys.
 
-    def __init__(self, grammars: Grammars) -> None:
-        self._grammars = grammars
-        self.bytes_of = functools.cache(self._bytes_of)
+    A name is the token's text. Part of a character is spelt as OpenAI does, such as
+    `bytes:\\xf0\\x9f`, and so is a token whose text another has. If that is taken too, or the token
+    has no text, the name is like `token_id:7`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._spellings = tokenizer.spellings + [b""] * (vocab_size - tokenizer.size)
+        self._names = [""] * len(self._spellings)
+        taken = set()
+        for token in sorted(range(len(self._names)), key=tokenizer.is_fallback_byte):
+            name = _as_text(self._spellings[token])
+            if name in taken:
+                name = _as_bytes(self._spellings[token])
+            if name in taken or not name:
+                name = f"token_id:{token}"
+            self._names[token] = name
+            taken.add(name)
 
     def name(self, token: int) -> str:
-        """Part of a character is spelt as OpenAI does, such as `bytes:\\xf0\\x9f`."""
-        raw = self.bytes_of(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return self._names[token]
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self.name(token), "bytes": list(self.bytes_of(token)), "logprob": logprob}
+        """For a chat, whose logprobs are a list, and so may have one text twice."""
+        spelling = self._spellings[token]
+        return {"token": _as_text(spelling), "bytes": list(spelling), "logprob": logprob}
 
-    def _bytes_of(self, token: int) -> bytes:
-        return self._grammars.vocabulary.decode_bytes([token])
+
+def _as_text(spelling: bytes) -> str:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return _as_bytes(spelling)
+
+
+def _as_bytes(spelling: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

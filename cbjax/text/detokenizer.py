@@ -1,16 +1,20 @@
 """Turns tokens into text as they come, in whole characters."""
 
+import codecs
+import re
 from collections.abc import Sequence
 
-from cbjax.text.tokenizer import Tokenizer
+from cbjax.text.tokenizer import REPLACEMENT, Tokenizer
 
-UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-CHARACTER_BYTES = 4
 PROMPT_CONTEXT = 16
+ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Detokenizer:
-    """Decodes new tokens behind a few old ones, since a token's text can depend on its neighbours.
+    """Decodes new tokens behind the last one, since a token's text can depend on its neighbour.
+
+    Tokens that are only parts of characters go through a UTF-8 decoder instead, which holds back
+    three bytes at most. So the cost of a token does not depend on the text before it.
 
     The tokenizers library's `DecodeStream` will not do: it repeats a prompt that ends inside a
     character, raises on some invalid bytes, and cannot give up the text that it holds back.
@@ -18,15 +22,13 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._context: list[int] = []  # The last tokens that ended on a whole character.
-        self._context_text = ""
-        self._pending: list[int] = []  # Those since.
-        self._shown = 0  # Characters of the pending tokens that have been given out.
+        self._context: list[int] = []
+        # Byte fallback replaces each invalid byte, and a byte-level decoder each invalid sequence.
+        errors = "surrogateescape" if tokenizer.has_byte_fallback else "replace"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
         self._prompts_share = ""
 
-        tail = tokenizer.printable(prompt_ids[-PROMPT_CONTEXT:], skip_special)
-        for token in tail[self._last_character_start(tail) :]:
-            self.push([token])
+        self.push(prompt_ids[-PROMPT_CONTEXT:])
         # Broken bytes that end the prompt are not output, unless the output completes them.
         self._prompts_share = self.flush()
 
@@ -35,35 +37,36 @@ class Detokenizer:
         new_ids = self._tokenizer.printable(token_ids, self._skip_special)
         if not new_ids:
             return ""
-        text = self._decode(self._pending + new_ids)
-        if len(new_ids) > 1 and UNFINISHED in text:  # One broken character may hide whole ones.
-            return "".join(self.push([token]) for token in new_ids)
-
-        self._pending += new_ids
-        whole = text.rstrip(UNFINISHED)
-        new = whole[self._shown :]
-        self._shown += len(new)
-        if whole == text:
-            self._context, self._pending, self._shown = self._pending, [], 0
-            self._context_text = self._tokenizer.decode(self._context)
-        if new and self._prompts_share:
-            new, self._prompts_share = new.removeprefix(self._prompts_share), ""
-        return new
+        if not self._held_bytes:
+            text = self._tokenizer.decode_after(self._context, new_ids)
+            if REPLACEMENT not in text:
+                self._advance(new_ids[-1])
+                return text
+        text = "".join(map(self._push_bytes, new_ids))
+        if text:
+            text, self._prompts_share = text.removeprefix(self._prompts_share), ""
+        return text
 
     def flush(self) -> str:
         """What is held back, as the tokenizer would decode it."""
-        return self._decode(self._pending)[self._shown :].removeprefix(self._prompts_share)
+        text = _replaced(self._held_bytes.decode(errors=self._utf8.errors))
+        return text.removeprefix(self._prompts_share)
 
-    def _decode(self, ids: list[int]) -> str:
-        text = self._tokenizer.decode(self._context + ids)
-        if text.startswith(self._context_text):
-            return text.removeprefix(self._context_text)
-        # SentencePiece replaces a whole run of bytes if one is invalid, the context's included.
-        return self._tokenizer.decode(ids)
+    @property
+    def _held_bytes(self) -> bytes:
+        return self._utf8.getstate()[0]
 
-    def _last_character_start(self, ids: list[int]) -> int:
-        for start in reversed(range(len(ids))):
-            for end in range(start + 1, start + 1 + CHARACTER_BYTES):
-                if self._tokenizer.decode(ids[start:end])[:1] not in ("", UNFINISHED):
-                    return start
-        return 0
+    def _push_bytes(self, token: int) -> str:
+        tokenizer = self._tokenizer
+        data = tokenizer.fragment(token) or tokenizer.decode_after(self._context, [token]).encode()
+        self._advance(token)
+        return _replaced(self._utf8.decode(data))
+
+    def _advance(self, token: int) -> None:
+        self._context = (
+            self._tokenizer.plain_context if self._tokenizer.fragment(token) else [token]
+        )
+
+
+def _replaced(text: str) -> str:
+    return ESCAPED_BYTE.sub(REPLACEMENT, text)

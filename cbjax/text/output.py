@@ -1,8 +1,8 @@
 """One sample's text: its tokens decoded, up to a stop string."""
 
-from cbjax.sampling import SamplingParams
+from cbjax.sampling import SamplingParams, constraint_of
 from cbjax.text.detokenizer import Detokenizer
-from cbjax.text.stops import StopFilter
+from cbjax.text.stops import StopFilter, Stops
 from cbjax.text.tokenizer import Tokenizer
 
 
@@ -10,12 +10,19 @@ class OutputText:
     """Without a tokenizer the text stays empty."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, prompt_ids: list[int], params: SamplingParams
+        self,
+        tokenizer: Tokenizer | None,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        stops: Stops,
     ) -> None:
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, prompt_ids, params.skip_special_tokens
-        )
-        self._stops = StopFilter(params.stop, params.include_stop_in_text)
+        self._detokenizer = None
+        if tokenizer:
+            # A constraint holds for each token's own text, whatever the prompt ends with.
+            context = tokenizer.plain_context if constraint_of(params) else prompt_ids
+            self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
+        self._marks = stops.marks
+        self._stops = StopFilter(stops, params.include_stop_in_text)
         self._min_length = len(prompt_ids) + params.min_new_tokens
         self._read = len(prompt_ids)
         self._pieces: list[str] = []
@@ -28,7 +35,11 @@ class OutputText:
     def read(self, token_ids: list[int], end: int) -> None:
         """Catches up with `token_ids[:end]`, which start with the prompt."""
         if self._detokenizer and not self.stop_string:
-            piece = self._detokenizer.push(token_ids[self._read : end])
+            push, new_ids = self._detokenizer.push, token_ids[self._read : end]
+            if self._marks:
+                piece = "".join(push([token]) + self._marks.get(token, "") for token in new_ids)
+            else:
+                piece = push(new_ids)
             self._pieces.append(self._stops.push(piece, armed=end > self._min_length))
             self._read = end
 

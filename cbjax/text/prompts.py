@@ -1,9 +1,10 @@
 """Tells the three forms of a prompt apart, and turns each into token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cbjax.checks import plain
+from cbjax.text.chats import Message, chat_text
 from cbjax.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Any  # Or an array of token ids.
@@ -41,7 +42,11 @@ def encode_prompt(
         raise ValueError(f"it must be {FORMS}, not {type(prompt).__name__}")
     if not prompt:
         return []
-    if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+    is_chat = isinstance(prompt[0], Mapping)
+    for name in "tools", "documents":
+        if chat_options.get(name) and not is_chat:
+            raise ValueError(f"only a chat template can show {name}; pass a list of messages")
+    if not isinstance(prompt, str) and not is_chat:
         return [_token_id(item) for item in prompt]
 
     if tokenizer is None:
@@ -49,9 +54,7 @@ def encode_prompt(
     if isinstance(prompt, str):
         text = prompt
     else:
-        for index, message in enumerate(prompt):
-            _check_message(index, message)
-        text = tokenizer.render_chat(prompt, chat_options)
+        text = chat_text(cast(Sequence[Message], prompt), tokenizer, chat_options)
     if len(text) > max_tokens and len(text) > max_tokens * tokenizer.longest_token:
         raise TooLongError(
             f"its {len(text)} characters are far over {max_tokens} tokens; shorten it"
@@ -61,15 +64,7 @@ def encode_prompt(
 
 
 def _token_id(value: Any) -> int:
-    value = plain(value)
+    value = value if type(value) is int else plain(value)
     if type(value) is not int:
         raise ValueError(f"it must be {FORMS}, but holds {value!r:.60}")
     return value
-
-
-def _check_message(index: int, message: Any) -> None:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"message {index} must be a dict with a 'role' and a 'content'")
-    # Templates drop other content, or print it as Python would.
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise ValueError(f"the 'content' of message {index} must be a string")

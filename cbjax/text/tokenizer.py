@@ -3,13 +3,19 @@
 import copy
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from cbjax._transformers import import_transformers
-from cbjax.checkpoints.files import Files
+from cbjax.checkpoints.files import VOCABULARY_FILES, Files
 
-VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
+BYTE_OF = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumerate(_OTHERS)}
 
 
 class Tokenizer:
@@ -24,12 +30,20 @@ class Tokenizer:
         self.special_ids = {token.content: i for i, token in added.items() if token.special}
         self.eos_id: int | None = tokenizer.eos_token_id
         self._special = frozenset(self.special_ids.values())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.has_byte_fallback = self._backend.token_to_id("<0xFF>") is not None
+        # One ordinary token. Behind it, any other decodes as it does in the middle of a text.
+        ordinary = ([i] for i in range(self.size) if i not in added)
+        self.plain_context = next((ids for ids in ordinary if self.decode(ids).isalnum()), [])
+        self._fragments: dict[int, bytes] = {}
 
     @classmethod
     def given(cls, source: Any) -> Self:
         """From a user's transformers tokenizer, or the Hub id or folder of one."""
         if not isinstance(source, str | os.PathLike):
-            return cls(source)
+            return cls(copy.deepcopy(source))  # Each call sets options, such as truncation, on it.
         if (tokenizer := cls.load(Files.find(source))) is None:
             raise FileNotFoundError(f"{source} has none of {', '.join(VOCABULARY_FILES)}")
         return tokenizer
@@ -39,10 +53,12 @@ class Tokenizer:
         # Without a vocabulary, transformers would build an empty tokenizer and not complain.
         if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
             return None
-        auto_tokenizer = import_transformers().AutoTokenizer
         try:
-            tokenizer = auto_tokenizer.from_pretrained(
-                files.folder, config=settings, trust_remote_code=False
+            settings = copy.copy(settings) or _settings_in(files)
+            # transformers repairs some tokenizers by their Hub id, which the cache's folder lacks.
+            settings.name_or_path = files.name
+            tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+                files.folder, config=settings, trust_remote_code=False, mistral_format=False
             )
             if not tokenizer.chat_template:  # A multimodal checkpoint may leave it to a processor.
                 processor = files.read_json("chat_template.json") or {}
@@ -50,6 +66,10 @@ class Tokenizer:
             return cls(tokenizer)
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
+
+    @property
+    def class_name(self) -> str:
+        return type(self._tokenizer).__name__
 
     @property
     def has_chat_template(self) -> bool:
@@ -66,16 +86,32 @@ class Tokenizer:
         return (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
 
     @property
-    def size(self) -> int:
-        return max(self._backend.get_vocab().values()) + 1
+    def skipped_ids(self) -> dict[str, int]:
+        """The special tokens that `printable` can drop, by their text."""
+        return {text: i for text, i in self.special_ids.items() if i in self._special}
 
     @functools.cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()))
 
-    def to_json(self) -> str:
-        return self._backend.to_str()
+    @functools.cached_property
+    def spellings(self) -> list[bytes]:
+        """The bytes that each token adds to a text. An id that no token has adds none."""
+        context = self.plain_context
+        texts = self._backend.decode_batch([[*context, i] for i in range(self.size)], False)
+        start = len(self.decode(context))
+        fragments = (self.fragment(i) if REPLACEMENT in x else b"" for i, x in enumerate(texts))
+        return [own or text[start:].encode() for own, text in zip(fragments, texts, strict=True)]
+
+    def fragment(self, token: int) -> bytes:
+        """The bytes of a token that has part of a character. For any other, they are empty."""
+        if token not in self._fragments:
+            self._fragments[token] = self._fragment(token)
+        return self._fragments[token]
+
+    def is_fallback_byte(self, token: int) -> bool:
+        return bool(FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or ""))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -109,3 +145,24 @@ class Tokenizer:
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def decode_after(self, context: list[int], token_ids: list[int]) -> str:
+        """The text that these tokens add to that of `context`."""
+        return self.decode(context + token_ids)[len(self.decode(context)) :]
+
+    def _fragment(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token) or ""
+        if REPLACEMENT not in self.decode([token]):
+            return b""
+        if fallback := FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(BYTE_OF.__getitem__, piece)) if set(piece) <= BYTE_OF.keys() else b""
+
+
+def _settings_in(files: Files) -> Any:
+    """The config that transformers would choose a tokenizer's class by."""
+    transformers = import_transformers()
+    try:
+        return transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    except (ValueError, OSError):  # A tokenizer needs no model that transformers knows.
+        return transformers.PreTrainedConfig.from_pretrained(files.folder)

@@ -1,13 +1,16 @@
 """`/v1/completions` through OpenAI's client, against the library and transformers."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 from openai.types import Completion
 
+from cbjax.server import encoding
+from tests import vocabularies
 from tests.helpers import random_prompts
-from tests.server.serving import MODEL
+from tests.server.serving import MODEL, serving
 
 pytestmark = pytest.mark.newest_jax
 
@@ -81,6 +84,36 @@ def test_tokens_have_their_names_and_their_places_in_the_text(server):
     assert echoed.logprobs.tokens == ["<s>", "x", "</s>", *accent, "a", *accent, "!", "</s>"]
     assert echoed.logprobs.text_offset == [0, 0, 1, 5, 5, 6, 7, 7, 8, 9]
     assert [at for piece in pieces for at in piece.text_offset] == [6, 7, 7, 8, 9]
+
+
+def test_a_checkpoint_that_does_not_sample_samples_at_openais_default_temperature(server, engine):
+    (expected,) = engine.generate("a", temperature=1.0, seed=3, max_new_tokens=16)
+    assert server.complete("a", seed=3).choices[0].text == expected.text
+
+
+def test_tokens_with_one_text_have_a_name_each(llama):
+    """`a` and `<0x61>` are two tokens, and the ids that pad the vocabulary have no text."""
+    with serving(llama.folder, vocabularies.sentencepiece()) as server:
+        (choice,) = server.complete("ab", max_tokens=40, logprobs=64, temperature=0).choices
+    ranked = choice.logprobs.top_logprobs
+    assert {len(best) for best in ranked} == {64}
+    assert {"a", r"bytes:\x61", "z", "token_id:270", "token_id:271"} <= set().union(*ranked)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_is_the_small_ones_choice_repeated(server, stream):
+    fields = {"echo": True, "logprobs": 64, "max_tokens": 0}
+    (expected,) = server.complete([40] * 20, **fields).choices
+    answer = server.complete([40] * 20, n=8, stream=stream, **fields)
+    choices = [x for part in (answer if stream else [answer]) for x in part.choices]
+    assert [x.logprobs for x in choices] == [expected.logprobs] * 8
+
+
+def test_an_answer_is_encoded_no_further_than_it_is_read():
+    items = itertools.count()
+    content = {"a": [1], "choices": encoding.Choices({"b": items} for _ in itertools.count())}
+    assert next(encoding.blocks(content)).startswith('{"a":[1],"choices":[{"b":[0,1,2,')
+    assert next(items) < encoding.BLOCK_CHARACTERS
 
 
 def test_a_stream_is_server_sent_events_and_a_saved_body_reads_like_a_clean_one(server):

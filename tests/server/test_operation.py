@@ -1,10 +1,12 @@
 """Refusals, limits, clients that leave or stall, failures, and the command's own life."""
 
+import http.client
 import json
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -14,9 +16,14 @@ import pytest
 from openai.types import ErrorObject
 
 from cbjax.execution.runner import Runner
+from cbjax.execution.sampler import NO_TOKEN
+from cbjax.loop import Loop
+from cbjax.server import answers, calls
 from cbjax.server.fields import MAX_BODY_BYTES, MAX_NESTING
+from cbjax.text.constraints.grammars import Grammars
 from tests.helpers import SMALL, command
 from tests.server.serving import KEY, MODEL, QUEUE, launched, serving
+from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.newest_jax
 
@@ -51,6 +58,9 @@ def schema(content):
         (COMPLETIONS, {"n": 1025}, "n", "from 1 to 1024"),
         (COMPLETIONS, {"stop": ["a"] * 1025}, "stop", "1024 strings"),
         (COMPLETIONS, {"prompt": ["a"] * (QUEUE + 1)}, None, "split it"),
+        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(VOCAB), -1e99)}, None, "bans every token"),
+        (COMPLETIONS, {"json_schema": {"const": -(2**63) + 1}}, None, "beyond"),
+        (CHAT, {"messages": [{"role": "user", "content": ""}] * 4097}, "messages", "at most 4,096"),
         (CHAT, {"messages": []}, None, "it is empty"),
         (CHAT, {"messages": "hi"}, "messages", "must be a list"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
@@ -129,12 +139,58 @@ def test_a_client_that_does_not_read_holds_nobody_up(server):
     assert response.read().count(b"data: ") == 8 * 200
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_loses_its_place_in_the_queue(server, stream):
+    before = server.metrics()["disconnects_total"]
+    fields = {"stream": stream, "n": QUEUE, "logprobs": 64, "max_tokens": 60}
+    with mock.patch.object(answers, "STALL_SECONDS", 0.2):
+        connection = server.send(COMPLETIONS, ENDLESS | fields)
+        server.wait_for(disconnects_total=before + 1)
+    assert len(server.complete("a", n=QUEUE, max_tokens=1).choices) == QUEUE
+    with pytest.raises(http.client.IncompleteRead):
+        connection.getresponse().read()
+
+
+def test_constraints_that_take_long_to_compile_hold_up_no_other_request(server):
+    may_compile, checked = threading.Event(), Grammars.checked
+
+    def slowly(self, params):
+        assert may_compile.wait(60)
+        return checked(self, params)
+
+    with mock.patch.object(Grammars, "checked", slowly):
+        waiting = [server.send(COMPLETIONS, {"prompt": "a", "regex": "a"}) for _ in range(36)]
+        try:
+            assert server.complete("a", max_tokens=1, timeout=30).choices
+        finally:
+            may_compile.set()
+        assert {connection.getresponse().status for connection in waiting} == {200}
+
+
+def test_a_request_for_too_many_logprobs_is_refused(server):
+    fields = {"prompt": [3] * 10, "echo": True, "logprobs": 2, "n": 3}
+    with mock.patch.object(calls, "MAX_TOP_LOGPROBS_HELD", (10 + 3 * 4) * 2):
+        assert server.ask(COMPLETIONS, fields | {"max_tokens": 4})[0] == 200
+        status, error = refusal(server.ask(COMPLETIONS, fields | {"max_tokens": 5}))
+    assert (status, error.param) == (400, "logprobs")
+
+
 def test_a_sample_that_fails_is_an_error_for_its_client_alone(server):
-    everything_banned = {"extra_body": {"choices": [""], "min_tokens": 1}}
-    with pytest.raises(openai.InternalServerError, match="every token was banned"):
+    everything_banned = {"logit_bias": {"2": -1e99}, "extra_body": {"choices": [""]}}
+    with pytest.raises(openai.BadRequestError, match="logit_bias, the constraint"):
         server.complete("a", **everything_banned)
-    with pytest.raises(openai.APIError, match="every token was banned"):
+    with pytest.raises(openai.APIError, match="logit_bias, the constraint"):
         list(server.complete("a", stream=True, **everything_banned))
+    confirm = Loop._confirm
+
+    def with_broken_logits(loop, step, tokens, logprobs):
+        confirm(loop, step, [NO_TOKEN] * len(tokens), logprobs)
+
+    with (
+        mock.patch.object(Loop, "_confirm", with_broken_logits),
+        pytest.raises(openai.InternalServerError, match="NaN"),
+    ):
+        server.complete("a")
     assert server.ask("/health")[0] == 200
 
 

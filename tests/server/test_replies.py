@@ -1,6 +1,7 @@
 """Each family's markup is found from its template, and read the same however the text is cut."""
 
 import functools
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -120,6 +121,18 @@ def test_reasoning_that_led_to_a_call_goes_back_under_the_name_that_gpt_oss_read
     sent = {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]}
     assert messages.message("m", sent)["thinking"] == "hm"
     assert "thinking" not in messages.message("m", sent | {"content": "Wait."})
+
+
+def test_a_long_call_is_not_searched_again_at_every_token():
+    call = FORMATS["hermes"][1].replace('"7"', f'"{"x" * 50_000}"')
+    with mock.patch.object(Reply, "_in_call", autospec=True, side_effect=Reply._in_call) as spy:
+        assert read("hermes", call)[2] == [("a-b", {"n": 2, "s": "x" * 50_000})]
+    assert spy.call_count < 1100
+
+
+def test_a_parameter_that_is_never_closed_runs_to_the_end_of_its_call():
+    call = FORMATS["qwen3-coder"][1].replace("7\n</parameter>", "<parameter=a>" * 9999)
+    assert read("qwen3-coder", [call])[2] == [("a-b", {"n": 2, "s": "<parameter=a>" * 9999})]
 
 
 def test_an_unknown_format_is_not_guessed():

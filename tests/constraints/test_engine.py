@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Literal
 from unittest import mock
 
 import jsonschema
@@ -9,6 +10,7 @@ import llguidance
 import numpy as np
 import pydantic
 import pytest
+import tokenizers
 
 import cbjax
 from cbjax import SamplingParams
@@ -70,6 +72,82 @@ def test_a_sentencepiece_vocabulary_keeps_the_leading_space(llama):
     assert {c.text for c in completions} == {" a é", "ab"}
 
 
+def test_a_leading_space_is_kept_behind_a_prompt_of_special_tokens(llama):
+    with cbjax.Engine(llama.folder, tokenizer=vocabularies.sentencepiece(), **ENGINE) as engine:
+        assert engine.generate([[vocabularies.BOS]], choices=[" a"])[0].text == " a"
+
+
+def test_a_vocabulary_with_a_metaspace_decoder(llama):
+    trained = tokenizers.SentencePieceBPETokenizer()
+    trained.train_from_iterator(["is it yes or no"] * 9, special_tokens=vocabularies.SPECIAL)
+    tokenizer = vocabularies.wrap(tokenizers.Tokenizer.from_str(trained.to_str()))
+    with cbjax.Engine(llama.folder, tokenizer=tokenizer, **ENGINE) as engine:
+        completions = engine.generate("is it", choices=["yes", " no or"], n=16, **SAMPLED)
+    assert {c.text for c in completions} == {"yes", " no or"}
+
+
+def test_an_added_token_is_allowed_where_its_text_is_unless_it_is_special(llama):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.add_tokens(["<think>"])
+    think = tokenizer.convert_tokens_to_ids("<think>")
+    with cbjax.Engine(llama.folder, tokenizer=tokenizer, **ENGINE) as engine:
+        bias = {think: 99, vocabularies.BOS: 99}
+        (c,) = engine.generate("a", regex="<think><s>", logit_bias=bias)
+    spelt = tokenizer.convert_tokens_to_ids(list("<s>"))
+    assert c.token_ids == [think, *spelt, vocabularies.EOS]
+
+
+def test_a_minimum_length_gives_way_only_where_the_constraint_allows_nothing_else(engine):
+    eager = {"min_new_tokens": 8, "logit_bias": {vocabularies.EOS: 99}}
+    (short,) = engine.generate(PROMPTS[0], choices=["yes"], **eager)
+    (long,) = engine.generate(PROMPTS[0], regex="a+", **eager)
+    assert [(c.text, c.finish_reason) for c in (short, long)] == [
+        ("yes", "stop"),
+        ("a" * 8, "stop"),
+    ]
+
+
+def test_a_bias_that_bans_all_that_a_constraint_allows_is_named(llama, engine):
+    bias = {llama.tokenizer.convert_tokens_to_ids("b"): -np.inf}
+    (c,) = engine.generate(PROMPTS[0], choices=["ab"], logit_bias=bias, logprobs=0)
+    assert (c.text, c.finish_reason, len(c.logprobs)) == ("a", "error", 1)
+    assert "logit_bias, the constraint" in c.error
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"regex": "a;b", "stop": ";"}, ("a", "error")),
+        ({"regex": "a;b", "stop_token_ids": [29]}, ("a", "error")),
+        (
+            {"regex": "a(;b)?", "stop": ";", "min_new_tokens": 1, "logit_bias": {29: 99}},
+            ("a", "stop"),
+        ),
+        ({"regex": "a;", "stop": ";", "include_stop_in_text": True}, ("a;", "stop")),
+    ],
+)
+def test_a_users_stop_is_an_error_where_it_leaves_invalid_text(engine, fields, ending):
+    (c,) = engine.generate(PROMPTS[0], **fields)
+    assert (c.text, c.finish_reason) == ending
+
+
+def test_sets_and_validators_hold_in_an_engine(engine):
+    class Hand(pydantic.BaseModel, extra="forbid"):
+        cards: set[Literal[1, 2, 3]] = pydantic.Field(min_length=2)
+
+        @pydantic.model_validator(mode="after")
+        def is_short(self):
+            assert len(self.cards) == 2, "too many"
+            return self
+
+    completions = engine.generate(PROMPTS[0], json_schema=Hand, n=16, **SAMPLED)
+    for c in completions:
+        cards = json.loads(c.text)["cards"]
+        assert len(set(cards)) == len(cards)
+        assert c.finish_reason == "stop" if len(cards) == 2 else "too many" in c.error
+    assert {c.finish_reason for c in completions} == {"stop", "error"}
+
+
 def test_a_constraint_that_gives_up_is_an_error_and_never_a_stop(engine):
     few_states = llguidance.LLParserLimits(max_lexer_states=30, verbose_errors=False)
     with mock.patch("llguidance.LLParserLimits", return_value=few_states):
@@ -83,7 +161,7 @@ def test_a_constraint_that_gives_up_is_an_error_and_never_a_stop(engine):
     ("fields", "message"),
     [
         ({"json_schema": {"type": "bird"}}, "prompt 0: json_schema cannot .* Invalid type: bird$"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {}}}, "contains"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#"}}, "json_schema cannot be enforced"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
@@ -106,6 +184,7 @@ def test_a_job_takes_them_as_flags_and_on_its_lines(llama, tmp_path):
     lines = [{"prompt": "a"}, {"prompt": "b", "json_schema": {"const": [1]}}]
     (source := tmp_path / "in.json").write_text(json.dumps(lines))
     flags = "--input", source, "--output", tmp_path / "o.jsonl", '--json-schema={"enum": ["x"]}'
+    flags += ("--sampling-columns=json_schema",)
     for new in 2, 0:
         assert f"{new} of them new" in command("generate", llama.folder, *flags, *SMALL).stderr
     assert [json.loads(row["text"]) for row in results_in(tmp_path / "o.jsonl")] == ["x", [1]]

@@ -1,0 +1,117 @@
+"""Every part of a chat reaches the prompt, or the chat is refused."""
+
+import threading
+
+import pytest
+
+import cbjax
+from cbjax.text.chats import chat_text
+from cbjax.text.tokenizer import Tokenizer
+from tests import vocabularies
+from tests.tiny import ENGINE
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
+CALLS = [{"id": x, "type": "function", "function": {"name": x, "arguments": {}}} for x in "fg"]
+USER, ANSWER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "so"}
+CALLING = {"role": "assistant", "content": "", "tool_calls": CALLS}
+RESULTS = [{"role": "tool", "tool_call_id": x, "content": x.upper()} for x in "gf"]
+SYSTEMS = [{"role": "system", "content": text} for text in ("one", "two")]
+
+PLAIN = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+# It reads one system message, the first tool, and a message's first call in place of its text.
+NARROW = (
+    "{% if messages[0].role == 'system' %}<{{ messages[0].content }}>{% endif %}"
+    "{% if tools %}({{ tools[0].function.name }}){% endif %}"
+    "{% for m in messages if m.role != 'system' %}"
+    "[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}"
+)
+# Text beside a call is reasoning to it, which it shows only in the turn that is under way.
+REASONS = (
+    "{% for m in messages %}[{% if not m.tool_calls or loop.last %}{{ m.content }}{% endif %}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}]{% endfor %}"
+)
+
+
+def render(template, messages, **options):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = template
+    return chat_text(messages, Tokenizer(tokenizer), options)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (PLAIN, [*SYSTEMS, USER], "[one][two][hi]"),
+        (NARROW, [*SYSTEMS, USER], "<one\n\ntwo>[hi]"),
+        (NARROW, [USER, CALLING, *RESULTS], "[hi][f][F][g][G]"),
+        (NARROW, [USER, CALLING | {"content": "wait"}, RESULTS[0]], "[hi][wait][f][g][G]"),
+        (REASONS, [USER, CALLING | {"content": "hm"}, *RESULTS, ANSWER], "[hi][fg][G][F][so]"),
+    ],
+)
+def test_a_chat_is_arranged_only_as_far_as_its_template_needs(template, messages, expected):
+    assert render(template, messages) == expected
+
+
+def lookup(word: str):
+    """Looks a word up.
+
+    Args:
+        word: Any.
+    """
+
+
+def test_a_tool_may_be_a_function():
+    assert render(NARROW, [USER], tools=[lookup]) == "(lookup)[hi]"
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "options", "message"),
+    [
+        (PLAIN, [USER], {"tools": TOOLS}, "drops tools"),
+        (NARROW, [USER], {"tools": TOOLS}, "drops tools"),
+        (PLAIN, [USER], {"documents": [{"title": "a", "text": "b"}]}, "drops documents"),
+        (PLAIN, [USER, CALLING], {}, "drops the tool_calls of message 1"),
+        # Its text is in the prompt all the same, from another message.
+        (NARROW, [USER, USER | {"role": "system"}], {}, "drops message 1, whose role is 'system'"),
+        (PLAIN, [USER], {"tools": TOOLS[0]}, "tools must be a list"),
+        (PLAIN, [USER], {"tools": ["f"]}, "Tools should"),
+        (PLAIN, [CALLING | {"content": [{"text": "a"}]}], {}, "'content' of message 0 must be a"),
+        (PLAIN, [CALLING | {"tool_calls": "f"}], {}, "'tool_calls' of message 0 must be a list"),
+    ],
+)
+def test_what_a_template_drops_is_refused_by_name(template, messages, options, message):
+    with pytest.raises(ValueError, match=message):
+        render(template, messages, **options)
+
+
+@pytest.mark.parametrize("prompt", [[USER], "hi", [4, 5]])
+def test_an_engine_refuses_tools_that_would_not_reach_the_prompt(engine, prompt):
+    with pytest.raises(ValueError, match=r"prompt 0: .* tools"):
+        engine.generate([prompt], chat_template_kwargs={"tools": TOOLS})
+
+
+def test_a_chat_that_is_only_scored_has_its_own_tokens(llama, engine):
+    for options, opens in (None, False), ({"add_generation_prompt": True}, True):
+        (c,) = engine.generate([USER, ANSWER], max_new_tokens=0, chat_template_kwargs=options)
+        expected = llama.tokenizer.apply_chat_template([USER, ANSWER], add_generation_prompt=opens)
+        assert c.prompt_ids == expected["input_ids"]
+
+
+def test_what_is_done_with_a_given_tokenizer_does_not_reach_the_engine(llama):
+    tokenizer, prompt, done = vocabularies.byte_level(), "a long prompt" * 4, threading.Event()
+    expected = tokenizer.encode(prompt)
+
+    def truncate():
+        while not done.wait(1e-5):
+            tokenizer(prompt, truncation=True, max_length=8)
+
+    tokenizer(prompt, truncation=True, max_length=8)
+    with cbjax.Engine(llama.folder, tokenizer=tokenizer, **ENGINE) as engine:
+        tokenizer.add_tokens(["long"])
+        (other := threading.Thread(target=truncate)).start()
+        try:
+            completions = engine.generate([prompt] * 100, max_new_tokens=1)
+        finally:
+            done.set()
+            other.join()
+    assert [c.prompt_ids for c in completions] == [expected] * 100
