@@ -47,7 +47,8 @@ class SamplingParams:
     Attributes:
         max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`. 0 only scores the
             prompt, and implies `prompt_logprobs`.
-        min_new_tokens: Until then, stop tokens cannot be sampled and stop strings do not count.
+        min_new_tokens: Until then, stop strings do not count, and stop tokens cannot be sampled
+            unless a constraint allows nothing else.
         temperature: 0 is greedy.
         top_k: Keeps the k likeliest tokens. 0 and -1 are off.
         top_p: Keeps the fewest likeliest tokens whose probability adds up to this.

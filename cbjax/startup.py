@@ -81,11 +81,11 @@ class Setup:
     @outside_any_mesh
     def forecast(self) -> Plan:
         """The plan as it will be, if the weights take what their shapes say."""
-        return self._plan(self._incoming_bytes())
+        return self._plan(self._incoming_bytes)
 
     @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
-        incoming = self._incoming_bytes()
+        incoming = self._incoming_bytes
         forecast = self._plan(incoming)
         use_persistent_cache()
         for device in self.mesh.local_devices:
@@ -103,6 +103,7 @@ class Setup:
         _holders[runner] = self.checkpoint.name
         return runner, plan
 
+    @functools.cached_property
     def _incoming_bytes(self) -> int:
         """What each device has yet to receive of the weights."""
         loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
@@ -166,7 +167,10 @@ def _describe(model: Model) -> Checkpoint:
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, Decoder):
-        return model.checkpoint or Checkpoint(model.config)
+        checkpoint = model.checkpoint or Checkpoint(model.config)
+        if checkpoint.config == model.config:
+            return checkpoint
+        return dataclasses.replace(checkpoint, config=model.config)  # As its user has changed it.
     if isinstance(model, nnx.Module):
         return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
     if isinstance(model, str | os.PathLike):

@@ -62,7 +62,8 @@ def main() -> None:
     # Before the engine, which sizes its pool by the memory that is left.
     optimizer = nnx.Optimizer(model, optax.adam(arguments.learning_rate), wrt=nnx.Param)
     sampling = {"n": SAMPLES, "temperature": 1.0, "max_new_tokens": NEW_TOKENS, "logprobs": 0}
-    with cbjax.Engine(model, max_model_len=64, token_buckets=[32]) as engine:
+    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    with cbjax.Engine(model, dtype=dtype, max_model_len=64, token_buckets=[32]) as engine:
         for step in range(arguments.steps):
             rollouts = engine.generate(PROMPTS, **sampling, seed=step, progress=False)
             rewards = np.array([reward(x) for x in rollouts])

@@ -1,5 +1,6 @@
 """A fork of cbjax's code: its edits take effect, and so does the state that its layers write."""
 
+import dataclasses
 from unittest import mock
 
 import jax
@@ -59,6 +60,17 @@ def test_an_edit_in_a_running_process_reaches_the_next_engine(llama):
             llama.engine() as engine,
         ):
             llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
+
+
+def test_a_loaded_models_config_is_the_one_that_counts(llama):
+    model = cbjax.load_model(llama.folder)
+    model.layers.pop()
+    model.config = dataclasses.replace(
+        model.config, layers=model.config.layers[:1], max_positions=20
+    )
+    with cbjax.Engine(model, **ENGINE) as engine:
+        np.testing.assert_allclose(scores(engine), dense_scores(model), atol=1e-4)
+        assert engine.config.max_model_len == 20
 
 
 def gradient(model, ids):

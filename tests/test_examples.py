@@ -24,6 +24,18 @@ def run(*arguments, **environment):
     return subprocess.check_output(line, text=True, **options)
 
 
+def test_every_documented_training_loop_has_float32_weights():
+    """A GPU's default is bfloat16, in which most of an optimizer's step is rounded away."""
+    root = EXAMPLES.parent
+    pages = [path.read_text() for path in (root / "README.md", *root.glob("docs/*.md"))]
+    programs = [x for page in pages for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL)]
+    programs += [path.read_text() for path in EXAMPLES.glob("*.py")]
+    loops = [program for program in programs if "update_weights(" in program]
+    assert len(loops) >= 3
+    for loop in loops:
+        assert re.search(r'load_model\(.*dtype="float32"', loop), loop
+
+
 def test_grpo_raises_the_reward(llama):
     report = run("grpo.py", llama.folder, "--steps=30", "--learning-rate=3e-3")
     rewards = [float(x) for x in re.findall(r"^step \d+: reward ([\d.]+)", report, re.M)]

@@ -58,12 +58,12 @@ def test_a_column_with_a_sampling_fields_name_is_ambiguous(name):
     assert Entry.parse({"prompt": "a", name: None}, None).sampling == {}
 
 
-def test_a_misspelt_field_is_pointed_out_once(caplog):
-    for _ in range(2):
-        Entry.parse({"prompt": "a", "temprature": 0, "id": 1, "answer": "b", "topic": "c"}, None)
-    assert caplog.messages == [
-        "the field 'temprature' is only carried to the output; is it temperature?"
-    ]
+def test_a_misspelt_field_is_refused_unless_it_is_data():
+    row = {"prompt": "a", "id": 1, "answer": "b", "topic": "c"}
+    assert Entry.parse(row, None).carried == row
+    with pytest.raises(ValueError, match="'temprature' looks like temperature; rename it, or"):
+        Entry.parse(row | {"temprature": 0}, None)
+    assert Entry.parse(row | {"temprature": 0}, []).sampling == {}
 
 
 def test_a_named_pipe_is_read_once(tmp_path):

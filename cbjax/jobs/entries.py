@@ -3,14 +3,11 @@
 import dataclasses
 import difflib
 import functools
-import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 from cbjax.sampling import FOREIGN_NAMES, SamplingParams, with_integer_keys
 from cbjax.text.prompts import Prompt
-
-logger = logging.getLogger("cbjax")
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
 SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
@@ -66,8 +63,9 @@ def _check_unambiguous(record: dict[str, Any]) -> None:
             f"its {' and '.join(names)} could be for sampling, or data; "
             f"pass --sampling-columns {','.join(names)} to sample with it, {as_data}"
         )
-    for name in record.keys() - PROMPT_FIELDS:
-        _warn_if_misspelt(name[:LONGEST_NEAR_MISS])
+    for name in record:
+        if meant := _near_miss(name[:LONGEST_NEAR_MISS]):
+            raise ValueError(f"its {name!r:.60} looks like {meant}; rename it, {as_data}")
 
 
 def _prompt(record: dict[str, Any]) -> Prompt:
@@ -92,6 +90,7 @@ def _sampling_value(name: str, value: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _warn_if_misspelt(name: str) -> None:
-    if close := difflib.get_close_matches(name.strip().lower(), SAMPLING_FIELDS, 1, 0.85):
-        logger.warning("the field %r is only carried to the output; is it %s?", name, close[0])
+def _near_miss(name: str) -> str | None:
+    """The sampling field that this may be a misspelling of."""
+    close = difflib.get_close_matches(name.strip().lower(), SAMPLING_FIELDS, 1, 0.85)
+    return close[0] if close else None

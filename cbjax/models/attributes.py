@@ -3,13 +3,18 @@
 import dataclasses
 import enum
 import functools
+import inspect
+import logging
+import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+
+from cbjax.models.config import DecoderConfig
 
 Attributes = dict[str, str]  # Each one's value as text, by its dotted path.
 
@@ -17,11 +22,30 @@ Attributes = dict[str, str]  # Each one's value as text, by its dotted path.
 IRRELEVANT = {"checkpoint", "storage", "param_dtype", "max_positions"}
 NNX_BOOKKEEPING = "_pytree__", "_object__"
 ABSENT = "absent"
+ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 def static_attributes(root: Any) -> Attributes:
     """A snapshot, so that it shows a list that is later changed in place too."""
-    return dict(_walk("", root, set()))
+    attributes: Attributes = {}
+    configs: dict[DecoderConfig, str] = {}  # Every layer has the model's, which lists every layer.
+
+    def visit(path: str, value: Any, around: frozenset[int]) -> None:
+        if isinstance(value, nnx.Variable | jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+            return
+        if isinstance(value, DecoderConfig) and configs.setdefault(value, path) != path:
+            attributes[path] = f"the same as {configs[value]}"
+            return
+        parts = _parts(value)
+        if parts is None or isinstance(value, nnx.Module | types.FunctionType):
+            attributes[path or "class"] = _text(value)
+        for name, part in (parts or {}).items():
+            is_relevant = name not in IRRELEVANT and not str(name).startswith(NNX_BOOKKEEPING)
+            if is_relevant and id(part) not in around:
+                visit(f"{path}.{name}".lstrip("."), part, around | {id(value)})
+
+    visit("", root, frozenset())
+    return attributes
 
 
 def first_difference(old: Attributes, new: Attributes) -> str | None:
@@ -32,23 +56,12 @@ def first_difference(old: Attributes, new: Attributes) -> str | None:
     return None
 
 
-def _walk(path: str, value: Any, around: set[int]) -> Iterator[tuple[str, str]]:
-    if isinstance(value, nnx.Variable | jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        return
-    parts = None if id(value) in around else _parts(value)
-    if parts is None or isinstance(value, nnx.Module | types.FunctionType):
-        yield path or "its class", _text(value, is_whole=parts is None and id(value) not in around)
-    for name, part in (parts or {}).items():
-        if name not in IRRELEVANT and not str(name).startswith(NNX_BOOKKEEPING):
-            yield from _walk(f"{path}.{name}".lstrip("."), part, around | {id(value)})
-
-
 def _parts(value: Any) -> Mapping[Any, Any] | None:
-    """None for a value whose text says all about it."""
-    if isinstance(value, type | enum.Enum | types.ModuleType | jax.sharding.Mesh):
+    """What a value is made of, or None if its text says all about it."""
+    if isinstance(value, type | enum.Enum | types.ModuleType | jax.sharding.Mesh | logging.Logger):
         return None
     if isinstance(value, nnx.Module):
-        return vars(value)
+        return {name: vars(value)[name] for name in sorted(vars(value), key=str)}
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
@@ -58,16 +71,18 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, **value.keywords}
     if isinstance(value, types.FunctionType):  # Each call of a constructor makes its lambdas anew.
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return {name: cell.cell_contents for name, cell in cells} | {"defaults": value.__defaults__}
-    return (
-        None if callable(value) and hasattr(value, "__name__") else getattr(value, "__dict__", None)
-    )
+        return {**inspect.getclosurevars(value).nonlocals, "defaults": value.__defaults__}
+    return None if _is_named(value) else getattr(value, "__dict__", None)
 
 
-def _text(value: Any, is_whole: bool) -> str:
+def _text(value: Any) -> str:
+    if isinstance(value, nnx.Module):
+        return type(value).__name__
     if isinstance(value, types.FunctionType):
         return f"{value.__qualname__} of line {value.__code__.co_firstlineno}"
-    if callable(value) and hasattr(value, "__name__"):
-        return value.__name__
-    return repr(value) if is_whole else type(value).__name__
+    return value.__name__ if _is_named(value) else ADDRESS.sub("", repr(value))
+
+
+def _is_named(value: Any) -> bool:
+    """A class, a method, or a function that JAX has wrapped."""
+    return callable(value) and hasattr(value, "__name__")
