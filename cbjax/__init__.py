@@ -1,12 +1,12 @@
 """Paged continuous batching for language models in JAX."""
 
-from cbjax.api import generate
-from cbjax.async_engine import AsyncEngine
 from cbjax.checkpoints.weights import load_model
 from cbjax.config import EngineConfig
-from cbjax.engine import Engine
-from cbjax.models.dense import dense_logits
+from cbjax.engine.api import generate
+from cbjax.engine.async_engine import AsyncEngine
+from cbjax.engine.engine import Engine
 from cbjax.models.protocol import ModelSpec
+from cbjax.models.training import dense_logits
 from cbjax.outputs import Completion, Delta, EngineStats, Timing
 from cbjax.sampling import SamplingParams
 from cbjax_kernels import AttentionSpec

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from cbjax import checks
+from cbjax.utils import checks
 
 DTYPES = "bfloat16", "float16", "float32"
 

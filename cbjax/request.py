@@ -14,7 +14,7 @@ from cbjax.outputs import Completion, Delta, FinishReason, Timing
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Scoring, Sequence
 from cbjax.text.constraints.constraint import Constraint
-from cbjax.text.output import OutputText
+from cbjax.text.output_text import OutputText
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 

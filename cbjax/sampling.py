@@ -10,8 +10,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from cbjax import checks
 from cbjax.config import EngineConfig
+from cbjax.utils import checks
 
 MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64

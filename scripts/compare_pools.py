@@ -3,9 +3,9 @@
 import math
 
 from cbjax.bench.shapes import shape
-from cbjax.memory.layout import KVLayout, LayerGroup
-from cbjax.memory.units import GIB
 from cbjax.planning.footprint import kv_layout
+from cbjax.scheduling.kv_layout import KVLayout, LayerGroup
+from cbjax.utils.units import GIB
 
 POOL, PAGE = 16 * GIB, 64
 LENGTHS = 512, 4096, 32768, 131072

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 import cbjax
-from cbjax import startup
 from cbjax.bench.shapes import TINY, random_model, shape
-from cbjax.memory.units import GIB, MIB
+from cbjax.engine import startup
+from cbjax.utils.units import GIB, MIB
 
 EVERY_OPTION = cbjax.SamplingParams(
     temperature=0.8,

@@ -21,8 +21,8 @@ from cbjax.bench.shapes import SHAPES, TINY
 from cbjax.checkpoints import hf_format
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.names import Names
-from cbjax.memory.units import format_bytes
 from cbjax.models.decoder import abstract_decoder
+from cbjax.utils.units import format_bytes
 
 # Not getrusage's figure, which a child inherits from its parent.
 COMMAND = """

@@ -13,14 +13,14 @@ import jax
 from cbjax import EngineConfig
 from cbjax.bench.shapes import shape
 from cbjax.check.targets import absent_cards, shapes_like
-from cbjax.execution.keys import Key
-from cbjax.execution.options import Variant
 from cbjax.execution.programs import Programs
-from cbjax.memory.planner import FreeMemory
-from cbjax.memory.units import GIB
+from cbjax.execution.sampler.options import Variant
+from cbjax.execution.selfcheck import trials
 from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.planner import FreeMemory
+from cbjax.planning.program_keys import Key
 from cbjax.planning.resolve import resolve
-from cbjax.selfcheck import trials
+from cbjax.utils.units import GIB
 from cbjax_kernels.cards import ARCHITECTURES
 
 SAMPLED_ROWS = 8, 16, 32, 64, 128, 256, 512

@@ -17,10 +17,10 @@ from time_steps import SETTLING_STEPS, TIMED_STEPS, time_steps
 import cbjax
 from cbjax.bench.roofline import Machine, layer_weights
 from cbjax.bench.shapes import TINY, random_model, shape
-from cbjax.device import default_dtype
 from cbjax.execution import steps
 from cbjax.models.decoder import Decoder
 from cbjax.models.experts import SparseMLP, mix_in_xla
+from cbjax.utils.device import default_dtype
 from cbjax_kernels import mix_experts
 
 MODEL = "Qwen3-30B-A3B"

@@ -23,9 +23,9 @@ from cbjax.jobs.identity import JobFile, rules_for
 from cbjax.jobs.inputs import read_records
 from cbjax.jobs.results import Results
 from cbjax.text.constraints.references import CONSTRAINING
-from tests.constraints.test_schemas import LINKED, random_schema
-from tests.constraints.walks import walks
 from tests.server import test_replies
+from tests.text.constraints.test_schemas import LINKED, random_schema
+from tests.text.constraints.walks import walks
 
 MORE_BYTES, SECONDS_EACH = 2**31, 10
 VALUES = [None, True, False, 0, -1, 0.5, 1e-320, 1e308, -(2**63) + 1, 2**64, 10**400, float("nan")]

@@ -12,10 +12,11 @@ import numpy as np
 from typer.testing import CliRunner
 
 import cbjax
-from cbjax import SamplingParams, models
-from cbjax._transformers import import_transformers
+from cbjax import SamplingParams
 from cbjax.cli import app
 from cbjax.execution.runner import Runner
+from cbjax.models import families
+from cbjax.utils.transformers_import import import_transformers
 from tests.programs import unshared
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
@@ -124,7 +125,7 @@ def runner_of(engine):
 
 
 def decoder_config(family, **settings):
-    return models.decoder_config(import_transformers().AutoConfig.for_model(family, **settings))
+    return families.decoder_config(import_transformers().AutoConfig.for_model(family, **settings))
 
 
 @contextlib.contextmanager

@@ -69,5 +69,5 @@ def test_its_first_layers_through_each_family_of_kernels(first_layers, caplog, c
     # A card's dtype and pages. The longest prompt takes two chunks, the second beside decodes.
     config = cbjax.EngineConfig(dtype="bfloat16", page_size=64, token_buckets=(8, 96))
     # test_selfcheck.py interprets the self-check, which takes longer than these requests.
-    with posing_as(card), mock.patch("cbjax.selfcheck.trials", return_value=[]):
+    with posing_as(card), mock.patch("cbjax.execution.selfcheck.trials", return_value=[]):
         check_default_logprobs(first_layers, PROMPTS[2:], caplog, new=4, config=config)

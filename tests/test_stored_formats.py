@@ -10,7 +10,7 @@ import pytest
 import cbjax
 from tests.helpers import SMALL, command, dense_logits, results_in
 
-pytestmark = pytest.mark.every_jax
+pytestmark = [pytest.mark.every_jax, pytest.mark.oldest_jax]
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1 = FIXTURES / "format-1"

@@ -3,7 +3,7 @@
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from cbjax._transformers import import_transformers
+from cbjax.utils.transformers_import import import_transformers
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 BOS, EOS = 1, 2

@@ -4,7 +4,7 @@ import flashinfer
 import torch
 from triton.testing import do_bench_cudagraph
 
-from cbjax.memory.units import MIB
+from cbjax.utils.units import MIB
 from cbjax_kernels import AttentionSpec
 
 

@@ -16,11 +16,11 @@ from cbjax.bench import processes
 from cbjax.bench.report import table
 from cbjax.bench.roofline import Machine
 from cbjax.config import EngineConfig
-from cbjax.device import default_device
-from cbjax.memory.planner import FreeMemory
-from cbjax.memory.units import GIB
 from cbjax.models.config import DecoderConfig
+from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
+from cbjax.utils.device import default_device
+from cbjax.utils.units import GIB
 from cbjax_kernels import AttentionBackend, AttentionSpec, PagedKV, Rows, attention_backend
 
 LAYERS = 8  # In one program, so that a dispatch and a plan are shared as they are in a step.

@@ -15,7 +15,7 @@ from cbjax.bench.subject import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
 from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig
-from cbjax.engine import Engine
+from cbjax.engine.engine import Engine
 from cbjax.outputs import EngineStats
 from cbjax.planning.footprint import kv_layout
 from cbjax.sampling import SamplingParams

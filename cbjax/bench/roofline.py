@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 
 from cbjax.bench.workloads import Workload
-from cbjax.device import default_device, default_dtype, nbytes
-from cbjax.memory.units import GIB
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import abstract_decoder
 from cbjax.models.layers import Linear
+from cbjax.utils.device import default_device, default_dtype, nbytes
+from cbjax.utils.units import GIB
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from cbjax import models
-from cbjax._transformers import import_transformers
 from cbjax.checkpoints.weights import make_room_for
+from cbjax.models import families
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.models.decoder import Decoder
+from cbjax.utils.transformers_import import import_transformers
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -67,7 +67,7 @@ TINY |= {"head_dim": 4}
 
 def shape(name: str, **changes: Any) -> DecoderConfig:
     config = import_transformers().AutoConfig.for_model(**SHAPES[name] | changes)
-    return models.decoder_config(config)
+    return families.decoder_config(config)
 
 
 def random_model(config: DecoderConfig, dtype: str) -> Decoder:

@@ -15,16 +15,16 @@ from cbjax.check.layers import one_of_each_kind
 from cbjax.check.report import Report
 from cbjax.check.targets import absent_cards
 from cbjax.config import EngineConfig
-from cbjax.execution.buckets import smallest_holding
-from cbjax.execution.keys import Key
-from cbjax.execution.options import Variant
 from cbjax.execution.programs import Programs, working_bytes
-from cbjax.memory.planner import FreeMemory
-from cbjax.memory.units import GIB, format_bytes
+from cbjax.execution.sampler.options import Variant
 from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.plan import Plan
+from cbjax.planning.planner import FreeMemory
+from cbjax.planning.program_keys import Key
 from cbjax.planning.resolve import resolve
+from cbjax.utils.units import GIB, format_bytes
 from cbjax_kernels.cards import ARCHITECTURES
 
 FREE = FreeMemory.unsplit(48 * GIB)  # Whatever the card has, so that a copy of the pool stands out.

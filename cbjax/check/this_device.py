@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from cbjax import startup
-from cbjax.allocator import free_memory
 from cbjax.bench.ours import Ours
 from cbjax.bench.roofline import Machine
 from cbjax.bench.subject import Subject
@@ -22,14 +20,16 @@ from cbjax.check.layers import one_of_each_kind, with_vocabulary
 from cbjax.check.report import Report
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
-from cbjax.device import default_device
-from cbjax.engine import Engine
+from cbjax.engine import startup
+from cbjax.engine.engine import Engine
 from cbjax.execution.compile_cache import use_persistent_cache
-from cbjax.memory.units import GIB, format_bytes
+from cbjax.execution.selfcheck import trials
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
-from cbjax.models.dense import dense_logits
-from cbjax.selfcheck import trials
+from cbjax.models.training import dense_logits
+from cbjax.utils.allocator import free_memory
+from cbjax.utils.device import default_device
+from cbjax.utils.units import GIB, format_bytes
 from cbjax_kernels.cards import cuda_capability
 
 PROMPT_LENGTHS, NEW_TOKENS, VOCABULARY = (5, 1, 300, 64, 500, 129), 24, 4096

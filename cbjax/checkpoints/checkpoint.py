@@ -9,16 +9,16 @@ from typing import Any, Self
 
 from huggingface_hub.errors import StrictDataclassError
 
-from cbjax._transformers import import_transformers
 from cbjax.checkpoints.files import ADAPTER, Files
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.tensors import Tensors
 from cbjax.checkpoints.unwrapped import Unwrapped
-from cbjax.models import MULTIMODAL, check_model_type, decoder_config
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
+from cbjax.models.families import MULTIMODAL, check_model_type, decoder_config
 from cbjax.sampling import NEUTRAL, SamplingParams
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils.transformers_import import import_transformers
 
 GREEDY = {"temperature": 0.0}
 TIED = "tie_word_embeddings"

@@ -16,7 +16,7 @@ from cbjax.checkpoints.staging import check_target, staged
 from cbjax.checkpoints.tensors import FLOATS, Piece, divide
 from cbjax.checkpoints.verify import verify as verify_logits
 from cbjax.checkpoints.weights import Loader
-from cbjax.progress import byte_progress
+from cbjax.utils.progress import byte_progress
 
 WRITERS = {"orbax": orbax_format.write, "hf": hf_format.write}
 

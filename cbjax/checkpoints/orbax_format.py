@@ -12,7 +12,7 @@ import numpy as np
 
 from cbjax.checkpoints.files import FORMAT_FILE, FORMAT_VERSION, Files
 from cbjax.checkpoints.tensors import Header, Piece, divide
-from cbjax.memory.units import KIB, MIB
+from cbjax.utils.units import KIB, MIB
 
 WEIGHTS = "weights"
 # Each call to Orbax goes through the metadata of every tensor, so with many it should read more.

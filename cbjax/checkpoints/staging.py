@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cbjax.checkpoints.files import FORMAT_FILE, SMALL_FILES
 from cbjax.checkpoints.orbax_format import WEIGHTS
-from cbjax.locks import lock
+from cbjax.utils.locks import lock
 
 SUFFIX = ".cbjax-partial"
 REPLACEABLE = WEIGHTS, "model*.safetensors", *(name.partition("/")[0] for name in SMALL_FILES)

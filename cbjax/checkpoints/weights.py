@@ -13,18 +13,18 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from cbjax.allocator import make_room
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import Source, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
-from cbjax.device import default_device, default_dtype
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, abstract_decoder, initial_state
 from cbjax.parallel.meshes import check_mesh, choose_mesh, outside_any_mesh, put
 from cbjax.parallel.splits import device_bytes, shapes_on
+from cbjax.utils.allocator import make_room
+from cbjax.utils.device import default_device, default_dtype
 
 logger = logging.getLogger("cbjax")
 

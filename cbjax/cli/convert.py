@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from cbjax import checks
 from cbjax.checkpoints import convert as conversion
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import dtype_name
+from cbjax.utils import checks
 
 
 def convert(

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 
 from cbjax.config import EngineConfig
-from cbjax.memory.units import parse_bytes
 from cbjax.sampling import SamplingParams, with_integer_keys
+from cbjax.utils.units import parse_bytes
 
 T = TypeVar("T")
 Command = Callable[..., None]

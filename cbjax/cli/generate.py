@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax import api
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, log_to_stderr, parse_flag, with_flags
 from cbjax.config import EngineConfig
+from cbjax.engine import api
 from cbjax.jobs.entries import parse_sampling_columns
 from cbjax.jobs.job import Job
 from cbjax.sampling import SamplingParams

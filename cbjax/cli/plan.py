@@ -6,18 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.allocator import memory_fraction
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
-from cbjax.device import default_dtype
-from cbjax.memory.planner import FreeMemory
-from cbjax.memory.units import format_bytes, parse_bytes
 from cbjax.models.decoder import abstract_decoder
 from cbjax.parallel.meshes import described_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.plan import Plan
+from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import memory_fraction
+from cbjax.utils.device import default_dtype
+from cbjax.utils.units import format_bytes, parse_bytes
 from cbjax_kernels.cards import ARCHITECTURES
 
 BAR_WIDTH = 50

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax import startup
 from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
 from cbjax.config import EngineConfig
-from cbjax.pump import Pump
+from cbjax.engine import startup
+from cbjax.engine.pump import Pump
 
 
 def _option(description: str, **settings: Any) -> Any:

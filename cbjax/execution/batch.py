@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbjax.memory.layout import KVLayout
+from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.sequence import Step
 
 LAST_SAMPLED = -1  # Stands for the token that the slot sampled last.

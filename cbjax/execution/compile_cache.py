@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from cbjax.memory.units import GIB
+from cbjax.utils.units import GIB
 
 # The setting is global, so the cache also takes every jit of the user's own.
 MAX_BYTES = 4 * GIB

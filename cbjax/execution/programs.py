@@ -13,21 +13,23 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
-from cbjax.execution import copies, keys, sampler
+from cbjax.execution import copies
 from cbjax.execution.batch import BatchShape
-from cbjax.execution.keys import SET_PAGES, Key
-from cbjax.execution.logprobs import logprobs_of
-from cbjax.execution.options import Options, Variant
+from cbjax.execution.sampler import sampler
+from cbjax.execution.sampler.logprobs import logprobs_of
+from cbjax.execution.sampler.options import Options, Variant
 from cbjax.execution.state import State
 from cbjax.execution.steps import STEPS, Ends
-from cbjax.memory.peaks import mask_words
-from cbjax.memory.units import format_bytes
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
+from cbjax.planning import program_keys as keys
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
+from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
+from cbjax.planning.program_keys import SET_PAGES, Key
+from cbjax.utils.units import format_bytes
 
 logger = logging.getLogger("cbjax")
 

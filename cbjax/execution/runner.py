@@ -10,26 +10,27 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cbjax.allocator import keep_free, sparing_the_driver
-from cbjax.execution import keys, options
 from cbjax.execution.batch import BatchShape, table_entries
-from cbjax.execution.buckets import smallest_holding
-from cbjax.execution.keys import Key
-from cbjax.execution.options import Options, Variant
 from cbjax.execution.programs import Programs
-from cbjax.execution.scoring import Scores
+from cbjax.execution.prompt_logprobs import Scores
+from cbjax.execution.sampler import options
+from cbjax.execution.sampler.options import Options, Variant
 from cbjax.execution.state import State
 from cbjax.execution.steps import Ends
 from cbjax.execution.weights import Weights
 from cbjax.logprobs import Logprobs
-from cbjax.memory.peaks import mask_words
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
+from cbjax.planning import program_keys as keys
+from cbjax.planning.buckets import smallest_holding
+from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
+from cbjax.planning.program_keys import Key
 from cbjax.request import Sample
 from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
-from cbjax.stopwatch import Stopwatch
 from cbjax.text.constraints.constraint import allowed_tokens
+from cbjax.utils.allocator import keep_free, sparing_the_driver
+from cbjax.utils.stopwatch import Stopwatch
 
 DONATED_MID_STEP = (
     "its weights were donated in the middle of a step; call sleep() before a training step that "

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from cbjax.memory.peaks import history_width
 from cbjax.models.config import DecoderConfig
+from cbjax.planning.peaks import history_width
 from cbjax.planning.plan import Plan
 from cbjax_kernels import States
 

@@ -10,12 +10,12 @@ from jaxtyping import Array, Int
 
 from cbjax.execution.batch import LAST_SAMPLED, NO_SLOT, Batch
 from cbjax.execution.state import State
-from cbjax.memory.layout import Place
 from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module, config_of, forward
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.planning.backends import Backends
+from cbjax.scheduling.kv_layout import Place
 from cbjax.scheduling.sequence import StepKind
 from cbjax_kernels import (
     AttentionBackend,

@@ -13,12 +13,12 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, TEKKEN, VOCABULARY_FILES
 from cbjax.checkpoints.mxfp4 import PACKED
 from cbjax.checkpoints.tensors import FLOATS
-from cbjax.device import default_dtype
-from cbjax.intake import Intake
+from cbjax.engine.input_processor import Intake
+from cbjax.engine.startup import Setup
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import RULES, Rules
-from cbjax.progress import status
-from cbjax.startup import Setup
+from cbjax.utils.device import default_dtype
+from cbjax.utils.progress import status
 
 SUFFIX = ".job"
 

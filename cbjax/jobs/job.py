@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cbjax import startup
 from cbjax.config import EngineConfig
-from cbjax.engine import run_fed
-from cbjax.intake import Intake
+from cbjax.engine import startup
+from cbjax.engine.engine import run_fed
+from cbjax.engine.input_processor import Intake
 from cbjax.jobs.identity import JobFile, identify, rules_for
 from cbjax.jobs.inputs import check_input, read_records
 from cbjax.jobs.results import Results, check_output
 from cbjax.jobs.spool import Item, Spool
-from cbjax.progress import progress_bar, status
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
+from cbjax.utils.progress import progress_bar, status
 
 
 class Summary(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from cbjax.intake import naming
+from cbjax.engine.input_processor import naming
 from cbjax.jobs.inputs import JSON_LINES
-from cbjax.locks import lock
 from cbjax.outputs import Completion
 from cbjax.sampling import MAX_SAMPLES
+from cbjax.utils.locks import lock
 
 # JSON allows these unescaped, but many readers would end a line at them.
 SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from cbjax.intake import Intake, Settings, naming
+from cbjax.engine.input_processor import Intake, Settings, naming
 from cbjax.jobs.entries import Entry
 from cbjax.jobs.inputs import Record
 from cbjax.jobs.results import writing

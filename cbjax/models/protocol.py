@@ -12,11 +12,11 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from cbjax import checks
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Attend, Decoder, Recur
 from cbjax.models.experts import Mix, mix_in_xla
 from cbjax.models.layers import Hidden
+from cbjax.utils import checks
 from cbjax_kernels import AttentionSpec, Signals, Sinks, dense_recurrence
 
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from cbjax.device import default_device
-from cbjax.forks import check_not_forked
+from cbjax.utils.device import default_device
+from cbjax.utils.forks import check_not_forked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

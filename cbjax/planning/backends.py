@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-from cbjax.memory.layout import KVLayout
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.choices import Choices
 from cbjax.planning.plan import Kernels, Part
+from cbjax.scheduling.kv_layout import KVLayout
 from cbjax_kernels import (
     AttentionBackend,
     ExpertBackend,

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
-from cbjax.allocator import memory_fraction
 from cbjax.config import EngineConfig
-from cbjax.memory import planner
-from cbjax.memory.planner import FreeMemory, Limits, Overhead
-from cbjax.memory.units import format_bytes
+from cbjax.planning import planner
 from cbjax.planning.footprint import Footprint
 from cbjax.planning.plan import Workload
+from cbjax.planning.planner import FreeMemory, Limits, Overhead
+from cbjax.utils.allocator import memory_fraction
+from cbjax.utils.units import format_bytes
 
 FITTED_BITS, WANTED_BITS = 6, 2  # Rounding loses up to 3% of what fits, and adds up to half.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from cbjax.config import EngineConfig
-from cbjax.memory.units import format_bytes
+from cbjax.utils.units import format_bytes
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from cbjax.execution import buckets
-from cbjax.memory.units import GIB
+from cbjax.planning import buckets
+from cbjax.utils.units import GIB
 
 COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
 # What goes into them: XLA's own choice, and loops, whose every pass would else wait for the host.

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from cbjax.config import EngineConfig
-from cbjax.execution import buckets
-from cbjax.memory import peaks, swapping
-from cbjax.memory.layout import KVLayout, KVShape
-from cbjax.memory.planner import Limits, Overhead
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.recurrent import projected_widths
+from cbjax.planning import buckets, peaks
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
+from cbjax.planning.planner import Limits, Overhead
+from cbjax.scheduling import swap_plan as swapping
+from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax_kernels import Load, RecurrenceSpec
 
 

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Literal, NamedTuple, Self
 
 from cbjax.config import EngineConfig
-from cbjax.execution.buckets import Buckets
-from cbjax.memory.layout import KVLayout
-from cbjax.memory.planner import Overhead
-from cbjax.memory.swapping import SwapPlan
+from cbjax.planning.buckets import Buckets
+from cbjax.planning.planner import Overhead
 from cbjax.request import Request
+from cbjax.scheduling.kv_layout import KVLayout
+from cbjax.scheduling.swap_plan import SwapPlan
 
 # What has a back end: a layer group's attention, by its number, or one of these.
 Part = int | Literal["recurrence", "experts"]

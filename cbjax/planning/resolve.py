@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from cbjax.allocator import memory_fraction
 from cbjax.config import EngineConfig
-from cbjax.device import default_dtype
-from cbjax.execution import buckets
-from cbjax.execution.keys import all_keys
-from cbjax.memory.planner import FreeMemory, Limits
-from cbjax.memory.units import format_bytes
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
+from cbjax.planning import buckets
 from cbjax.planning.backends import Backends, Faults, choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
 from cbjax.planning.plan import Plan, Workload
+from cbjax.planning.planner import FreeMemory, Limits
+from cbjax.planning.program_keys import all_keys
+from cbjax.utils.allocator import memory_fraction
+from cbjax.utils.device import default_dtype
+from cbjax.utils.units import format_bytes
 
 SHORTEST_TABLE = 256  # Tokens. Shorter workloads share its programs.
 

@@ -1,7 +1,7 @@
 """When a waiting sequence may start, so that it is not preempted again at once."""
 
-from cbjax.memory.layout import KVLayout
-from cbjax.scheduling.pool import PagePool
+from cbjax.scheduling.kv_layout import KVLayout
+from cbjax.scheduling.page_pool import PagePool
 from cbjax.scheduling.sequence import Sequence
 
 

@@ -11,11 +11,11 @@ from typing import Generic
 
 import numpy as np
 
-from cbjax.memory.layout import KVLayout
 from cbjax.scheduling.admission import Admission
 from cbjax.scheduling.allocator import Allocator
 from cbjax.scheduling.decodes import Decodes
-from cbjax.scheduling.paging import Pager
+from cbjax.scheduling.kv_cache_manager import Pager
+from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.sequence import Chunk, S, Step
 from cbjax.scheduling.swap import HostCache
 

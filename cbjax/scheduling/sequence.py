@@ -7,7 +7,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from cbjax.scheduling.prefixes import Page, Prefix
+from cbjax.scheduling.prefix_cache import Page, Prefix
 from cbjax.scheduling.swap import Swapped
 
 StepKind = Literal["prefill", "decode", "mixed"]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from cbjax.memory.swapping import SwapPlan
-from cbjax.scheduling.prefixes import Page
+from cbjax.scheduling.prefix_cache import Page
+from cbjax.scheduling.swap_plan import SwapPlan
 
 NO_BLOCK = 2**31 - 1  # Out of bounds: reads something, and writes nothing.
 

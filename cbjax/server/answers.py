@@ -11,7 +11,7 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cbjax.pump import Pump, Results
+from cbjax.engine.pump import Pump, Results
 from cbjax.server.calls import Call
 from cbjax.server.encoding import BLOCK_CHARACTERS, blocks, encoded
 from cbjax.server.errors import ApiError

@@ -10,7 +10,7 @@ import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from cbjax.pump import Pump
+from cbjax.engine.pump import Pump
 from cbjax.server.answers import Desk, WhileConnected
 from cbjax.server.calls import Served
 from cbjax.server.chat import ChatCall

@@ -7,8 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self
 
-from cbjax import checks
-from cbjax.intake import Intake, eos_ids
+from cbjax.engine.input_processor import Intake, eos_ids
 from cbjax.outputs import Delta
 from cbjax.request import MODEL_ERRORS, Request
 from cbjax.sampling import CONSTRAINTS, FIELD_CHECKS, with_integer_keys
@@ -19,6 +18,7 @@ from cbjax.server.markup import Markup
 from cbjax.server.tokens import TokenNames
 from cbjax.text.prompts import Prompt, TooLongError
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils import checks
 
 MAX_N = 1024
 MAX_STOPS = 1024  # Both their number, and each one's characters.

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from cbjax import checks
 from cbjax.outputs import Delta
 from cbjax.request import Request
 from cbjax.sampling import MAX_TOP_LOGPROBS
@@ -17,6 +16,7 @@ from cbjax.server.errors import bad
 from cbjax.server.fields import REQUIRED, Fields, Json, list_of
 from cbjax.server.markup import BARE_CALL
 from cbjax.server.replies import Reply, Span, ToolCall
+from cbjax.utils import checks
 
 PROMPT_TAIL = 16  # Tokens, enough to show whether the template has opened the reasoning.
 MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.

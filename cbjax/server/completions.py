@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cbjax import checks
 from cbjax.logprobs import TopLogprobs
 from cbjax.outputs import Delta
 from cbjax.request import Request
@@ -14,6 +13,7 @@ from cbjax.server.fields import REQUIRED, Fields, Json
 from cbjax.text.detokenizer import Detokenizer
 from cbjax.text.prompts import Prompt, split_prompts
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils import checks
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
-from cbjax import checks
 from cbjax.server.errors import ApiError, bad
+from cbjax.utils import checks
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 200  # The parser's own limit.

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from cbjax import checks
 from cbjax.server.errors import bad
 from cbjax.server.fields import REQUIRED, Fields, Json, list_of
+from cbjax.utils import checks
 
 ROLES = "system", "developer", "user", "assistant", "tool"
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from cbjax.checks import plain
 from cbjax.text.chats import Message, chat_text
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils.checks import plain
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Any  # Or an array of token ids.
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from cbjax._transformers import import_transformers
 from cbjax.checkpoints.files import VOCABULARY_FILES, Files
+from cbjax.utils.transformers_import import import_transformers
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")

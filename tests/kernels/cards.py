@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from cbjax import EngineConfig
 from cbjax.execution.programs import Programs
-from cbjax.memory.planner import FreeMemory
 from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
 from cbjax_kernels.cards import ARCHITECTURES
 

@@ -15,9 +15,9 @@ from unittest import mock
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from cbjax import startup
-from cbjax.loop import Loop
-from cbjax.pump import Pump
+from cbjax.engine import startup
+from cbjax.engine.core import Loop
+from cbjax.engine.pump import Pump
 from cbjax.server import app, listening
 from tests import vocabularies
 from tests.tiny import ENGINE

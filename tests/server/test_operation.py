@@ -15,9 +15,9 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
+from cbjax.engine.core import Loop
 from cbjax.execution.runner import Runner
-from cbjax.execution.sampler import NO_TOKEN
-from cbjax.loop import Loop
+from cbjax.execution.sampler.sampler import NO_TOKEN
 from cbjax.server import answers, calls
 from cbjax.server.fields import MAX_BODY_BYTES, MAX_NESTING
 from cbjax.text.constraints.grammars import Grammars

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from cbjax.memory.units import format_bytes
 from cbjax.text.constraints.constraint import cause_of
+from cbjax.utils.units import format_bytes
 
 MAX_SECONDS = 2  # Of processor time, so that a busy machine refuses no more than an idle one.
 MAX_BYTES = 256 * 2**20

@@ -1,0 +1,176 @@
+"""Checks prompts and sampling options against a model, and makes requests of them."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.request import Request
+from cbjax.sampling import HUGE, SamplingParams, constraint_of, sample_key, with_defaults
+from cbjax.text.constraints.constraint import Constraint
+from cbjax.text.constraints.grammars import Grammars
+from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
+from cbjax.text.stops import Stops
+from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils.forks import check_not_forked
+
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Settings(NamedTuple):
+    """Checked sampling options with their defaults, which any number of requests can share."""
+
+    params: SamplingParams
+    stop_ids: frozenset[int]
+    stops: Stops
+    constraint: Callable[[], Constraint] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """`length_limit` tells a user how to raise `max_len`. `seeds` are for requests with none."""
+
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    max_len: int
+    length_limit: str
+    seeds: random.Random
+    grammars: Grammars | None
+
+    def requests(
+        self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
+    ) -> list[Request]:
+        """One request a prompt, or an error that names the first bad one. `fields` override."""
+        check_not_forked()
+        shared = sampling is None or isinstance(sampling, SamplingParams)
+        if shared:
+            each = [self.with_defaults(sampling or SamplingParams(), fields)] * len(prompts)
+        elif not isinstance(sampling, Sequence):
+            raise TypeError(
+                f"sampling must be a SamplingParams or a list of them, not {sampling!r}"
+            )
+        elif len(sampling) != len(prompts):
+            raise ValueError(f"there are {len(sampling)} SamplingParams for {len(prompts)} prompts")
+        else:
+            each = [self.with_defaults(params, fields) for params in sampling]
+
+        requests, settings = [], None
+        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
+            with naming(f"prompt {index}"):
+                if settings is None or settings.params is not params:
+                    settings = self.settings(params)
+                ids = self.encode(prompt, params)
+                requests.append(self.request(index, ids, settings, shared or "seed" in fields))
+        return requests
+
+    def fitted(self, requests: Sequence[Request]) -> list[Request]:
+        """Holds requests that were made under a longer limit to this one."""
+        for request in requests:
+            with naming(f"prompt {request.prompt_index}"):
+                self._check_length(request.prompt_ids, request.params)
+        return [
+            dataclasses.replace(r, max_length=min(r.max_length, self.max_len)) for r in requests
+        ]
+
+    def encode(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        """A chat that is only scored has no next turn to open."""
+        options = {"add_generation_prompt": False} if params.max_new_tokens == 0 else {}
+        options |= params.chat_template_kwargs or {}
+        return encode_prompt(prompt, self.tokenizer, options, self.max_len)
+
+    def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
+        """A shared seed is combined with `index`."""
+        params = settings.params
+        if not ids:
+            raise ValueError("it is empty; give it at least one token")
+        self._check_length(ids, params)
+        self._check_vocabulary("token id", ids)
+
+        seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
+        new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
+        return Request(
+            prompt_ids=ids,
+            prompt_index=index,
+            params=params,
+            max_length=min(len(ids) + new_tokens, self.max_len),
+            stop_ids=settings.stop_ids,
+            stops=settings.stops,
+            keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
+            tokenizer=self.tokenizer,
+            constraint=settings.constraint,
+        )
+
+    def with_defaults(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
+        """`params`, with `fields` over it and the checkpoint's defaults under it."""
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        return with_defaults(
+            dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
+        )
+
+    def settings(self, params: SamplingParams) -> Settings:
+        """Checks options that have their defaults against the model, and compiles a constraint."""
+        self._check_vocabulary("stop token id", params.stop_token_ids)
+        self._check_vocabulary("logit_bias id", list(params.logit_bias or ()))
+        if params.stop and self.tokenizer is None:
+            raise ValueError(
+                "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
+            )
+        skipped: dict[str, int] = {}
+        if self.tokenizer and params.stop and params.skip_special_tokens:
+            skipped = self.tokenizer.skipped_ids
+        ids = {*params.stop_token_ids, *(skipped[stop] for stop in params.stop if stop in skipped)}
+        if not params.ignore_eos:
+            ids |= eos_ids(self.checkpoint, self.tokenizer)
+        self._check_bans(params, ids)
+        return Settings(
+            params, frozenset(ids), Stops(params.stop, skipped), self._constraint(params)
+        )
+
+    def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
+        if (name := constraint_of(params)) is None:
+            return None
+        if self.grammars is None:
+            raise ValueError(f"{name} needs a tokenizer; pass Engine(tokenizer=...)")
+        return self.grammars.checked(params)
+
+    def _check_bans(self, params: SamplingParams, stop_ids: set[int]) -> None:
+        size = self.checkpoint.config.vocab_size
+        banned = {token for token, bias in (params.logit_bias or {}).items() if bias <= -HUGE}
+        if len(banned) == size:
+            raise ValueError("logit_bias bans every token")
+        if params.min_new_tokens and len(banned.union(x for x in stop_ids if x < size)) == size:
+            raise ValueError("logit_bias and min_new_tokens, which bans stops, ban every token")
+
+    def _check_length(self, ids: Sequence[int], params: SamplingParams) -> None:
+        generates = params.max_new_tokens != 0
+        if len(ids) + generates > self.max_len:
+            problem = "leave no room for output within" if generates else "exceed"
+            raise TooLongError(
+                f"its {len(ids)} tokens {problem} the limit of {self.max_len}; "
+                f"shorten it, or {self.length_limit}"
+            )
+
+    def _check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
+        size = self.checkpoint.config.vocab_size
+        for extreme in (min(ids), max(ids)) if ids else ():
+            if not 0 <= extreme < size:
+                raise ValueError(
+                    f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
+                )
+
+
+def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> set[int]:
+    """Chat fine-tunes often name their end of turn in the tokenizer alone."""
+    own = tokenizer.eos_id if tokenizer else None
+    return {token for token in (*checkpoint.eos_ids, own) if token is not None}
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error

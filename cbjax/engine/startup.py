@@ -1,0 +1,262 @@
+"""Brings a model onto the device in two stages, so that refusals come before weights are read."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import logging
+import os
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.weights import load_weights
+from cbjax.config import EngineConfig
+from cbjax.engine.input_processor import Intake, eos_ids
+from cbjax.engine.weight_updates import check_arrays, place
+from cbjax.execution.compile_cache import use_persistent_cache
+from cbjax.execution.runner import Runner
+from cbjax.execution.selfcheck import SelfCheck
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.protocol import Module, check_module, config_of, main_dtype
+from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
+from cbjax.parallel.splits import device_bytes, shapes_on
+from cbjax.planning.backends import Faults
+from cbjax.planning.budget import NoRoomError
+from cbjax.planning.plan import Plan, Workload
+from cbjax.planning.planner import FreeMemory
+from cbjax.planning.resolve import resolve, way_to_a_longer_limit
+from cbjax.text.constraints.grammars import Grammars
+from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils.allocator import free_memory, make_room, memory_fraction
+from cbjax.utils.device import check_host_cache, default_dtype
+from cbjax.utils.units import format_bytes
+
+Model = str | os.PathLike[str] | Module | Checkpoint
+
+logger = logging.getLogger("cbjax")
+
+JAX_DEFAULT_FRACTION, AMPLE_FRACTION = 0.75, 0.9
+GROWING_ALLOCATOR = 0, 12, 1  # The version of JAX from which it can grow past its fraction.
+MOSTLY_WHOLE = 0.7  # Of the free memory, in one block.
+REPORT_IT = "`cbjax check` prints what a bug report needs"
+
+# The model names of the engines that hold device memory now.
+_holders: weakref.WeakKeyDictionary[Runner, str] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """An engine that has no memory yet. `loaded` is a module that the user gave."""
+
+    checkpoint: Checkpoint
+    loaded: Module | None
+    mesh: Mesh
+    config: EngineConfig
+    tokenizer: Tokenizer | None
+    seeds: random.Random
+    grammars: Grammars | None
+    workload: Workload | None = None
+
+    @property
+    def device(self) -> Any:
+        return self.mesh.local_devices[0]
+
+    def intake(self, plan: Plan | None = None) -> Intake:
+        """Without a plan, only the model and the user limit the length."""
+        max_len = self.config.max_model_len or self.checkpoint.config.max_positions
+        limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
+        limit = (plan.max_len, plan.length_limit) if plan else limit
+        return Intake(self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars)
+
+    @outside_any_mesh
+    def forecast(self) -> Plan:
+        """The plan as it will be, if the weights take what their shapes say."""
+        return self._plan(self._incoming_bytes)
+
+    @outside_any_mesh
+    def start(self) -> tuple[Runner, Plan]:
+        incoming = self._incoming_bytes
+        forecast = self._plan(incoming)
+        use_persistent_cache()
+        for device in self.mesh.local_devices:
+            make_room(device, incoming)
+        check = SelfCheck(self.checkpoint.config, self.mesh)
+        with _meanwhile(functools.partial(check.local_faults, forecast)):
+            model = self._load(forecast.dtype)
+        plan = self._plan(incoming=0)
+        if faults := check.faults(plan):
+            plan = self._plan(incoming=0, faults=faults)
+            for fault in faults.values():
+                logger.warning(f"XLA replaces a Mosaic GPU kernel, since {fault}; {REPORT_IT}")
+        report(plan, self.device)
+        runner = Runner(model, plan, self.mesh)
+        _holders[runner] = self.checkpoint.name
+        return runner, plan
+
+    @functools.cached_property
+    def _incoming_bytes(self) -> int:
+        """What each device has yet to receive of the weights."""
+        loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
+        model = abstract_decoder(self.checkpoint.config, dtype) if loaded is None else loaded
+        pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
+        return device_bytes([like for x, like in pairs if not _is_placed(x, like)])
+
+    def _load(self, dtype: str) -> Module:
+        if self.loaded is None:
+            return load_weights(self.checkpoint, dtype, self.mesh)
+        check_arrays(self.loaded)
+        shapes = shapes_on(self.mesh, self.loaded, dtype)
+        return jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
+
+    def _plan(self, incoming: int, faults: Faults | None = None) -> Plan:
+        # Every process has to arrive at the same plan.
+        own = _free_memory(self.mesh, self.config).less(incoming)
+        free = FreeMemory._make(min(from_all_processes(self.mesh, size)) for size in own)
+        model = self.checkpoint.config
+        try:
+            return resolve(self.config, model, self.device, free, self.workload, faults)
+        except NoRoomError as error:
+            others = (
+                f". The engine for {x} holds memory too; close() it" for x in _holders.values()
+            )
+            raise ValueError("".join([str(error), *others])) from None
+
+
+@outside_any_mesh
+def prepare(
+    model: Model,
+    config: EngineConfig | None,
+    tokenizer: Any = None,
+    mesh: Mesh | None = None,
+    **fields: Any,
+) -> Setup:
+    if not isinstance(config, EngineConfig | None):
+        raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
+    config = dataclasses.replace(config or EngineConfig(), **fields)
+    mesh = choose_mesh(mesh, config.tensor_parallel)
+    _check_compiler_options(config)
+    if mesh.size > 1:
+        config = dataclasses.replace(config, tensor_parallel=mesh.size)
+    checkpoint = _describe(model)
+    vocab_size = checkpoint.config.vocab_size
+    _check_logits_processors(config, vocab_size)
+    loaded: Any = model if isinstance(model, nnx.Module) else None
+    if loaded is not None:
+        dtype = config.dtype or main_dtype(loaded)
+        config = dataclasses.replace(config, dtype=dtype)
+        if type(loaded) is not Decoder:
+            check_module(shapes_on(mesh, loaded, dtype), dtype)
+    tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
+    grammars = tokenizer and Grammars(tokenizer, vocab_size, eos_ids(checkpoint, tokenizer))
+    if _holders:  # An engine that is only kept alive by a cycle still holds its pool.
+        gc.collect()
+    return Setup(checkpoint, loaded, mesh, config, tokenizer, _seeds(mesh), grammars)
+
+
+def _describe(model: Model) -> Checkpoint:
+    if isinstance(model, Checkpoint):
+        return model
+    if isinstance(model, Decoder):
+        checkpoint = model.checkpoint or Checkpoint(model.config)
+        if checkpoint.config == model.config:
+            return checkpoint
+        return dataclasses.replace(checkpoint, config=model.config)  # As its user has changed it.
+    if isinstance(model, nnx.Module):
+        return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
+    if isinstance(model, str | os.PathLike):
+        return Checkpoint.open(model)
+    raise TypeError(
+        "model must be a Hub id, a folder, or what cbjax.load_model returns, or an NNX module, "
+        f"not {type(model).__name__}"
+    )
+
+
+def _check_compiler_options(config: EngineConfig) -> None:
+    if config.compiler_options:
+        try:
+            jax.jit(lambda: 0).lower().compile(dict(config.compiler_options))
+        except (jax.errors.JaxRuntimeError, TypeError) as error:
+            raise ValueError(f"XLA refuses compiler_options: {error}") from error
+
+
+def _check_logits_processors(config: EngineConfig, vocab_size: int) -> None:
+    """One that failed in a step would take the engine with it."""
+    logits = jax.ShapeDtypeStruct((8, vocab_size), jnp.float32)
+    tokens = (8, config.max_model_len or 256), (8,)
+    for index, process in enumerate(config.logits_processors):
+        try:
+            result = jax.eval_shape(
+                process, logits, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in tokens)
+            )
+        except Exception as error:
+            raise ValueError(f"logits_processors[{index}] fails under jit: {error}") from error
+        if jax.tree.map(lambda x: (x.shape, x.dtype), result) != (logits.shape, logits.dtype):
+            raise ValueError(f"logits_processors[{index}] must return {logits}, not {result}")
+
+
+def _seeds(mesh: Mesh) -> random.Random:
+    """Processes that sample together need the same fresh seeds."""
+    fresh = random.SystemRandom()
+    first, *_ = from_all_processes(mesh, fresh.getrandbits(63))
+    return random.Random(first) if mesh.is_multi_process else fresh
+
+
+def _is_placed(weight: Any, like: jax.ShapeDtypeStruct) -> bool:
+    is_alike = isinstance(weight, jax.Array) and weight.dtype == like.dtype
+    return is_alike and weight.sharding.is_equivalent_to(like.sharding, weight.ndim)
+
+
+@contextlib.contextmanager
+def _meanwhile(work: Callable[[], Any]) -> Iterator[None]:
+    """Runs `work` on another thread, and waits for it unless the block fails."""
+    thread = ThreadPoolExecutor(1, "cbjax-start")
+    done = thread.submit(work)
+    thread.shutdown(wait=False)
+    yield
+    done.result()
+
+
+def _free_memory(mesh: Mesh, config: EngineConfig) -> FreeMemory:
+    """On the fullest of this process's devices."""
+    devices, swap_space = mesh.local_devices, config.host_cache_bytes or 0
+    if swap_space:
+        check_host_cache(devices[0], swap_space, len(devices))
+    reported = [free for device in devices if (free := free_memory(device))]
+    if not reported and config.kv_cache_bytes is None:
+        raise ValueError(f"{devices[0].device_kind} does not report its memory; set kv_cache_bytes")
+    if not reported:
+        return FreeMemory.unsplit(sys.maxsize)
+    free = FreeMemory._make(map(min, zip(*reported, strict=True)))
+    if devices[0].platform == "cpu":  # They all share the host's memory.
+        return FreeMemory.unsplit(free.total // len(devices) - swap_space)
+    return free
+
+
+def report(plan: Plan, device: Any) -> None:
+    """Logs the plan's choices, and says so if the way that JAX allocates keeps the pool small."""
+    for reason in plan.reasons:
+        logger.info(reason)
+    name, chosen = memory_fraction()
+    if device.platform != "gpu" or not plan.budget_binds or (chosen or 0) >= AMPLE_FRACTION:
+        return
+    if chosen or jax.__version_info__ < GROWING_ALLOCATOR:
+        cause = f"JAX may use only {chosen or JAX_DEFAULT_FRACTION:.0%} of the card"
+    elif (free := free_memory(device)) and free.largest < MOSTLY_WHOLE * free.total:
+        cause = "earlier arrays split the card's free memory"
+    else:
+        return
+    logger.log(
+        logging.INFO if chosen else logging.WARNING,  # For those who may not know the setting.
+        f"{cause}, which limits the KV pool to {format_bytes(plan.pool_bytes)}; "
+        f"for more, set {name}=0.95 before JAX starts",
+    )

@@ -1,0 +1,1 @@
+"""Chooses each row's next token, on the device."""

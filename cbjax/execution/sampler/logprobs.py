@@ -1,0 +1,36 @@
+"""Log-probabilities on the device: of sampled tokens, and of a prompt's own."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from cbjax.execution.sampler.draws import Scores, above_floor
+from cbjax.execution.sampler.filters import filter_scores, shortlist
+from cbjax.execution.sampler.options import Options
+from cbjax.logprobs import Logprobs
+
+
+def log_total(logits: Scores, top: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:
+    """The normalizer of `logits - top`. It is NaN if a row holds NaN or +inf, or is all -inf."""
+    return jnp.log(jnp.exp(logits - top).sum(axis=1, keepdims=True))
+
+
+def logprobs_of(logits: Scores, tokens: Int[Array, "rows"], ranked: bool) -> Logprobs:
+    top = logits.max(axis=1, keepdims=True)
+    total = log_total(logits, top)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip") - top - total
+    if not ranked:
+        return Logprobs(chosen[:, 0])
+    best, ids = shortlist(logits)
+    # Clients find out whether a token was the likeliest by comparing these two for equality.
+    best = jnp.where(ids == tokens[:, None], chosen, best - top - total)
+    return Logprobs(chosen[:, 0], ids.astype(jnp.int32), best)
+
+
+def as_sampled(
+    scores: Scores, tokens: Int[Array, "rows"], options: Options, filtered: bool
+) -> Scores:
+    """The scores of the distribution that `tokens` were drawn from. Greedy's has one token."""
+    kept = filter_scores(scores, options.top_k, options.top_p) if filtered else scores
+    kept = jnp.where(options.temperature == 0, -jnp.inf, above_floor(kept, options.min_p))
+    # A draw finds a filter's edge in another way, so rounding could put its token outside.
+    return jnp.where(jnp.arange(scores.shape[1]) == tokens[:, None], scores, kept)

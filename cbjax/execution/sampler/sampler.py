@@ -1,0 +1,100 @@
+"""Chooses each row's next token, on the device.
+
+After the user's processors, the order is transformers': bias, penalties, constraint,
+minimum length, temperature, top-k, top-p, min-p.
+A draw follows from the sample's key and position alone, so the batch cannot change it.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from cbjax.config import LogitsProcessor
+from cbjax.execution.sampler.draws import Noise, draw
+from cbjax.execution.sampler.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
+from cbjax.execution.sampler.logprobs import as_sampled, log_total, logprobs_of
+from cbjax.execution.sampler.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
+from cbjax.execution.state import State
+from cbjax.logprobs import Logprobs
+
+Logits = Float[Array, "rows vocab"]
+
+# In place of a token, for a row whose logits hold NaN or +inf, and for one in which all are -inf.
+NO_TOKEN, ALL_BANNED = -1, -2
+FILTERS = {Variant.TOP_P: draw_by_rejection, Variant.TOP_K: draw_from_shortlist}
+
+
+def sample(
+    state: State,
+    logits: Logits,
+    slots: Int[Array, "rows"],
+    lengths: Int[Array, "rows"],
+    option_table: Int[Array, "slots fields"],
+    masks: Int[Array, "slots words"],
+    variant: Variant,
+    processors: Sequence[LogitsProcessor] = (),
+    logprobs_mode: str = "raw",
+) -> tuple[State, tuple[Int[Array, "rows"], Logprobs]]:
+    # A row with no slot gets zeros, and so is greedy.
+    options = Options.unpack(option_table.at[slots].get(mode="fill", fill_value=0))
+    raw = logits
+    for process in processors:
+        logits = process(logits, state.history.at[slots].get(mode="clip"), lengths)
+    if variant >= Variant.EVERYTHING:
+        marks, bias = (table.at[slots].get(mode="clip") for table in (state.marks, state.bias))
+        # Other requests' slots still hold some earlier request's tables.
+        wanted = options.variant == Variant.EVERYTHING
+        logits = jnp.where(wanted, _adjust(logits, marks, bias, options), logits)
+        allowed = jnp.where(options.constrained, masks.at[slots].get(mode="clip"), -1)
+        logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
+        logits = jnp.where(wanted, _prolong(logits, marks, lengths, options), logits)
+
+    top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
+    failure = jnp.where(jnp.isnan(log_total(logits, top)[:, 0]), NO_TOKEN, 0)
+    failure = jnp.where(top[:, 0] == -jnp.inf, ALL_BANNED, failure)
+    greedy = options.temperature == 0
+    scores = (logits - top) / jnp.where(greedy, 1, options.temperature)
+    if variant >= Variant.RANDOM:
+        noise = Noise(options.key_high, options.key_low, lengths[:, None])
+        if variant > Variant.RANDOM:
+            # The barrier lets the adjusted logits go before the filters make their arrays.
+            scores, tokens, failure = lax.optimization_barrier((scores, tokens, failure))
+            drawn = FILTERS.get(variant, draw_filtered)(scores, options, noise)
+        else:
+            drawn = draw(scores, options.min_p, noise)[:, 0]
+        tokens = jnp.where(greedy[:, 0], tokens, drawn)
+    tokens = tokens.astype(jnp.int32)
+    if logprobs_mode == "processed":
+        reported = as_sampled(scores, tokens, options, filtered=variant > Variant.RANDOM)
+    else:
+        reported = raw
+    logprobs = logprobs_of(reported, tokens, ranked=variant >= Variant.RANKED)
+
+    state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
+    if variant >= Variant.EVERYTHING:
+        state = state._replace(marks=state.marks.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop"))
+    if processors:
+        state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
+    return state, (jnp.where(failure, failure, tokens), logprobs)
+
+
+def _bits(words: Int[Array, "rows words"], count: int) -> Array:
+    bits = words[:, :, None] >> jnp.arange(32, dtype=words.dtype) & 1 > 0
+    return bits.reshape(len(words), -1)[:, :count]
+
+
+def _adjust(logits: Logits, marks: Array, bias: Array, options: Options) -> Logits:
+    logits += bias
+    count, penalty = marks // ONE_OCCURRENCE, options.repetition_penalty
+    repeated = (count > 0) | (marks & IN_PROMPT > 0)
+    logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return logits - (options.frequency_penalty * count + options.presence_penalty * (count > 0))
+
+
+def _prolong(logits: Logits, marks: Array, lengths: Array, options: Options) -> Logits:
+    """Bans stop tokens below the minimum length, unless a constraint allows nothing else."""
+    too_early = (marks & STOPS > 0) & (lengths[:, None] < options.min_length)
+    can_go_on = (~too_early & (logits != -jnp.inf)).any(axis=1, keepdims=True)
+    return jnp.where(too_early & (can_go_on | (options.constrained == 0)), -jnp.inf, logits)

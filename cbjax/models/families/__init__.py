@@ -1,0 +1,60 @@
+"""Flax NNX models. A family is one file that turns its Hugging Face config into ours."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from cbjax.models.config import DecoderConfig
+from cbjax.models.families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
+
+# By the `model_type` of config.json.
+FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
+    "gemma2": gemma2.decoder_config,
+    "gemma3_text": gemma3.decoder_config,
+    "gemma4_text": gemma4.decoder_config,
+    "gemma4_unified_text": gemma4.decoder_config,
+    "gpt2": gpt2.decoder_config,
+    "gpt_oss": gpt_oss.decoder_config,
+    "llama": llama.decoder_config,
+    "ministral": mistral.decoder_config,
+    "mistral": mistral.decoder_config,
+    "mixtral": mixtral.decoder_config,
+    "qwen2": qwen2.decoder_config,
+    "qwen3": qwen3.decoder_config,
+    "qwen3_5_moe_text": qwen3_5.decoder_config,
+    "qwen3_5_text": qwen3_5.decoder_config,
+    "qwen3_moe": qwen3_moe.decoder_config,
+}
+# Types that hold one of those under `text_config`, beside encoders for images or sound.
+MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"
+
+
+def check_model_type(kind: Any) -> None:
+    if kind not in (*FAMILIES, *MULTIMODAL):
+        known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
+        raise ValueError(f"model_type {kind!r} is not supported; use one of {known}")
+
+
+def decoder_config(config: Any) -> DecoderConfig:
+    """The text model that a transformers config describes."""
+    text = config.get_text_config()
+    check_model_type(text.model_type)
+    decoder = FAMILIES[text.model_type](text)
+    # As in transformers, the outer config decides on the head, and multimodal Gemma 3 has no cap.
+    logit_cap = None if config.model_type == "gemma3" else decoder.logit_cap
+    return dataclasses.replace(
+        decoder, tied_head=bool(config.tie_word_embeddings), logit_cap=logit_cap
+    )

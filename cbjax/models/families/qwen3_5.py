@@ -1,0 +1,48 @@
+"""Qwen3.5's text model, dense or with experts: recurrent layers, and gated attention in a few."""
+
+import dataclasses
+from typing import Any
+
+from cbjax.models.config import FULL, DecoderConfig
+from cbjax.utils import checks
+from cbjax_kernels import RecurrenceSpec
+
+RECURRENT = "linear_attention"
+
+
+def decoder_config(config: Any) -> DecoderConfig:
+    if FULL not in config.layer_types:
+        raise ValueError(f"layer_types has no {FULL}, and a model needs at least one such layer")
+    decoder = DecoderConfig.from_transformers(
+        config,
+        [FULL if kind == RECURRENT else kind for kind in config.layer_types],
+        partial_rotary=True,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        attention_gate=True,
+        norm_offset=1,
+    )
+    recurrence = _recurrence(config, decoder.activation)
+    recurrent = dataclasses.replace(decoder.layers[0], attention=recurrence, rotary=None)
+    kinds = config.layer_types
+    decoder = decoder.with_layers(lambda i, layer: recurrent if kinds[i] == RECURRENT else layer)
+    if config.model_type != "qwen3_5_moe_text":
+        return decoder
+    return decoder.with_experts(
+        config.num_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        mlp_size=config.shared_expert_intermediate_size,
+    )
+
+
+def _recurrence(config: Any, activation: str) -> RecurrenceSpec:
+    def size(name: str) -> int:
+        return checks.integer(1)(f"linear_{name}", getattr(config, f"linear_{name}"))
+
+    keys, values = size("num_key_heads"), size("num_value_heads")
+    if values % keys:
+        raise ValueError(f"{values} linear value heads cannot share {keys} key heads evenly")
+    widths = size("key_head_dim"), size("value_head_dim")
+    return RecurrenceSpec(keys, values // keys, *widths, size("conv_kernel_dim"), activation)

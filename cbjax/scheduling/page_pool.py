@@ -1,0 +1,80 @@
+"""Owns every page. One that nobody holds stays cached until its blocks are needed."""
+
+from collections import OrderedDict
+
+from cbjax.scheduling.allocator import Allocator
+from cbjax.scheduling.kv_layout import KVLayout
+from cbjax.scheduling.prefix_cache import Page, Prefix, PrefixTree
+
+
+class PagePool:
+    """Each block is free, or part of one page, which is held or idle."""
+
+    def __init__(self, layout: KVLayout, blocks: int) -> None:
+        self.size = blocks
+        self.tree = PrefixTree(layout.page_size)
+        self.held_pages = 0
+        self._groups = layout.groups
+        self._blocks = Allocator(blocks)
+        self._idle: OrderedDict[Page, None] = OrderedDict()  # Least recently used first.
+        self._idle_blocks = 0
+
+    @property
+    def available(self) -> int:
+        """The blocks that are free, or would be after evictions."""
+        return self._blocks.available + self._idle_blocks
+
+    def new_page(self, group: int, number: int) -> Page:
+        count = self._groups[group].blocks_per_page
+        while self._blocks.available < count and self._idle:
+            self.withdraw(next(iter(self._idle)))
+        self.held_pages += 1
+        return Page(group, number, self._blocks.take(count))
+
+    def share(self, page: Page) -> None:
+        if not page.holders:
+            self._wake(page)
+            self.held_pages += 1
+        page.holders += 1
+
+    def release(self, page: Page, keep: bool = True) -> None:
+        """Without `keep`, a page that loses its last holder is freed even if it is published."""
+        if not page.holders:
+            raise RuntimeError(f"{page.blocks} were released, but are not held")
+        page.holders -= 1
+        if page.holders:
+            return
+        self.held_pages -= 1
+        if keep and page.prefix:
+            self._idle[page] = None
+            self._idle_blocks += len(page.blocks)
+        else:
+            self.tree.detach(page)
+            self._blocks.release(page.blocks)
+
+    def demote(self, page: Page) -> None:
+        """Makes a page that nobody holds the next to be evicted."""
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def publish(self, page: Page, prefix: Prefix) -> None:
+        """Takes the place of an earlier copy, which would be evicted before the pages after it."""
+        if page.prefix is None:
+            if earlier := prefix.pages.get(page.group):
+                self.withdraw(earlier)
+            self.tree.attach(prefix, page)
+
+    def withdraw(self, page: Page) -> None:
+        """Takes a published page out of the cache. Its holders keep it."""
+        self.tree.detach(page)
+        if not page.holders:
+            self._wake(page)
+            self._blocks.release(page.blocks)
+
+    def clear_cache(self) -> None:
+        while self._idle:
+            self.withdraw(next(iter(self._idle)))
+
+    def _wake(self, page: Page) -> None:
+        del self._idle[page]
+        self._idle_blocks -= len(page.blocks)

@@ -1,0 +1,1 @@
+"""What every layer may use: devices, memory, units, options, progress and locks."""

@@ -1,0 +1,126 @@
+"""Runs engines on simulated devices, which only a new process can have, and prints what they made.
+
+Usage: python -m tests.parallel.on_devices SCENARIO FOLDER [ARGUMENT...]
+"""
+
+import dataclasses
+import json
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+from flax import nnx
+
+import cbjax
+from cbjax.parallel.splits import device_bytes
+from cbjax.planning.planner import FreeMemory
+from cbjax.planning.program_keys import Key
+from tests.helpers import exactly, random_prompts, runner_of
+
+PROMPTS, LENGTHS = random_prompts([5, 1, 30, 17]), [34, 36, 6, 12]
+OPTIONS = {"page_size": 4, "token_buckets": (16,), "max_batch_requests": 8}
+SAMPLING = {"temperature": 0.8, "seed": 0, "logprobs": 0, "prompt_logprobs": 1}
+
+
+def rollouts(engine, **changes):
+    completions = engine.generate(PROMPTS, exactly(LENGTHS), **SAMPLING | changes)
+    return [dataclasses.asdict(c) | {"timing": None} for c in completions]
+
+
+def cramped(folder, **options):
+    """Room for one and a half requests, whatever a device's share of a token is."""
+    probe = cbjax.engine.startup.prepare(folder, None, **OPTIONS, **options).forecast()
+    pool = probe.layout.blocks_for(56) * probe.layout.block_bytes
+    swap = 0 if probe.overhead.recurrent else 2**20
+    sizes = {"kv_cache_bytes": pool, "host_cache_bytes": swap, "async_batching": True}
+    return cbjax.Engine(folder, **OPTIONS, **options, **sizes)
+
+
+def sharded(folder, devices):
+    with cramped(folder, tensor_parallel=int(devices)) as engine:
+        runner = runner_of(engine)
+        engine.update_weights(folder)
+        return {
+            "rollouts": rollouts(engine),
+            "swaps": engine.stats().swaps,
+            "share": device_bytes(runner.weights.arrays)
+            / sum(x.nbytes for x in runner.weights.arrays),
+            "pool": device_bytes(runner.state.pool) == engine.config.kv_cache_bytes,
+            "program": runner.programs[Key("decode", 8)].as_text(),
+        }
+
+
+def trainer(folder, trained):
+    """Works under a trainer's mesh, with weights that it has sharded in a way of its own."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        model = cbjax.load_model(folder, mesh=mesh)
+        dense = jax.jit(cbjax.dense_logits)(model, np.array(PROMPTS[2]))
+        with cbjax.Engine(model, mesh=mesh, **OPTIONS) as engine:
+            pairs = zip(runner_of(engine).weights.arrays, jax.tree.leaves(model), strict=True)
+            shared = all(_address(ours) == _address(theirs) for ours, theirs in pairs)
+            before = rollouts(engine)
+            new = jax.tree.map(np.asarray, nnx.state(cbjax.load_model(trained)))
+            new = jax.tree.map(
+                lambda x: jax.device_put(x, jax.P(*[None] * (x.ndim - 1), "data")), new
+            )
+            engine.sleep()
+            engine.update_weights(new)
+            engine.wake()
+            after = rollouts(engine)
+            engine.update_weights(folder)
+            again = rollouts(engine)
+    return {"dense": dense.tolist(), "shared": shared, "rollouts": [before, after, again]}
+
+
+def own_module(folder):
+    from examples.custom_model import ParallelTransformer
+
+    model, mesh = ParallelTransformer(272, nnx.Rngs(0)), jax.make_mesh((4,), ("model",))
+    with cbjax.Engine(model, **OPTIONS) as engine:
+        alone = rollouts(engine)
+    kernel = model.blocks[0].up.kernel
+    kernel.set_value(jax.device_put(kernel[...], jax.NamedSharding(mesh, jax.P(None, "model"))))
+    with cbjax.Engine(model, mesh=mesh, **OPTIONS) as engine:
+        split = [x for x in runner_of(engine).weights.arrays if not x.is_fully_replicated]
+        return {"rollouts": [alone, rollouts(engine)], "split": [x.shape for x in split]}
+
+
+def process(folder, trained):
+    """One of two, which find unlike amounts of memory free."""
+    free = FreeMemory.unsplit(2**24 * (1 + 3 * jax.process_index()))
+    with mock.patch("cbjax.engine.startup.free_memory", return_value=free):
+        plan = cbjax.engine.startup.prepare(folder, None, tensor_parallel=2).forecast()
+    with cramped(folder, tensor_parallel=2) as engine:
+        seeded, unseeded, swaps = (
+            rollouts(engine),
+            rollouts(engine, seed=None),
+            engine.stats().swaps,
+        )
+        engine.sleep()
+        engine.update_weights(trained)
+        engine.update_weights(cbjax.load_model(trained))
+        engine.wake()
+        results = [seeded, unseeded, rollouts(engine)]
+    return {"rollouts": results, "swaps": swaps, "budget": plan.budget}
+
+
+def _address(array):
+    return array.addressable_shards[-1].data.unsafe_buffer_pointer()
+
+
+if __name__ == "__main__":
+    scenario, *arguments = sys.argv[1:]
+    if scenario == "process":
+        *arguments, address, rank = arguments
+        jax.distributed.initialize(
+            address,
+            2,
+            int(rank),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    else:
+        jax.config.update("jax_num_cpu_devices", 4)
+    print(json.dumps(globals()[scenario](*arguments)))

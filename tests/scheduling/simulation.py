@@ -1,0 +1,156 @@
+"""A pretend device for the scheduler, which remembers what each block holds."""
+
+import itertools
+from collections import Counter, deque
+
+from cbjax.scheduling.kv_layout import KVLayout, KVShape
+from cbjax.scheduling.scheduler import Scheduler
+from cbjax.scheduling.sequence import Chunk, Sequence
+from cbjax.scheduling.swap import NO_BLOCK, HostCache
+from cbjax.scheduling.swap_plan import SwapPlan
+
+FULL = KVShape(kv_heads=1, head_dim=8, window=None)
+WINDOWED = KVShape(kv_heads=2, head_dim=8, window=10)
+NARROW = KVShape(kv_heads=1, head_dim=24, window=3)
+FREE_COPIES = {"piece_cost": 0, "token_cost": 1, "key_cost": 0}
+
+
+def chunks_of(step):
+    """Every row of a step, decodes included."""
+    decodes = zip(step.decodes, step.lengths, strict=True)
+    return [Chunk(sequence, length - 1, length) for sequence, length in decodes] + step.chunks
+
+
+class Simulation:
+    """A token's KV stands for all the tokens up to it, and has to be there whenever it is read.
+
+    Like the device, it finds pages only through tables that the chunks update.
+    """
+
+    def __init__(
+        self,
+        blocks=100,
+        *,
+        tokens=16,
+        requests=8,
+        page=4,
+        layers=(FULL,),
+        late=False,
+        swap=None,
+        max_len=1024,
+        **policy,
+    ):
+        self.layout, self.late = KVLayout.build(layers, page, itemsize=2), late
+        self.host = HostCache(SwapPlan(**FREE_COPIES | swap), self) if swap else None
+        policy = {"prefill_first": False, "mixed": True, "host": self.host} | policy
+        self.scheduler = Scheduler(
+            self.layout, blocks=blocks, max_tokens=tokens, max_requests=requests, **policy
+        )
+        self.pool = self.scheduler.pager.pool
+        self.rings = [pages for pages, _ in self.layout.table_rows(max_len, tokens)]
+        self.tables, self.contents, self.last_sampled, self.in_flight = {}, {}, {}, deque()
+        self.live, self.ended, self.computed = {}, [], 0  # `live` has each one's whole text.
+
+    def arrive(self, prompt, new, stop_after=None, story=None, scope=None):
+        """Sequences of one `story` have the same token at each position. By default none do."""
+        story = [len(self.live) + len(self.ended)] * (prompt + new) if story is None else story
+        sequence = Sequence(token_ids=story[:prompt], max_length=prompt + new, scope=scope)
+        text = story[: prompt + min(new, stop_after or new)]
+        self.live[sequence] = text, list(itertools.accumulate(text, lambda *pair: hash(pair)))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def end(self, sequence, spoiled=False):
+        text, _ = self.live.pop(sequence)
+        assert sequence.token_ids == text[: len(sequence.token_ids)]
+        self.scheduler.remove(sequence, spoiled)
+        self.ended.append(sequence)
+
+    def step(self):
+        """Returns each chunk's (start, end)."""
+        oldest = next(iter(self.scheduler.running), None)
+        step = self.scheduler.schedule()
+        chunks = chunks_of(step)
+        assert not oldest or oldest is next(iter(self.scheduler.running)), "the oldest gave way"
+        assert chunks or any(x.sampling for x in self.in_flight) or not self.live, "nothing runs"
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        self.compute(step)
+        self.in_flight.append(step)
+        if len(self.in_flight) > self.late:
+            self.confirm(self.in_flight.popleft())
+        self.check_pages()
+        return [(chunk.start, chunk.end) for chunk in chunks]
+
+    def confirm(self, step):
+        for sequence, chunk in zip(step.sampling, chunks_of(step), strict=False):
+            assert sequence is chunk.sequence
+            if step.number > sequence.void_until:
+                text, _ = self.live[sequence]
+                assert chunk.end == len(sequence.token_ids)
+                sequence.token_ids.append(text[chunk.end])
+                assert (sequence in step.ending) == (chunk.end + 1 == sequence.max_length)
+                if chunk.end + 1 == len(text):
+                    self.end(sequence)
+
+    def finish(self):
+        for _ in range(3 * sum(sequence.max_length + 1 for sequence in self.live) ** 2):
+            if not self.live:
+                break
+            self.step()
+        assert not self.live
+        assert (self.pool.available, self.pool.held_pages) == (self.pool.size, 0)
+        assert not self.host or self.host.used_pieces == 0
+
+    def save(self, blocks):
+        return [dict(self.contents.get(block, {})) for block in blocks]
+
+    def restore(self, piece, blocks):
+        self.contents |= {b: kv for b, kv in zip(blocks, piece, strict=True) if b != NO_BLOCK}
+
+    def cells(self, sequence, group, positions):
+        """Each place in the pool for these positions, and what belongs there."""
+        _, kvs = self.live[sequence]
+        for position in positions:
+            page, offset = divmod(position, self.layout.page_size)
+            blocks = self.tables[sequence.slot, group, page % self.rings[group]]
+            for column, block in enumerate(blocks):
+                yield block, offset, (group, column, position, kvs[position])
+
+    def compute(self, step):
+        chunks = chunks_of(step)
+        for decode in zip(step.slots, step.decodes, step.lengths, strict=True):
+            assert self.last_sampled[decode[0]] == decode[1:], "the device has another token"
+        for sequence, _, end in chunks[: len(step.sampling)]:
+            self.last_sampled[sequence.slot] = sequence, end + 1
+        assert all(end <= len(sequence.token_ids) for sequence, _, end in step.chunks)
+        for chunk in chunks:
+            assert chunk.start < chunk.end < chunk.sequence.max_length
+            self.computed += chunk.end - chunk.start
+        starts = {chunk.sequence.slot: chunk.start for chunk in chunks}
+        for slot, page in step.new_pages:
+            self.tables[slot, page.group, page.number % self.rings[page.group]] = page.blocks
+            if page.number * self.layout.page_size >= starts[slot]:
+                self.contents |= {block: {} for block in page.blocks}
+        for index, group in enumerate(self.layout.groups):
+            for sequence, start, end in chunks:
+                for block, offset, kv in self.cells(sequence, index, range(start, end)):
+                    assert offset not in self.contents[block], "a page was written twice"
+                    self.contents[block][offset] = kv
+            for sequence, start, end in chunks:
+                seen = range(max(start + 1 - (group.shape.window or end), 0), end)
+                for block, offset, kv in self.cells(sequence, index, seen):
+                    assert self.contents[block][offset] == kv
+
+    def check_pages(self):
+        running = self.scheduler.running
+        holders = Counter(page for s in self.live for pages in s.pages for page in pages)
+        assert all(page.holders == count for page, count in holders.items())
+        blocks = [block for page in holders for block in page.blocks]
+        assert len(blocks) == len(set(blocks)) == self.pool.size - self.pool.available
+        assert len(holders) == self.pool.held_pages
+        assert len({sequence.slot for sequence in running}) == len(running)
+        assert {*running, *self.scheduler.waiting} == set(self.live)
+        if self.host:
+            pieces = sum(len(s.swapped.pieces) for s in self.live if s.swapped)
+            assert pieces == self.host.used_pieces <= self.host.plan.pieces
