@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from cbjax.logprobs import TopLogprobs
-
+TopLogprobs = dict[int, float]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 

@@ -14,12 +14,11 @@ from cbjax import EngineConfig
 from cbjax.bench.shapes import shape
 from cbjax.check.targets import absent_cards, shapes_like
 from cbjax.execution.programs import Programs
-from cbjax.execution.sampler.options import Variant
 from cbjax.execution.selfcheck import trials
 from cbjax.models.decoder import abstract_decoder
-from cbjax.planning.planner import FreeMemory
-from cbjax.planning.program_keys import Key
+from cbjax.planning.program_keys import Key, Variant
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB
 from cbjax_kernels.cards import ARCHITECTURES
 

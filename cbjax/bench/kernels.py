@@ -17,8 +17,8 @@ from cbjax.bench.report import table
 from cbjax.bench.roofline import Machine
 from cbjax.config import EngineConfig
 from cbjax.models.config import DecoderConfig
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB
 from cbjax_kernels import AttentionBackend, AttentionSpec, PagedKV, Rows, attention_backend

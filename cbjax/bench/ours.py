@@ -10,8 +10,7 @@ import jax
 
 from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
-from cbjax.bench.shapes import random_model
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject, random_model
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
 from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig

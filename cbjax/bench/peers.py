@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
 
 PAGE_SIZE = 256  # transformers' default.

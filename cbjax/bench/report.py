@@ -6,7 +6,7 @@ from typing import Any
 
 from cbjax.bench.results import Result
 from cbjax.bench.roofline import Machine
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import Workload
 
 # Each column's heading, its field, and the factor and format of that.

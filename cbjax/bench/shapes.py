@@ -1,13 +1,16 @@
-"""The shapes of published models, as fields of config.json, for work on random weights or none."""
+"""The models that are timed: real ones, or the shapes of real ones with random weights."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import make_room_for
 from cbjax.models import families
-from cbjax.models.config import FULL, SLIDING, DecoderConfig
+from cbjax.models.config import FULL, SLIDING, DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
 from cbjax.utils.transformers_import import import_transformers
 
@@ -74,3 +77,37 @@ def random_model(config: DecoderConfig, dtype: str) -> Decoder:
     """A decoder with random weights, which lie in memory as `load_model` would lay them."""
     make_room_for(config, dtype)
     return jax.block_until_ready(Decoder(config, dtype, nnx.Rngs(0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """`model` is a name in `SHAPES`, a Hub id or a folder."""
+
+    model: str
+    random_weights: bool
+    config_overrides: Mapping[str, Any]
+
+    @property
+    def is_random(self) -> bool:
+        return self.random_weights or self.model in SHAPES
+
+    def open(self) -> Checkpoint:
+        if self.model in SHAPES:
+            return Checkpoint.describe(SHAPES[self.model], self.config_overrides)
+        return Checkpoint.open(self.model, config_overrides=self.config_overrides)
+
+
+def one_of_each_kind(model: DecoderConfig) -> DecoderConfig:
+    """The model with only the first of each kind of layer."""
+    kept: list[LayerConfig] = []
+    for layer in model.layers:
+        if layer.kv_from is not None:
+            layer = dataclasses.replace(layer, kv_from=kept.index(model.layers[layer.kv_from]))
+        if layer not in kept:
+            kept.append(layer)
+    return dataclasses.replace(model, layers=tuple(kept))
+
+
+def with_vocabulary(model: DecoderConfig, most: int) -> DecoderConfig:
+    size, table = min(model.vocab_size, most), model.per_layer_table
+    return dataclasses.replace(model, vocab_size=size, per_layer_table=table and (size, table[1]))

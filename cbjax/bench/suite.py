@@ -10,7 +10,7 @@ from typing import Any
 from cbjax.bench import processes
 from cbjax.bench.report import Report
 from cbjax.bench.roofline import Machine
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import Workload
 from cbjax.config import EngineConfig
 from cbjax.sampling import SamplingParams

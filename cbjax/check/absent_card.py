@@ -9,21 +9,19 @@ from typing import Any
 import jax
 
 from cbjax.bench import processes
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject, one_of_each_kind
 from cbjax.check.dumps import Launches, recorded_spills
-from cbjax.check.layers import one_of_each_kind
 from cbjax.check.report import Report
 from cbjax.check.targets import absent_cards
 from cbjax.config import EngineConfig
 from cbjax.execution.programs import Programs, working_bytes
-from cbjax.execution.sampler.options import Variant
 from cbjax.models.decoder import abstract_decoder
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.plan import Plan
-from cbjax.planning.planner import FreeMemory
-from cbjax.planning.program_keys import Key
+from cbjax.planning.program_keys import Key, Variant
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB, format_bytes
 from cbjax_kernels.cards import ARCHITECTURES
 

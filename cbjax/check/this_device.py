@@ -14,9 +14,8 @@ from flax import nnx
 
 from cbjax.bench.ours import Ours
 from cbjax.bench.roofline import Machine
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import Subject, one_of_each_kind, with_vocabulary
 from cbjax.bench.workloads import WORKLOADS
-from cbjax.check.layers import one_of_each_kind, with_vocabulary
 from cbjax.check.report import Report
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig

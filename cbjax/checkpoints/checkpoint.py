@@ -12,8 +12,8 @@ from huggingface_hub.errors import StrictDataclassError
 from cbjax.checkpoints.files import ADAPTER, Files
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.orbax_format import OrbaxTensors
-from cbjax.checkpoints.tensors import Tensors
-from cbjax.checkpoints.unwrapped import Unwrapped
+from cbjax.checkpoints.tensors import Tensors, Unwrapped
+from cbjax.checkpoints.tokenizer_files import load_tokenizer
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.models.families import MULTIMODAL, check_model_type, decoder_config
 from cbjax.sampling import NEUTRAL, SamplingParams
@@ -41,7 +41,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.files, self.settings) if self.files else None
+        return load_tokenizer(self.files, self.settings) if self.files else None
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -1,11 +1,17 @@
 """A checkpoint's stored tensors, whatever their format."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 FLOATS = "bfloat16", "float16", "float32", "float64"
+
+# What PyTorch's compile, DDP and FSDP add to names.
+WRAPPERS = re.compile(
+    r"^((module|_orig_mod)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 Piece = dict[str, np.ndarray]
 
@@ -39,3 +45,17 @@ def divide(names: Iterable[str], headers: Mapping[str, Header], limit: int) -> l
         runs[-1].append(name)
         room -= headers[name].nbytes
     return runs
+
+
+class Unwrapped(Tensors):
+    """Tensors under their names without the prefixes of PyTorch's wrappers."""
+
+    def __init__(self, stored: Tensors) -> None:
+        self._stored, self._stored_names = stored, dict[str, str]()
+        for name in stored.headers:
+            if (other := self._stored_names.setdefault(WRAPPERS.sub("", name), name)) != name:
+                raise ValueError(f"{other} and {name} are the same weight; keep one")
+        self.headers = {name: stored.headers[own] for name, own in self._stored_names.items()}
+
+    def read(self, names: Sequence[str]) -> Iterator[Any]:
+        return self._stored.read([self._stored_names[name] for name in names])

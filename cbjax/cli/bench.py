@@ -11,8 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from cbjax.bench import kernels as kernel_bench
-from cbjax.bench.shapes import SHAPES
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import SHAPES, Subject
 from cbjax.bench.suite import Suite
 from cbjax.bench.workloads import WORKLOADS, parse_span, select
 from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags

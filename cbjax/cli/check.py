@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.bench.shapes import SHAPES
-from cbjax.bench.subject import Subject
+from cbjax.bench.shapes import SHAPES, Subject
 from cbjax.check import absent_card, this_device
 from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
 from cbjax.config import EngineConfig

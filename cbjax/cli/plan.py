@@ -13,9 +13,8 @@ from cbjax.models.decoder import abstract_decoder
 from cbjax.parallel.meshes import described_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.plan import Plan
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
-from cbjax.utils.allocator import memory_fraction
+from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.device import default_dtype
 from cbjax.utils.units import format_bytes, parse_bytes
 from cbjax_kernels.cards import ARCHITECTURES

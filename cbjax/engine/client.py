@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from cbjax.engine.core import Loop, SetbackError
 from cbjax.request import Request
-from cbjax.utils.forks import check_not_forked
+from cbjax.utils.device import check_not_forked
 
 T = TypeVar("T")
 

@@ -8,13 +8,14 @@ from cbjax.engine.weight_updates import Update
 from cbjax.execution.runner import Launch, Runner
 from cbjax.execution.sampler.sampler import ALL_BANNED, NO_TOKEN
 from cbjax.execution.weights import LOST
-from cbjax.logprobs import LogprobRecord, Logprobs
 from cbjax.outputs import Delta, EngineStats
 from cbjax.planning.plan import Plan
 from cbjax.request import (
     BAD_LOGITS,
     MODEL_ERRORS,
     NOTHING_ALLOWED,
+    LogprobRecord,
+    Logprobs,
     Outbox,
     Request,
     Sample,

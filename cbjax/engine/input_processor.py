@@ -14,7 +14,7 @@ from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
-from cbjax.utils.forks import check_not_forked
+from cbjax.utils.device import check_not_forked
 
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 

@@ -19,6 +19,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from cbjax.checkpoints.weights import load_weights
 from cbjax.config import EngineConfig
 from cbjax.engine.input_processor import Intake, eos_ids
@@ -33,11 +34,10 @@ from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.backends import Faults
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, Workload
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.tokenizer import Tokenizer
-from cbjax.utils.allocator import free_memory, make_room, memory_fraction
+from cbjax.utils.allocator import FreeMemory, free_memory, make_room, memory_fraction
 from cbjax.utils.device import check_host_cache, default_dtype
 from cbjax.utils.units import format_bytes
 
@@ -156,7 +156,7 @@ def prepare(
         config = dataclasses.replace(config, dtype=dtype)
         if type(loaded) is not Decoder:
             check_module(shapes_on(mesh, loaded, dtype), dtype)
-    tokenizer = checkpoint.tokenizer if tokenizer is None else Tokenizer.given(tokenizer)
+    tokenizer = checkpoint.tokenizer if tokenizer is None else given_tokenizer(tokenizer)
     grammars = tokenizer and Grammars(tokenizer, vocab_size, eos_ids(checkpoint, tokenizer))
     if _holders:  # An engine that is only kept alive by a cycle still holds its pool.
         gc.collect()

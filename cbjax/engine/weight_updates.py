@@ -16,8 +16,7 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import Source, fuse_on_host
-from cbjax.checkpoints.tensors import FLOATS, Header, Tensors
-from cbjax.checkpoints.unwrapped import Unwrapped
+from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.protocol import Module, named_weights

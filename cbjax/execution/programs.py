@@ -13,12 +13,17 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
-from cbjax.execution import copies
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.sampler import sampler
 from cbjax.execution.sampler.logprobs import logprobs_of
-from cbjax.execution.sampler.options import Options, Variant
-from cbjax.execution.state import State
+from cbjax.execution.sampler.options import Options
+from cbjax.execution.state import (
+    State,
+    load_history,
+    load_token_tables,
+    restore_blocks,
+    save_blocks,
+)
 from cbjax.execution.steps import STEPS, Ends
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
@@ -28,7 +33,7 @@ from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import SET_PAGES, Key
+from cbjax.planning.program_keys import SET_PAGES, Key, Variant
 from cbjax.utils.units import format_bytes
 
 logger = logging.getLogger("cbjax")
@@ -178,10 +183,10 @@ class Programs:
         piece = Shape((blocks, *pool.shape[1:]), pool.dtype, sharding=pool.sharding)
         return {
             SET_PAGES: (set_pages, ints(self.batch_shape(SET_PAGES).size)),
-            keys.LOAD_TOKEN_TABLES: (copies.load_token_tables, ints(), ints(vocab), bias),
-            keys.LOAD_HISTORY: (copies.load_history, ints(), ints(self._state.history.shape[1])),
-            keys.SAVE_BLOCKS: (copies.save_blocks, ints(blocks)),
-            keys.RESTORE_BLOCKS: (copies.restore_blocks, ints(blocks), piece),
+            keys.LOAD_TOKEN_TABLES: (load_token_tables, ints(), ints(vocab), bias),
+            keys.LOAD_HISTORY: (load_history, ints(), ints(self._state.history.shape[1])),
+            keys.SAVE_BLOCKS: (save_blocks, ints(blocks)),
+            keys.RESTORE_BLOCKS: (restore_blocks, ints(blocks), piece),
         }
 
     def _options(self, key: Key) -> dict[str, Any]:

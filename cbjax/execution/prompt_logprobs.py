@@ -7,8 +7,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from cbjax.logprobs import LogprobRecord, Logprobs
-from cbjax.request import Sample
+from cbjax.request import LogprobRecord, Logprobs, Sample
 from cbjax.scheduling.sequence import Step
 
 

@@ -14,19 +14,18 @@ from cbjax.execution.batch import BatchShape, table_entries
 from cbjax.execution.programs import Programs
 from cbjax.execution.prompt_logprobs import Scores
 from cbjax.execution.sampler import options
-from cbjax.execution.sampler.options import Options, Variant
+from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import State
 from cbjax.execution.steps import Ends
 from cbjax.execution.weights import Weights
-from cbjax.logprobs import Logprobs
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
 from cbjax.planning import program_keys as keys
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import Key
-from cbjax.request import Sample
+from cbjax.planning.program_keys import Key, Variant
+from cbjax.request import Logprobs, Sample
 from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
 from cbjax.text.constraints.constraint import allowed_tokens
 from cbjax.utils.allocator import keep_free, sparing_the_driver

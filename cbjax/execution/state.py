@@ -1,4 +1,4 @@
-"""What stays on the device between steps. Every program takes it donated, and gives it back."""
+"""The arrays that stay on the device between steps, and the small programs that copy into them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,6 +10,7 @@ from cbjax.models.config import DecoderConfig
 from cbjax.planning.peaks import history_width
 from cbjax.planning.plan import Plan
 from cbjax_kernels import States
+from cbjax_kernels.indexing import put, take
 
 
 class State(NamedTuple):
@@ -60,3 +61,20 @@ class State(NamedTuple):
             for table, new in zip(self.tables, entries, strict=True)
         )
         return self._replace(tables=tables)
+
+
+def load_token_tables(state: State, slot: Array, marks: Array, bias: Array) -> tuple[State, None]:
+    marks, bias = state.marks.at[slot].set(marks), state.bias.at[slot].set(bias)
+    return state._replace(marks=marks, bias=bias), None
+
+
+def load_history(state: State, slot: Array, token_ids: Array) -> tuple[State, None]:
+    return state._replace(history=state.history.at[slot].set(token_ids)), None
+
+
+def save_blocks(state: State, blocks: Array) -> tuple[State, Array]:
+    return state, take(state.pool, blocks)
+
+
+def restore_blocks(state: State, blocks: Array, piece: Array) -> tuple[State, None]:
+    return state._replace(pool=put(state.pool, blocks, piece)), None

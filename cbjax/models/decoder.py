@@ -10,9 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from cbjax.models.attention import KV, Attention
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.experts import Experts, Mix, ScaledRouter, SparseMLP, mix_in_xla
-from cbjax.models.layers import KV, MLP, Attention, Hidden, Linear, RMSNorm, gated, hidden_norm
+from cbjax.models.layers import MLP, Hidden, Linear, RMSNorm, gated, hidden_norm
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
 from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values

@@ -9,12 +9,10 @@ from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.rotary import Phases
-from cbjax_kernels import AttentionSpec, Heads, KeysOrValues
+from cbjax.models.config import DecoderConfig
 
 Hidden = Float[Array, "tokens hidden"]
-KV = tuple[KeysOrValues, KeysOrValues]
+
 
 FEW_TOKENS = 128
 
@@ -114,46 +112,3 @@ class MLP(nnx.Module):
         if not self.has_gate:
             return self.down_proj(activate(self.activation, self.up_proj(x)).astype(x.dtype))
         return self.down_proj(gated(self.activation, *jnp.unstack(self.gate_up_proj(x), axis=1)))
-
-
-class Attention(nnx.Module):
-    """The projections around attention. Each KV head's Q, K and V lie together, so they shard."""
-
-    def __init__(
-        self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
-        spec, hidden = layer.attention, config.hidden_size
-        assert isinstance(spec, AttentionSpec)
-        self.group, self.has_kv = spec.group, layer.kv_from is None
-        self.has_gate, heads = config.attention_gate, spec.kv_heads * spec.group
-        own = spec.group * (1 + self.has_gate)
-        fused = spec.kv_heads, own + len(layer.projections) - 1, spec.head_dim
-        self.qkv_proj = Linear(hidden, fused, config.qkv_bias, dtype, rngs)
-        self.o_proj = Linear(heads * spec.head_dim, (hidden,), config.output_bias, dtype, rngs)
-        self.sinks = nnx.Param(jnp.zeros(heads, dtype)) if config.sinks else None
-        self.q_norm, self.k_norm = (
-            RMSNorm(config, spec.head_dim, dtype) if config.qk_norm and present else None
-            for present in (True, self.has_kv)
-        )
-        self.v_norm_eps = config.norm_eps if config.v_norm else None
-
-    def project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None, Heads | None]:
-        """Q, then K and V and the gate if it has them."""
-
-        def prepare(heads: Array, norm: RMSNorm | None) -> Array:
-            heads = norm(heads) if norm else heads
-            return phases.rotate(heads) if phases else heads
-
-        qkv, own = self.qkv_proj(x), self.group * (1 + self.has_gate)
-        q = prepare(qkv[:, :, : own : 1 + self.has_gate], self.q_norm)
-        gate = qkv[:, :, 1:own:2] if self.has_gate else None
-        if not self.has_kv:
-            return q, None, gate
-        k, v = prepare(qkv[:, :, own, None], self.k_norm)[:, :, 0], qkv[:, :, -1]
-        if self.v_norm_eps is not None:
-            v = normalize(v, self.v_norm_eps).astype(v.dtype)
-        return q, (k, v), gate
-
-    def combine(self, heads: Heads, gate: Heads | None) -> Hidden:
-        heads = heads if gate is None else gated("sigmoid", gate, heads)
-        return self.o_proj(heads.reshape(len(heads), -1))

@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from cbjax.utils.device import default_device
-from cbjax.utils.forks import check_not_forked
+from cbjax.utils.device import check_not_forked, default_device
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -1,16 +1,16 @@
 """Chooses the batch limits and the pool, so that together they fill a budget."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cbjax.config import EngineConfig
-from cbjax.planning import planner
 from cbjax.planning.footprint import Footprint
-from cbjax.planning.plan import Workload
-from cbjax.planning.planner import FreeMemory, Limits, Overhead
-from cbjax.utils.allocator import memory_fraction
+from cbjax.planning.plan import Limits, Overhead, Workload
+from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.units import format_bytes
 
+FEWEST_TOKENS, FEWEST_REQUESTS = 8, 1
 FITTED_BITS, WANTED_BITS = 6, 2  # Rounding loses up to 3% of what fits, and adds up to half.
 
 
@@ -77,25 +77,23 @@ class Budget:
 
         def allowed(limits: Limits) -> int:
             """A pool that these requests would not fill is no reason for fewer of them."""
-            due = min(
-                planner.pool_share(self.size, least), self._wanted_blocks(limits) * block_bytes
-            )
-            kept = max(planner.round_up(-(-due // block_bytes), FITTED_BITS), needed)
+            due = min(pool_share(self.size, least), self._wanted_blocks(limits) * block_bytes)
+            kept = max(round_up(-(-due // block_bytes), FITTED_BITS), needed)
             return self.size - kept * block_bytes
 
-        limits = planner.fit_limits(overhead, start, floor, allowed)
+        limits = fit_limits(overhead, start, floor, allowed)
         fitting = (self.size - overhead(limits).total) // block_bytes
         wanted = self._wanted_blocks(limits)
-        blocks = min(wanted, max(planner.round_down(fitting, FITTED_BITS), needed))
+        blocks = min(wanted, max(round_down(fitting, FITTED_BITS), needed))
         return Division(limits, overhead(limits), blocks, wanted)
 
     def _floor(self, start: Limits) -> Limits:
         """The requests that the user asked for need a token each."""
         user = self.user
-        requests = user.max_batch_requests or planner.FEWEST_REQUESTS
+        requests = user.max_batch_requests or FEWEST_REQUESTS
         if user.max_batch_tokens or user.token_buckets:
             return Limits(start.tokens, requests)
-        return Limits(min(max(planner.FEWEST_TOKENS, requests), start.tokens), requests)
+        return Limits(min(max(FEWEST_TOKENS, requests), start.tokens), requests)
 
     def _needed_blocks(self) -> int:
         user, layout = self.user, self.footprint.layout
@@ -124,7 +122,7 @@ class Budget:
         one = layout.blocks_for(self.longest)
         # One request at a time also has a whole chunk beside its window.
         chunk = layout.blocks_for(self.longest, limits.tokens) - one
-        blocks = planner.round_up(limits.requests * one + chunk, WANTED_BITS)
+        blocks = round_up(limits.requests * one + chunk, WANTED_BITS)
         if self.pool_cap:
             blocks = min(blocks, max(self.pool_cap // layout.block_bytes, one + chunk))
         return max(blocks, self._needed_blocks())
@@ -150,3 +148,42 @@ class Budget:
             f"budget is {format_bytes(self.size)}, {part} "
             f"of the {format_bytes(total)} that the weights leave free; {advice}"
         )
+
+
+def fit_limits(
+    overhead: Callable[[Limits], Overhead],
+    start: Limits,
+    floor: Limits,
+    allowed: Callable[[Limits], int],
+) -> Limits:
+    """Halves the limit that saves more, until the overhead is `allowed` or both are at `floor`."""
+
+    def cost(limits: Limits) -> tuple[int, int]:
+        costs = overhead(limits)
+        return costs.total, costs.layer_peak + costs.head_peak
+
+    limits = start
+    while overhead(limits).total > allowed(limits) and limits != floor:
+        fewer_tokens = limits._replace(tokens=max(limits.tokens // 2, floor.tokens))
+        fewer_requests = limits._replace(requests=max(limits.requests // 2, floor.requests))
+        limits = min((x for x in (fewer_tokens, fewer_requests) if x != limits), key=cost)
+    return limits
+
+
+def pool_share(budget: int, least_overhead: int) -> int:
+    """Three quarters of the budget; or if no limits leave that, of the most that any leave."""
+    most = budget - least_overhead
+    return -(-3 * (budget if 4 * most >= 3 * budget else most) // 4)
+
+
+def round_down(blocks: int, bits: int) -> int:
+    """The pool's size is a shape. With few significant bits, runs share compiled programs."""
+    return blocks - blocks % _unit(blocks, bits)
+
+
+def round_up(blocks: int, bits: int) -> int:
+    return blocks + -blocks % _unit(blocks, bits)
+
+
+def _unit(count: int, bits: int) -> int:
+    return 1 << max(count.bit_length() - bits, 0)

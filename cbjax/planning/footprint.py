@@ -13,8 +13,8 @@ from cbjax.models.recurrent import projected_widths
 from cbjax.planning import buckets, peaks
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
-from cbjax.planning.planner import Limits, Overhead
-from cbjax.scheduling import swap_plan as swapping
+from cbjax.planning.plan import Limits, Overhead
+from cbjax.scheduling import swap
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax_kernels import Load, RecurrenceSpec
 
@@ -56,7 +56,7 @@ class Footprint:
         history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
         entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
         # A piece on its way to or from the host is gathered, and may be copied once more.
-        piece = swapping.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
+        piece = swap.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
         slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
         return Overhead(
             slots=slots + recurrent + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
@@ -75,7 +75,7 @@ class Footprint:
         experts = (self.backends.experts.workspace(x, hidden, load) for x in self.model.mixtures)
         return peaks.autotuning_peak(self._widths, self._compiler, tokens, max(experts, default=0))
 
-    def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swapping.SwapPlan | None:
+    def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swap.SwapPlan | None:
         host_bytes, block_bytes = self.user.host_cache_bytes, self.layout.block_bytes
         if not host_bytes:
             return None
@@ -91,8 +91,8 @@ class Footprint:
             key_cost += 0 if window else 4 * widths.queries
         for experts in (layer.experts for layer in self.model.layers if layer.experts):
             token_cost += 2 * 3 * self.model.hidden_size * experts.chosen * experts.inner
-        piece = swapping.piece_blocks(block_bytes, blocks, host_bytes)
-        return swapping.SwapPlan(
+        piece = swap.piece_blocks(block_bytes, blocks, host_bytes)
+        return swap.SwapPlan(
             piece_blocks=piece,
             pieces=host_bytes // (piece * block_bytes),
             piece_cost=piece * block_bytes * flops_per_copied_byte,

@@ -5,13 +5,44 @@ from typing import Literal, NamedTuple, Self
 
 from cbjax.config import EngineConfig
 from cbjax.planning.buckets import Buckets
-from cbjax.planning.planner import Overhead
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
-from cbjax.scheduling.swap_plan import SwapPlan
+from cbjax.scheduling.swap import SwapPlan
 
 # What has a back end: a layer group's attention, by its number, or one of these.
 Part = int | Literal["recurrence", "experts"]
+
+
+class Limits(NamedTuple):
+    """Tokens and requests a step."""
+
+    tokens: int
+    requests: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Overhead:
+    """The bytes beside the pool. The peaks belong to different programs, and so never add up.
+
+    `recurrent` is the part of `slots` that recurrent layers keep.
+    """
+
+    slots: int
+    layer_peak: int
+    head_peak: int
+    recurrent: int = 0
+
+    @property
+    def peak(self) -> int:
+        return max(self.layer_peak, self.head_peak)
+
+    @property
+    def total(self) -> int:
+        return self.slots + self.peak
+
+    @property
+    def binding_peak(self) -> str:
+        return "layer" if self.layer_peak >= self.head_peak else "head"
 
 
 class Kernels(NamedTuple):

@@ -1,10 +1,30 @@
 """Names the programs that an engine can ever need."""
 
-from typing import NamedTuple
+import enum
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from cbjax.config import EngineConfig
-from cbjax.execution.sampler.options import Variant
 from cbjax.planning.buckets import Buckets
+
+
+class Variant(enum.IntEnum):
+    """Which parts of the sampler a program has. A row gets the same token in any that serves it."""
+
+    GREEDY = 0
+    RANDOM = 1  # Temperature and min-p.
+    TOP_P = 2  # Top-p too.
+    TOP_K = 3  # Only rows that are greedy or have a top-k within the shortlist.
+    EVERYTHING = 4  # All of those, a larger top-k, penalties, bias, minimum lengths, constraints.
+    RANKED = 5  # The likeliest tokens' logprobs too.
+
+    @classmethod
+    def serving(cls, needed: np.ndarray) -> Self:
+        """The cheapest that serves rows which need these."""
+        most = cls(needed.max())
+        is_mixed = most == cls.TOP_K and ((needed != most) & (needed != cls.GREEDY)).any()
+        return cls(cls.EVERYTHING) if is_mixed else most
 
 
 class Key(NamedTuple):

@@ -11,10 +11,9 @@ from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
-from cbjax.planning.plan import Plan, Workload
-from cbjax.planning.planner import FreeMemory, Limits
+from cbjax.planning.plan import Limits, Plan, Workload
 from cbjax.planning.program_keys import all_keys
-from cbjax.utils.allocator import memory_fraction
+from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.device import default_dtype
 from cbjax.utils.units import format_bytes
 

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cbjax.logprobs import TopLogprobs
-from cbjax.outputs import Delta
+from cbjax.outputs import Delta, TopLogprobs
 from cbjax.request import Request
 from cbjax.sampling import MAX_TOP_LOGPROBS
 from cbjax.server.calls import HARMLESS, Call, Choice, Served

@@ -2,13 +2,9 @@
 
 import copy
 import functools
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
-
-from cbjax.checkpoints.files import VOCABULARY_FILES, Files
-from cbjax.utils.transformers_import import import_transformers
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
@@ -38,34 +34,6 @@ class Tokenizer:
         ordinary = ([i] for i in range(self.size) if i not in added)
         self.plain_context = next((ids for ids in ordinary if self.decode(ids).isalnum()), [])
         self._fragments: dict[int, bytes] = {}
-
-    @classmethod
-    def given(cls, source: Any) -> Self:
-        """From a user's transformers tokenizer, or the Hub id or folder of one."""
-        if not isinstance(source, str | os.PathLike):
-            return cls(copy.deepcopy(source))  # Each call sets options, such as truncation, on it.
-        if (tokenizer := cls.load(Files.find(source))) is None:
-            raise FileNotFoundError(f"{source} has none of {', '.join(VOCABULARY_FILES)}")
-        return tokenizer
-
-    @classmethod
-    def load(cls, files: Files, settings: Any = None) -> Self | None:
-        # Without a vocabulary, transformers would build an empty tokenizer and not complain.
-        if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
-            return None
-        try:
-            settings = copy.copy(settings) or _settings_in(files)
-            # transformers repairs some tokenizers by their Hub id, which the cache's folder lacks.
-            settings.name_or_path = files.name
-            tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-                files.folder, config=settings, trust_remote_code=False, mistral_format=False
-            )
-            if not tokenizer.chat_template:  # A multimodal checkpoint may leave it to a processor.
-                processor = files.read_json("chat_template.json") or {}
-                tokenizer.chat_template = processor.get("chat_template")
-            return cls(tokenizer)
-        except Exception as error:  # The tokenizers library raises plain `Exception`.
-            raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
 
     @property
     def class_name(self) -> str:
@@ -157,12 +125,3 @@ class Tokenizer:
         if fallback := FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         return bytes(map(BYTE_OF.__getitem__, piece)) if set(piece) <= BYTE_OF.keys() else b""
-
-
-def _settings_in(files: Files) -> Any:
-    """The config that transformers would choose a tokenizer's class by."""
-    transformers = import_transformers()
-    try:
-        return transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    except (ValueError, OSError):  # A tokenizer needs no model that transformers knows.
-        return transformers.PreTrainedConfig.from_pretrained(files.folder)

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbjax.planning.planner import FreeMemory
 from cbjax.utils import cuda_driver
 from cbjax.utils.host_memory import available_host_bytes
 from cbjax.utils.units import GIB, MIB
@@ -24,6 +23,21 @@ from cbjax_kernels.cards import cuda_capability
 FRACTION_NAMES = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 # Asked to grow, the allocator tries for more, and backs off in steps of a tenth.
 GROWABLE_SHARE = 0.9
+
+
+class FreeMemory(NamedTuple):
+    """The bytes that new arrays can take: in `total`, and as the `largest` single one."""
+
+    total: int
+    largest: int
+
+    @classmethod
+    def unsplit(cls, size: int) -> "FreeMemory":
+        return cls(size, size)
+
+    def less(self, size: int) -> "FreeMemory":
+        """What is left beside many small arrays, which fill the smaller blocks first."""
+        return FreeMemory(self.total - size, min(self.largest, self.total - size))
 
 
 def free_memory(device: Any) -> FreeMemory | None:

@@ -1,11 +1,11 @@
-"""What cbjax asks of the device that it runs on."""
+"""What cbjax asks of the device that it runs on, and whether this process can use it."""
 
 import os
 from typing import Any
 
 import jax
+from jax._src.xla_bridge import backends_are_initialized  # No public call asks without starting.
 
-from cbjax.utils.forks import check_not_forked
 from cbjax.utils.host_memory import available_host_bytes
 from cbjax.utils.units import GIB, format_bytes
 from cbjax_kernels.cards import cuda_capability
@@ -46,3 +46,29 @@ def check_host_cache(device: Any, size: int, devices: int = 1) -> None:
 def nbytes(tree: Any) -> int:
     """The size of a pytree's arrays, which may be mere shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+_is_running = _was_forked_while_running = False
+
+
+def check_not_forked() -> None:
+    """Refuses work in a forked child, which has JAX's state but not its threads, and would hang."""
+    if _was_forked_while_running:
+        raise RuntimeError(
+            "this process was forked after JAX had started, and cannot use it; start processes "
+            'with multiprocessing.get_context("spawn"), and build an engine in each'
+        )
+
+
+def _before_fork() -> None:
+    global _is_running
+    _is_running = backends_are_initialized()
+
+
+def _in_child() -> None:
+    global _was_forked_while_running
+    _was_forked_while_running = _is_running
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

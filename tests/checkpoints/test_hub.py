@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_hub_url
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.text.tokenizer import Tokenizer
+from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from tests.helpers import command
 from tests.tiny import edit_json
 
@@ -108,7 +108,7 @@ def test_a_tokenizer_that_transformers_repairs_by_its_hub_id(llama, hub, tmp_pat
     edit_json(tmp_path / "copy" / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     command("convert", name, tmp_path / "converted")
     found = [Checkpoint.open(source).tokenizer for source in (name, tmp_path / "converted")]
-    for tokenizer in *found, Tokenizer.given(name):
+    for tokenizer in *found, given_tokenizer(name):
         assert tokenizer.encode(text, add_special_tokens=True) == llama.tokenizer.encode(text)
 
 

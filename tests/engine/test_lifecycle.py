@@ -19,7 +19,7 @@ import pytest
 import cbjax
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
-from cbjax.planning.planner import FreeMemory
+from cbjax.utils.allocator import FreeMemory
 from tests.helpers import completions_of, drain, exactly, random_prompts, runner_of
 from tests.programs import unshared
 from tests.tiny import ENGINE

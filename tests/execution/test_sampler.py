@@ -11,9 +11,10 @@ from transformers.generation import logits_process
 
 from cbjax import SamplingParams
 from cbjax.execution.sampler import filters, sampler
-from cbjax.execution.sampler.options import Options, Variant, token_tables
+from cbjax.execution.sampler.options import Options, token_tables
 from cbjax.execution.state import State
 from cbjax.planning.peaks import mask_words
+from cbjax.planning.program_keys import Variant
 from cbjax.request import Outbox, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 from cbjax.text.stops import Stops

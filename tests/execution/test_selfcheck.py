@@ -9,13 +9,12 @@ import pytest
 from flax import nnx
 
 import cbjax
-from cbjax.bench.shapes import shape
-from cbjax.check.layers import one_of_each_kind
+from cbjax.bench.shapes import one_of_each_kind, shape
 from cbjax.execution import selfcheck
 from cbjax.models.decoder import Decoder
 from cbjax.parallel.meshes import choose_mesh
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax_kernels import attention_backend
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card

@@ -14,11 +14,10 @@ import cbjax
 from cbjax.bench.shapes import shape
 from cbjax.check.targets import absent_cards
 from cbjax.execution.programs import working_bytes
-from cbjax.execution.sampler.options import Variant
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.families.qwen3_5 import RECURRENT
-from cbjax.planning.program_keys import SCORE, Key
+from cbjax.planning.program_keys import SCORE, Key, Variant
 from cbjax.utils.device import nbytes
 from cbjax.utils.units import GIB
 from tests.helpers import (

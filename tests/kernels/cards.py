@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from cbjax import EngineConfig
 from cbjax.execution.programs import Programs
 from cbjax.models.decoder import abstract_decoder
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax_kernels.cards import ARCHITECTURES
 
 # One architecture for each family of kernels: mma with cp.async, wgmma with TMA, and mma with TMA.

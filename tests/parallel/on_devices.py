@@ -14,8 +14,8 @@ from flax import nnx
 
 import cbjax
 from cbjax.parallel.splits import device_bytes
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.program_keys import Key
+from cbjax.utils.allocator import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
 
 PROMPTS, LENGTHS = random_prompts([5, 1, 30, 17]), [34, 36, 6, 12]

@@ -9,10 +9,9 @@ import pytest
 
 from cbjax.bench.shapes import shape
 from cbjax.planning.footprint import kv_layout
-from cbjax.planning.planner import FreeMemory
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.utils import host_memory as host
-from cbjax.utils.allocator import free_memory
+from cbjax.utils.allocator import FreeMemory, free_memory
 from cbjax.utils.device import PINNED_LIMIT, check_host_cache, nbytes
 from cbjax.utils.units import GIB, MIB, parse_bytes
 from tests.helpers import card, exactly, random_prompts, runner_of

@@ -6,13 +6,12 @@ import pytest
 from cbjax.bench.shapes import shape
 from cbjax.check.targets import absent_cards
 from cbjax.execution.programs import working_bytes
-from cbjax.execution.sampler.options import Variant
 from cbjax.execution.steps import STEPS
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.families.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
-from cbjax.planning.program_keys import SCORE, all_keys
+from cbjax.planning.program_keys import SCORE, Variant, all_keys
 from cbjax.utils.units import GIB, MIB
 from tests.kernels.cards import UNPOLISHED, programs_for
 

@@ -14,9 +14,9 @@ from cbjax.bench.shapes import shape
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.defaults import COMMAND_BUFFERS, GPU
 from cbjax.planning.plan import Workload
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.program_keys import all_keys
 from cbjax.planning.resolve import resolve
+from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB, MIB
 from tests.helpers import card
 

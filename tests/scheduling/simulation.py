@@ -6,8 +6,7 @@ from collections import Counter, deque
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import Chunk, Sequence
-from cbjax.scheduling.swap import NO_BLOCK, HostCache
-from cbjax.scheduling.swap_plan import SwapPlan
+from cbjax.scheduling.swap import NO_BLOCK, HostCache, SwapPlan
 
 FULL = KVShape(kv_heads=1, head_dim=8, window=None)
 WINDOWED = KVShape(kv_heads=2, head_dim=8, window=10)

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from cbjax.scheduling.allocator import Allocator
 from cbjax.scheduling.kv_layout import KVLayout
+from cbjax.scheduling.page_pool import Allocator
 from cbjax.scheduling.sequence import Sequence
 from tests.scheduling.simulation import FULL, NARROW, WINDOWED, Simulation
 

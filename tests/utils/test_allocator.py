@@ -16,9 +16,9 @@ import pytest
 import cbjax
 from cbjax.bench.shapes import shape
 from cbjax.models.decoder import abstract_decoder
-from cbjax.planning.planner import FreeMemory
 from cbjax.planning.resolve import resolve
 from cbjax.utils import allocator, cuda_driver
+from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB, MIB
 from tests.helpers import card
 

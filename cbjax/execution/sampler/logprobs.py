@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from cbjax.execution.sampler.draws import Scores, above_floor
 from cbjax.execution.sampler.filters import filter_scores, shortlist
 from cbjax.execution.sampler.options import Options
-from cbjax.logprobs import Logprobs
+from cbjax.request import Logprobs
 
 
 def log_total(logits: Scores, top: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:

@@ -1,6 +1,5 @@
 """A request's sampling options, in the form that the sampler takes them."""
 
-import enum
 import struct
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbjax.planning.program_keys import Variant
 from cbjax.request import Sample
 from cbjax.sampling import HUGE, MAX_TOP_LOGPROBS
 
@@ -16,24 +16,6 @@ SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list i
 
 # The bits of an entry of `State.marks`. The rest counts the token's occurrences in the output.
 IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
-
-
-class Variant(enum.IntEnum):
-    """Which parts of the sampler a program has. A row gets the same token in any that serves it."""
-
-    GREEDY = 0
-    RANDOM = 1  # Temperature and min-p.
-    TOP_P = 2  # Top-p too.
-    TOP_K = 3  # Only rows that are greedy or have a top-k within the shortlist.
-    EVERYTHING = 4  # All of those, a larger top-k, penalties, bias, minimum lengths, constraints.
-    RANKED = 5  # The likeliest tokens' logprobs too.
-
-    @classmethod
-    def serving(cls, needed: np.ndarray) -> Self:
-        """The cheapest that serves rows which need these."""
-        most = cls(needed.max())
-        is_mixed = most == cls.TOP_K and ((needed != most) & (needed != cls.GREEDY)).any()
-        return cls(cls.EVERYTHING) if is_mixed else most
 
 
 class Options(NamedTuple):

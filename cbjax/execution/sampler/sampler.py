@@ -15,9 +15,10 @@ from cbjax.config import LogitsProcessor
 from cbjax.execution.sampler.draws import Noise, draw
 from cbjax.execution.sampler.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
 from cbjax.execution.sampler.logprobs import as_sampled, log_total, logprobs_of
-from cbjax.execution.sampler.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options, Variant
+from cbjax.execution.sampler.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options
 from cbjax.execution.state import State
-from cbjax.logprobs import Logprobs
+from cbjax.planning.program_keys import Variant
+from cbjax.request import Logprobs
 
 Logits = Float[Array, "rows vocab"]
 
