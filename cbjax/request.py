@@ -64,7 +64,7 @@ class LogprobRecord:
 
 
 @dataclasses.dataclass(eq=False)
-class Outbox:
+class OutputQueue:
     """Where one caller's results collect. Unless `streaming`, only final deltas are made."""
 
     streaming: bool
@@ -112,15 +112,15 @@ class Request:
 
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sample(Sequence):
-    """Unless it is `watched`, a token that is no stop is only appended, with no `advance`.
+    """Unless it `checks_each_token`, a token that is no stop is only appended.
 
     Attributes:
         prompt_logprobs: Those after the first token. A request's samples share the record.
         versions: Each version of the weights, by the index of the output at which it took over.
     """
 
-    watched: bool = True
-    outbox: Outbox
+    checks_each_token: bool = True
+    outbox: OutputQueue
     request: Request
     request_id: int
     index: int
@@ -168,7 +168,7 @@ class Sample(Sequence):
         if len(self.token_ids) == self.max_length:
             return self.finish("length", [token])
         if not self.outbox.streaming and not request.params.stop:
-            self.watched = False  # Decoding all the text at the end is far cheaper.
+            self.checks_each_token = False  # Decoding all the text at the end is far cheaper.
             return None
         self.text.read(self.token_ids, len(self.token_ids))
         if self.text.stop_string:
@@ -183,7 +183,7 @@ class Sample(Sequence):
         error: str | None = None,
     ) -> Delta:
         """The final delta, with all the text that was still held back."""
-        self.watched = True  # So that a token in flight is dropped.
+        self.checks_each_token = True  # So that a token in flight is dropped.
         request, start, first = self.request, self.submitted_at, self.first_token_at
         hide_last = stop_token is not None and not request.params.include_stop_in_text
         text = self.text.close(self.token_ids, len(self.token_ids) - hide_last)

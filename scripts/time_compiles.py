@@ -16,7 +16,7 @@ from cbjax.check.targets import absent_cards, shapes_like
 from cbjax.execution.programs import Programs
 from cbjax.execution.selfcheck import trials
 from cbjax.models.decoder import abstract_decoder
-from cbjax.planning.program_keys import Key, Variant
+from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB
@@ -47,13 +47,13 @@ def main() -> None:
                 trial.case.program(trial.backend).lower(*shapes_like(trial.case.inputs(), mesh))
 
         print(f"the self-check lowers in {seconds(lower_self_check):.1f} s")
-        for key in Key("prefill", 512), Key("mixed", 512), Key("decode", 64):
+        for key in ProgramKey("prefill", 512), ProgramKey("mixed", 512), ProgramKey("decode", 64):
             print(f"a {key.kind} step lowers in {seconds(programs.lower, key):.1f} s")
 
         totals = dict.fromkeys(Variant, 0.0)
         for rows in SAMPLED_ROWS:  # In turn, so that a change in the machine's speed hits all.
             for variant in Variant:
-                totals[variant] += seconds(programs.compile, Key(variant, rows))
+                totals[variant] += seconds(programs.compile, ProgramKey(variant, rows))
         for variant, total in totals.items():
             mean, ratio = total / len(SAMPLED_ROWS), total / totals[Variant.GREEDY]
             print(f"the {variant.name} sampler takes {mean:.2f} s, {ratio:.1f} times GREEDY's")

@@ -14,7 +14,7 @@ from flax import nnx
 import cbjax
 from cbjax.bench.shapes import TINY, shape
 from cbjax.execution.runner import Runner
-from cbjax.execution.steps import Ends
+from cbjax.execution.steps import LastHidden
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import GPU
 
@@ -22,7 +22,7 @@ FIELDS = "page_size", "max_batch_tokens", "max_batch_requests", "async_batching"
 VOCAB = 128256
 RANDOM = np.random.default_rng(0)
 TOKENS = itertools.cycle(RANDOM.zipf(1.1, (1000, GPU.max_batch_requests)) % VOCAB)
-ENDS = Ends(*np.zeros((3, 1)))
+ENDS = LastHidden(*np.zeros((3, 1)))
 
 
 def prompts(count: int) -> list[list[int]]:

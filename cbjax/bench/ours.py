@@ -11,7 +11,7 @@ import jax
 from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject, random_model
-from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
+from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
 from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine.engine import Engine
@@ -23,7 +23,7 @@ TRACED_TOKENS = 64  # New ones, for each request.
 KEEP_GRAPHS = {"xla_enable_command_buffers_during_profiling": True}
 
 
-class Ours:
+class CbjaxTimer:
     def __init__(
         self,
         subject: Subject,
@@ -47,7 +47,7 @@ class Ours:
         """After a short rehearsal, it repeats the workload until a run compiles nothing."""
         runs = itertools.count()
 
-        def jobs(most_new: int | None = None) -> list[Job]:
+        def jobs(most_new: int | None = None) -> list[BenchRequest]:
             return workload.jobs(self._model.config.vocab_size, next(runs), most_new)
 
         start = time.perf_counter()
@@ -82,7 +82,9 @@ class Ours:
         return {**workload.engine, "kv_cache_bytes": size}
 
 
-def _generate(engine: Engine, workload: Workload, jobs: list[Job]) -> tuple[float, list[Output]]:
+def _generate(
+    engine: Engine, workload: Workload, jobs: list[BenchRequest]
+) -> tuple[float, list[Output]]:
     fields = {name: getattr(workload, name) for name in ("n", "temperature", "top_k", "top_p")}
     sampling = [SamplingParams(max_new_tokens=job.new_tokens, **fields) for job in jobs]
     prompts, start = [job.prompt for job in jobs], time.perf_counter()

@@ -11,7 +11,7 @@ from transformers.generation.continuous_batching.utils import WorkloadHints
 from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
-from cbjax.bench.workloads import REHEARSED_TOKENS, Job, Workload
+from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
 
 PAGE_SIZE = 256  # transformers' default.
 NO_EOS = -1
@@ -34,7 +34,9 @@ class Peer:
         # Or the checkpoint's own penalties and stops would fill in what a workload leaves unset.
         self._model.generation_config = transformers.GenerationConfig()
 
-    def _time(self, workload: Workload, run: Callable[[list[Job]], list[Output]]) -> dict[str, Any]:
+    def _time(
+        self, workload: Workload, run: Callable[[list[BenchRequest]], list[Output]]
+    ) -> dict[str, Any]:
         # On a GPU it captures a CUDA graph for each new shape, so the rehearsal has to be whole.
         run(workload.jobs(self._vocab_size, 0, None if self._on_gpu else REHEARSED_TOKENS))
         jobs, start = workload.jobs(self._vocab_size, 1), time.perf_counter()
@@ -45,7 +47,7 @@ class Peer:
 
 class ContinuousBatching(Peer):
     def run(self, name: str, workload: Workload) -> Result:
-        def generate(jobs: list[Job]) -> list[Output]:
+        def generate(jobs: list[BenchRequest]) -> list[Output]:
             outputs: list[Output] = []
             start = time.perf_counter()
             for job in jobs:
@@ -97,7 +99,7 @@ class PaddedGenerate(Peer):
     """One batch, padded to the longest prompt and output. Only the tokens that are due count."""
 
     def run(self, name: str, workload: Workload) -> Result:
-        def generate(jobs: list[Job]) -> list[Output]:
+        def generate(jobs: list[BenchRequest]) -> list[Output]:
             start, times = time.perf_counter(), []
 
             def note_time(ids: torch.Tensor, *scores: Any, **details: Any) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbjax.bench.workloads import Job
+from cbjax.bench.workloads import BenchRequest
 
 
 class Output(NamedTuple):
@@ -41,7 +41,7 @@ class Result:
     preemptions: int | None = None
 
 
-def summarize(outputs: Sequence[Output], jobs: Sequence[Job], n: int) -> dict[str, Any]:
+def summarize(outputs: Sequence[Output], jobs: Sequence[BenchRequest], n: int) -> dict[str, Any]:
     """The fields of a `Result` that follow from a run's outputs."""
     if sorted(x.tokens for x in outputs) != sorted([job.new_tokens for job in jobs] * n):
         made, due = sum(x.tokens for x in outputs), n * sum(job.new_tokens for job in jobs)

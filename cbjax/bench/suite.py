@@ -62,7 +62,7 @@ class Suite:
             machine = call(Machine.measure, self.config.dtype, *self.limits)
             report = call(self._empty_report, machine)
             options = self.config, self.warmup, self.traces
-            call(processes.build, "cbjax.bench.ours:Ours", self.subject, machine, *options)
+            call(processes.build, "cbjax.bench.ours:CbjaxTimer", self.subject, machine, *options)
             yield from self._add_rows(report, "cbjax", call)
         for peer in self.peers:
             with processes.process(apart=True) as call:

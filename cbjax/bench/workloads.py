@@ -9,14 +9,14 @@ import numpy as np
 REHEARSED_TOKENS = 8  # New ones for each request, in the run that comes before the timed one.
 
 
-class Span(NamedTuple):
+class LengthRange(NamedTuple):
     """Lengths are drawn evenly from it, both ends included."""
 
     low: int
     high: int
 
 
-class Job(NamedTuple):
+class BenchRequest(NamedTuple):
     prompt: list[int]
     new_tokens: int
 
@@ -32,8 +32,8 @@ class Workload:
     """
 
     requests: int
-    prompt_tokens: Span = dataclasses.field(default=Span(32, 128))
-    new_tokens: Span = dataclasses.field(default=Span(512, 512))
+    prompt_tokens: LengthRange = dataclasses.field(default=LengthRange(32, 128))
+    new_tokens: LengthRange = dataclasses.field(default=LengthRange(512, 512))
     shared_prefix: int = 0
     n: int = 1
     temperature: float = 0
@@ -52,17 +52,19 @@ class Workload:
         drawn = (random.integers(*span, self.requests, endpoint=True).tolist() for span in spans)
         return list(zip(*drawn, strict=True))
 
-    def jobs(self, vocab_size: int, run: int, most_new: int | None = None) -> list[Job]:
+    def jobs(self, vocab_size: int, run: int, most_new: int | None = None) -> list[BenchRequest]:
         """Each `run` has other tokens, so that it finds nothing of the last in a prefix cache."""
         random = np.random.default_rng([1, run])
         prefix = random.integers(vocab_size, size=self.shared_prefix).tolist()
         return [
-            Job(prefix + random.integers(vocab_size, size=own).tolist(), min(new, most_new or new))
+            BenchRequest(
+                prefix + random.integers(vocab_size, size=own).tolist(), min(new, most_new or new)
+            )
             for own, new in self.lengths()
         ]
 
 
-LONG = Span(2048, 2048)
+LONG = LengthRange(2048, 2048)
 SUITE = {
     "few": Workload(10),
     "50-requests": Workload(50),
@@ -77,13 +79,13 @@ SUITE = {
     "shared-prefix": Workload(500, shared_prefix=512),
     "8-samples": Workload(50, n=8, temperature=1),
     "4-samples": Workload(100, n=4, temperature=1),
-    "ragged": Workload(256, Span(100, 1024), Span(100, 1024)),
-    "longest": Workload(16, new_tokens=Span(16384, 16384)),
+    "ragged": Workload(256, LengthRange(100, 1024), LengthRange(100, 1024)),
+    "longest": Workload(16, new_tokens=LengthRange(16384, 16384)),
 }
 WORKLOADS = SUITE | {
     "greedy": Workload(256),
     "top-p": Workload(256, temperature=0.8, top_p=0.9),
-    "laptop": Workload(32, new_tokens=Span(48, 48)),
+    "laptop": Workload(32, new_tokens=LengthRange(48, 48)),
 }
 
 
@@ -96,9 +98,9 @@ def select(names: list[str], changes: Mapping[str, Any]) -> dict[str, Workload]:
     return {name: dataclasses.replace(WORKLOADS[name], **changes) for name in chosen}
 
 
-def parse_span(text: str) -> Span:
+def parse_span(text: str) -> LengthRange:
     low, dash, high = text.partition("-")
     high = high if dash else low
     if not (low.isdecimal() and high.isdecimal() and 0 < int(low) <= int(high)):
         raise ValueError("give a length such as 512, or a range such as 32-128")
-    return Span(int(low), int(high))
+    return LengthRange(int(low), int(high))

@@ -19,7 +19,7 @@ from cbjax.models.decoder import abstract_decoder
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import Key, Variant
+from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB, format_bytes
@@ -74,7 +74,7 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     return report
 
 
-def _keys(plan: Plan) -> dict[str, Key]:
+def _keys(plan: Plan) -> dict[str, ProgramKey]:
     """One bucket of each kind of step, and the sampler that has a loop."""
 
     def near(size: int, ladder: tuple[int, ...]) -> int:
@@ -82,10 +82,10 @@ def _keys(plan: Plan) -> dict[str, Key]:
 
     buckets = plan.buckets
     return {
-        "prefill": Key("prefill", near(512, buckets.tokens)),
-        "mixed": Key("mixed", near(512, buckets.tokens)),
-        "decode": Key("decode", near(64, buckets.decodes)),
-        "top-p sampler": Key(Variant.TOP_P, near(64, buckets.sampled)),
+        "prefill": ProgramKey("prefill", near(512, buckets.tokens)),
+        "mixed": ProgramKey("mixed", near(512, buckets.tokens)),
+        "decode": ProgramKey("decode", near(64, buckets.decodes)),
+        "top-p sampler": ProgramKey(Variant.TOP_P, near(64, buckets.sampled)),
     }
 
 

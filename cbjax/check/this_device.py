@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from cbjax.bench.ours import Ours
+from cbjax.bench.ours import CbjaxTimer
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject, one_of_each_kind, with_vocabulary
 from cbjax.bench.workloads import WORKLOADS
@@ -135,7 +135,7 @@ def _time(
     machine = Machine.measure(dtype, None, None)
     name = "laptop" if machine.platform == "cpu" else "few"
     workload = WORKLOADS[name]
-    result = Ours(subject, machine, config, warmup=False, traces=None).run(name, workload)
+    result = CbjaxTimer(subject, machine, config, warmup=False, traces=None).run(name, workload)
     rate = result.output_tokens / result.seconds
     share = machine.least_seconds(model, workload) / result.seconds
     report.add(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Self
 
-from cbjax.checkpoints.sources import Part, Source, part_shape, side_by_side
+from cbjax.checkpoints.sources import Part, StoredTensor, part_shape, side_by_side
 from cbjax.models.config import DecoderConfig
 from cbjax.models.recurrent import projected_widths
 
@@ -34,7 +34,7 @@ class Names:
             embedding = head  # As in transformers, either name will do.
         return cls(config, stored, root, embedding, head)
 
-    def sources(self, weight: str, shape: Shape) -> list[Source]:
+    def sources(self, weight: str, shape: Shape) -> list[StoredTensor]:
         """The tensors that make up the weight of this name in a `Decoder`.
 
         Of the ways to store it, this is the first of which there is any trace.
@@ -52,7 +52,7 @@ class Names:
         idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
 
-    def _ways(self, path: list[str], shape: Shape) -> Iterator[list[Source]]:
+    def _ways(self, path: list[str], shape: Shape) -> Iterator[list[StoredTensor]]:
         for spelling in self.config.storage.spellings:
             if "experts" in path:
                 yield [self._all_experts(spelling, path, shape)]
@@ -62,7 +62,7 @@ class Names:
 
     def _source(
         self, spelling: Spelling, path: list[str], shape: Shape, module: str, parts: list[Part]
-    ) -> Source:
+    ) -> StoredTensor:
         *parents, ours, leaf = path
         tables = {"embed_tokens": self.embedding, "lm_head": self.head}
         name = tables.get(ours) or self.root + _spelled(
@@ -73,18 +73,18 @@ class Names:
         size = sum(math.prod(part_shape(part, shape)) for part in parts)
         stored = size // math.prod(inputs), *inputs
         if self.config.storage.transposed and path[0] == "layers" and inputs:
-            return Source(name, stored[::-1], tuple(parts), view=stored[::-1], axes=(1, 0))
-        return Source(name, stored, tuple(parts))
+            return StoredTensor(name, stored[::-1], tuple(parts), view=stored[::-1], axes=(1, 0))
+        return StoredTensor(name, stored, tuple(parts))
 
-    def _all_experts(self, spelling: Spelling, path: list[str], shape: Shape) -> Source:
+    def _all_experts(self, spelling: Spelling, path: list[str], shape: Shape) -> StoredTensor:
         """One tensor for them all, with the gate's outputs and the up projection's on one axis."""
         is_bias = path[-1] == "bias"
         name = self.root + _spelled(spelling, *path[:-1]) + "_bias" * is_bias
         outputs, inputs = (shape[1:], ()) if is_bias else (shape[1:-1], shape[-1:])
         if not self.config.storage.interleaved_experts:
-            return Source(name, (shape[0], math.prod(outputs), *inputs))
+            return StoredTensor(name, (shape[0], math.prod(outputs), *inputs))
         stored, axes = (shape[0], *inputs, math.prod(outputs)), (0, *range(len(shape) - 1, 0, -1))
-        return Source(name, stored, view=tuple(shape[axis] for axis in axes), axes=axes)
+        return StoredTensor(name, stored, view=tuple(shape[axis] for axis in axes), axes=axes)
 
     def _parts(self, path: list[str], shape: Shape) -> dict[str, list[Part]]:
         """The checkpoint's modules behind a weight, and the parts of it that each fills."""

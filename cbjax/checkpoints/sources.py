@@ -23,7 +23,7 @@ def side_by_side(heads: int, widths: Iterable[int]) -> list[Part]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class StoredTensor:
     """A stored tensor, and the parts of a weight that it fills. Those of like layers are equal.
 
     Attributes:
@@ -46,7 +46,7 @@ class Source:
             rest = rest[rows:]
 
 
-def fuse_on_host(sources: Iterable[Source], tensors: Iterator[Any], like: Any) -> np.ndarray:
+def fuse_on_host(sources: Iterable[StoredTensor], tensors: Iterator[Any], like: Any) -> np.ndarray:
     """Takes a tensor for each source. Together they must fill a weight that is `like` this."""
     weight = np.empty(like.shape, like.dtype)
     for source in sources:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
-from cbjax.checkpoints.sources import Source, fuse_on_host
+from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import dtype_name
 from cbjax.models.config import DecoderConfig
@@ -99,7 +99,7 @@ class Loader:
             values = initial_state(config, dtype)
             nnx.update(self.model, jax.tree.map(_like, values, others))
         self.model.checkpoint = checkpoint
-        self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[Source]]] = {
+        self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[StoredTensor]]] = {
             path: (weight, names.sources(".".join(map(str, path)), weight.shape))
             for path, weight in nnx.iter_graph(self.model)
             if isinstance(weight, nnx.Param)

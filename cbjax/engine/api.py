@@ -9,7 +9,7 @@ from cbjax.engine import startup
 from cbjax.engine.engine import run_once
 from cbjax.engine.input_processor import Sampling
 from cbjax.outputs import Completion
-from cbjax.planning.plan import Workload
+from cbjax.planning.plan import WorkloadBounds
 from cbjax.text.prompts import Prompt, split_prompts
 
 
@@ -28,10 +28,10 @@ def generate(
     """
     # A bad prompt or option should not cost the user a download and a load.
     setup = startup.prepare(model, config)
-    requests = setup.intake().requests(split_prompts(prompts), sampling, sampling_fields)
+    requests = setup.input_processor().requests(split_prompts(prompts), sampling, sampling_fields)
     if not requests:
         return []
-    each = list(map(Workload.of, requests))
+    each = list(map(WorkloadBounds.of, requests))
     setup = dataclasses.replace(setup, workload=sum(each[1:], each[0]))
-    setup.intake(setup.forecast()).fitted(requests)
+    setup.input_processor(setup.forecast()).fitted(requests)
     return run_once(setup, requests, progress)

@@ -84,7 +84,7 @@ class AsyncEngine:
     async def _run(
         self, prompts: list[Prompt], sampling: Sampling, fields: dict[str, Any], streaming: bool
     ) -> AsyncGenerator[Delta, None]:
-        requests = await asyncio.to_thread(self._pump.intake.requests, prompts, sampling, fields)
+        requests = await asyncio.to_thread(self._pump.inputs.requests, prompts, sampling, fields)
         async with contextlib.aclosing(self._pump.run(requests, streaming)) as results:
             async for _, delta in results:
                 yield delta

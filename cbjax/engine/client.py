@@ -1,4 +1,4 @@
-"""Runs an engine's `Loop` on a thread of its own, one call at a time.
+"""Runs an engine's `EngineCore` on a thread of its own, one call at a time.
 
 So callers on several threads need no locks, and Ctrl-C, which lands on a caller's thread, never
 cuts a step in half or has to wait for one.
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from cbjax.engine.core import Loop, SetbackError
+from cbjax.engine.core import EngineCore, RecoverableError
 from cbjax.request import Request
 from cbjax.utils.device import check_not_forked
 
@@ -21,8 +21,8 @@ SLEEPER_CHECK_SECONDS = 0.2
 
 
 class Worker:
-    def __init__(self, loop: Loop) -> None:
-        self._loop: Loop | None = loop
+    def __init__(self, loop: EngineCore) -> None:
+        self._loop: EngineCore | None = loop
         self.failure: Exception | None = None
         self._abandoned: deque[Iterable[int]] = deque()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
@@ -35,10 +35,10 @@ class Worker:
             self.issued += len(requests)
             return dict(enumerate(requests, self.issued - len(requests)))
 
-    def call(self, action: Callable[[Loop], T]) -> T:
+    def call(self, action: Callable[[EngineCore], T]) -> T:
         return self.submit(action).result()
 
-    def submit(self, action: Callable[[Loop], T]) -> Future[T]:
+    def submit(self, action: Callable[[EngineCore], T]) -> Future[T]:
         check_not_forked()
         try:
             return self._thread.submit(self._run, action)
@@ -46,7 +46,7 @@ class Worker:
             self._open_loop()  # Raises if that is because the engine is closed.
             raise RuntimeError("Python is exiting; join the threads that use an engine") from error
 
-    def advance(self, action: Callable[[Loop], None]) -> None:
+    def advance(self, action: Callable[[EngineCore], None]) -> None:
         """A call that steps. It waits for a sleeping engine, unless nobody is left to wake it."""
         while (sleeper := self._sleeper) and self._loop:
             if sleeper is threading.current_thread() or not sleeper.is_alive():
@@ -57,7 +57,7 @@ class Worker:
     def sleep(self) -> None:
         caller = threading.current_thread()
 
-        def sleep(loop: Loop) -> None:
+        def sleep(loop: EngineCore) -> None:
             loop.sleep()
             self._awake.clear()
             self._sleeper = caller
@@ -65,7 +65,7 @@ class Worker:
         self.call(sleep)
 
     def wake(self) -> None:
-        def wake(loop: Loop) -> None:
+        def wake(loop: EngineCore) -> None:
             loop.wake()
             self._sleeper = None
             self._awake.set()
@@ -81,7 +81,7 @@ class Worker:
         self._loop = None
         self._thread.shutdown(wait=wait)
 
-    def _open_loop(self) -> Loop:
+    def _open_loop(self) -> EngineCore:
         loop = self._loop
         if self.failure is not None:
             raise RuntimeError(f"the engine has failed: {self.failure}") from self.failure
@@ -89,14 +89,14 @@ class Worker:
             raise RuntimeError("the engine is closed; build a new one") from None
         return loop
 
-    def _run(self, action: Callable[[Loop], T]) -> T:
+    def _run(self, action: Callable[[EngineCore], T]) -> T:
         loop = self._open_loop()
         try:
             while self._abandoned:
                 for request_id in self._abandoned.popleft():
                     loop.cancel(request_id)
             return action(loop)
-        except SetbackError as error:
+        except RecoverableError as error:
             del loop
             traceback.clear_frames(error.__traceback__)
             raise

@@ -16,13 +16,13 @@ from cbjax.request import (
     NOTHING_ALLOWED,
     LogprobRecord,
     Logprobs,
-    Outbox,
+    OutputQueue,
     Request,
     Sample,
     begin_version,
 )
 from cbjax.scheduling.scheduler import Scheduler
-from cbjax.scheduling.sequence import Step
+from cbjax.scheduling.sequence import ScheduledStep
 from cbjax.scheduling.swap import HostCache
 from cbjax.utils.units import format_bytes
 
@@ -30,11 +30,11 @@ TURN_SECONDS = 0.02
 ACTIVITIES = "host", "dispatch", "wait", "compile"
 
 
-class SetbackError(RuntimeError):
+class RecoverableError(RuntimeError):
     """A call failed, but the engine can go on once the cause is mended."""
 
 
-class Loop:
+class EngineCore:
     def __init__(self, runner: Runner, plan: Plan) -> None:
         self.runner = runner
         self.scheduler: Scheduler[Sample] = Scheduler(
@@ -59,7 +59,7 @@ class Loop:
     def has_work(self) -> bool:
         return bool(self._unfinished) and not self.is_asleep
 
-    def add(self, requests: dict[int, Request], outbox: Outbox) -> None:
+    def add(self, requests: dict[int, Request], outbox: OutputQueue) -> None:
         if outbox.abandoned:
             return
         now = time.perf_counter()
@@ -95,7 +95,7 @@ class Loop:
         if self._can_step():
             self._step()
 
-    def run(self, outbox: Outbox) -> None:
+    def run(self, outbox: OutputQueue) -> None:
         """Takes a turn of steps for a caller. Waking its thread for each one would slow them."""
         if not self._can_step():
             return
@@ -118,7 +118,7 @@ class Loop:
             if self.is_asleep:
                 self.runner.allocate_state()
         except jax.errors.JaxRuntimeError as error:
-            raise SetbackError(
+            raise RecoverableError(
                 f"the engine needs {format_bytes(self._state_bytes)} to wake; free other arrays "
                 f"and call wake() again, or build it with a smaller kv_cache_bytes ({error})"
             ) from None
@@ -130,13 +130,13 @@ class Loop:
         try:
             weights.replace(update.indices, update.arrays(weights.arrays))
         except Exception as error:
-            raise SetbackError(f"{error}; so {LOST}") from error
+            raise RecoverableError(f"{error}; so {LOST}") from error
         for samples in self._unfinished.values():
             begin_version(samples.values(), weights.version)
         return weights.version
 
     def stats(self) -> EngineStats:
-        pool = self.scheduler.pager.pool
+        pool = self.scheduler.kv_cache.pool
         return EngineStats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -155,7 +155,7 @@ class Loop:
 
     def _can_step(self) -> bool:
         if not self.runner.weights.are_whole and not self.is_asleep:
-            raise SetbackError(LOST)
+            raise RecoverableError(LOST)
         return not self.is_asleep
 
     def _step(self) -> None:
@@ -176,19 +176,21 @@ class Loop:
         self._collect()
         self.scheduler.empty_pool(keep_swapped)
 
-    def _confirm(self, step: Step[Sample], tokens: list[int], logprobs: Logprobs | None) -> None:
+    def _confirm(
+        self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None
+    ) -> None:
         if logprobs:
             for row, sample in enumerate(step.sampling):
-                if sample.logprobs and tokens[row] >= 0 and step.number > sample.void_until:
+                if sample.logprobs and tokens[row] >= 0 and step.number > sample.discarded_through:
                     sample.logprobs.add(logprobs, row)
         notable = self._notable_tokens
         for sample, token in zip(step.sampling, tokens, strict=True):
-            if not (sample.watched or token in notable):
+            if not (sample.checks_each_token or token in notable):
                 sample.token_ids.append(token)
-            elif step.number > sample.void_until:
+            elif step.number > sample.discarded_through:
                 self._advance(sample, token)
         for sample in step.ending:
-            if not sample.watched:
+            if not sample.checks_each_token:
                 self._publish(sample, sample.finish("length", []))
 
     def _advance(self, sample: Sample, token: int) -> None:
@@ -202,8 +204,8 @@ class Loop:
 
     def _fail(self, sample: Sample) -> None:
         # A NaN spreads to the earlier tokens of its chunk, so a shared page may be to blame.
-        if sample.borrowed:
-            sample.watched = True
+        if sample.had_cache_hit:
+            sample.checks_each_token = True
             self.scheduler.start_over(sample)
         else:
             self._publish(sample, sample.finish("error", [], error=BAD_LOGITS))
@@ -212,7 +214,7 @@ class Loop:
         """A delta with a completion is the one way out for a sample."""
         sample.outbox.put(delta)
         if delta.completion is not None:
-            self.scheduler.remove(sample, spoiled=delta.completion.error in MODEL_ERRORS)
+            self.scheduler.remove(sample, evict_pages=delta.completion.error in MODEL_ERRORS)
             siblings = self._unfinished[sample.request_id]
             del siblings[sample.index]
             if not siblings:

@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import Worker
-from cbjax.engine.core import Loop
-from cbjax.engine.input_processor import Intake, Sampling
+from cbjax.engine.core import EngineCore
+from cbjax.engine.input_processor import InputProcessor, Sampling
 from cbjax.engine.weight_updates import Update
 from cbjax.models.attributes import static_attributes
 from cbjax.outputs import Completion, Delta, EngineStats, in_order
 from cbjax.parallel.meshes import outside_any_mesh
-from cbjax.request import Outbox, Request
+from cbjax.request import OutputQueue, Request
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
 from cbjax.utils import checks
@@ -70,34 +70,34 @@ class Engine:
             sampling: One `SamplingParams`, or one per prompt. Keywords override its fields.
             progress: Shows a bar on stderr. By default, only on a terminal or in a notebook.
         """
-        requests = self._intake.requests(split_prompts(prompts), sampling, sampling_fields)
+        requests = self._inputs.requests(split_prompts(prompts), sampling, sampling_fields)
         return self._complete(requests, progress)
 
     def stream(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> Generator[Delta, None, None]:
         """Yields one prompt's deltas as they come. Closing or dropping the stream cancels it."""
-        requests = self._intake.requests([prompt], sampling, sampling_fields)
+        requests = self._inputs.requests([prompt], sampling, sampling_fields)
 
-        def deltas(outbox: Outbox) -> Generator[Delta, None, None]:
+        def deltas(outbox: OutputQueue) -> Generator[Delta, None, None]:
             with contextlib.closing(self._run(requests, outbox)) as steps:
                 for _ in steps:
                     yield from outbox.drain()
             yield from outbox.drain()  # Another thread's step may have finished the request.
 
-        return deltas(Outbox(streaming=True))
+        return deltas(OutputQueue(streaming=True))
 
     def add_request(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> int:
         """Queues one prompt, whose deltas `step` will return, and gives its request id."""
-        requests = self._worker.numbered(self._intake.requests([prompt], sampling, sampling_fields))
+        requests = self._worker.numbered(self._inputs.requests([prompt], sampling, sampling_fields))
         self._worker.call(lambda loop: loop.add(requests, self._added))
         return next(iter(requests))
 
     def step(self) -> list[Delta]:
         """Runs one batch, and returns what is new for the requests from `add_request`."""
-        self._worker.advance(Loop.step)
+        self._worker.advance(EngineCore.step)
         return self._added.drain()
 
     def has_unfinished(self) -> bool:
@@ -140,7 +140,7 @@ class Engine:
         self._worker.call(lambda loop: loop.runner.programs).compile_all()
 
     def stats(self) -> EngineStats:
-        return self._worker.call(Loop.stats)
+        return self._worker.call(EngineCore.stats)
 
     def close(self) -> None:
         """Frees the pool and the engine's thread. Calls under way raise, as do later ones."""
@@ -154,14 +154,17 @@ class Engine:
 
     def _start(self, setup: startup.Setup) -> None:
         runner, plan = setup.start()
-        self._config, self._intake = plan.config, setup.intake(plan)
+        self._config, self._inputs = plan.config, setup.input_processor(plan)
         self._shapes = runner.programs.model
         self._attributes = static_attributes(self._shapes)
-        self._worker = Worker(Loop(runner, plan))
-        self._added = Outbox(streaming=True)
+        self._worker = Worker(EngineCore(runner, plan))
+        self._added = OutputQueue(streaming=True)
 
     def _complete(self, requests: list[Request], progress: bool | None) -> list[Completion]:
-        outbox, samples = Outbox(streaming=False), sum(request.params.n for request in requests)
+        outbox, samples = (
+            OutputQueue(streaming=False),
+            sum(request.params.n for request in requests),
+        )
         with (
             progress_bar(samples, progress) as update,
             contextlib.closing(self._run(requests, outbox)) as steps,
@@ -171,7 +174,10 @@ class Engine:
         return in_order(outbox.deltas)
 
     def _feed(self, requests: Iterator[Request]) -> Iterator[Turn]:
-        outbox, backlog = Outbox(streaming=False), BACKLOG * (self._config.max_batch_requests or 1)
+        outbox, backlog = (
+            OutputQueue(streaming=False),
+            BACKLOG * (self._config.max_batch_requests or 1),
+        )
         while True:
             taken, room = [], backlog - outbox.unfinished
             while room > 0 and (request := next(requests, None)):
@@ -179,7 +185,7 @@ class Engine:
                 room -= len(request.keys)
             if taken:
                 add = functools.partial(
-                    Loop.add, requests=self._worker.numbered(taken), outbox=outbox
+                    EngineCore.add, requests=self._worker.numbered(taken), outbox=outbox
                 )
                 self._worker.call(add)
             if not outbox.unfinished:
@@ -187,7 +193,7 @@ class Engine:
             self._worker.advance(lambda loop: loop.run(outbox))
             yield in_order(outbox.drain()), outbox.finished_tokens + outbox.running_tokens
 
-    def _run(self, requests: list[Request], outbox: Outbox) -> Generator[None, None, None]:
+    def _run(self, requests: list[Request], outbox: OutputQueue) -> Generator[None, None, None]:
         """Yields after each turn until these requests end. Cancels them if it is left sooner."""
         numbered = self._worker.numbered(requests)
         try:
@@ -206,15 +212,15 @@ def run_once(
 ) -> list[Completion]:
     """Builds an engine for requests that are checked already, runs them, and closes it."""
     with started(setup) as engine:
-        return engine._complete(engine._intake.fitted(requests), progress)
+        return engine._complete(engine._inputs.fitted(requests), progress)
 
 
 def run_fed(
-    setup: startup.Setup, requests: Callable[[Intake], Iterator[Request]]
+    setup: startup.Setup, requests: Callable[[InputProcessor], Iterator[Request]]
 ) -> Generator[Turn, None, None]:
     """Builds an engine, and draws requests as it gets room for them, so they can be any number."""
     with started(setup) as engine:
-        yield from engine._feed(requests(engine._intake))
+        yield from engine._feed(requests(engine._inputs))
 
 
 def started(setup: startup.Setup) -> Engine:

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     """`length_limit` tells a user how to raise `max_len`. `seeds` are for requests with none."""
 
     checkpoint: Checkpoint

@@ -9,16 +9,16 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import Future
 
 from cbjax.engine import startup
-from cbjax.engine.core import Loop
+from cbjax.engine.core import EngineCore
 from cbjax.engine.engine import started
 from cbjax.outputs import Delta
-from cbjax.request import Outbox, Request
+from cbjax.request import OutputQueue, Request
 
 Results = AsyncGenerator[tuple[Request, Delta], None]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Mailbox(Outbox):
+class Mailbox(OutputQueue):
     """An outbox whose reader waits on an event loop. With a new delta it joins `to_wake`."""
 
     to_wake: set["Mailbox"]
@@ -44,7 +44,7 @@ class Pump:
                 "keep tensor_parallel within one host"
             )
         self.engine = started(setup)
-        self.intake, self._worker = self.engine._intake, self.engine._worker
+        self.inputs, self._worker = self.engine._inputs, self.engine._worker
         self.stats = self.engine.stats()
         self._waiting: set[Mailbox] = set()
         self._to_wake: set[Mailbox] = set()
@@ -60,7 +60,7 @@ class Pump:
         mailbox = Mailbox(streaming, to_wake=self._to_wake)
         unfinished = sum(len(request.keys) for request in requests)
 
-        def add(loop: Loop) -> None:
+        def add(loop: EngineCore) -> None:
             loop.add(numbered, mailbox)
             self.resume()
 
@@ -88,7 +88,7 @@ class Pump:
         if self._step_is_queued.acquire(blocking=False):
             self._submit(self._step)
 
-    def _step(self, loop: Loop) -> None:
+    def _step(self, loop: EngineCore) -> None:
         self._step_is_queued.release()
         if loop.has_work:
             loop.step()
@@ -98,7 +98,7 @@ class Pump:
         if loop.has_work:
             self.resume()
 
-    def _submit(self, action: Callable[[Loop], None]) -> None:
+    def _submit(self, action: Callable[[EngineCore], None]) -> None:
         def check(outcome: Future[None]) -> None:
             if error := outcome.exception():
                 self._fail(error)

@@ -22,7 +22,7 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from cbjax.checkpoints.weights import load_weights
 from cbjax.config import EngineConfig
-from cbjax.engine.input_processor import Intake, eos_ids
+from cbjax.engine.input_processor import InputProcessor, eos_ids
 from cbjax.engine.weight_updates import check_arrays, place
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
@@ -33,7 +33,7 @@ from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_m
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.planning.backends import Faults
 from cbjax.planning.budget import NoRoomError
-from cbjax.planning.plan import Plan, Workload
+from cbjax.planning.plan import Plan, WorkloadBounds
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.tokenizer import Tokenizer
@@ -65,18 +65,18 @@ class Setup:
     tokenizer: Tokenizer | None
     seeds: random.Random
     grammars: Grammars | None
-    workload: Workload | None = None
+    workload: WorkloadBounds | None = None
 
     @property
     def device(self) -> Any:
         return self.mesh.local_devices[0]
 
-    def intake(self, plan: Plan | None = None) -> Intake:
+    def input_processor(self, plan: Plan | None = None) -> InputProcessor:
         """Without a plan, only the model and the user limit the length."""
         max_len = self.config.max_model_len or self.checkpoint.config.max_positions
         limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
         limit = (plan.max_len, plan.length_limit) if plan else limit
-        return Intake(self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars)
+        return InputProcessor(self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars)
 
     @outside_any_mesh
     def forecast(self) -> Plan:

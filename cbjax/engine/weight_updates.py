@@ -15,7 +15,7 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
-from cbjax.checkpoints.sources import Source, fuse_on_host
+from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
@@ -46,12 +46,14 @@ class Update:
             wanted, strays = self._by_stored_names(model, is_stored)
         else:
             sown = _names_of(nnx.Intermediate, model, source)
-            wanted = {n: [Source(n, x.shape)] for n, x in self._shapes.items() if n not in sown}
+            wanted = {
+                n: [StoredTensor(n, x.shape)] for n, x in self._shapes.items() if n not in sown
+            }
             strays = sorted(given - wanted.keys() - sown)
         if strays:
             raise ValueError(f"the engine's model has no weight for {strays[0]}")
 
-        self._sources: dict[int, list[Source]] = {}
+        self._sources: dict[int, list[StoredTensor]] = {}
         self._partial: set[int] = set()
         for index, name in enumerate(self._shapes):
             sources = wanted.get(name, [])
@@ -92,7 +94,7 @@ class Update:
         stream = self._tensors.read([x.name for own in self._sources.values() for x in own])
         for index, sources in self._sources.items():
             like, tensors = shapes[index], [next(stream) for _ in sources]
-            if sources == [Source("", like.shape)]:
+            if sources == [StoredTensor("", like.shape)]:
                 yield place(tensors[0], like)
             elif index in self._partial or any(isinstance(x, jax.Array) for x in tensors):
                 everywhere = like.sharding.update(spec=jax.P())
@@ -105,7 +107,7 @@ class Update:
 
     def _by_stored_names(
         self, model: Decoder, is_stored: bool
-    ) -> tuple[dict[str, list[Source]], list[str]]:
+    ) -> tuple[dict[str, list[StoredTensor]], list[str]]:
         """Each weight's tensors, and the names that are none of theirs."""
         given = self._tensors.headers.keys()
         names = Names.find(model.config, given)
@@ -125,7 +127,7 @@ class Update:
         outside = [] if is_nested else sorted(x for x in unused if not x.startswith(names.root))
         return wanted, names.unexpected(unused) + outside
 
-    def _check(self, source: Source, dtype: Any) -> None:
+    def _check(self, source: StoredTensor, dtype: Any) -> None:
         header = self._tensors.headers[source.name]
         if header.shape != source.shape:
             raise ValueError(f"{source.name} has shape {header.shape}, and must be {source.shape}")
@@ -175,7 +177,7 @@ def _snapshot(array: Any, dtype: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _fused(
-    old: jax.Array | None, tensors: list[jax.Array], like: Any, sources: tuple[Source, ...]
+    old: jax.Array | None, tensors: list[jax.Array], like: Any, sources: tuple[StoredTensor, ...]
 ) -> Any:
     weight = jnp.zeros(like.shape, like.dtype) if old is None else old
     for source, tensor in zip(sources, tensors, strict=True):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cbjax.scheduling.kv_layout import KVLayout
-from cbjax.scheduling.sequence import Step
+from cbjax.scheduling.sequence import ScheduledStep
 
 LAST_SAMPLED = -1  # Stands for the token that the slot sampled last.
 NO_SLOT = np.iinfo(np.int32).max  # Out of bounds, so that scatters drop it.
 
-Entry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
+TableEntry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
 
 
 class Batch(NamedTuple):
@@ -51,7 +51,7 @@ class BatchShape:
         new_pages = [flat.reshape(self.pages, -1) for flat in entries]
         return Batch(token_ids, slots, q_lens, kv_lens, samples, new_pages)
 
-    def pack(self, step: Step[Any], pages: Sequence[Sequence[Entry]]) -> np.ndarray:
+    def pack(self, step: ScheduledStep[Any], pages: Sequence[Sequence[TableEntry]]) -> np.ndarray:
         """A new array each time: a CPU device may still be reading the last one."""
         packed = np.zeros(self.size, np.int32)
         batch, count = self.unpack(packed), len(step.decodes)
@@ -80,9 +80,9 @@ class BatchShape:
         return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
-def table_entries(step: Step[Any], groups: int) -> list[list[Entry]]:
+def table_entries(step: ScheduledStep[Any], groups: int) -> list[list[TableEntry]]:
     """For each layer group, what its table lacks for this step."""
-    entries: list[list[Entry]] = [[] for _ in range(groups)]
+    entries: list[list[TableEntry]] = [[] for _ in range(groups)]
     for slot, page in step.new_pages:
         entries[page.group].append((slot, page.number, *page.blocks))
     return entries

@@ -24,16 +24,16 @@ from cbjax.execution.state import (
     restore_blocks,
     save_blocks,
 )
-from cbjax.execution.steps import STEPS, Ends
+from cbjax.execution.steps import STEPS, LastHidden
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
-from cbjax.planning import program_keys as keys
+from cbjax.planning import program_keys
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import SET_PAGES, Key, Variant
+from cbjax.planning.program_keys import SET_PAGES, ProgramKey, Variant
 from cbjax.utils.units import format_bytes
 
 logger = logging.getLogger("cbjax")
@@ -67,27 +67,27 @@ class Programs:
         state = jax.eval_shape(zeros)
         shardings = jax.tree.broadcast(self._state_shardings, state)
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
-        self._compiled: dict[Key, Any] = {}
-        self._shapes: dict[Key, BatchShape] = {}
+        self._compiled: dict[ProgramKey, Any] = {}
+        self._shapes: dict[ProgramKey, BatchShape] = {}
         self._on_gpu = device.platform == "gpu"
 
     @property
     def compiles(self) -> int:
         return len(self._compiled)
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: ProgramKey) -> bool:
         return key in self._compiled
 
-    def __getitem__(self, key: Key) -> Callable[..., tuple[State, Any]]:
+    def __getitem__(self, key: ProgramKey) -> Callable[..., tuple[State, Any]]:
         if key not in self._compiled:
             self.compile(key)
         return self._compiled[key]
 
-    def compile(self, key: Key) -> None:
+    def compile(self, key: ProgramKey) -> None:
         self._compile(key, self.lower(key))
 
     def compile_all(self) -> None:
-        wanted = keys.all_keys(self._plan.config, self._plan.buckets)
+        wanted = program_keys.all_keys(self._plan.config, self._plan.buckets)
         missing = [key for key in wanted if key not in self._compiled]
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "cbjax-compile")
         # The plan has room to tune one program at a time, and processes tune each one together.
@@ -103,34 +103,34 @@ class Programs:
             for pool in threads, in_order:
                 pool.shutdown(wait=False, cancel_futures=True)
 
-    def batch_shape(self, key: Key) -> BatchShape:
+    def batch_shape(self, key: ProgramKey) -> BatchShape:
         if key not in self._shapes:
             layout, rows = self._plan.layout, min(key.size, self._plan.buckets.max_rows)
             pages = PAGES_AT_ONCE if key == SET_PAGES else rows + key.size // layout.page_size
             self._shapes[key] = BatchShape(key.size, rows, pages, layout)
         return self._shapes[key]
 
-    def lower(self, key: Key) -> jax.stages.Lowered:
+    def lower(self, key: ProgramKey) -> jax.stages.Lowered:
         program, *inputs = self._program(key)
         arguments = self._weights, self._state, *self._abstract(inputs)
-        result = self.pool_sharding if key == keys.SAVE_BLOCKS else self.everywhere
+        result = self.pool_sharding if key == program_keys.SAVE_BLOCKS else self.everywhere
         jitted = jax.jit(program, donate_argnums=1, out_shardings=(self._state_shardings, result))
         with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
             return jitted.lower(*arguments)
 
-    def _program(self, key: Key) -> tuple[Any, ...]:
+    def _program(self, key: ProgramKey) -> tuple[Any, ...]:
         """Its function, then the shapes of its inputs."""
         if isinstance(key.kind, Variant):
             return self._head(key.kind, key.size)
         if key.kind in STEPS:
             return self._step(key.kind, self.batch_shape(key))
-        if key == keys.SCORE:
+        if key == program_keys.SCORE:
             return self._score(self._plan.buckets.scored_rows)
         copy, *inputs = self._copies()[key]
         return lambda weights, *arguments: copy(*arguments), *inputs
 
     def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
-        def step(weights: Leaves, state: State, packed: Array) -> tuple[State, Ends]:
+        def step(weights: Leaves, state: State, packed: Array) -> tuple[State, LastHidden]:
             state, ends = STEPS[kind](
                 jax.tree.unflatten(self._structure, weights),
                 state,
@@ -145,7 +145,9 @@ class Programs:
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
-        def head(weights: Leaves, state: State, ends: Ends, options: Array, masks: Array) -> Any:
+        def head(
+            weights: Leaves, state: State, ends: LastHidden, options: Array, masks: Array
+        ) -> Any:
             hidden, slots, lengths = (x[:rows] for x in ends)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode
@@ -156,7 +158,7 @@ class Programs:
         ints: Any = Shape((most,), jnp.int32)
         options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
         masks = Shape((self._plan.max_requests, mask_words(self._config.vocab_size)), jnp.int32)
-        return head, Ends(hidden, ints, ints), options, masks
+        return head, LastHidden(hidden, ints, ints), options, masks
 
     def _score(self, rows: int) -> tuple[Any, ...]:
         def score(weights: Leaves, state: State, start: Array, next_ids: Array) -> Any:
@@ -169,7 +171,7 @@ class Programs:
         logits = logits_of(jax.tree.unflatten(self._structure, weights), hidden)
         return gathered(logits, self._mesh)
 
-    def _copies(self) -> dict[Key, tuple[Any, ...]]:
+    def _copies(self) -> dict[ProgramKey, tuple[Any, ...]]:
         """Each small program's function, then the shapes of its inputs."""
 
         def ints(*shape: int) -> Shape:
@@ -183,24 +185,24 @@ class Programs:
         piece = Shape((blocks, *pool.shape[1:]), pool.dtype, sharding=pool.sharding)
         return {
             SET_PAGES: (set_pages, ints(self.batch_shape(SET_PAGES).size)),
-            keys.LOAD_TOKEN_TABLES: (load_token_tables, ints(), ints(vocab), bias),
-            keys.LOAD_HISTORY: (load_history, ints(), ints(self._state.history.shape[1])),
-            keys.SAVE_BLOCKS: (save_blocks, ints(blocks)),
-            keys.RESTORE_BLOCKS: (restore_blocks, ints(blocks), piece),
+            program_keys.LOAD_TOKEN_TABLES: (load_token_tables, ints(), ints(vocab), bias),
+            program_keys.LOAD_HISTORY: (load_history, ints(), ints(self._state.history.shape[1])),
+            program_keys.SAVE_BLOCKS: (save_blocks, ints(blocks)),
+            program_keys.RESTORE_BLOCKS: (restore_blocks, ints(blocks), piece),
         }
 
-    def _options(self, key: Key) -> dict[str, Any]:
+    def _options(self, key: ProgramKey) -> dict[str, Any]:
         options = dict(self._plan.config.compiler_options or {})
         if self._on_gpu:
             options[AUTOTUNE_LEVEL] = autotune_level(options, key.size if key.kind in STEPS else 0)
         return options
 
-    def _compile(self, key: Key, lowered: jax.stages.Lowered) -> None:
+    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> None:
         compiled = lowered.compile(self._options(key))
         self._check_memory(key, compiled)
         self._compiled[key] = compiled
 
-    def _check_memory(self, key: Key, compiled: Any) -> None:
+    def _check_memory(self, key: ProgramKey, compiled: Any) -> None:
         """Holds what the compiler reports to the plan, before the program can run out of memory."""
         if compiled.memory_analysis().alias_size_in_bytes < device_bytes(self._state):
             raise RuntimeError(f"the program for {key} would copy the KV pool on every step")

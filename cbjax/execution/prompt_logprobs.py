@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from cbjax.request import LogprobRecord, Logprobs, Sample
-from cbjax.scheduling.sequence import Step
+from cbjax.scheduling.sequence import ScheduledStep
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class PromptScores:
     """`spans` has each record's tokens in the step, and `pieces` the results by their number."""
 
     spans: list[tuple[LogprobRecord, range]]
@@ -20,7 +20,7 @@ class Scores:
     rows: int
 
     @classmethod
-    def launch(cls, step: Step[Sample], rows: int, score: Callable[..., Logprobs]) -> Self:
+    def launch(cls, step: ScheduledStep[Sample], rows: int, score: Callable[..., Logprobs]) -> Self:
         """`score(start, next_ids)` dispatches the head for `rows` of the step's tokens."""
         next_ids = np.zeros(step.tokens + rows, np.int32)
         spans, at = [], len(step.decodes)

@@ -12,21 +12,21 @@ from jax.sharding import Mesh
 
 from cbjax.execution.batch import BatchShape, table_entries
 from cbjax.execution.programs import Programs
-from cbjax.execution.prompt_logprobs import Scores
+from cbjax.execution.prompt_logprobs import PromptScores
 from cbjax.execution.sampler import options
 from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import State
-from cbjax.execution.steps import Ends
+from cbjax.execution.steps import LastHidden
 from cbjax.execution.weights import Weights
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
-from cbjax.planning import program_keys as keys
+from cbjax.planning import program_keys
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import Key, Variant
+from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.request import Logprobs, Sample
-from cbjax.scheduling.sequence import STEP_KINDS, Step, StepKind
+from cbjax.scheduling.sequence import STEP_KINDS, ScheduledStep, StepKind
 from cbjax.text.constraints.constraint import allowed_tokens
 from cbjax.utils.allocator import keep_free, sparing_the_driver
 from cbjax.utils.stopwatch import Stopwatch
@@ -43,10 +43,10 @@ Chosen = tuple[jax.Array, Logprobs | None]
 class Launch:
     """A step on its way through the device. `result` holds tokens if any row samples."""
 
-    step: Step[Sample]
+    step: ScheduledStep[Sample]
     result: jax.Array
     logprobs: Logprobs | None
-    scores: Scores | None
+    scores: PromptScores | None
 
 
 class Runner:
@@ -68,7 +68,7 @@ class Runner:
             np.zeros((plan.max_requests, mask_words(self._vocab_size)), np.int32)
         )
 
-    def launch(self, step: Step[Sample], confirm_earlier: Callable[[], None]) -> Launch:
+    def launch(self, step: ScheduledStep[Sample], confirm_earlier: Callable[[], None]) -> Launch:
         """Dispatches a step without waiting for it.
 
         A constraint's mask follows from the last token. So between the forward pass and the
@@ -85,12 +85,14 @@ class Runner:
         self.computed_tokens += tokens
         self.padding_tokens += size - tokens
 
-        key = Key(kind, size)
+        key = ProgramKey(kind, size)
         ends = self._run(key, self._pack(self.programs.batch_shape(key), step))
         result, logprobs = (
             self._choose(step, ends, confirm_earlier) if step.sampling else (ends.slots, None)
         )
-        scores = Scores.launch(step, buckets.scored_rows, self._score) if step.scored else None
+        scores = (
+            PromptScores.launch(step, buckets.scored_rows, self._score) if step.scored else None
+        )
         return Launch(step, result, logprobs, scores)
 
     def wait(self, launch: Launch) -> tuple[list[int], Logprobs | None]:
@@ -116,27 +118,30 @@ class Runner:
 
     def save(self, blocks: list[int]) -> jax.Array:
         """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""
-        piece = self._run(keys.SAVE_BLOCKS, np.array(blocks, np.int32))
+        piece = self._run(program_keys.SAVE_BLOCKS, np.array(blocks, np.int32))
         host = self.programs.pool_sharding.with_memory_kind("pinned_host")
         with self.stopwatch("wait"):
             return jax.device_put(piece, host).block_until_ready()
 
     def restore(self, piece: jax.Array, blocks: list[int]) -> None:
         piece = jax.device_put(piece, self.programs.pool_sharding)
-        self._run(keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
+        self._run(program_keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
         with self.stopwatch("wait"):
             self.state.pool.block_until_ready()
 
-    def _pack(self, shape: BatchShape, step: Step[Sample]) -> np.ndarray:
+    def _pack(self, shape: BatchShape, step: ScheduledStep[Sample]) -> np.ndarray:
         """Table entries that the step has no room for, as after a cache hit, go up ahead of it."""
         entries = table_entries(step, len(self._plan.layout.groups))
         while max(map(len, entries)) > shape.pages:
-            ahead = self.programs.batch_shape(keys.SET_PAGES)
-            self._run(keys.SET_PAGES, ahead.pack(Step(0), [x[: ahead.pages] for x in entries]))
+            ahead = self.programs.batch_shape(program_keys.SET_PAGES)
+            self._run(
+                program_keys.SET_PAGES,
+                ahead.pack(ScheduledStep(0), [x[: ahead.pages] for x in entries]),
+            )
             entries = [x[ahead.pages :] for x in entries]
         return shape.pack(step, entries)
 
-    def _kind(self, step: Step[Sample]) -> StepKind:
+    def _kind(self, step: ScheduledStep[Sample]) -> StepKind:
         if not step.decodes and all(chunk.start == 0 for chunk in step.chunks):
             return "prefill"
         is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
@@ -146,16 +151,16 @@ class Runner:
         settings = Options.of(sample)
         self._options[sample.slot] = settings.pack()
         self._ranks[sample.slot] = sample.logprobs.k if sample.logprobs else -1
-        if settings.variant == Variant.EVERYTHING:
+        if settings.variant == Variant.PENALTIES:
             tables = options.token_tables(sample, self._vocab_size)
-            self._run(keys.LOAD_TOKEN_TABLES, np.int32(sample.slot), *tables)
+            self._run(program_keys.LOAD_TOKEN_TABLES, np.int32(sample.slot), *tables)
         if self._plan.config.logits_processors:
             history = np.zeros(self.state.history.shape[1], np.int32)
             history[: len(sample.token_ids)] = sample.token_ids
-            self._run(keys.LOAD_HISTORY, np.int32(sample.slot), history)
+            self._run(program_keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
     def _choose(
-        self, step: Step[Sample], ends: Ends, confirm_earlier: Callable[[], None]
+        self, step: ScheduledStep[Sample], ends: LastHidden, confirm_earlier: Callable[[], None]
     ) -> Chosen:
         """Runs the cheapest program that serves all the rows that sample."""
         slots = step.slots
@@ -167,18 +172,18 @@ class Runner:
             self._masks = self._upload(allowed_tokens(by_slot, self._masks.shape))
         ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT]
         variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
-        head = Key(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
+        head = ProgramKey(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
         return self._sample(head, ends, with_logprobs=ranks >= 0)
 
-    def _sample(self, head: Key, ends: Ends, with_logprobs: bool) -> Chosen:
+    def _sample(self, head: ProgramKey, ends: LastHidden, with_logprobs: bool) -> Chosen:
         tokens, logprobs = self._run(head, ends, self._device_options, self._masks)
         with self.stopwatch("dispatch"):
             return jax.copy_to_host_async((tokens, logprobs if with_logprobs else None))
 
     def _score(self, start: np.int32, next_ids: np.ndarray) -> Logprobs:
-        return jax.copy_to_host_async(self._run(keys.SCORE, start, next_ids))
+        return jax.copy_to_host_async(self._run(program_keys.SCORE, start, next_ids))
 
-    def _run(self, key: Key, *inputs: Any) -> Any:
+    def _run(self, key: ProgramKey, *inputs: Any) -> Any:
         if key not in self.programs:
             with self.stopwatch("compile"):
                 self.programs.compile(key)

@@ -14,7 +14,7 @@ from cbjax.models.config import DecoderConfig
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.parallel.meshes import from_all_processes
 from cbjax.planning.backends import Backends
-from cbjax.planning.plan import Part, Plan
+from cbjax.planning.plan import KernelPart, Plan
 from cbjax_kernels.attention.selfcheck import attention_cases
 from cbjax_kernels.comparison import TOLERANCE, Case
 from cbjax_kernels.experts.selfcheck import expert_cases
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 class Trial(NamedTuple):
     """One comparison of a part's back end with the reference."""
 
-    part: Part
+    part: KernelPart
     name: str
     case: Case
     backend: Any
@@ -81,9 +81,9 @@ class SelfCheck:
         self._model, self._mesh = model, mesh
         self._verdicts: dict[Trial, Verdict] = {}
 
-    def local_faults(self, plan: Plan) -> dict[Part, str]:
+    def local_faults(self, plan: Plan) -> dict[KernelPart, str]:
         """How each part's kernel went wrong on this process's first device, if it did."""
-        faults: dict[Part, str] = {}
+        faults: dict[KernelPart, str] = {}
         for trial in trials(self._model, plan, self._mesh):
             if trial not in self._verdicts:
                 self._verdicts[trial] = trial.run(self._mesh.local_devices[0])
@@ -91,9 +91,9 @@ class SelfCheck:
                 faults.setdefault(trial.part, fault)
         return faults
 
-    def faults(self, plan: Plan) -> dict[Part, str]:
+    def faults(self, plan: Plan) -> dict[KernelPart, str]:
         """Those of every process, since all have to run the same programs."""
         own = self.local_faults(plan)
-        parts: list[Part] = [*range(len(plan.layout.groups)), "recurrence", "experts"]
+        parts: list[KernelPart] = [*range(len(plan.layout.groups)), "recurrence", "experts"]
         anywhere = (part for part in parts if any(from_all_processes(self._mesh, part in own)))
         return dict.fromkeys(anywhere, "a kernel failed its self-check in another process") | own

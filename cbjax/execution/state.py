@@ -20,7 +20,7 @@ class State(NamedTuple):
         recurrent: The state of the recurrent layers, if there are any.
         tables: The block table of each layer group.
         last_tokens: Each decode's input, which may not have reached the host yet.
-        marks, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
+        token_stats, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
         history: Each request's tokens, for `logits_processors`. Without any it has no columns.
         hidden: The result of the last step with prompts in it, for their logprobs.
     """
@@ -29,7 +29,7 @@ class State(NamedTuple):
     recurrent: States | None
     tables: tuple[Int[Array, "slots pages blocks_per_page"], ...]
     last_tokens: Int[Array, "slots"]
-    marks: Int[Array, "slots vocab"]
+    token_stats: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
     history: Int[Array, "slots tokens"]
     hidden: Float[Array, "tokens hidden"]
@@ -48,7 +48,7 @@ class State(NamedTuple):
             recurrent=States.zeros(specs[0], len(specs), slots) if specs else None,
             tables=tuple(jnp.zeros((slots, *row), jnp.int32) for row in rows),
             last_tokens=jnp.zeros(slots, jnp.int32),
-            marks=jnp.zeros((slots, vocab_size), jnp.int32),
+            token_stats=jnp.zeros((slots, vocab_size), jnp.int32),
             bias=jnp.zeros((slots, vocab_size), jnp.float32),
             history=jnp.zeros((slots, history), jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
@@ -63,9 +63,11 @@ class State(NamedTuple):
         return self._replace(tables=tables)
 
 
-def load_token_tables(state: State, slot: Array, marks: Array, bias: Array) -> tuple[State, None]:
-    marks, bias = state.marks.at[slot].set(marks), state.bias.at[slot].set(bias)
-    return state._replace(marks=marks, bias=bias), None
+def load_token_tables(
+    state: State, slot: Array, token_stats: Array, bias: Array
+) -> tuple[State, None]:
+    token_stats, bias = state.token_stats.at[slot].set(token_stats), state.bias.at[slot].set(bias)
+    return state._replace(token_stats=token_stats, bias=bias), None
 
 
 def load_history(state: State, slot: Array, token_ids: Array) -> tuple[State, None]:

@@ -43,17 +43,19 @@ from cbjax_kernels.rows import spread_counts
 Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV, Sinks], Heads]
 
 
-class Ends(NamedTuple):
+class LastHidden(NamedTuple):
     """What the head needs of each row. One that does not sample has `NO_SLOT`."""
 
     hidden: Hidden
     slots: Int[Array, "rows"]
     lengths: Int[Array, "rows"]
 
-    def padded(self, rows: int) -> "Ends":
+    def padded(self, rows: int) -> "LastHidden":
         extra = 0, rows - len(self.slots)
         slots = jnp.pad(self.slots, extra, constant_values=NO_SLOT)
-        return Ends(jnp.pad(self.hidden, (extra, (0, 0))), slots, jnp.pad(self.lengths, extra))
+        return LastHidden(
+            jnp.pad(self.hidden, (extra, (0, 0))), slots, jnp.pad(self.lengths, extra)
+        )
 
 
 def _plan_attention(
@@ -78,7 +80,7 @@ def _step(
     places: Mapping[int, Place],
     backends: Backends,
     mesh: AnyMesh,
-) -> tuple[State, Ends]:
+) -> tuple[State, LastHidden]:
     """Writes the batch's KV and recurrent states, and returns what the head needs of each row."""
     state = state.with_pages(batch.new_pages)
     rows = Rows(batch.slots, jnp.cumsum(batch.q_lens) - batch.q_lens, batch.q_lens, batch.kv_lens)
@@ -129,7 +131,7 @@ def _step(
     if kind != "decode":
         state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
     last = hidden[rows.q_starts + rows.q_lens - 1]
-    ends = Ends(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
+    ends = LastHidden(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
     return state._replace(pool=pool, recurrent=states), ends
 
 

@@ -13,7 +13,7 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, TEKKEN, VOCABULARY_FILES
 from cbjax.checkpoints.mxfp4 import PACKED
 from cbjax.checkpoints.tensors import FLOATS
-from cbjax.engine.input_processor import Intake
+from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.startup import Setup
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import RULES, Rules
@@ -78,20 +78,20 @@ class JobFile:
         if changes:
             raise self._refusal(f"{' and '.join(changes)} changed; undo that")
 
-    def settle(self, intake: Intake, longest_request: int | None) -> Intake:
+    def settle(self, inputs: InputProcessor, longest_request: int | None) -> InputProcessor:
         """A first run writes the file. A later one is held to the same length limit."""
         if not self._length_limit:
-            self._length_limit = min(intake.max_len, longest_request or intake.max_len)
+            self._length_limit = min(inputs.max_len, longest_request or inputs.max_len)
             content = self._identity | {"length_limit": self._length_limit}
             with writing(self._path), self._path.open("w") as file:
                 print(json.dumps(content, indent=2), file=file, flush=True)
                 os.fsync(file.fileno())
-        if intake.max_len < self._length_limit:
+        if inputs.max_len < self._length_limit:
             raise self._refusal(
                 f"its requests had room for {self._length_limit} tokens and now have "
-                f"{intake.max_len}; {intake.length_limit}"
+                f"{inputs.max_len}; {inputs.length_limit}"
             )
-        return dataclasses.replace(intake, max_len=self._length_limit)
+        return dataclasses.replace(inputs, max_len=self._length_limit)
 
     def _read_changes(self) -> list[str]:
         then, now = dict(json.loads(self._path.read_bytes())), self._identity

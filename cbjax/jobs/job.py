@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.engine import run_fed
-from cbjax.engine.input_processor import Intake
+from cbjax.engine.input_processor import InputProcessor
 from cbjax.jobs.identity import JobFile, identify, rules_for
 from cbjax.jobs.inputs import check_input, read_records
 from cbjax.jobs.results import Results, check_output
@@ -46,14 +46,14 @@ class Job:
         rules = rules_for(self.output)(
             self.sampling, self.sampling_columns, self.raw, setup.tokenizer
         )
-        with Spool(self.output, rules, setup.intake()) as spool:
+        with Spool(self.output, rules, setup.input_processor()) as spool:
             with status("Checking the prompts"):
                 spool.fill(read_records(self.input, self.encoding))
             if spool.longest is None:
                 raise ValueError(f"{self.input} has no prompts")
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)
-            spool.request(spool.longest, setup.intake(setup.forecast()))
+            spool.request(spool.longest, setup.input_processor(setup.forecast()))
             job_file = JobFile(self.output, identify(setup, rules, spool.digest))
             with Results(self.output) as results:
                 if not results.is_empty:
@@ -73,11 +73,11 @@ def _complete(setup: startup.Setup, spool: Spool, results: Results, job_file: Jo
         return
     running: dict[int, tuple[Item, set[int]]] = {}
 
-    def requests(intake: Intake) -> Iterator[Request]:
-        intake = job_file.settle(intake, workload.longest)
+    def requests(inputs: InputProcessor) -> Iterator[Request]:
+        inputs = job_file.settle(inputs, workload.longest)
         for item, samples in itertools.chain([first], missing):
             running[item.index] = item, set(samples)
-            request = spool.request(item, intake)
+            request = spool.request(item, inputs)
             yield dataclasses.replace(request, keys={i: request.keys[i] for i in samples})
 
     with (

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from cbjax.engine.input_processor import Intake, Settings, naming
+from cbjax.engine.input_processor import InputProcessor, Settings, naming
 from cbjax.jobs.entries import Entry
 from cbjax.jobs.inputs import Record
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import Rules
-from cbjax.planning.plan import Workload
+from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
 
 
@@ -36,11 +36,11 @@ class Item:
 class Spool:
     """A job's prompts, in a temporary file. `samples` says how many each one has."""
 
-    def __init__(self, output: Path, rules: Rules, intake: Intake) -> None:
-        self._output, self._rules, self._intake = output, rules, intake
+    def __init__(self, output: Path, rules: Rules, inputs: InputProcessor) -> None:
+        self._output, self._rules, self._inputs = output, rules, inputs
         self._last_settings: tuple[str, Settings] | None = None
         self._digest = hashlib.sha256()
-        self.workload: Workload | None = None
+        self.workload: WorkloadBounds | None = None
         self.longest: Item | None = None
         self.samples = array.array("i")
 
@@ -64,13 +64,13 @@ class Spool:
             with naming(place), _refusing_deep_nesting():
                 entry = self._rules.entry(record)
                 self._digest.update(json.dumps(entry, sort_keys=True).encode())
-                ids = self._intake.encode(self._rules.prompt(entry), self._settings(entry).params)
+                ids = self._inputs.encode(self._rules.prompt(entry), self._settings(entry).params)
                 item = Item(index, place, entry, ids)
                 with writing(self._output):
                     pickle.dump(item, self._file)
                     self._file.flush()
-            request = self.request(item, self._intake)
-            own = Workload.of(request)
+            request = self.request(item, self._inputs)
+            own = WorkloadBounds.of(request)
             if not self.workload or own.longest_prompt > self.workload.longest_prompt:
                 self.longest = item
             self.workload = self.workload + own if self.workload else own
@@ -80,10 +80,10 @@ class Spool:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in self.samples)
 
-    def request(self, item: Item, intake: Intake) -> Request:
+    def request(self, item: Item, inputs: InputProcessor) -> Request:
         with naming(item.place):
             shared_seed = "seed" not in item.entry.sampling
-            return intake.request(
+            return inputs.request(
                 item.index, item.prompt_ids, self._settings(item.entry), shared_seed
             )
 
@@ -91,8 +91,8 @@ class Spool:
         """Lines in a row mostly have the same, and a constraint takes a while to check."""
         own_fields = json.dumps(entry.sampling)
         if self._last_settings is None or self._last_settings[0] != own_fields:
-            params = self._intake.with_defaults(self._rules.params(entry), {})
-            self._last_settings = own_fields, self._intake.settings(params)
+            params = self._inputs.with_defaults(self._rules.params(entry), {})
+            self._last_settings = own_fields, self._inputs.settings(params)
         return self._last_settings[1]
 
 

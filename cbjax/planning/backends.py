@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.choices import Choices
-from cbjax.planning.plan import Kernels, Part
+from cbjax.planning.plan import KernelPart, Kernels
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax_kernels import (
     AttentionBackend,
@@ -18,7 +18,7 @@ from cbjax_kernels import (
 )
 
 # For each part of a model, how its Mosaic GPU kernel failed the self-check, if it did.
-Faults = Mapping[Part, str]
+Faults = Mapping[KernelPart, str]
 
 
 class Backends(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cbjax.config import EngineConfig
 from cbjax.planning.footprint import Footprint
-from cbjax.planning.plan import Limits, Overhead, Workload
+from cbjax.planning.plan import Limits, Overhead, WorkloadBounds
 from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.units import format_bytes
 
@@ -43,7 +43,7 @@ class Budget:
     free: FreeMemory
     share: float
     autotuning: int
-    workload: Workload | None
+    workload: WorkloadBounds | None
     modest_pool: int | None
 
     @property

@@ -10,7 +10,7 @@ from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
 
 # What has a back end: a layer group's attention, by its number, or one of these.
-Part = int | Literal["recurrence", "experts"]
+KernelPart = int | Literal["recurrence", "experts"]
 
 
 class Limits(NamedTuple):
@@ -60,7 +60,7 @@ class Kernels(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
+class WorkloadBounds:
     """All that an engine will ever run. `longest_output` is None if some request sets no limit."""
 
     longest_prompt: int
@@ -77,9 +77,9 @@ class Workload:
         """The tokens that a request may come to, if all set a limit."""
         return self.longest_output and self.longest_prompt + self.longest_output
 
-    def __add__(self, other: "Workload") -> "Workload":
+    def __add__(self, other: "WorkloadBounds") -> "WorkloadBounds":
         ours, theirs = self.longest_output, other.longest_output
-        return Workload(
+        return WorkloadBounds(
             longest_prompt=max(self.longest_prompt, other.longest_prompt),
             longest_output=ours and theirs and max(ours, theirs),
             samples=self.samples + other.samples,

@@ -16,7 +16,7 @@ class Variant(enum.IntEnum):
     RANDOM = 1  # Temperature and min-p.
     TOP_P = 2  # Top-p too.
     TOP_K = 3  # Only rows that are greedy or have a top-k within the shortlist.
-    EVERYTHING = 4  # All of those, a larger top-k, penalties, bias, minimum lengths, constraints.
+    PENALTIES = 4  # All of those, a larger top-k, penalties, bias, minimum lengths, constraints.
     RANKED = 5  # The likeliest tokens' logprobs too.
 
     @classmethod
@@ -24,27 +24,27 @@ class Variant(enum.IntEnum):
         """The cheapest that serves rows which need these."""
         most = cls(needed.max())
         is_mixed = most == cls.TOP_K and ((needed != most) & (needed != cls.GREEDY)).any()
-        return cls(cls.EVERYTHING) if is_mixed else most
+        return cls(cls.PENALTIES) if is_mixed else most
 
 
-class Key(NamedTuple):
+class ProgramKey(NamedTuple):
     """A kind of step and its padded token count, or a sampler variant and its padded rows."""
 
     kind: str | Variant
     size: int = 0
 
 
-SET_PAGES = Key("set_pages")  # For more table entries than a step has room for.
-SCORE = Key("score")  # Prompt logprobs.
-LOAD_TOKEN_TABLES, LOAD_HISTORY = Key("load_token_tables"), Key("load_history")
-SAVE_BLOCKS, RESTORE_BLOCKS = Key("save_blocks"), Key("restore_blocks")
+SET_PAGES = ProgramKey("set_pages")  # For more table entries than a step has room for.
+SCORE = ProgramKey("score")  # Prompt logprobs.
+LOAD_TOKEN_TABLES, LOAD_HISTORY = ProgramKey("load_token_tables"), ProgramKey("load_history")
+SAVE_BLOCKS, RESTORE_BLOCKS = ProgramKey("save_blocks"), ProgramKey("restore_blocks")
 
 
-def all_keys(config: EngineConfig, buckets: Buckets) -> list[Key]:
+def all_keys(config: EngineConfig, buckets: Buckets) -> list[ProgramKey]:
     return [
-        *(Key(kind, size) for kind in ("mixed", "prefill") for size in buckets.tokens),
-        *(Key("decode", size) for size in buckets.decodes if config.decode_fast_path),
-        *(Key(variant, size) for variant in Variant for size in buckets.sampled),
+        *(ProgramKey(kind, size) for kind in ("mixed", "prefill") for size in buckets.tokens),
+        *(ProgramKey("decode", size) for size in buckets.decodes if config.decode_fast_path),
+        *(ProgramKey(variant, size) for variant in Variant for size in buckets.sampled),
         SCORE,
         SET_PAGES,
         LOAD_TOKEN_TABLES,

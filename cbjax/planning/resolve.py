@@ -11,7 +11,7 @@ from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
-from cbjax.planning.plan import Limits, Plan, Workload
+from cbjax.planning.plan import Limits, Plan, WorkloadBounds
 from cbjax.planning.program_keys import all_keys
 from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.device import default_dtype
@@ -25,7 +25,7 @@ def resolve(
     model: DecoderConfig,
     device: Any,
     free: FreeMemory,
-    workload: Workload | None = None,
+    workload: WorkloadBounds | None = None,
     faults: Faults | None = None,
 ) -> Plan:
     """`free` is a device's memory once the weights are on it."""
@@ -103,7 +103,7 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _length(choices: Choices, model: DecoderConfig, workload: Workload | None) -> int:
+def _length(choices: Choices, model: DecoderConfig, workload: WorkloadBounds | None) -> int:
     """The length that the block table is sized for."""
     length, why = model.max_positions, "the model's limit"
     longest = workload.longest if workload else None
@@ -118,7 +118,7 @@ def _length(choices: Choices, model: DecoderConfig, workload: Workload | None) -
     return length
 
 
-def _batch_limits(choices: Choices, defaults: Defaults, workload: Workload | None) -> Limits:
+def _batch_limits(choices: Choices, defaults: Defaults, workload: WorkloadBounds | None) -> Limits:
     usual, ladder = f"the default on {defaults.name}", choices.user.token_buckets
     if workload and (rounded := _power_of_two(workload.samples)) < defaults.max_batch_requests:
         why = f"the workload has {workload.samples}"

@@ -14,7 +14,7 @@ from cbjax.scheduling.sequence import Sequence
 from cbjax.scheduling.swap import HostCache
 
 
-class HeadStart(NamedTuple):
+class CacheHit(NamedTuple):
     """The tokens that a sequence need not compute, and the pages for them that the cache has."""
 
     tokens: int
@@ -23,10 +23,10 @@ class HeadStart(NamedTuple):
     @property
     def shared_blocks(self) -> int:
         """Those that cost the pool nothing, since running sequences hold them already."""
-        return sum(len(page.blocks) for page in self.cached.values() if page.holders)
+        return sum(len(page.blocks) for page in self.cached.values() if page.ref_count)
 
 
-class Pager:
+class KVCacheManager:
     def __init__(self, layout: KVLayout, blocks: int, host: HostCache | None, shares: bool) -> None:
         """Unless it `shares` pages, every start and restart is from a sequence's first token."""
         self._shares = shares
@@ -41,18 +41,18 @@ class Pager:
         self.turns_pages[np.array([1, *window_ends]) % layout.page_size] = True
         self._blocks_a_page = sum(group.blocks_per_page for group in layout.groups)
 
-    def announce(self, sequence: Sequence) -> None:
+    def register(self, sequence: Sequence) -> None:
         """Tells those ahead of a new sequence which of their windows it will need."""
         if self._windowed:
-            sequence.announced = self.pool.tree.announce(sequence.scope, sequence.token_ids)
+            sequence.registered_prefix = self.pool.tree.register(sequence.scope, sequence.token_ids)
 
-    def forget(self, sequence: Sequence) -> None:
+    def unregister(self, sequence: Sequence) -> None:
         """For a sequence that has ended, and holds no pages."""
         self.discard_swapped(sequence)
-        self.pool.tree.leave(sequence.announced)
-        sequence.announced = None
+        self.pool.tree.leave(sequence.registered_prefix)
+        sequence.registered_prefix = None
 
-    def head_start(self, sequence: Sequence) -> HeadStart:
+    def match_prefix(self, sequence: Sequence) -> CacheHit:
         path = list(self.pool.tree.path(sequence.scope, sequence.token_ids, sequence.skippable))
         hit, swapped = self._longest_hit(path), sequence.swapped
         if swapped and swapped.tokens > hit:
@@ -62,7 +62,7 @@ class Pager:
                 return start
         return self._start_at(hit, path)
 
-    def begin(self, sequence: Sequence, start: HeadStart) -> None:
+    def allocate(self, sequence: Sequence, start: CacheHit) -> None:
         for page in start.cached.values():  # First, so that no new page evicts them.
             self.pool.share(page)
         sequence.pages, restored = [deque() for _ in self._groups], []
@@ -73,20 +73,20 @@ class Pager:
         if self.host and sequence.swapped:
             self.host.restore(sequence.swapped, restored)
             self.discard_swapped(sequence)
-        sequence.scheduled, sequence.forks = start.tokens, [start.tokens]
-        sequence.reserved = start.tokens + -start.tokens % self._page_size
-        sequence.borrowed |= bool(start.cached)
+        sequence.num_scheduled, sequence.forks = start.tokens, [start.tokens]
+        sequence.num_reserved = start.tokens + -start.tokens % self._page_size
+        sequence.had_cache_hit |= bool(start.cached)
 
-    def grow(self, sequence: Sequence, tokens: int) -> int:
+    def extend(self, sequence: Sequence, tokens: int) -> int:
         """Adds pages up to `tokens` tokens, as far as the pool allows, and returns how far."""
-        while sequence.reserved < tokens and self.pool.available >= self._blocks_a_page:
-            number = sequence.reserved // self._page_size
+        while sequence.num_reserved < tokens and self.pool.available >= self._blocks_a_page:
+            number = sequence.num_reserved // self._page_size
             for index in range(len(self._groups)):
                 self._hold(sequence, self.pool.new_page(index, number))
-            sequence.reserved += self._page_size
-        return min(sequence.reserved, tokens)
+            sequence.num_reserved += self._page_size
+        return min(sequence.num_reserved, tokens)
 
-    def publish(self, sequence: Sequence) -> None:
+    def insert(self, sequence: Sequence) -> None:
         """Lets others find its full pages of confirmed tokens, as soon as they are scheduled.
 
         A scheduled step always runs, and each layer writes all its KV before it reads any. So a
@@ -95,20 +95,22 @@ class Pager:
         if not self._shares:
             return
         size, ids = self._page_size, sequence.token_ids
-        for start in range(sequence.published, min(sequence.scheduled, len(ids)) - size + 1, size):
+        for start in range(
+            sequence.num_cached, min(sequence.num_scheduled, len(ids)) - size + 1, size
+        ):
             parent = sequence.prefix or sequence.scope
             sequence.prefix = self.pool.tree.descend(parent, tuple(ids[start : start + size]))
             if isinstance(parent, Prefix) and parent.branches > 1:
                 sequence.forks.append(start)
-            sequence.published, number = start + size, start // size
+            sequence.num_cached, number = start + size, start // size
             for pages in sequence.pages:
                 if pages and number >= pages[0].number:
-                    self.pool.publish(pages[number - pages[0].number], sequence.prefix)
+                    self.pool.insert(pages[number - pages[0].number], sequence.prefix)
 
-    def slide(self, sequence: Sequence) -> None:
+    def free_behind_window(self, sequence: Sequence) -> None:
         """Returns the pages that lie behind the next token's window."""
         for index, group in self._windowed:
-            pages, first = sequence.pages[index], group.first_page(sequence.scheduled)
+            pages, first = sequence.pages[index], group.first_page(sequence.num_scheduled)
             while pages and pages[0].number < first:
                 page = pages.popleft()
                 # No prompt is likely to end mid-output, and such pages would flush the cache.
@@ -119,10 +121,10 @@ class Pager:
     def swap_out(self, sequence: Sequence) -> None:
         """Copies its unshared KV to host memory, if that pays. Its pages are yet to be released."""
         if self.host:
-            tokens, size = sequence.scheduled, self._page_size
+            tokens, size = sequence.num_scheduled, self._page_size
             written = (p for pages in sequence.pages for p in pages if p.number * size < tokens)
-            own = [page for page in written if page.holders == 1]
-            shared = size * sum(page.holders > 1 for page in max(sequence.pages, key=len))
+            own = [page for page in written if page.ref_count == 1]
+            shared = size * sum(page.ref_count > 1 for page in max(sequence.pages, key=len))
             sequence.swapped = self.host.save(own, shared, tokens)
 
     def discard_swapped(self, sequence: Sequence) -> None:
@@ -131,20 +133,20 @@ class Pager:
             sequence.swapped = None
 
     def release(self, sequence: Sequence) -> None:
-        self.publish(sequence)
+        self.insert(sequence)
         # The last pages go first, and so are evicted first: they are no use without the others.
         held = (page for pages in sequence.pages for page in pages)
         for page in sorted(held, key=lambda page: -page.number):
             self.pool.release(page)
         self.pool.tree.leave(sequence.prefix)
         sequence.pages, sequence.new_pages, sequence.prefix = [], [], None
-        sequence.scheduled = sequence.reserved = sequence.published = 0
+        sequence.num_scheduled = sequence.num_reserved = sequence.num_cached = 0
 
-    def withdraw(self, sequence: Sequence) -> None:
+    def evict(self, sequence: Sequence) -> None:
         """Takes all the pages for its tokens out of the cache."""
         path = self.pool.tree.path(sequence.scope, sequence.token_ids, len(sequence.token_ids))
         for page in [page for prefix in path for page in prefix.pages.values()]:
-            self.pool.withdraw(page)
+            self.pool.evict(page)
 
     def _hold(self, sequence: Sequence, page: Page) -> None:
         sequence.pages[page.group].append(page)
@@ -156,14 +158,14 @@ class Pager:
             for number in range(group.first_page(tokens), math.ceil(tokens / self._page_size)):
                 yield index, number
 
-    def _start_at(self, tokens: int, path: list[Prefix]) -> HeadStart:
+    def _start_at(self, tokens: int, path: list[Prefix]) -> CacheHit:
         cached = {
             (index, page.number): page
             for index, group in enumerate(self._groups)
             for prefix in path[group.first_page(tokens) : tokens // self._page_size]
             if (page := prefix.pages.get(index))
         }
-        return HeadStart(tokens, cached)
+        return CacheHit(tokens, cached)
 
     def _serves_a_likely_hit(self, page: Page, group: LayerGroup, sequence: Sequence) -> bool:
         """Hits end at a fork, or within a window of the prompt's end."""

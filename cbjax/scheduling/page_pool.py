@@ -53,22 +53,22 @@ class PagePool:
     def new_page(self, group: int, number: int) -> Page:
         count = self._groups[group].blocks_per_page
         while self._blocks.available < count and self._idle:
-            self.withdraw(next(iter(self._idle)))
+            self.evict(next(iter(self._idle)))
         self.held_pages += 1
         return Page(group, number, self._blocks.take(count))
 
     def share(self, page: Page) -> None:
-        if not page.holders:
+        if not page.ref_count:
             self._wake(page)
             self.held_pages += 1
-        page.holders += 1
+        page.ref_count += 1
 
     def release(self, page: Page, keep: bool = True) -> None:
-        """Without `keep`, a page that loses its last holder is freed even if it is published."""
-        if not page.holders:
+        """Without `keep`, a page that loses its last reference is freed even if it is cached."""
+        if not page.ref_count:
             raise RuntimeError(f"{page.blocks} were released, but are not held")
-        page.holders -= 1
-        if page.holders:
+        page.ref_count -= 1
+        if page.ref_count:
             return
         self.held_pages -= 1
         if keep and page.prefix:
@@ -83,23 +83,23 @@ class PagePool:
         if page in self._idle:
             self._idle.move_to_end(page, last=False)
 
-    def publish(self, page: Page, prefix: Prefix) -> None:
+    def insert(self, page: Page, prefix: Prefix) -> None:
         """Takes the place of an earlier copy, which would be evicted before the pages after it."""
         if page.prefix is None:
             if earlier := prefix.pages.get(page.group):
-                self.withdraw(earlier)
+                self.evict(earlier)
             self.tree.attach(prefix, page)
 
-    def withdraw(self, page: Page) -> None:
-        """Takes a published page out of the cache. Its holders keep it."""
+    def evict(self, page: Page) -> None:
+        """Takes a page out of the prefix cache. It is freed unless a sequence still uses it."""
         self.tree.detach(page)
-        if not page.holders:
+        if not page.ref_count:
             self._wake(page)
             self._blocks.release(page.blocks)
 
     def clear_cache(self) -> None:
         while self._idle:
-            self.withdraw(next(iter(self._idle)))
+            self.evict(next(iter(self._idle)))
 
     def _wake(self, page: Page) -> None:
         del self._idle[page]

@@ -9,14 +9,14 @@ class Page:
     """One layer group's KV for the `number`-th page of some sequences' tokens.
 
     Attributes:
-        holders: The running sequences that read it. Only a page's first holder writes it.
+        ref_count: The running sequences that read it. Only a page's first holder writes it.
         prefix: Where the tree lists it, if it does.
     """
 
     group: int
     number: int
     blocks: list[int]
-    holders: int = 1
+    ref_count: int = 1
     prefix: "Prefix | None" = None
 
 
@@ -44,7 +44,7 @@ class PrefixTree:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._prefixes: dict[tuple[Hashable, tuple[int, ...]], Prefix] = {}
-        self._last_announced: tuple[Hashable, Sequence[int], Hashable] = None, (), None
+        self._last_registered: tuple[Hashable, Sequence[int], Hashable] = None, (), None
 
     def __len__(self) -> int:
         return len(self._prefixes)
@@ -59,9 +59,9 @@ class PrefixTree:
             yield prefix
             parent = prefix
 
-    def announce(self, scope: Hashable, token_ids: Sequence[int]) -> Hashable:
+    def register(self, scope: Hashable, token_ids: Sequence[int]) -> Hashable:
         """Lists tokens that have no pages yet, so that their forks show until the user leaves."""
-        last_scope, last_ids, last = self._last_announced
+        last_scope, last_ids, last = self._last_registered
         if (
             last_ids is token_ids
             and last_scope == scope
@@ -73,7 +73,7 @@ class PrefixTree:
         prefix, size = scope, self._page_size
         for end in range(size, len(token_ids) + 1, size):
             prefix = self.descend(prefix, tuple(token_ids[end - size : end]))
-        self._last_announced = scope, token_ids, prefix
+        self._last_registered = scope, token_ids, prefix
         return prefix
 
     def descend(self, parent: Hashable, tokens: tuple[int, ...]) -> Prefix:

@@ -12,15 +12,15 @@ from typing import Generic
 import numpy as np
 
 from cbjax.scheduling.admission import Admission
-from cbjax.scheduling.kv_cache_manager import Pager
+from cbjax.scheduling.kv_cache_manager import KVCacheManager
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.page_pool import Allocator
-from cbjax.scheduling.sequence import Chunk, S, Step
+from cbjax.scheduling.sequence import PromptChunk, S, ScheduledStep
 from cbjax.scheduling.swap import HostCache
 
 
 class Decodes(Generic[S]):
-    """While a sequence is here, its `scheduled` and `length` are as of its last `visit`."""
+    """While a sequence is here, its `num_scheduled` and `length` are as of its last `visit`."""
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.empty(slots, object)
@@ -52,7 +52,7 @@ class Decodes(Generic[S]):
     def visit(self, slot: int) -> S:
         sequence = self.sequences[slot]
         sequence.length = self.lengths.item(slot)
-        sequence.scheduled = sequence.length - 1
+        sequence.num_scheduled = sequence.length - 1
         return sequence
 
 
@@ -73,8 +73,8 @@ class Scheduler(Generic[S]):
         self.max_tokens = max_tokens
         self.prefill_first = prefill_first
         self.mixed = mixed
-        self.pager = Pager(layout, blocks, host, shares_pages)
-        self.admission = Admission(layout, self.pager.pool)
+        self.kv_cache = KVCacheManager(layout, blocks, host, shares_pages)
+        self.admission = Admission(layout, self.kv_cache.pool)
         self.slots = Allocator(max_requests)
         # Ordered sets, oldest first. Everyone running is older than everyone waiting.
         self.running: dict[S, None] = {}
@@ -87,39 +87,42 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
-        self.pager.announce(sequence)
+        self.kv_cache.register(sequence)
 
-    def remove(self, sequence: S, spoiled: bool = False) -> None:
-        """The one way out, which raises the second time. `spoiled` KV is not left in the cache."""
+    def remove(self, sequence: S, evict_pages: bool = False) -> None:
+        """Takes a sequence out for good. A second call for it raises.
+
+        With `evict_pages`, its KV does not stay in the prefix cache.
+        """
         if sequence in self.running:
             self._release(sequence)
         else:
             del self.waiting[sequence]
             self.admission.leave(sequence)
-        self.pager.forget(sequence)
-        if spoiled:
-            self.pager.withdraw(sequence)
-        sequence.void_until = self._steps
+        self.kv_cache.unregister(sequence)
+        if evict_pages:
+            self.kv_cache.evict(sequence)
+        sequence.discarded_through = self._steps
 
     def start_over(self, sequence: S) -> None:
         """Has a sequence compute all its KV itself, as the youngest of those that have run."""
-        self.remove(sequence, spoiled=True)
+        self.remove(sequence, evict_pages=True)
         sequence.length = len(sequence.token_ids)
-        sequence.scope, sequence.borrowed = object(), False
+        sequence.scope, sequence.had_cache_hit = object(), False
         self._requeue(sequence)
 
     def empty_pool(self, keep_swapped: bool) -> None:
         """Preempts everyone, and forgets the cache. No step may be in flight."""
         while self.running:
             self._preempt(next(reversed(self.running)), may_swap=keep_swapped)
-        self.pager.pool.clear_cache()
+        self.kv_cache.pool.clear_cache()
         for sequence in () if keep_swapped else self.waiting:
-            self.pager.discard_swapped(sequence)
+            self.kv_cache.discard_swapped(sequence)
 
-    def schedule(self) -> Step[S]:
+    def schedule(self) -> ScheduledStep[S]:
         """The next step. It is empty only if nothing can run before results arrive."""
         self._steps += 1
-        step: Step[S] = Step(self._steps)
+        step: ScheduledStep[S] = ScheduledStep(self._steps)
         decodes = self._make_room_for_decodes()
         if self.prefill_first or (self._prompts_turn and not self.mixed):
             self._add_prompts(step)
@@ -132,7 +135,7 @@ class Scheduler(Generic[S]):
         if step.rows:
             self._prompts_turn = not step.chunks
         while self._advanced:  # Only now, or a chunk could overwrite what another one reads.
-            self.pager.slide(self._advanced.popleft())
+            self.kv_cache.free_behind_window(self._advanced.popleft())
         return step
 
     def _make_room_for_decodes(self) -> np.ndarray:
@@ -142,11 +145,11 @@ class Scheduler(Generic[S]):
         at_a_new_page = slots[(decodes.lengths[slots] - 1) % self.layout.page_size == 0]
         for sequence in [decodes.visit(slot) for slot in at_a_new_page.tolist()]:
             length = sequence.length
-            while sequence in self.running and self.pager.grow(sequence, length) < length:
+            while sequence in self.running and self.kv_cache.extend(sequence, length) < length:
                 self._preempt(next(reversed(self.running)))
         return slots if self.preemptions == preemptions else decodes.unfinished()
 
-    def _add_decodes(self, step: Step[S], slots: np.ndarray) -> None:
+    def _add_decodes(self, step: ScheduledStep[S], slots: np.ndarray) -> None:
         decodes = self._decodes
         step.slots = slots = slots[: self.max_tokens - step.tokens]
         step.lengths = lengths = decodes.lengths[slots]
@@ -154,17 +157,17 @@ class Scheduler(Generic[S]):
         step.sampling[:0] = step.decodes
         decodes.lengths[slots] = lengths + 1
         step.ending += decodes.sequences[slots[(decodes.lengths == decodes.limits)[slots]]].tolist()
-        for slot in slots[self.pager.turns_pages[lengths % self.layout.page_size]].tolist():
+        for slot in slots[self.kv_cache.turns_pages[lengths % self.layout.page_size]].tolist():
             self._turn_pages(step, decodes.visit(slot))
 
-    def _add_prompts(self, step: Step[S]) -> None:
+    def _add_prompts(self, step: ScheduledStep[S]) -> None:
         budget, prompts = self.max_tokens - step.tokens, self._prompts(step)
         while budget > 0 and (sequence := next(prompts, None)):
-            start = sequence.scheduled
-            end = self.pager.grow(sequence, min(sequence.length, start + budget))
+            start = sequence.num_scheduled
+            end = self.kv_cache.extend(sequence, min(sequence.length, start + budget))
             if end > start:
-                step.chunks.append(Chunk(sequence, start, end))
-                sequence.scheduled, budget = end, budget - (end - start)
+                step.chunks.append(PromptChunk(sequence, start, end))
+                sequence.num_scheduled, budget = end, budget - (end - start)
                 self._turn_pages(step, sequence)
                 self._score(step, sequence)
             if end < sequence.length:
@@ -175,7 +178,7 @@ class Scheduler(Generic[S]):
             if sequence.length == sequence.max_length:
                 step.ending.append(sequence)
 
-    def _prompts(self, step: Step[S]) -> Iterator[S]:
+    def _prompts(self, step: ScheduledStep[S]) -> Iterator[S]:
         """Unfinished prompts, then newcomers, each admitted only when it is asked for."""
         unfinished = len(self.running) - len(self._decodes)  # They are the youngest.
         yield from reversed([*itertools.islice(reversed(self.running), unfinished)])
@@ -183,35 +186,35 @@ class Scheduler(Generic[S]):
             sequence = next(iter(self.waiting))
             if sequence.length > len(sequence.token_ids):
                 return  # It was preempted, and its last token is still in flight.
-            start = self.pager.head_start(sequence)
+            start = self.kv_cache.match_prefix(sequence)
             if not self.admission.enter(sequence, start.shared_blocks):
                 return
             del self.waiting[sequence]
             self.running[sequence] = None
             sequence.token_ids = sequence.token_ids.copy()  # It is about to grow.
             (sequence.slot,) = self.slots.take(1)
-            self.pager.begin(sequence, start)
+            self.kv_cache.allocate(sequence, start)
             self.cached_prompt_tokens += 0 if sequence.preempted else start.tokens
             self.peak_running = max(self.peak_running, len(self.running))
             step.newcomers.append(sequence)
             yield sequence
 
-    def _turn_pages(self, step: Step[S], sequence: S) -> None:
+    def _turn_pages(self, step: ScheduledStep[S], sequence: S) -> None:
         step.new_pages += [(sequence.slot, page) for page in sequence.new_pages]
         sequence.new_pages = []
-        self.pager.publish(sequence)
+        self.kv_cache.insert(sequence)
         self._advanced.append(sequence)
 
-    def _score(self, step: Step[S], sequence: S) -> None:
+    def _score(self, step: ScheduledStep[S], sequence: S) -> None:
         if scoring := sequence.scoring:
-            positions = range(scoring.scheduled, min(sequence.scheduled, scoring.end))
+            positions = range(scoring.num_scheduled, min(sequence.num_scheduled, scoring.end))
             if positions:
-                step.scored[sequence], scoring.scheduled = positions, positions.stop
+                step.scored[sequence], scoring.num_scheduled = positions, positions.stop
 
     def _preempt(self, sequence: S, may_swap: bool = True) -> None:
         self._decodes.discard(sequence)  # First, to bring its counts up to date.
         if may_swap:
-            self.pager.swap_out(sequence)
+            self.kv_cache.swap_out(sequence)
         self._release(sequence)
         self._requeue(sequence)
         self.preemptions += 1
@@ -227,5 +230,5 @@ class Scheduler(Generic[S]):
         self._decodes.discard(sequence)
         self.admission.leave(sequence)
         self.slots.release([sequence.slot])
-        self.pager.release(sequence)
+        self.kv_cache.release(sequence)
         sequence.slot = -1

@@ -21,29 +21,29 @@ class Scoring:
     """A prompt's logprobs need the logits of its first `end` tokens, once for all its samples."""
 
     end: int
-    scheduled: int = 0
+    num_scheduled: int = 0
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
-    """Invariant: `published <= scheduled <= length <= max_length`.
+    """Invariant: `num_cached <= num_scheduled <= length <= max_length`.
 
     Attributes:
         token_ids: The prompt, then the confirmed tokens: those that have reached the host. Until
             it first runs, this list may be another sequence's too.
         scope: It shares pages with the sequences of an equal scope.
         length: Counts `token_ids`, and the tokens that are sampled but still in flight.
-        scheduled: The tokens whose KV is in the pool, or on its way there.
-        reserved: The tokens that `pages` reach to.
-        published: The tokens of `prefix`, whose pages others can find.
-        announced: Its prompt's place in the tree of prefixes, for a model with windows.
+        num_scheduled: The tokens whose KV is in the pool, or on its way there.
+        num_reserved: The tokens that `pages` reach to.
+        num_cached: The tokens of `prefix`, whose pages others can find.
+        registered_prefix: Its prompt's place in the tree of prefixes, for a model with windows.
         forks: The lengths at which other prompts part from its own.
         slot: Its row in the device's tables while it runs, and -1 otherwise.
         pages: For each layer group, the consecutive pages that it holds.
         new_pages: Those that the device's tables do not have yet.
         swapped: Its KV in host memory, while it is preempted.
-        borrowed: Whether it has ever taken a page from the cache.
-        void_until: The last step whose token is of no use to it, since it ended or started over.
+        had_cache_hit: Whether it has ever taken a page from the cache.
+        discarded_through: The last step whose token it discards, since it ended or started over.
     """
 
     token_ids: list[int]
@@ -52,19 +52,19 @@ class Sequence:
     scoring: Scoring | None = None
     prompt_length: int = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)
-    scheduled: int = 0
-    reserved: int = 0
-    published: int = 0
+    num_scheduled: int = 0
+    num_reserved: int = 0
+    num_cached: int = 0
     prefix: Prefix | None = None
-    announced: Hashable = None
+    registered_prefix: Hashable = None
     forks: list[int] = dataclasses.field(default_factory=list)
     slot: int = -1
     pages: list[deque[Page]] = dataclasses.field(default_factory=list)
     new_pages: list[Page] = dataclasses.field(default_factory=list)
     swapped: Swapped | None = None
-    borrowed: bool = False
+    had_cache_hit: bool = False
     preempted: bool = False
-    void_until: int = 0
+    discarded_through: int = 0
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.token_ids)
@@ -72,15 +72,15 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """The tokens that cached pages can stand for: those ahead of any whose logits it needs."""
-        if self.scoring and self.scoring.scheduled < self.scoring.end:
-            return self.scoring.scheduled
+        if self.scoring and self.scoring.num_scheduled < self.scoring.end:
+            return self.scoring.num_scheduled
         return self.length - 1
 
 
 S = TypeVar("S", bound=Sequence)
 
 
-class Chunk(NamedTuple, Generic[S]):
+class PromptChunk(NamedTuple, Generic[S]):
     """Tokens [start, end) of a prompt."""
 
     sequence: S
@@ -89,7 +89,7 @@ class Chunk(NamedTuple, Generic[S]):
 
 
 @dataclasses.dataclass
-class Step(Generic[S]):
+class ScheduledStep(Generic[S]):
     """What one step runs: a row for each decode, then one for each chunk.
 
     A decode has no record of its own, since there are hundreds in every step. Its token is the
@@ -109,7 +109,7 @@ class Step(Generic[S]):
     decodes: list[S] = dataclasses.field(default_factory=list)
     slots: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
     lengths: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
-    chunks: list[Chunk[S]] = dataclasses.field(default_factory=list)
+    chunks: list[PromptChunk[S]] = dataclasses.field(default_factory=list)
     sampling: list[S] = dataclasses.field(default_factory=list)
     ending: list[S] = dataclasses.field(default_factory=list)
     scored: dict[S, range] = dataclasses.field(default_factory=dict)

@@ -41,7 +41,7 @@ class WhileConnected(Response):
                 work.result()
 
 
-class Desk:
+class Responder:
     """Takes up to `max_queue` samples at once, running or waiting, until their answers are sent."""
 
     def __init__(self, pump: Pump, metrics: Metrics, max_queue: int) -> None:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from cbjax.engine.pump import Pump
-from cbjax.server.answers import Desk, WhileConnected
+from cbjax.server.answers import Responder, WhileConnected
 from cbjax.server.calls import Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.completions import CompletionCall
@@ -22,10 +22,10 @@ from cbjax.server.metrics import Metrics
 
 
 def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> FastAPI:
-    served, metrics = Served.of(name, pump.intake), Metrics(lambda: pump.stats)
-    desk = Desk(pump, metrics, max_queue)
+    served, metrics = Served.of(name, pump.inputs), Metrics(lambda: pump.stats)
+    desk = Responder(pump, metrics, max_queue)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
-    model["max_model_len"] = pump.intake.max_len
+    model["max_model_len"] = pump.inputs.max_len
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self
 
-from cbjax.engine.input_processor import Intake, eos_ids
+from cbjax.engine.input_processor import InputProcessor, eos_ids
 from cbjax.outputs import Delta
 from cbjax.request import MODEL_ERRORS, Request
 from cbjax.sampling import CONSTRAINTS, FIELD_CHECKS, with_integer_keys
-from cbjax.server.encoding import Choices
+from cbjax.server.encoding import LazyList
 from cbjax.server.errors import ApiError, bad
 from cbjax.server.fields import REQUIRED, Fields, Json
 from cbjax.server.markup import Markup
@@ -45,22 +45,22 @@ class Served:
     """The model, as the routes need it."""
 
     name: str
-    intake: Intake
+    inputs: InputProcessor
     tokenizer: Tokenizer
     token_names: TokenNames
     markup: Markup
 
     @classmethod
-    def of(cls, name: str, intake: Intake) -> Self:
-        tokenizer, checkpoint = intake.tokenizer, intake.checkpoint
+    def of(cls, name: str, inputs: InputProcessor) -> Self:
+        tokenizer, checkpoint = inputs.tokenizer, inputs.checkpoint
         assert tokenizer
         if checkpoint.sampling_defaults.get("temperature") == 0:  # OpenAI's API samples by default.
             defaults = {**checkpoint.sampling_defaults, "temperature": 1.0}
             checkpoint = dataclasses.replace(checkpoint, sampling_defaults=defaults)
-            intake = dataclasses.replace(intake, checkpoint=checkpoint)
+            inputs = dataclasses.replace(inputs, checkpoint=checkpoint)
         markup = Markup.of(tokenizer, eos_ids(checkpoint, tokenizer))
         names = TokenNames(tokenizer, checkpoint.config.vocab_size)
-        return cls(name, intake, tokenizer, names, markup)
+        return cls(name, inputs, tokenizer, names, markup)
 
     def check_name(self, wanted: str) -> None:
         if wanted != self.name:
@@ -124,7 +124,7 @@ class Call(abc.ABC):
     def prepare(self) -> None:
         """Tokenizes, and compiles any constraint, which may take a while."""
         try:
-            self.requests = self.served.intake.requests(self.prompts, None, self.sampling)
+            self.requests = self.served.inputs.requests(self.prompts, None, self.sampling)
         except ValueError as error:
             is_long = isinstance(error.__cause__, TooLongError)
             code = "context_length_exceeded" if is_long else None
@@ -160,7 +160,7 @@ class Call(abc.ABC):
     def _new_choice(self, request: Request) -> Choice: ...
 
     def _object(self, kind: str, choices: Iterable[Json]) -> Json:
-        return self._header | {"object": kind, "choices": Choices(choices)}
+        return self._header | {"object": kind, "choices": LazyList(choices)}
 
     def _index(self, request: Request, delta: Delta) -> int:
         return request.prompt_index * self.n + delta.sample_index

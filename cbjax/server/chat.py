@@ -15,7 +15,7 @@ from cbjax.server.calls import HARMLESS, Call, Choice, Served
 from cbjax.server.errors import bad
 from cbjax.server.fields import REQUIRED, Fields, Json, list_of
 from cbjax.server.markup import BARE_CALL
-from cbjax.server.replies import Reply, Span, ToolCall
+from cbjax.server.replies import Reply, Section, ToolCall
 from cbjax.utils import checks
 
 PROMPT_TAIL = 16  # Tokens, enough to show whether the template has opened the reasoning.
@@ -46,7 +46,9 @@ class ChatCall(Call):
         if (self._tools or has_called) and not served.markup.shows_tools:
             message = f"the chat template of {served.name} drops tools and their calls"
             raise bad("tools" if self._tools else "messages", message)
-        self._calls = self._span_of_calls(fields.take("tool_choice", messages.tool_choice, "auto"))
+        self._calls = self._section_of_calls(
+            fields.take("tool_choice", messages.tool_choice, "auto")
+        )
         self._reasoning = None if self.is_constrained else served.markup.reasoning
         self.most_calls = None if fields.take("parallel_tool_calls", checks.flag, True) else 1
         fields.refuse_the_rest(HARMLESS, {"modalities": ["text"], "verbosity": "medium"})
@@ -54,12 +56,15 @@ class ChatCall(Call):
     def prepare(self) -> None:
         super().prepare()
         markers = [
-            token for span in (self._reasoning, self._calls) if span for token in span.tokens
+            token
+            for section in (self._reasoning, self._calls)
+            if section
+            for token in section.tokens
         ]
         tokenizer = self.served.tokenizer.printing(markers)
         self.requests = [dataclasses.replace(x, tokenizer=tokenizer) for x in self.requests]
 
-    def _span_of_calls(self, choice: str | Json) -> Span | None:
+    def _section_of_calls(self, choice: str | Json) -> Section | None:
         """Offers the tools to the model, and says how its calls will look."""
         if choice == "none" or (choice == "auto" and not self._tools):
             return None

@@ -16,7 +16,7 @@ ITEMS_AT_ONCE = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class LazyList:
     """A list whose items are made one by one, and may hold iterators themselves."""
 
     items: Iterable[Any]
@@ -46,7 +46,7 @@ def _pieces(value: Any) -> Iterator[str]:
             yield f"{',' if index else ''}{encoded(key)}:"
             yield from _pieces(item)
         yield "}"
-    elif isinstance(value, Choices):
+    elif isinstance(value, LazyList):
         yield "["
         for index, item in enumerate(value.items):
             yield "," if index else ""
@@ -63,4 +63,4 @@ def _pieces(value: Any) -> Iterator[str]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value.items if isinstance(value, Choices) else value)
+    return list(value.items if isinstance(value, LazyList) else value)

@@ -1,7 +1,7 @@
 """How a model marks its reasoning and its tool calls, found out from its tokenizer.
 
 A format is a field of one of transformers' response templates, and may add `headers` for its
-`Span`. A tokenizer's own come first.
+`Section`. A tokenizer's own come first.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import regex
 
-from cbjax.server.replies import Reply, Span, ToolCall
+from cbjax.server.replies import Reply, Section, ToolCall
 from cbjax.text.tokenizer import Tokenizer
 
 Format = dict[str, Any]
@@ -73,9 +73,9 @@ PROBE_TOOLS = [{"type": "function", "function": _TOOL}]
 
 @dataclasses.dataclass(frozen=True)
 class Markup:
-    reasoning: Span | None
+    reasoning: Section | None
     shows_tools: bool
-    calls: Span | None
+    calls: Section | None
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, eos_ids: Collection[int]) -> Self:
@@ -83,7 +83,7 @@ class Markup:
         own = tokenizer.response_fields
         thoughts = [own[name] for name in REASONING_FIELDS if name in own]
         thoughts += (x for x in REASONING_FORMATS if x["open"] in tokenizer.chat_template)
-        reasoning = _span(thoughts[0], tokenizer) if thoughts else None
+        reasoning = _section(thoughts[0], tokenizer) if thoughts else None
 
         question = {"role": "user", "content": "Call it."}
         call = {"id": "123456789", "type": "function", "function": PROBE._asdict()}
@@ -93,11 +93,13 @@ class Markup:
         for end in (tokenizer.decode([token]) for token in tokenizer.printable(eos_ids, False)):
             written = written.replace(end, "")
 
-        def reads_it_back(span: Span) -> bool:
-            return Reply(None, span, PROBE_TOOLS, "").push(written, is_last=True).calls == [PROBE]
+        def reads_it_back(section: Section) -> bool:
+            return Reply(None, section, PROBE_TOOLS, "").push(written, is_last=True).calls == [
+                PROBE
+            ]
 
         formats = filter(None, [own.get("tool_calls"), *CALL_FORMATS.values()])
-        calls = next(filter(reads_it_back, (_span(x, tokenizer) for x in formats)), None)
+        calls = next(filter(reads_it_back, (_section(x, tokenizer) for x in formats)), None)
         return cls(reasoning, PROBE.name in offer, calls)
 
 
@@ -108,7 +110,7 @@ def _render(tokenizer: Tokenizer, chat: list[Any]) -> str:
         return ""
 
 
-def _span(form: Format, tokenizer: Tokenizer) -> Span:
+def _section(form: Format, tokenizer: Tokenizer) -> Section:
     from transformers.utils.chat_parsing import parse_response, response_templates
 
     theirs = {name: value for name, value in form.items() if name != "headers"}
@@ -122,7 +124,7 @@ def _span(form: Format, tokenizer: Tokenizer) -> Span:
     def with_blanks(marker: Any) -> Any:
         return marker and regex.compile(rf"(?:(?<!\s)\s+)?(?:{marker.pattern})\s*", marker.flags)
 
-    return Span(
+    return Section(
         open=with_blanks(field.open_re),
         close=with_blanks(field.close_re),
         tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
@@ -153,4 +155,4 @@ def _calls(parse: Callable[[], Any]) -> list[ToolCall]:
 
 
 # The whole reply is one call in JSON, since a schema makes it so.
-BARE_CALL = Span(regex.compile(""), None, (), lambda text, _: _calls(lambda: json.loads(text)))
+BARE_CALL = Section(regex.compile(""), None, (), lambda text, _: _calls(lambda: json.loads(text)))

@@ -21,7 +21,7 @@ class ToolCall(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Span:
+class Section:
     """A marked stretch of a reply.
 
     Attributes:
@@ -49,7 +49,7 @@ class Reply:
     """The parts add up to the same, however the text is cut. A malformed call stays content."""
 
     def __init__(
-        self, reasoning: Span | None, calls: Span | None, tools: list[Any], prompt_tail: str
+        self, reasoning: Section | None, calls: Section | None, tools: list[Any], prompt_tail: str
     ) -> None:
         self._reasoning, self._calls, self._tools = reasoning, calls, tools
         self._held, self._is_last, self._call_body = "", False, 0
@@ -92,9 +92,9 @@ class Reply:
         parts.content += text
         if marker_length is None:
             return None
-        span = self._reasoning
-        if span and span.headers and span.headers.fullmatch(self._held[:marker_length]):
-            reasons_again = span.open.search(self._take(marker_length))
+        section = self._reasoning
+        if section and section.headers and section.headers.fullmatch(self._held[:marker_length]):
+            reasons_again = section.open.search(self._take(marker_length))
             return self._in_reasoning if reasons_again else self._in_content
         self._call_body = marker_length
         return self._in_call

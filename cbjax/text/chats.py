@@ -13,14 +13,14 @@ from typing import Any
 from cbjax.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
-Options = Mapping[str, Any]
+TemplateOptions = Mapping[str, Any]
 
 # Random, so that no text of a user's can pass for one.
 TAG = "tag" + secrets.token_hex(6)
 TAGS = re.compile(rf"{TAG}x(\d+)x")
 
 
-def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: Options) -> str:
+def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions) -> str:
     """Where a template takes one system message or one call at a time, it is given them so."""
     for index, message in enumerate(messages):
         _check_message(index, message)
@@ -54,7 +54,7 @@ def _check_message(index: int, message: Any) -> None:
 
 
 def _check_nothing_is_dropped(
-    messages: Sequence[Message], tokenizer: Tokenizer, options: Options
+    messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions
 ) -> None:
     parts: list[str] = []
 

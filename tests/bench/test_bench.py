@@ -11,7 +11,7 @@ from cbjax.bench import kernels
 from cbjax.bench.results import Output, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import shape
-from cbjax.bench.workloads import WORKLOADS, Job, Span, Workload
+from cbjax.bench.workloads import WORKLOADS, BenchRequest, LengthRange, Workload
 from cbjax.cli import app
 from cbjax_kernels import AttentionSpec
 from tests.helpers import QUICK_COMPILES
@@ -40,7 +40,7 @@ def test_the_roofline_is_that_of_the_targets(name, published):
 def test_the_roofline_reads_only_a_window_and_computes_shared_tokens_once():
     model = shape("tiny", model_type="mistral", sliding_window=100)
     weights, head = 2 * (128 * (256 + 128 + 3 * 384) + 2 * 128), 4096 * 128
-    workload = Workload(3, Span(50, 50), Span(11, 11), shared_prefix=200, n=2)
+    workload = Workload(3, LengthRange(50, 50), LengthRange(11, 11), shared_prefix=200, n=2)
     reading = 11 * (weights + head) + 3 * 2 * 10 * 100 * 2 * 2 * 2 * 32
     assert Machine("", "", "float32", 4, 1e30).least_seconds(model, workload) == reading
     operations = 2 * weights * (200 + 150 + 66) + 2 * head * 66
@@ -50,7 +50,7 @@ def test_the_roofline_reads_only_a_window_and_computes_shared_tokens_once():
 def test_the_roofline_reads_the_experts_that_rows_choose_and_computes_each_tokens_own():
     model = shape("tiny", model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
     others, expert, head = 128 * (256 + 128 + 8 + 2), 3 * 128 * 384, 4096 * 128
-    workload = Workload(3, Span(1, 1), Span(1, 1))
+    workload = Workload(3, LengthRange(1, 1), LengthRange(1, 1))
     touched = np.mean(
         [len({*a, *b, *c}) for a, b, c in product(combinations(range(8), 2), repeat=3)]
     )
@@ -62,7 +62,7 @@ def test_the_roofline_reads_the_experts_that_rows_choose_and_computes_each_token
 
 def test_the_roofline_reads_and_writes_recurrent_states():
     def bytes_for(requests):
-        workload = Workload(requests, Span(9, 9), Span(2, 2))
+        workload = Workload(requests, LengthRange(9, 9), LengthRange(2, 2))
         return Machine("", "", "bfloat16", 1, 1e30).least_seconds(shape("Qwen3.5-9B"), workload)
 
     kv, state = 8 * 10 * 2 * 4 * 256 * 2, 24 * 4 * (32 * 128 * 128 + 3 * 8192)
@@ -70,7 +70,7 @@ def test_the_roofline_reads_and_writes_recurrent_states():
 
 
 def test_runs_share_lengths_and_requests_share_only_their_prefix():
-    workload = Workload(40, Span(3, 5), Span(1, 9), shared_prefix=6)
+    workload = Workload(40, LengthRange(3, 5), LengthRange(1, 9), shared_prefix=6)
     first, second = workload.jobs(1000, run=0), workload.jobs(1000, run=1)
     assert [(len(p), new) for p, new in first] == [(len(p), new) for p, new in second]
     assert {len(job.prompt) for job in first} == {9, 10, 11}
@@ -80,10 +80,10 @@ def test_runs_share_lengths_and_requests_share_only_their_prefix():
 
 def test_latencies_are_over_samples_and_a_short_run_does_not_count():
     outputs, jobs = [Output(3, 1, 5), Output(5, 3, 19), Output(1, 2, 2)], [3, 5, 1]
-    summary = summarize(outputs, [Job([], new) for new in jobs], n=1)
+    summary = summarize(outputs, [BenchRequest([], new) for new in jobs], n=1)
     assert (summary["first_token"][0], summary["between_tokens"][0]) == (2, 3)
     with pytest.raises(ValueError, match="9 tokens where 18 were due"):
-        summarize(outputs, [Job([], new) for new in jobs], n=2)
+        summarize(outputs, [BenchRequest([], new) for new in jobs], n=2)
 
 
 def test_a_report_as_a_table_as_json_and_as_a_trace(llama, tmp_path):
@@ -162,6 +162,6 @@ def test_the_peers_do_the_same_work(tmp_path, monkeypatch):
     peers = "--compare=transformers", "--compare=generate"
     work = "--new-tokens=2-9", "--n=2", "--temperature=1", "--pool-tokens=2048"
     report = json.loads(bench("tiny", *SMALL, *LIMITS, *peers, *work, "--json=-"))
-    due = 2 * sum(new for _, new in Workload(3, Span(10, 10), Span(2, 9)).lengths())
+    due = 2 * sum(new for _, new in Workload(3, LengthRange(10, 10), LengthRange(2, 9)).lengths())
     made = {row["engine"]: row["output_tokens"] for row in report["rows"]}
     assert made == {"cbjax": due, "transformers": due, "generate": due}

@@ -10,7 +10,7 @@ import pytest
 
 import cbjax
 from cbjax.execution.runner import Runner
-from cbjax.planning.program_keys import Key
+from cbjax.planning.program_keys import ProgramKey
 from tests.helpers import (
     compilations,
     completions_of,
@@ -225,7 +225,7 @@ def test_a_steps_work_does_not_grow_with_the_pool_or_the_length_limit(llama, dty
     def costs(scale):
         options = {"dtype": dtype, "kv_cache_bytes": scale * 2**21, "max_model_len": scale * 2**12}
         with cbjax.Engine(model, **(ENGINE | options)) as engine:
-            program = runner_of(engine).programs[Key("mixed", 32)]
+            program = runner_of(engine).programs[ProgramKey("mixed", 32)]
         return program.memory_analysis().temp_size_in_bytes, program.cost_analysis()["flops"]
 
     assert costs(16) == pytest.approx(costs(1), rel=0.01)

@@ -154,7 +154,9 @@ def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_an_unusable_donation_is_an_error(llama, monkeypatch):
     def reshaping_step(model, state, batch, **where):
-        ends = cbjax.execution.steps.Ends(model.embed_tokens.weight[:8], batch.slots, batch.kv_lens)
+        ends = cbjax.execution.steps.LastHidden(
+            model.embed_tokens.weight[:8], batch.slots, batch.kv_lens
+        )
         return state._replace(pool=state.pool[1:]), ends
 
     monkeypatch.setitem(cbjax.execution.steps.STEPS, "prefill", reshaping_step)

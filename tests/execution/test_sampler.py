@@ -15,7 +15,7 @@ from cbjax.execution.sampler.options import Options, token_tables
 from cbjax.execution.state import State
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.program_keys import Variant
-from cbjax.request import Outbox, Request, Sample
+from cbjax.request import OutputQueue, Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 from cbjax.text.stops import Stops
 
@@ -28,8 +28,8 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(variant, logits, slots, lengths, options, marks, bias):
-    state = State(None, None, (), jnp.zeros(len(options), jnp.int32), marks, bias, None, None)
+def run(variant, logits, slots, lengths, options, token_stats, bias):
+    state = State(None, None, (), jnp.zeros(len(options), jnp.int32), token_stats, bias, None, None)
     masks = jnp.zeros((1, mask_words(logits.shape[1])), jnp.int32)
     return sampler.sample(state, logits, slots, lengths, options, masks, variant)[1][0]
 
@@ -49,7 +49,7 @@ def draw(logits, settings, count=1, variant=None):
             keys={0: sample_key(0, 0, 0)},
             tokenizer=None,
         )
-        where = {"request_id": 0, "index": 0, "outbox": Outbox(False), "submitted_at": 0}
+        where = {"request_id": 0, "index": 0, "outbox": OutputQueue(False), "submitted_at": 0}
         sample = Sample(
             token_ids=PROMPT + OUTPUT, max_length=99, request=request, slot=slot, **where
         )
@@ -155,12 +155,12 @@ def test_the_shortlist_of_a_long_row_breaks_ties_as_a_stable_sort_would():
 def test_every_variant_gives_a_request_the_same_tokens():
     settings = [{"temperature": 0}, {"temperature": 0.8, "min_p": 0.02}]
     plain = draw(LOGITS, settings, 100)
-    for variant in Variant.TOP_P, Variant.EVERYTHING:
+    for variant in Variant.TOP_P, Variant.PENALTIES:
         np.testing.assert_array_equal(draw(LOGITS, settings, 100, variant), plain)
     for filtered in {"top_p": 0.1}, {"top_k": 5, "top_p": 0.8}:
         alone = draw(LOGITS, [settings[0], filtered], 100)
         assert (alone[0] == plain[0]).all()
-        assert (draw(LOGITS, [settings[0], filtered], 100, Variant.EVERYTHING) == alone).all()
+        assert (draw(LOGITS, [settings[0], filtered], 100, Variant.PENALTIES) == alone).all()
 
 
 def test_rejection_ends_on_a_flat_row_whose_first_draws_all_fail():

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from cbjax import Completion
-from cbjax.engine.core import Loop
+from cbjax.engine.core import EngineCore
 from cbjax.engine.engine import BACKLOG
 from cbjax.jobs.results import Results
 from tests.checkpoints.test_checkpoints import EMBEDDING, QUERY, edit_tensors
@@ -185,14 +185,14 @@ def test_a_full_disk_is_named_and_the_job_resumes(llama, finished, job):
 
 def test_prompts_are_drawn_and_results_written_as_the_job_goes(llama, job):
     (job / "out.jsonl").unlink()
-    held, add = [], Loop.add
+    held, add = [], EngineCore.add
 
     def watch(self, requests, outbox):
         (job / "in.jsonl").write_text("An edit does not reach it.")
         add(self, requests, outbox)
         held.append((outbox.unfinished, len(results_in(job / "out.jsonl"))))
 
-    with mock.patch.object(Loop, "add", watch):
+    with mock.patch.object(EngineCore, "add", watch):
         run(llama.folder, job)
     assert max(unfinished for unfinished, _ in held) <= BACKLOG * 8 + 1
     assert held[-1][1] > 40

@@ -14,7 +14,7 @@ from flax import nnx
 
 import cbjax
 from cbjax.parallel.splits import device_bytes
-from cbjax.planning.program_keys import Key
+from cbjax.planning.program_keys import ProgramKey
 from cbjax.utils.allocator import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
 
@@ -47,7 +47,7 @@ def sharded(folder, devices):
             "share": device_bytes(runner.weights.arrays)
             / sum(x.nbytes for x in runner.weights.arrays),
             "pool": device_bytes(runner.state.pool) == engine.config.kv_cache_bytes,
-            "program": runner.programs[Key("decode", 8)].as_text(),
+            "program": runner.programs[ProgramKey("decode", 8)].as_text(),
         }
 
 

@@ -13,7 +13,7 @@ from cbjax import EngineConfig
 from cbjax.bench.shapes import shape
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.defaults import COMMAND_BUFFERS, GPU
-from cbjax.planning.plan import Workload
+from cbjax.planning.plan import WorkloadBounds
 from cbjax.planning.program_keys import all_keys
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
@@ -136,13 +136,15 @@ def test_neither_peak_depends_on_the_pool():
 
 
 def test_a_workload_sizes_the_table_the_slots_and_a_cpus_pool():
-    planned = plan(CPU, workload=Workload(longest_prompt=300, longest_output=100, samples=3))
+    planned = plan(CPU, workload=WorkloadBounds(longest_prompt=300, longest_output=100, samples=3))
     assert (planned.max_len, planned.max_requests) == (512, 4)
     assert "the workload needs 400" in reason(planned, "max_model_len")
     assert 3 * 400 <= planned.pool_bytes / (2 * TOKEN_BYTES) <= 4 * 512
-    open_ended = plan(workload=Workload(longest_prompt=300, longest_output=None, samples=10**6))
+    open_ended = plan(
+        workload=WorkloadBounds(longest_prompt=300, longest_output=None, samples=10**6)
+    )
     assert (open_ended.max_len, open_ended.max_requests) == (131072, 512)
-    fixed = plan(workload=Workload(300, 100, 3), max_model_len=9000, max_batch_requests=2)
+    fixed = plan(workload=WorkloadBounds(300, 100, 3), max_model_len=9000, max_batch_requests=2)
     assert (fixed.max_len, fixed.max_requests) == (9000, 2)
 
 
@@ -150,17 +152,19 @@ def test_a_workload_sizes_the_table_the_slots_and_a_cpus_pool():
 def test_the_batch_shrinks_for_a_request_that_is_known_to_come(output):
     usual = plan(free=16 * GIB)
     prompt = usual.max_len + 4000
-    hinted = plan(free=16 * GIB, workload=Workload(prompt, output, samples=600))
+    hinted = plan(free=16 * GIB, workload=WorkloadBounds(prompt, output, samples=600))
     assert hinted.max_len >= prompt + (output or 1)
     assert hinted.max_requests < usual.max_requests
-    hopeless = plan(free=16 * GIB, workload=Workload(130_000, output, samples=600))
+    hopeless = plan(free=16 * GIB, workload=WorkloadBounds(130_000, output, samples=600))
     assert (hopeless.max_len, hopeless.max_requests) == (usual.max_len, usual.max_requests)
 
 
 def test_a_cpu_gives_outputs_of_unknown_length_a_modest_pool():
     assert plan(CPU, max_model_len=1024).pool_bytes == 2 * GIB
     assert plan(CPU, max_model_len=32768).pool_bytes == 32768 * TOKEN_BYTES * 2
-    assert plan(CPU, workload=Workload(1000, 24, 64)).pool_bytes == 64 * 1024 * TOKEN_BYTES * 2
+    assert (
+        plan(CPU, workload=WorkloadBounds(1000, 24, 64)).pool_bytes == 64 * 1024 * TOKEN_BYTES * 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.scheduling.scheduler import Scheduler
-from cbjax.scheduling.sequence import Chunk, Sequence
+from cbjax.scheduling.sequence import PromptChunk, Sequence
 from cbjax.scheduling.swap import NO_BLOCK, HostCache, SwapPlan
 
 FULL = KVShape(kv_heads=1, head_dim=8, window=None)
@@ -17,7 +17,7 @@ FREE_COPIES = {"piece_cost": 0, "token_cost": 1, "key_cost": 0}
 def chunks_of(step):
     """Every row of a step, decodes included."""
     decodes = zip(step.decodes, step.lengths, strict=True)
-    return [Chunk(sequence, length - 1, length) for sequence, length in decodes] + step.chunks
+    return [PromptChunk(sequence, length - 1, length) for sequence, length in decodes] + step.chunks
 
 
 class Simulation:
@@ -45,7 +45,7 @@ class Simulation:
         self.scheduler = Scheduler(
             self.layout, blocks=blocks, max_tokens=tokens, max_requests=requests, **policy
         )
-        self.pool = self.scheduler.pager.pool
+        self.pool = self.scheduler.kv_cache.pool
         self.rings = [pages for pages, _ in self.layout.table_rows(max_len, tokens)]
         self.tables, self.contents, self.last_sampled, self.in_flight = {}, {}, {}, deque()
         self.live, self.ended, self.computed = {}, [], 0  # `live` has each one's whole text.
@@ -59,10 +59,10 @@ class Simulation:
         self.scheduler.add(sequence)
         return sequence
 
-    def end(self, sequence, spoiled=False):
+    def end(self, sequence, evict_pages=False):
         text, _ = self.live.pop(sequence)
         assert sequence.token_ids == text[: len(sequence.token_ids)]
-        self.scheduler.remove(sequence, spoiled)
+        self.scheduler.remove(sequence, evict_pages)
         self.ended.append(sequence)
 
     def step(self):
@@ -84,7 +84,7 @@ class Simulation:
     def confirm(self, step):
         for sequence, chunk in zip(step.sampling, chunks_of(step), strict=False):
             assert sequence is chunk.sequence
-            if step.number > sequence.void_until:
+            if step.number > sequence.discarded_through:
                 text, _ = self.live[sequence]
                 assert chunk.end == len(sequence.token_ids)
                 sequence.token_ids.append(text[chunk.end])
@@ -144,7 +144,7 @@ class Simulation:
     def check_pages(self):
         running = self.scheduler.running
         holders = Counter(page for s in self.live for pages in s.pages for page in pages)
-        assert all(page.holders == count for page, count in holders.items())
+        assert all(page.ref_count == count for page, count in holders.items())
         blocks = [block for page in holders for block in page.blocks]
         assert len(blocks) == len(set(blocks)) == self.pool.size - self.pool.available
         assert len(holders) == self.pool.held_pages

@@ -122,7 +122,7 @@ def test_a_collision_of_hashes_is_no_hit(full):
             return 0
 
     with full.engine() as engine:
-        tree = engine._worker.call(lambda loop: loop.scheduler.pager.pool.tree)
+        tree = engine._worker.call(lambda loop: loop.scheduler.kv_cache.pool.tree)
         first, second = (tuple(map(Colliding, ids)) for ids in random_prompts([PAGE, PAGE]))
         assert hash(first) == hash(second)
         tree.descend(None, first)

@@ -50,12 +50,12 @@ def random_traffic(seed):
         elif event == "restart" and run.live:
             run.scheduler.start_over(rng.choice(list(run.live)))
         elif run.live:
-            run.end(rng.choice(list(run.live)), spoiled=event == "spoil")
+            run.end(rng.choice(list(run.live)), evict_pages=event == "spoil")
         run.check_pages()
     run.finish()
     assert run.scheduler.slots.available == requests
     for cached in list(run.pool._idle):
-        run.pool.withdraw(cached)
+        run.pool.evict(cached)
     assert len(run.pool.tree) == 0
     return run.scheduler
 
@@ -86,7 +86,7 @@ def test_finish_cancel_and_preempt_in_one_step_release_once(order):
     for event in order:
         if event == "preempt":
             run.scheduler.schedule()  # The older one needs the target's page.
-        elif target in run.live and (event == "cancel" or step.number > target.void_until):
+        elif target in run.live and (event == "cancel" or step.number > target.discarded_through):
             run.end(target)
         run.check_pages()
     assert run.ended == [target]
@@ -148,13 +148,13 @@ def test_decodes_are_not_limited_by_their_total_context():
 
 def test_a_window_bounds_the_pages_of_a_long_decode(monkeypatch):
     run = Simulation(tokens=16, page=4, layers=(WINDOWED,))
-    held, slide = [], run.scheduler.pager.slide
+    held, slide = [], run.scheduler.kv_cache.slide
 
     def count_and_slide(sequence):
         held.append(run.pool.held_pages)
         slide(sequence)
 
-    monkeypatch.setattr(run.scheduler.pager, "slide", count_and_slide)
+    monkeypatch.setattr(run.scheduler.kv_cache, "slide", count_and_slide)
     run.arrive(50, 500)
     run.finish()
     # 9 tokens of window and a chunk of 16, or of 1, starting anywhere in a page.

@@ -16,7 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from cbjax.engine import startup
-from cbjax.engine.core import Loop
+from cbjax.engine.core import EngineCore
 from cbjax.engine.pump import Pump
 from cbjax.server import app, listening
 from tests import vocabularies
@@ -83,22 +83,22 @@ class Server:
     def saying(self, text):
         """Makes the model write this, and then its EOS."""
         script = [*self.tokenizer.encode(text, add_special_tokens=False), vocabularies.EOS]
-        confirm = Loop._confirm
+        confirm = EngineCore._confirm
 
         def scripted(loop, step, tokens, logprobs):
             confirm(loop, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
 
-        return mock.patch.object(Loop, "_confirm", scripted)
+        return mock.patch.object(EngineCore, "_confirm", scripted)
 
     @contextlib.contextmanager
     def stalled(self):
         """Requests start and hold pages, but go no further once the batch is full."""
-        step = Loop.step
+        step = EngineCore.step
 
         def until_full(loop):
             time.sleep(0.001) if len(loop.scheduler.running) == 8 else step(loop)
 
-        with mock.patch.object(Loop, "step", until_full):
+        with mock.patch.object(EngineCore, "step", until_full):
             yield
 
 

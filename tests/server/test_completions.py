@@ -111,7 +111,7 @@ def test_a_large_answer_is_the_small_ones_choice_repeated(server, stream):
 
 def test_an_answer_is_encoded_no_further_than_it_is_read():
     items = itertools.count()
-    content = {"a": [1], "choices": encoding.Choices({"b": items} for _ in itertools.count())}
+    content = {"a": [1], "choices": encoding.LazyList({"b": items} for _ in itertools.count())}
     assert next(encoding.blocks(content)).startswith('{"a":[1],"choices":[{"b":[0,1,2,')
     assert next(items) < encoding.BLOCK_CHARACTERS
 

@@ -15,7 +15,7 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
-from cbjax.engine.core import Loop
+from cbjax.engine.core import EngineCore
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.sampler import NO_TOKEN
 from cbjax.server import answers, calls
@@ -181,13 +181,13 @@ def test_a_sample_that_fails_is_an_error_for_its_client_alone(server):
         server.complete("a", **everything_banned)
     with pytest.raises(openai.APIError, match="logit_bias, the constraint"):
         list(server.complete("a", stream=True, **everything_banned))
-    confirm = Loop._confirm
+    confirm = EngineCore._confirm
 
     def with_broken_logits(loop, step, tokens, logprobs):
         confirm(loop, step, [NO_TOKEN] * len(tokens), logprobs)
 
     with (
-        mock.patch.object(Loop, "_confirm", with_broken_logits),
+        mock.patch.object(EngineCore, "_confirm", with_broken_logits),
         pytest.raises(openai.InternalServerError, match="NaN"),
     ):
         server.complete("a")

@@ -14,7 +14,7 @@ from cbjax.sampling import HUGE, MAX_TOP_LOGPROBS
 GREEDY_BELOW = 1e-6
 SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list in order.
 
-# The bits of an entry of `State.marks`. The rest counts the token's occurrences in the output.
+# The low bits of an entry of `State.token_stats`. The others count its occurrences in the output.
 IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
 
 
@@ -42,11 +42,11 @@ class Options(NamedTuple):
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         constrained = request.constraint is not None
         if penalties != (1, 0, 0) or params.logit_bias or params.min_new_tokens or constrained:
-            variant = Variant.EVERYTHING
+            variant = Variant.PENALTIES
         elif greedy:
             variant = Variant.GREEDY
         elif params.top_k > 0:
-            variant = Variant.TOP_K if params.top_k <= SHORTLIST else Variant.EVERYTHING
+            variant = Variant.TOP_K if params.top_k <= SHORTLIST else Variant.PENALTIES
         else:
             variant = Variant.TOP_P if params.top_p < 1 else Variant.RANDOM
         key_high, key_low = struct.unpack("<2i", sample.key)
@@ -80,14 +80,14 @@ PACKED = struct.Struct("i" * FIRST_FLOAT + "f" * (len(Options._fields) - FIRST_F
 
 
 def token_tables(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sample's rows of `State.marks` and `State.bias`, from its confirmed tokens."""
+    """A sample's rows of `State.token_stats` and `State.bias`, from its confirmed tokens."""
     request = sample.request
     output = np.array(sample.output_ids, np.int64)
-    marks = np.bincount(output, minlength=vocab_size).astype(np.int32) * ONE_OCCURRENCE
-    marks[request.prompt_ids] |= IN_PROMPT
-    marks[[token for token in request.stop_ids if token < vocab_size]] |= STOPS
+    token_stats = np.bincount(output, minlength=vocab_size).astype(np.int32) * ONE_OCCURRENCE
+    token_stats[request.prompt_ids] |= IN_PROMPT
+    token_stats[[token for token in request.stop_ids if token < vocab_size]] |= STOPS
     bias = np.zeros(vocab_size, np.float32)
     if given := request.params.logit_bias:
         amounts = np.fromiter(given.values(), np.float64)
         bias[np.fromiter(given, np.int64)] = np.where(amounts > -HUGE, amounts, -np.inf)
-    return marks, bias
+    return token_stats, bias

@@ -43,14 +43,16 @@ def sample(
     raw = logits
     for process in processors:
         logits = process(logits, state.history.at[slots].get(mode="clip"), lengths)
-    if variant >= Variant.EVERYTHING:
-        marks, bias = (table.at[slots].get(mode="clip") for table in (state.marks, state.bias))
+    if variant >= Variant.PENALTIES:
+        token_stats, bias = (
+            table.at[slots].get(mode="clip") for table in (state.token_stats, state.bias)
+        )
         # Other requests' slots still hold some earlier request's tables.
-        wanted = options.variant == Variant.EVERYTHING
-        logits = jnp.where(wanted, _adjust(logits, marks, bias, options), logits)
+        wanted = options.variant == Variant.PENALTIES
+        logits = jnp.where(wanted, _adjust(logits, token_stats, bias, options), logits)
         allowed = jnp.where(options.constrained, masks.at[slots].get(mode="clip"), -1)
         logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
-        logits = jnp.where(wanted, _prolong(logits, marks, lengths, options), logits)
+        logits = jnp.where(wanted, _prolong(logits, token_stats, lengths, options), logits)
 
     top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
     failure = jnp.where(jnp.isnan(log_total(logits, top)[:, 0]), NO_TOKEN, 0)
@@ -74,8 +76,10 @@ def sample(
     logprobs = logprobs_of(reported, tokens, ranked=variant >= Variant.RANKED)
 
     state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
-    if variant >= Variant.EVERYTHING:
-        state = state._replace(marks=state.marks.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop"))
+    if variant >= Variant.PENALTIES:
+        state = state._replace(
+            token_stats=state.token_stats.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop")
+        )
     if processors:
         state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
     return state, (jnp.where(failure, failure, tokens), logprobs)
@@ -86,16 +90,16 @@ def _bits(words: Int[Array, "rows words"], count: int) -> Array:
     return bits.reshape(len(words), -1)[:, :count]
 
 
-def _adjust(logits: Logits, marks: Array, bias: Array, options: Options) -> Logits:
+def _adjust(logits: Logits, token_stats: Array, bias: Array, options: Options) -> Logits:
     logits += bias
-    count, penalty = marks // ONE_OCCURRENCE, options.repetition_penalty
-    repeated = (count > 0) | (marks & IN_PROMPT > 0)
+    count, penalty = token_stats // ONE_OCCURRENCE, options.repetition_penalty
+    repeated = (count > 0) | (token_stats & IN_PROMPT > 0)
     logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     return logits - (options.frequency_penalty * count + options.presence_penalty * (count > 0))
 
 
-def _prolong(logits: Logits, marks: Array, lengths: Array, options: Options) -> Logits:
+def _prolong(logits: Logits, token_stats: Array, lengths: Array, options: Options) -> Logits:
     """Bans stop tokens below the minimum length, unless a constraint allows nothing else."""
-    too_early = (marks & STOPS > 0) & (lengths[:, None] < options.min_length)
+    too_early = (token_stats & STOPS > 0) & (lengths[:, None] < options.min_length)
     can_go_on = (~too_early & (logits != -jnp.inf)).any(axis=1, keepdims=True)
     return jnp.where(too_early & (can_go_on | (options.constrained == 0)), -jnp.inf, logits)

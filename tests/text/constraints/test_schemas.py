@@ -139,12 +139,12 @@ class Drop(pydantic.BaseModel):
 
 class Both(pydantic.BaseModel):
     op: Literal["both"] = "both"
-    steps: list["Step"] = pydantic.Field(max_length=2)
+    steps: list["ScheduledStep"] = pydantic.Field(max_length=2)
 
 
-Step = Annotated[Add | Drop | Both, pydantic.Field(discriminator="op")]
+ScheduledStep = Annotated[Add | Drop | Both, pydantic.Field(discriminator="op")]
 FIELDS = [
-    *(Step, set[Colour], set[int], frozenset[str], set[bool], set[Level]),
+    *(ScheduledStep, set[Colour], set[int], frozenset[str], set[bool], set[Level]),
     *(pydantic.conset(pydantic.conint(ge=0, lt=12), min_length=3), pydantic.conbytes(max_length=2)),
     *(dict[Colour, int], dict[uuid.UUID, bool], dict[Literal["a"], int], tuple[int, str]),
     *(pydantic.UUID4, pathlib.Path, bytes, pydantic.Base64Bytes, pydantic.SecretStr),
