@@ -2,9 +2,8 @@
 
 from cbjax.checkpoints.weights import load_model
 from cbjax.config import EngineConfig
-from cbjax.engine.api import generate
 from cbjax.engine.async_engine import AsyncEngine
-from cbjax.engine.engine import Engine
+from cbjax.engine.engine import Engine, generate
 from cbjax.models.protocol import ModelSpec
 from cbjax.models.training import dense_logits
 from cbjax.outputs import Completion, Delta, EngineStats, Timing

@@ -12,6 +12,7 @@ import numpy as np
 
 from cbjax.config import EngineConfig
 from cbjax.utils import checks
+from cbjax.utils.checks import option
 
 MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
@@ -34,118 +35,6 @@ class ModelSchema(dict[str, Any]):
     """The JSON schema of a pydantic model, with the `model`, whose validators may demand more."""
 
     model: Any
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to choose a request's tokens, and when to stop.
-
-    With a `temperature`, every filter and penalty that is not given is neutral. Without one, those
-    that are not given are the checkpoint's, from its `generation_config.json`. A checkpoint that
-    does not sample is greedy, unless a filter that filters is given.
-
-    Attributes:
-        max_new_tokens: Unset, a request runs to its EOS or to `max_model_len`. 0 only scores the
-            prompt, and implies `prompt_logprobs`.
-        min_new_tokens: Until then, stop strings do not count, and stop tokens cannot be sampled
-            unless a constraint allows nothing else.
-        temperature: 0 is greedy.
-        top_k: Keeps the k likeliest tokens. 0 and -1 are off.
-        top_p: Keeps the fewest likeliest tokens whose probability adds up to this.
-        min_p: Drops tokens whose probability is below this share of the likeliest one's.
-        repetition_penalty: Divides the positive logits of tokens in the prompt or the output,
-            and multiplies the negative ones.
-        presence_penalty: Is subtracted from the logits of tokens in the output.
-        frequency_penalty: The same, once for each occurrence.
-        logit_bias: Is added to logits, by token id. `-inf` bans a token.
-        n: Samples per prompt.
-        seed: An int or a JAX key. Without one, each call differs.
-        stop: Strings that end the output.
-        stop_token_ids: Tokens that end the output, besides the checkpoint's EOS ids.
-        ignore_eos: Goes on past the checkpoint's EOS ids.
-        include_stop_in_text: Keeps the stop string or token in `text`.
-        skip_special_tokens: Leaves special tokens out of `text`.
-        chat_template_kwargs: Go to the chat template, such as `tools` or `enable_thinking`.
-        logprobs: Reports each sampled token's logprob, and those of this many likeliest tokens.
-            True stands for 0.
-        prompt_logprobs: The same for the prompt's tokens.
-        json_schema: The output is JSON that this admits: a dict, its text, or a pydantic model.
-        regex: The whole output matches this.
-        choices: The output is one of these strings.
-    """
-
-    max_new_tokens: int | None = None
-    min_new_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    n: int = 1
-    seed: int | jax.Array | None = None
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    include_stop_in_text: bool = False
-    skip_special_tokens: bool = True
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    json_schema: Mapping[str, Any] | str | type | None = None
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-
-    def __new__(cls, **fields: Any) -> Self:
-        checks.check_keywords(cls, fields, _OUR_NAMES)
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        checks.check_fields(self, FIELD_CHECKS)
-        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(
-                f"min_new_tokens ({self.min_new_tokens}) must not exceed "
-                f"max_new_tokens ({self.max_new_tokens})"
-            )
-        if (constraint := constraint_of(self)) and self.ignore_eos:
-            raise ValueError(f"{constraint} ends its output with an EOS; leave ignore_eos off")
-
-
-def constraint_of(params: SamplingParams) -> str | None:
-    """The name of the field that constrains the output, if one does."""
-    given = [name for name in CONSTRAINTS if getattr(params, name) is not None]
-    if len(given) > 1:
-        raise ValueError(f"{' and '.join(given)} cannot be combined; keep one")
-    return given[0] if given else None
-
-
-def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
-    """Fills in what was left unset. `defaults` are the checkpoint's."""
-    given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
-    if params.max_new_tokens == 0 and params.prompt_logprobs is None:
-        params = dataclasses.replace(params, prompt_logprobs=0)
-    if "temperature" in given:
-        return dataclasses.replace(params, **(NEUTRAL | given))
-    fields = NEUTRAL | dict(defaults) | given
-    filters = (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or params.min_p
-    if filters and fields["temperature"] == 0:
-        fields["temperature"] = 1.0
-    return dataclasses.replace(params, **fields)
-
-
-def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
-    """The 64 bits from which one sample's random draws follow."""
-    return hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
-
-
-def with_integer_keys(logit_bias: Mapping[str, float]) -> dict[int, float]:
-    """JSON has only strings for keys."""
-    try:
-        return {int(token): bias for token, bias in logit_bias.items()}
-    except ValueError:
-        raise ValueError("each key of logit_bias must be a token id") from None
 
 
 def _seed(name: str, value: Any) -> int:
@@ -204,31 +93,144 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
 
 
 _finite = checks.real("a finite number", math.isfinite)
-FIELD_CHECKS: dict[str, checks.Check] = {
-    "max_new_tokens": checks.integer(0),
-    "min_new_tokens": checks.integer(0),
-    "temperature": checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
-    "top_k": checks.integer(-1),
-    "top_p": checks.fraction,
-    "min_p": checks.real("from 0 to 1", lambda x: 0 <= x <= 1),
-    "repetition_penalty": checks.real("finite and above 0", lambda x: 0 < x < math.inf),
-    "presence_penalty": _finite,
-    "frequency_penalty": _finite,
-    "logit_bias": _logit_bias,
-    "n": checks.integer(1, MAX_SAMPLES),
-    "seed": _seed,
-    "stop": checks.several(_stop_string),
-    "stop_token_ids": checks.several(checks.integer(0)),
-    "ignore_eos": checks.flag,
-    "include_stop_in_text": checks.flag,
-    "skip_special_tokens": checks.flag,
-    "chat_template_kwargs": checks.mapping,
-    "logprobs": _logprobs,
-    "prompt_logprobs": _logprobs,
-    "json_schema": _json_schema,
-    "regex": checks.text,
-    "choices": _choices,
-}
+
+
+@checks.documented
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The options of one request: how to choose its tokens, and when to stop.
+
+    With a `temperature`, every filter and penalty that is not given is neutral. Without one, those
+    that are not given are the checkpoint's, from its `generation_config.json`. A checkpoint that
+    does not sample is greedy, unless a filter that filters is given.
+    """
+
+    max_new_tokens: int | None = option(
+        checks.integer(0),
+        "The most tokens to generate. Unset, a request runs to its EOS or to max_model_len. 0 "
+        "only scores the prompt.",
+    )
+    min_new_tokens: int = option(
+        checks.integer(0),
+        "The tokens to generate before any stop counts, unless a constraint is complete sooner.",
+        default=0,
+    )
+    temperature: float | None = option(
+        checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
+        "Divides the logits before sampling. 0 is greedy.",
+    )
+    top_k: int | None = option(
+        checks.integer(-1), "Keeps the k likeliest tokens. 0 and -1 are off."
+    )
+    top_p: float | None = option(
+        checks.fraction, "Keeps the fewest likeliest tokens whose probability adds up to this."
+    )
+    min_p: float | None = option(
+        checks.real("from 0 to 1", lambda x: 0 <= x <= 1),
+        "Drops tokens whose probability is below this share of the likeliest one's.",
+    )
+    repetition_penalty: float | None = option(
+        checks.real("finite and above 0", lambda x: 0 < x < math.inf),
+        "Divides the positive logits of tokens in the prompt or the output, and multiplies the "
+        "negative ones. 1 is off.",
+    )
+    presence_penalty: float | None = option(
+        _finite, "Is subtracted from the logit of each token that is in the output."
+    )
+    frequency_penalty: float | None = option(
+        _finite, "Is subtracted from a token's logit for each time that it is in the output."
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        _logit_bias, "Numbers to add to logits, by token id. Minus infinity bans a token."
+    )
+    n: int = option(
+        checks.integer(1, MAX_SAMPLES), "The number of samples for each prompt.", default=1
+    )
+    seed: int | jax.Array | None = option(
+        _seed, "Makes samples repeatable. Without one, each call differs."
+    )
+    stop: str | Sequence[str] = option(
+        checks.several(_stop_string), "Strings that end the output.", default=()
+    )
+    stop_token_ids: Sequence[int] = option(
+        checks.several(checks.integer(0)),
+        "Tokens that end the output, besides the checkpoint's EOS ids.",
+        default=(),
+    )
+    ignore_eos: bool = option(checks.flag, "Goes on past the checkpoint's EOS ids.", default=False)
+    include_stop_in_text: bool = option(
+        checks.flag, "Keeps the stop string or token in the text.", default=False
+    )
+    skip_special_tokens: bool = option(
+        checks.flag, "Leaves special tokens out of the text.", default=True
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        checks.mapping, "Variables for the chat template, such as tools or enable_thinking."
+    )
+    logprobs: int | None = option(
+        _logprobs, "Reports each sampled token's logprob, and those of this many likeliest tokens."
+    )
+    prompt_logprobs: int | None = option(
+        _logprobs, "Reports each prompt token's logprob, and those of this many likeliest tokens."
+    )
+    json_schema: Mapping[str, Any] | str | type | None = option(
+        _json_schema,
+        "A JSON schema that the output has to follow. In Python, it may be a pydantic model.",
+    )
+    regex: str | None = option(checks.text, "A pattern that the whole output has to match.")
+    choices: Sequence[str] | None = option(
+        _choices, "The strings of which the output has to be one."
+    )
+
+    def __new__(cls, **fields: Any) -> Self:
+        checks.check_keywords(cls, fields, _OUR_NAMES)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens ({self.min_new_tokens}) must not exceed "
+                f"max_new_tokens ({self.max_new_tokens})"
+            )
+        if (constraint := constraint_of(self)) and self.ignore_eos:
+            raise ValueError(f"{constraint} ends its output with an EOS; leave ignore_eos off")
+
+
+def constraint_of(params: SamplingParams) -> str | None:
+    """The name of the field that constrains the output, if one does."""
+    given = [name for name in CONSTRAINTS if getattr(params, name) is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} cannot be combined; keep one")
+    return given[0] if given else None
+
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    """Fills in what was left unset. `defaults` are the checkpoint's."""
+    given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
+    if params.max_new_tokens == 0 and params.prompt_logprobs is None:
+        params = dataclasses.replace(params, prompt_logprobs=0)
+    if "temperature" in given:
+        return dataclasses.replace(params, **(NEUTRAL | given))
+    fields = NEUTRAL | dict(defaults) | given
+    filters = (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or params.min_p
+    if filters and fields["temperature"] == 0:
+        fields["temperature"] = 1.0
+    return dataclasses.replace(params, **fields)
+
+
+def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
+    """The 64 bits from which one sample's random draws follow."""
+    return hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
+
+
+def with_integer_keys(logit_bias: Mapping[str, float]) -> dict[int, float]:
+    """JSON has only strings for keys."""
+    try:
+        return {int(token): bias for token, bias in logit_bias.items()}
+    except ValueError:
+        raise ValueError("each key of logit_bias must be a token id") from None
+
 
 # Other libraries' names for sampling fields, and ours.
 FOREIGN_NAMES = {

@@ -121,7 +121,7 @@ def completions_of(deltas):
 
 
 def runner_of(engine):
-    return engine._worker.call(lambda loop: loop.runner)
+    return engine._client.call(lambda core: core.runner)
 
 
 def decoder_config(family, **settings):
@@ -131,11 +131,11 @@ def decoder_config(family, **settings):
 @contextlib.contextmanager
 def recorded_logits(model):
     """Yields the logits that engines sample from, as {prompt index: {position: logits}}."""
-    recorded, prompt_in, launch, sample = {}, {}, Runner.launch, Runner._sample
+    recorded, prompt_in, launch, sample = {}, {}, Runner.launch_forward, Runner._sample
 
-    def note_slots(self, step, *rest):
+    def note_slots(self, step):
         prompt_in.update({s.slot: s.request.prompt_index for s in step.newcomers})
-        return launch(self, step, *rest)
+        return launch(self, step)
 
     def record(self, head, ends, **options):
         logits = np.asarray(jax.jit(type(model).logits)(model, ends.hidden))
@@ -146,7 +146,7 @@ def recorded_logits(model):
                 recorded.setdefault(prompt_in[slot], {})[length] = row
         return sample(self, head, ends, **options)
 
-    with mock.patch.multiple(Runner, launch=note_slots, _sample=record):
+    with mock.patch.multiple(Runner, launch_forward=note_slots, _sample=record):
         yield recorded
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 from cbjax.bench.workloads import Workload
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import abstract_decoder
-from cbjax.models.layers import Linear
+from cbjax.models.layers import WHOLE, Linear
 from cbjax.utils.device import default_device, default_dtype, nbytes
 from cbjax.utils.units import GIB
 
@@ -85,7 +85,7 @@ def _bandwidth(size: int) -> float:
 
 def _matmul_rate(dtype: str, side: int) -> float:
     x = jax.random.normal(jax.random.key(0), (side, side), dtype)  # Zeros would run faster.
-    layer = Linear(side, (side,), False, dtype, nnx.Rngs(0))  # On a CPU, `jnp.dot` may be slower.
+    layer = Linear((side, side), WHOLE, dtype, nnx.Rngs(0))  # On a CPU, `jnp.dot` may be slower.
     return 2 * side**3 / _seconds_a_call(lambda x, layer: layer(x), x, layer)
 
 

@@ -1,5 +1,6 @@
 """`cbjax convert`."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -34,6 +35,7 @@ def convert(
     dtype = None if dtype is None else dtype_name("--dtype", dtype)
     if "://" in target:
         raise ValueError(f"{target} is not a local folder; convert to one, then upload it")
+    _report_orbaxs_failures_once()
     checkpoint = Checkpoint.open(source, revision)
     report = conversion.convert(
         checkpoint, Path(target), to=to, dtype=dtype, verify=verify, overwrite=overwrite
@@ -41,3 +43,15 @@ def convert(
     if report:
         print(report, file=sys.stderr)
     print(f"Wrote {target}", file=sys.stderr)
+
+
+def _report_orbaxs_failures_once() -> None:
+    """When a write fails, Orbax logs it too, and each transfer under way finds its loop closed."""
+    for name in "absl", "asyncio":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unless_loop_closed
+
+
+def _report_unless_loop_closed(event: "sys.UnraisableHookArgs") -> None:
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)

@@ -1,9 +1,12 @@
 """Flags for the fields of `SamplingParams` and `EngineConfig`: their names, with dashes."""
 
+import dataclasses
 import inspect
 import json
 import logging
-from collections.abc import Callable, Mapping
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
@@ -19,9 +22,11 @@ PANELS: dict[type, str] = {SamplingParams: "Sampling", EngineConfig: "Engine"}
 
 
 class Flag(NamedTuple):
+    """An option as typer takes it. `parse` makes the option's value of the flag's."""
+
     kind: Any
     help: str
-    parse: Callable[[Any], Any] = lambda value: value
+    parse: Callable[[Any], Any] | None = None
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -31,58 +36,8 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _logit_bias(text: str) -> dict[int, float]:
+def _by_integer(text: str) -> dict[int, float]:
     return with_integer_keys(json_object(text))
-
-
-FLAGS = {
-    "max_new_tokens": Flag(int, "Without it, output runs to its EOS or to --max-model-len."),
-    "min_new_tokens": Flag(int, "Nothing stops the output before this many tokens."),
-    "temperature": Flag(float, "0 is greedy."),
-    "top_k": Flag(int, "Keep the k likeliest tokens; 0 and -1 are off."),
-    "top_p": Flag(float, "Keep the fewest likeliest tokens whose probability adds up to this."),
-    "min_p": Flag(float, "Drop tokens below this share of the likeliest one's probability."),
-    "repetition_penalty": Flag(float, "For tokens in the prompt or the output; 1 is off."),
-    "presence_penalty": Flag(float, "For tokens in the output; 0 is off."),
-    "frequency_penalty": Flag(float, "For each occurrence in the output; 0 is off."),
-    "logit_bias": Flag(str, "JSON from token id to bias, such as '{\"42\": -5}'.", _logit_bias),
-    "n": Flag(int, "Samples per prompt."),
-    "seed": Flag(int, "Without it, each run differs."),
-    "stop": Flag(list[str], "A string that ends the output. Repeatable."),
-    "stop_token_ids": Flag(list[int], "A token that ends the output. Repeatable."),
-    "ignore_eos": Flag(bool, "Go on past the checkpoint's EOS ids."),
-    "include_stop_in_text": Flag(bool, "Print the stop string or token too."),
-    "skip_special_tokens": Flag(bool, "Leave special tokens out of the text, as by default."),
-    "chat_template_kwargs": Flag(str, "JSON, such as '{\"enable_thinking\": false}'.", json_object),
-    "logprobs": Flag(int, "Report each token's logprob, and those of this many likeliest ones."),
-    "prompt_logprobs": Flag(int, "The same for the prompt's tokens."),
-    "json_schema": Flag(str, "A JSON schema that the output has to follow.", json_object),
-    "regex": Flag(str, "A pattern that the whole output has to match."),
-    "choices": Flag(list[str], "One of the outputs that are allowed. Repeatable."),
-    "dtype": Flag(
-        str, "bfloat16 (the default on a GPU), float16 (before Ampere) or float32 (CPU)."
-    ),
-    "page_size": Flag(int, "Tokens per page of the KV pool."),
-    "max_model_len": Flag(int, "The longest prompt plus output."),
-    "max_batch_tokens": Flag(int, "Tokens per step."),
-    "max_batch_requests": Flag(int, "Samples that run at once."),
-    "max_memory_percent": Flag(float, "The share of free memory to take; 0.9 by default."),
-    "kv_cache_bytes": Flag(str, "The size of the KV pool, such as 20GiB.", parse_bytes),
-    "host_cache_bytes": Flag(str, "Host memory for preempted requests' KV.", parse_bytes),
-    "attention": Flag(str, "auto, mosaic or xla."),
-    "experts": Flag(str, "The same choice for a mixture of experts."),
-    "decode_fast_path": Flag(bool, "Give batches of decodes their own program, as by default."),
-    "token_buckets": Flag(list[int], "A token count that steps are padded to. Repeatable."),
-    "max_cached_programs": Flag(int, "The most programs to compile; buckets are thinned to fit."),
-    "cuda_graphs": Flag(bool, "Launch programs as CUDA graphs, as by default on a GPU."),
-    "compiler_options": Flag(str, "XLA options, as JSON.", json_object),
-    "prefix_cache": Flag(bool, "Let requests reuse each other's pages, as by default if they can."),
-    "mixed_batches": Flag(bool, "Let prompt chunks and decodes share a step, as by default."),
-    "async_batching": Flag(bool, "Overlap host and device, as by default on a GPU."),
-    "scheduler": Flag(str, "fifo or prefill_first."),
-    "logprobs_mode": Flag(str, "raw, or processed: after temperature and filters."),
-    "tensor_parallel": Flag(int, "The devices to shard the model over."),
-}
 
 
 def with_flags(*classes: type) -> Callable[[Command], Command]:
@@ -90,17 +45,47 @@ def with_flags(*classes: type) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         *parameters, _ = inspect.signature(command).parameters.values()
-        parameters += (_parameter(name, PANELS[x]) for x in classes for name in _flagged(x))
+        for options in classes:
+            parameters += (_parameter(*x, PANELS[options]) for x in flags_of(options).items())
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 
     return decorate
 
 
-def from_flags(options: type[T], flags: Mapping[str, Any]) -> T:
+def from_flags(options: type[T], values: Mapping[str, Any]) -> T:
     """Builds `SamplingParams` or `EngineConfig` from those of its flags that were given."""
-    given = (name for name in _flagged(options) if flags[name] is not None)
-    return options(**{name: parse_flag(name, flags[name], FLAGS[name].parse) for name in given})
+    given = {}
+    for name, flag in flags_of(options).items():
+        if (value := values[name]) is not None:
+            given[name] = parse_flag(name, value, flag.parse) if flag.parse else value
+    return options(**given)
+
+
+def flags_of(options: Any) -> dict[str, Flag]:
+    flags = {field.name: _flag(field) for field in dataclasses.fields(options)}
+    return {name: flag for name, flag in flags.items() if flag}
+
+
+def _flag(field: dataclasses.Field[Any]) -> Flag | None:
+    """The flag that a field's type calls for. Functions have none."""
+    help = field.metadata["help"]
+    is_union = typing.get_origin(field.type) in (types.UnionType, typing.Union)
+    kinds = typing.get_args(field.type) if is_union else (field.type,)
+    containers = {typing.get_origin(kind): typing.get_args(kind) for kind in kinds}
+    if Mapping in containers:
+        has_integer_keys = containers[Mapping][0] is int
+        return Flag(
+            str, f"{help} Give it as JSON.", _by_integer if has_integer_keys else json_object
+        )
+    if Sequence in containers:
+        item: Any = containers[Sequence][0]
+        return Flag(list[item], f"{help} Repeat it for each.") if item in (int, str) else None
+    if field.name.endswith("_bytes"):
+        return Flag(str, f"{help} It may have a unit, as in 20GiB.", parse_bytes)
+    if field.default is True:
+        help += " It is on by default."
+    return Flag(kinds[0] if kinds[0] in (bool, int, float) else str, help)
 
 
 def parse_flag(name: str, value: Any, parse: Callable[[Any], T]) -> T:
@@ -116,12 +101,8 @@ def log_to_stderr(verbose: bool) -> None:
     logger.setLevel(logging.INFO if verbose else logging.WARNING)
 
 
-def _flagged(options: type) -> list[str]:
-    return [name for name in inspect.get_annotations(options) if name in FLAGS]
-
-
-def _parameter(name: str, panel: str) -> inspect.Parameter:
-    flag, kind = FLAGS[name], inspect.Parameter.KEYWORD_ONLY
+def _parameter(name: str, flag: Flag, panel: str) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
     option = typer.Option(help=flag.help, rich_help_panel=panel, show_default=False)
     annotation = Annotated[flag.kind | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(name, kind, default=None, annotation=annotation)

@@ -11,7 +11,7 @@ import typer
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.cli.flags import from_flags, log_to_stderr, parse_flag, with_flags
 from cbjax.config import EngineConfig
-from cbjax.engine import api
+from cbjax.engine import engine
 from cbjax.jobs.entries import parse_sampling_columns
 from cbjax.jobs.job import Job
 from cbjax.sampling import SamplingParams
@@ -67,7 +67,7 @@ def _answer(
     model: Checkpoint, texts: list[str], sampling: SamplingParams, config: EngineConfig, raw: bool
 ) -> None:
     prompts = [text if raw else as_user_message(text, model.tokenizer) for text in texts]
-    completions = api.generate(model, prompts, sampling, config=config)
+    completions = engine.generate(model, prompts, sampling, config=config)
     if any(x.logprobs is not None or x.prompt_logprobs is not None for x in completions):
         print(*(json.dumps(dataclasses.asdict(x)) for x in completions), sep="\n")
     else:

@@ -8,7 +8,7 @@ import typer
 from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
-from cbjax.engine.pump import Pump
+from cbjax.engine.client import EngineClient
 
 
 def _option(description: str, **settings: Any) -> Any:
@@ -53,16 +53,16 @@ def serve(
         setup = startup.prepare(model, config)
         if setup.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer, which a server needs")
-        pump = Pump(setup)
-        with pump.engine as engine:
+        client = EngineClient(setup, steps_itself=True)
+        with client:
             if warmup:
-                engine.warmup()
-            routes = app.build_app(pump, name, api_key, max_queue)
+                client.warmup()
+            routes = app.build_app(client, name, api_key, max_queue)
             server = listening.build_server(routes, drain_seconds, verbose)
             listening.own_the_process(server)
             is_open = api_key is None and not listening.is_loopback(listener)
             warning = " to anyone who can reach it; see --api-key" if is_open else ""
             print(f"Serving {name} at {listening.url_of(listener)}/v1{warning}", file=sys.stderr)
             server.run([listener])
-    if pump.failure:
-        raise ValueError(f"the engine had failed: {pump.failure}")
+    if client.failure:
+        raise ValueError(f"the engine had failed: {client.failure}")

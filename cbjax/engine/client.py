@@ -1,108 +1,269 @@
-"""Runs an engine's `EngineCore` on a thread of its own, one call at a time.
+"""`EngineClient`: the owner of an engine's thread, and the one way to submit work to it."""
 
-So callers on several threads need no locks, and Ctrl-C, which lands on a caller's thread, never
-cuts a step in half or has to wait for one.
-"""
-
+import contextlib
+import math
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from cbjax.engine.core import EngineCore, RecoverableError
+from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
+from cbjax.engine.startup import Setup
+from cbjax.engine.weight_updates import WeightUpdate
+from cbjax.models.attributes import static_attributes
+from cbjax.outputs import Delta, EngineStats
+from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.request import Request
+from cbjax.utils import checks
 from cbjax.utils.device import check_not_forked
 
 T = TypeVar("T")
+AsyncDeltas = AsyncGenerator[tuple[Request, Delta], None]
 
 SLEEPER_CHECK_SECONDS = 0.2
 
 
-class Worker:
-    def __init__(self, loop: EngineCore) -> None:
-        self._loop: EngineCore | None = loop
+class EngineClient:
+    """Starts an `EngineCore`, and runs it on a thread of its own, one call at a time.
+
+    So callers on several threads need no locks, and Ctrl-C, which lands on a caller's thread,
+    never cuts a step in half or has to wait for one.
+
+    Args:
+        steps_itself: The engine steps whenever it has work, for readers on event loops. Otherwise
+            it steps only when a caller asks, as all the processes of a multi-host engine must.
+
+    Attributes:
+        last_stats: With `steps_itself`, those after the last step. Reading them never waits.
+        failure: The error that ended the engine, if one has.
+    """
+
+    def __init__(self, setup: Setup, steps_itself: bool = False) -> None:
+        if steps_itself and setup.mesh.is_multi_process:
+            raise ValueError(
+                "across hosts every process has to step alike, which only Engine can; "
+                "keep tensor_parallel within one host"
+            )
+        runner, plan = setup.start()
+        core = EngineCore(runner, plan)
+        self.config = plan.config
+        self.inputs = setup.input_processor(plan)
+        self.last_stats = core.stats()
         self.failure: Exception | None = None
-        self._abandoned: deque[Iterable[int]] = deque()
+        self._core: EngineCore | None = core
+        self._model = runner.programs.model
+        self._attributes = static_attributes(self._model)
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
-        self._sleeper: threading.Thread | None = None  # Who put the engine to sleep.
-        self._awake = threading.Event()
-        self.issued, self._issuing = 0, threading.Lock()
+        self._num_requests = 0
+        self._ids_lock = threading.Lock()
+        self._abandoned: deque[OutputQueue] = deque()
+        self._sleeper: threading.Thread | None = None  # The one that put the engine to sleep.
+        self._is_awake = threading.Event()
+        self._steps_itself = steps_itself
+        self._step_is_queued = threading.Lock()
+        self._async_queues: set[AsyncOutputQueue] = set()
+        self._to_wake: set[AsyncOutputQueue] = set()
 
-    def numbered(self, requests: list[Request]) -> dict[int, Request]:
-        with self._issuing:
-            self.issued += len(requests)
-            return dict(enumerate(requests, self.issued - len(requests)))
+    def submit(self, requests: list[Request], queue: OutputQueue) -> dict[int, Request]:
+        """Queues requests behind any other calls, and returns them by their new ids."""
+        with self._ids_lock:
+            by_id = dict(enumerate(requests, self._num_requests))
+            self._num_requests += len(requests)
+        added = self._send(lambda core: core.add(by_id, queue))
+        queue.expect(sum(len(request.keys) for request in requests))
+        added.add_done_callback(lambda _: self._queue_step())
+        return by_id
 
-    def call(self, action: Callable[[EngineCore], T]) -> T:
-        return self.submit(action).result()
+    def run(
+        self, requests: Iterable[Request], queue: OutputQueue, backlog: float = math.inf
+    ) -> Generator[list[Delta], None, None]:
+        """Steps until these requests end, and yields the new deltas after each turn of steps.
 
-    def submit(self, action: Callable[[EngineCore], T]) -> Future[T]:
-        check_not_forked()
+        It draws requests only while fewer than `backlog` samples are unfinished. If it is left
+        early, it cancels them.
+        """
+        pending = iter(requests)
+        with self._abandoning(queue):
+            while True:
+                if drawn := _draw(pending, backlog - queue.num_unread):
+                    self.submit(drawn, queue)
+                if not queue.num_unread:
+                    return
+                if not queue.is_finished:  # Another thread's steps may have finished them.
+                    self._call_when_awake(lambda core: core.take_turn(queue))
+                yield queue.drain()
+
+    async def run_async(self, requests: list[Request], streaming: bool) -> AsyncDeltas:
+        """Yields these requests' deltas as they come. If it is left early, it cancels them."""
+        queue = AsyncOutputQueue(streaming, self._to_wake)
+        self._async_queues.add(queue)
         try:
-            return self._thread.submit(self._run, action)
-        except RuntimeError as error:
-            self._open_loop()  # Raises if that is because the engine is closed.
-            raise RuntimeError("Python is exiting; join the threads that use an engine") from error
+            with self._abandoning(queue):
+                by_id = self.submit(requests, queue)
+                while queue.num_unread:
+                    await queue.has_news.wait()
+                    queue.has_news.clear()
+                    error = queue.error  # It is read first, since no delta follows it.
+                    for delta in queue.drain():
+                        yield by_id[delta.request_id], delta
+                    if error and queue.num_unread:
+                        raise RuntimeError(str(error)) from error
+        finally:
+            self._async_queues.remove(queue)
+            self._queue_step()
 
-    def advance(self, action: Callable[[EngineCore], None]) -> None:
-        """A call that steps. It waits for a sleeping engine, unless nobody is left to wake it."""
-        while (sleeper := self._sleeper) and self._loop:
-            if sleeper is threading.current_thread() or not sleeper.is_alive():
-                raise RuntimeError("the engine is asleep; call wake() first")
-            self._awake.wait(SLEEPER_CHECK_SECONDS)
-        self.call(action)
+    def step(self) -> None:
+        self._call_when_awake(EngineCore.step)
+
+    def cancel(self, request_id: int) -> None:
+        request_id = checks.integer()("request_id", request_id)
+        if not 0 <= request_id < self._num_requests:
+            raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
+        self.call(lambda core: core.cancel(request_id))
+
+    @outside_any_mesh
+    def update_weights(self, source: Any) -> int:
+        update = WeightUpdate(self._model, self._attributes, source)
+        update.check_tie(self.call(lambda core: core.runner.weights.arrays))
+        return self.call(lambda core: core.update_weights(update))
 
     def sleep(self) -> None:
         caller = threading.current_thread()
 
-        def sleep(loop: EngineCore) -> None:
-            loop.sleep()
-            self._awake.clear()
+        def sleep(core: EngineCore) -> None:
+            core.sleep()
+            self._is_awake.clear()
             self._sleeper = caller
 
         self.call(sleep)
 
     def wake(self) -> None:
-        def wake(loop: EngineCore) -> None:
-            loop.wake()
+        def wake(core: EngineCore) -> None:
+            core.wake()
             self._sleeper = None
-            self._awake.set()
+            self._is_awake.set()
 
         self.call(wake)
 
-    def abandon(self, request_ids: Iterable[int]) -> None:
-        """Cancels requests ahead of the next call. It takes no lock, so finalizers may use it."""
-        self._abandoned.append(request_ids)
+    @outside_any_mesh
+    def warmup(self) -> None:
+        """Compiles on the caller's thread, so that steps go on meanwhile."""
+        self.call(lambda core: core.runner.programs).compile_all()
 
-    def close(self, wait: bool) -> None:
+    def stats(self) -> EngineStats:
+        return self.call(EngineCore.stats)
+
+    def call(self, action: Callable[[EngineCore], T]) -> T:
+        """Runs `action` on the engine's thread, and waits for its result."""
+        try:
+            return self._send(action).result()
+        finally:
+            self._queue_step()
+
+    def close(self, wait: bool = True) -> None:
         """Lets go of the device's memory as soon as the running call, if any, is over."""
-        self._loop = None
+        self._core = None
         self._thread.shutdown(wait=wait)
+        self._fail_async_readers(self._closed_error())
 
-    def _open_loop(self) -> EngineCore:
-        loop = self._loop
-        if self.failure is not None:
-            raise RuntimeError(f"the engine has failed: {self.failure}") from self.failure
-        if loop is None:
-            raise RuntimeError("the engine is closed; build a new one") from None
-        return loop
+    def __enter__(self) -> Self:
+        return self
 
-    def _run(self, action: Callable[[EngineCore], T]) -> T:
-        loop = self._open_loop()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.close(wait=kind is not KeyboardInterrupt)
+
+    @contextlib.contextmanager
+    def _abandoning(self, queue: OutputQueue) -> Iterator[None]:
+        """Has what is left of a queue's requests cancelled ahead of the next call.
+
+        It takes no lock, since a generator's finalizer may end the block on any thread.
+        """
+        try:
+            yield
+        except BaseException:
+            queue.is_abandoned = True
+            self._abandoned.append(queue)
+            raise
+
+    def _call_when_awake(self, action: Callable[[EngineCore], None]) -> None:
+        """Waits for a sleeping engine, unless nobody is left to wake it."""
+        while (sleeper := self._sleeper) and self._core:
+            if sleeper is threading.current_thread() or not sleeper.is_alive():
+                raise RuntimeError("the engine is asleep; call wake() first")
+            self._is_awake.wait(SLEEPER_CHECK_SECONDS)
+        self.call(action)
+
+    def _queue_step(self) -> None:
+        """Queues a step behind any other calls, unless one is queued or callers do the stepping."""
+        if self._steps_itself and self._step_is_queued.acquire(blocking=False):
+            try:
+                self._send(self._step_and_wake_readers).add_done_callback(self._report_error)
+            except RuntimeError as error:
+                self._fail_async_readers(error)
+
+    def _step_and_wake_readers(self, core: EngineCore) -> None:
+        self._step_is_queued.release()
+        if core.has_work:
+            core.step()
+        self.last_stats = core.stats()
+        wake_readers(self._to_wake)
+        self._to_wake.clear()
+        if core.has_work:
+            self._queue_step()
+
+    def _report_error(self, step: Future[None]) -> None:
+        if error := step.exception():
+            self._fail_async_readers(error)
+
+    def _fail_async_readers(self, error: BaseException) -> None:
+        queues = self._async_queues.copy()
+        for queue in queues:
+            queue.error = error
+        wake_readers(queues)
+
+    def _send(self, action: Callable[[EngineCore], T]) -> Future[T]:
+        check_not_forked()
+        self._open_core()
+        try:
+            return self._thread.submit(self._run_on_thread, action)
+        except RuntimeError as error:
+            self._open_core()  # It raises if the engine has just been closed.
+            raise RuntimeError("Python is exiting; join the threads that use an engine") from error
+
+    def _open_core(self) -> EngineCore:
+        if (core := self._core) is None:
+            raise self._closed_error() from self.failure
+        return core
+
+    def _closed_error(self) -> RuntimeError:
+        if self.failure is None:
+            return RuntimeError("the engine is closed; build a new one")
+        return RuntimeError(f"the engine has failed: {self.failure}")
+
+    def _run_on_thread(self, action: Callable[[EngineCore], T]) -> T:
+        core = self._open_core()
         try:
             while self._abandoned:
-                for request_id in self._abandoned.popleft():
-                    loop.cancel(request_id)
-            return action(loop)
-        except RecoverableError as error:
-            del loop
-            traceback.clear_frames(error.__traceback__)
-            raise
+                for request_id in list(self._abandoned.popleft().request_ids):
+                    core.cancel(request_id)
+            return action(core)
         except Exception as error:
-            # The state was donated, so nothing can go on. The traceback must not keep the pool.
-            self.failure, self._loop = error, None
-            del loop
+            del core  # The error's traceback must not keep the pool.
             traceback.clear_frames(error.__traceback__)
-            raise RuntimeError(f"the engine has failed: {error}") from error
+            if isinstance(error, RecoverableError):
+                raise
+            # The device's state was donated to the program that failed, so nothing can go on.
+            self.failure, self._core = error, None
+            raise self._closed_error() from error
+
+
+def _draw(requests: Iterator[Request], samples: float) -> list[Request]:
+    """Takes requests until they have this many samples."""
+    drawn = []
+    while samples > 0 and (request := next(requests, None)):
+        drawn.append(request)
+        samples -= len(request.keys)
+    return drawn

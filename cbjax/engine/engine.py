@@ -1,34 +1,27 @@
-"""`Engine`: a loaded model that serves requests by continuous batching."""
+"""`Engine`, a loaded model that serves requests by continuous batching, and `generate`."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+import dataclasses
+from collections.abc import Generator, Iterable
 from typing import Any, Self
 
 from jax.sharding import Mesh
 
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
-from cbjax.engine.client import Worker
-from cbjax.engine.core import EngineCore
-from cbjax.engine.input_processor import InputProcessor, Sampling
-from cbjax.engine.weight_updates import Update
-from cbjax.models.attributes import static_attributes
+from cbjax.engine.client import EngineClient
+from cbjax.engine.input_processor import Sampling
+from cbjax.engine.output_queue import OutputQueue
 from cbjax.outputs import Completion, Delta, EngineStats, in_order
-from cbjax.parallel.meshes import outside_any_mesh
-from cbjax.request import OutputQueue, Request
+from cbjax.planning.plan import WorkloadBounds
+from cbjax.request import Request
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
-from cbjax.utils import checks
 from cbjax.utils.progress import progress_bar
-
-BACKLOG = 4  # Batches of samples that a fed engine holds, so that it is full throughout a turn.
-
-Turn = tuple[list[Completion], int]  # What finished in it, and all the tokens so far.
 
 
 class Engine:
-    """Holds a model and its KV pool. Calls from several threads share the batch.
+    """A model with its KV pool, ready to generate. Calls from several threads share the batch.
 
     Args:
         model: A Hub id, a Hugging Face or converted folder, what `load_model` returns, or an NNX
@@ -48,12 +41,14 @@ class Engine:
         mesh: Mesh | None = None,
         **config_fields: Any,
     ) -> None:
-        self._start(startup.prepare(model, config, tokenizer, mesh, **config_fields))
+        setup = startup.prepare(model, config, tokenizer, mesh, **config_fields)
+        self._client = EngineClient(setup)
+        self._added = OutputQueue(streaming=True)  # For the requests from `add_request`.
 
     @property
     def config(self) -> EngineConfig:
         """The resolved config, with every field filled in."""
-        return self._config
+        return self._client.config
 
     def generate(
         self,
@@ -70,48 +65,44 @@ class Engine:
             sampling: One `SamplingParams`, or one per prompt. Keywords override its fields.
             progress: Shows a bar on stderr. By default, only on a terminal or in a notebook.
         """
-        requests = self._inputs.requests(split_prompts(prompts), sampling, sampling_fields)
-        return self._complete(requests, progress)
+        requests = self._client.inputs.requests(split_prompts(prompts), sampling, sampling_fields)
+        return _complete(self._client, requests, progress)
 
     def stream(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> Generator[Delta, None, None]:
         """Yields one prompt's deltas as they come. Closing or dropping the stream cancels it."""
-        requests = self._inputs.requests([prompt], sampling, sampling_fields)
+        requests = self._client.inputs.requests([prompt], sampling, sampling_fields)
 
-        def deltas(outbox: OutputQueue) -> Generator[Delta, None, None]:
-            with contextlib.closing(self._run(requests, outbox)) as steps:
-                for _ in steps:
-                    yield from outbox.drain()
-            yield from outbox.drain()  # Another thread's step may have finished the request.
+        def deltas() -> Generator[Delta, None, None]:
+            turns = self._client.run(requests, OutputQueue(streaming=True))
+            with contextlib.closing(turns):
+                for turn in turns:
+                    yield from turn
 
-        return deltas(OutputQueue(streaming=True))
+        return deltas()
 
     def add_request(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> int:
         """Queues one prompt, whose deltas `step` will return, and gives its request id."""
-        requests = self._worker.numbered(self._inputs.requests([prompt], sampling, sampling_fields))
-        self._worker.call(lambda loop: loop.add(requests, self._added))
-        return next(iter(requests))
+        requests = self._client.inputs.requests([prompt], sampling, sampling_fields)
+        (request_id,) = self._client.submit(requests, self._added)
+        return request_id
 
     def step(self) -> list[Delta]:
         """Runs one batch, and returns what is new for the requests from `add_request`."""
-        self._worker.advance(EngineCore.step)
+        self._client.step()
         return self._added.drain()
 
     def has_unfinished(self) -> bool:
         """Whether `step` has yet to return the last delta of a request from `add_request`."""
-        return bool(self._added.unfinished or self._added.deltas)
+        return self._added.num_unread > 0
 
     def cancel(self, request_id: int) -> None:
         """Ends a request with what it has so far. One that has already ended is left as it is."""
-        request_id = checks.integer()("request_id", request_id)
-        if not 0 <= request_id < self._worker.issued:
-            raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
-        self._worker.call(lambda loop: loop.cancel(request_id))
+        self._client.cancel(request_id)
 
-    @outside_any_mesh
     def update_weights(self, source: Any) -> int:
         """Replaces weights, with no compilation of steps, and returns their new version.
 
@@ -122,108 +113,69 @@ class Engine:
                 name, array) pairs. A pytree and pairs may cover only some of the weights. A
                 model or a checkpoint must differ from the engine's in nothing but its weights.
         """
-        update = Update(self._shapes, self._attributes, source)
-        update.check_tie(self._worker.call(lambda loop: loop.runner.weights.arrays))
-        return self._worker.call(lambda loop: loop.update_weights(update))
+        return self._client.update_weights(source)
 
     def sleep(self) -> None:
         """Frees the pool until `wake`. Other threads' calls wait, and live requests then go on."""
-        self._worker.sleep()
+        self._client.sleep()
 
     def wake(self) -> None:
         """Allocates the pool again."""
-        self._worker.wake()
+        self._client.wake()
 
-    @outside_any_mesh
     def warmup(self) -> None:
         """Compiles every program now, on several threads, so that no later step has to."""
-        self._worker.call(lambda loop: loop.runner.programs).compile_all()
+        self._client.warmup()
 
     def stats(self) -> EngineStats:
-        return self._worker.call(EngineCore.stats)
+        return self._client.stats()
 
     def close(self) -> None:
         """Frees the pool and the engine's thread. Calls under way raise, as do later ones."""
-        self._worker.close(wait=True)
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._worker.close(wait=kind is not KeyboardInterrupt)
-
-    def _start(self, setup: startup.Setup) -> None:
-        runner, plan = setup.start()
-        self._config, self._inputs = plan.config, setup.input_processor(plan)
-        self._shapes = runner.programs.model
-        self._attributes = static_attributes(self._shapes)
-        self._worker = Worker(EngineCore(runner, plan))
-        self._added = OutputQueue(streaming=True)
-
-    def _complete(self, requests: list[Request], progress: bool | None) -> list[Completion]:
-        outbox, samples = (
-            OutputQueue(streaming=False),
-            sum(request.params.n for request in requests),
-        )
-        with (
-            progress_bar(samples, progress) as update,
-            contextlib.closing(self._run(requests, outbox)) as steps,
-        ):
-            for _ in steps:
-                update(len(outbox.deltas), outbox.finished_tokens + outbox.running_tokens)
-        return in_order(outbox.deltas)
-
-    def _feed(self, requests: Iterator[Request]) -> Iterator[Turn]:
-        outbox, backlog = (
-            OutputQueue(streaming=False),
-            BACKLOG * (self._config.max_batch_requests or 1),
-        )
-        while True:
-            taken, room = [], backlog - outbox.unfinished
-            while room > 0 and (request := next(requests, None)):
-                taken.append(request)
-                room -= len(request.keys)
-            if taken:
-                add = functools.partial(
-                    EngineCore.add, requests=self._worker.numbered(taken), outbox=outbox
-                )
-                self._worker.call(add)
-            if not outbox.unfinished:
-                return
-            self._worker.advance(lambda loop: loop.run(outbox))
-            yield in_order(outbox.drain()), outbox.finished_tokens + outbox.running_tokens
-
-    def _run(self, requests: list[Request], outbox: OutputQueue) -> Generator[None, None, None]:
-        """Yields after each turn until these requests end. Cancels them if it is left sooner."""
-        numbered = self._worker.numbered(requests)
-        try:
-            self._worker.call(lambda loop: loop.add(numbered, outbox))
-            while outbox.unfinished:
-                self._worker.advance(lambda loop: loop.run(outbox))
-                yield
-        except BaseException:
-            outbox.abandoned = True  # In case the worker has yet to add the requests.
-            self._worker.abandon(numbered)
-            raise
+        self._client.__exit__(kind)
 
 
-def run_once(
-    setup: startup.Setup, requests: list[Request], progress: bool | None
+def generate(
+    model: startup.Model,
+    prompts: Prompt | Iterable[Prompt],
+    sampling: Sampling = None,
+    *,
+    config: EngineConfig | None = None,
+    progress: bool | None = None,
+    **sampling_fields: Any,
 ) -> list[Completion]:
-    """Builds an engine for requests that are checked already, runs them, and closes it."""
-    with started(setup) as engine:
-        return engine._complete(engine._inputs.fitted(requests), progress)
+    """Builds an engine sized for these prompts, runs them, and frees the device again.
+
+    For several calls keep an `Engine`, which loads and compiles only once.
+    """
+    # A bad prompt or option should not cost the user a download and a load.
+    setup = startup.prepare(model, config)
+    requests = setup.input_processor().requests(split_prompts(prompts), sampling, sampling_fields)
+    if not requests:
+        return []
+    first, *others = map(WorkloadBounds.of, requests)
+    setup = dataclasses.replace(setup, workload=sum(others, first))
+    setup.input_processor(setup.forecast()).fitted(requests)
+    with EngineClient(setup) as client:
+        return _complete(client, client.inputs.fitted(requests), progress)
 
 
-def run_fed(
-    setup: startup.Setup, requests: Callable[[InputProcessor], Iterator[Request]]
-) -> Generator[Turn, None, None]:
-    """Builds an engine, and draws requests as it gets room for them, so they can be any number."""
-    with started(setup) as engine:
-        yield from engine._feed(requests(engine._inputs))
-
-
-def started(setup: startup.Setup) -> Engine:
-    engine = Engine.__new__(Engine)
-    engine._start(setup)
-    return engine
+def _complete(
+    client: EngineClient, requests: list[Request], progress: bool | None
+) -> list[Completion]:
+    queue = OutputQueue(streaming=False)
+    deltas: list[Delta] = []
+    with (
+        progress_bar(sum(request.params.n for request in requests), progress) as update,
+        contextlib.closing(client.run(requests, queue)) as turns,
+    ):
+        for turn in turns:
+            deltas += turn
+            update(len(deltas), queue.tokens)
+    return in_order(deltas)

@@ -30,7 +30,7 @@ from cbjax.execution.selfcheck import SelfCheck
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.protocol import Module, check_module, config_of, main_dtype
 from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
-from cbjax.parallel.splits import device_bytes, shapes_on
+from cbjax.parallel.splits import device_bytes, shapes_on, undeclared_weights
 from cbjax.planning.backends import Faults
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, WorkloadBounds
@@ -99,6 +99,12 @@ class Setup:
             for fault in faults.values():
                 logger.warning(f"XLA replaces a Mosaic GPU kernel, since {fault}; {REPORT_IT}")
         report(plan, self.device)
+        if (
+            self.mesh.size > 1
+            and isinstance(model, Decoder)
+            and (names := undeclared_weights(model))
+        ):
+            logger.warning(f"{names[0]} does not declare how it splits; make it with `param`")
         runner = Runner(model, plan, self.mesh)
         _holders[runner] = self.checkpoint.name
         return runner, plan

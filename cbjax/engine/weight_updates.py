@@ -27,7 +27,7 @@ HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face
 EMBEDDING = "embed_tokens.weight"
 
 
-class Update:
+class WeightUpdate:
     """New weights that have been checked against an engine's model.
 
     Args:

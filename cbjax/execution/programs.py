@@ -131,7 +131,7 @@ class Programs:
 
     def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
         def step(weights: Leaves, state: State, packed: Array) -> tuple[State, LastHidden]:
-            state, ends = STEPS[kind](
+            state, last_hidden = STEPS[kind](
                 jax.tree.unflatten(self._structure, weights),
                 state,
                 shape.unpack(packed),
@@ -140,15 +140,15 @@ class Programs:
                 mesh=self._mesh.abstract_mesh,
             )
             # One shape for all buckets, so that head programs add to the steps and not multiply.
-            return state, ends.padded(self._plan.buckets.max_rows)
+            return state, last_hidden.padded(self._plan.buckets.max_rows)
 
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
         def head(
-            weights: Leaves, state: State, ends: LastHidden, options: Array, masks: Array
+            weights: Leaves, state: State, last_hidden: LastHidden, options: Array, masks: Array
         ) -> Any:
-            hidden, slots, lengths = (x[:rows] for x in ends)
+            hidden, slots, lengths = (x[:rows] for x in last_hidden)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode
             return sampler.sample(state, logits, slots, lengths, options, masks, *settings)

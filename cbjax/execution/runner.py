@@ -1,9 +1,8 @@
-"""Turns steps into calls of the compiled programs, and holds the device's state between them."""
+"""`Runner`: from scheduled steps to calls of the compiled programs."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,12 +35,19 @@ DONATED_MID_STEP = (
     "donates them, and update_weights after it"
 )
 
-Chosen = tuple[jax.Array, Logprobs | None]
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass:
+    """A step whose forward pass has been dispatched. `slots` are those of the rows that sample."""
+
+    step: ScheduledStep[Sample]
+    last_hidden: LastHidden
+    slots: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
-    """A step on its way through the device. `result` holds tokens if any row samples."""
+class LaunchedStep:
+    """A step that has been dispatched in full. `result` holds tokens if any row samples."""
 
     step: ScheduledStep[Sample]
     result: jax.Array
@@ -50,6 +56,8 @@ class Launch:
 
 
 class Runner:
+    """Runs scheduled steps on the device, and holds the weights and the state between them."""
+
     def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
         self.programs = Programs(model, plan, mesh)
         self.weights = Weights(jax.tree.leaves(model))
@@ -68,12 +76,8 @@ class Runner:
             np.zeros((plan.max_requests, mask_words(self._vocab_size)), np.int32)
         )
 
-    def launch(self, step: ScheduledStep[Sample], confirm_earlier: Callable[[], None]) -> Launch:
-        """Dispatches a step without waiting for it.
-
-        A constraint's mask follows from the last token. So between the forward pass and the
-        sampler, a step with one has the tokens of earlier steps confirmed.
-        """
+    def launch_forward(self, step: ScheduledStep[Sample]) -> ForwardPass:
+        """Dispatches a step's forward pass, without waiting for it."""
         for sample in step.newcomers:
             self._take_slot(sample)
         if step.newcomers:
@@ -86,23 +90,35 @@ class Runner:
         self.padding_tokens += size - tokens
 
         key = ProgramKey(kind, size)
-        ends = self._run(key, self._pack(self.programs.batch_shape(key), step))
-        result, logprobs = (
-            self._choose(step, ends, confirm_earlier) if step.sampling else (ends.slots, None)
-        )
-        scores = (
-            PromptScores.launch(step, buckets.scored_rows, self._score) if step.scored else None
-        )
-        return Launch(step, result, logprobs, scores)
+        last_hidden = self._run(key, self._pack(self.programs.batch_shape(key), step))
+        slots = step.slots
+        if prompts := step.sampling[len(step.decodes) :]:
+            slots = np.append(slots, [sample.slot for sample in prompts])
+        return ForwardPass(step, last_hidden, slots)
 
-    def wait(self, launch: Launch) -> tuple[list[int], Logprobs | None]:
+    def launch_sampler(self, forward: ForwardPass) -> LaunchedStep:
+        """Dispatches the rest of a step. Constrained samples need their earlier tokens by now."""
+        step, slots = forward.step, forward.slots
+        result, logprobs, scores = forward.last_hidden.slots, None, None
+        if step.sampling:
+            self._upload_masks(step.sampling, slots)
+            ranks = self._ranks[slots].max()
+            needed = self._options[slots, options.VARIANT]
+            variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
+            key = ProgramKey(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
+            result, logprobs = self._sample(key, forward.last_hidden, with_logprobs=ranks >= 0)
+        if step.scored:
+            scores = PromptScores.launch(step, self._plan.buckets.scored_rows, self._score)
+        return LaunchedStep(step, result, logprobs, scores)
+
+    def wait(self, launched: LaunchedStep) -> tuple[list[int], Logprobs | None]:
         """The tokens of the rows that sample, and their logprobs if any of them asked."""
         with self.stopwatch("wait"):
-            result = np.asarray(launch.result)
-            logprobs = launch.logprobs and jax.device_get(launch.logprobs)
-            if launch.scores:
-                launch.scores.deliver()
-        return result[: len(launch.step.sampling)].tolist(), logprobs
+            result = np.asarray(launched.result)
+            logprobs = launched.logprobs and jax.device_get(launched.logprobs)
+            if launched.scores:
+                launched.scores.deliver()
+        return result[: len(launched.step.sampling)].tolist(), logprobs
 
     def free_state(self) -> None:
         for array in jax.tree.leaves(jax.block_until_ready(self.state)):
@@ -159,24 +175,21 @@ class Runner:
             history[: len(sample.token_ids)] = sample.token_ids
             self._run(program_keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
-    def _choose(
-        self, step: ScheduledStep[Sample], ends: LastHidden, confirm_earlier: Callable[[], None]
-    ) -> Chosen:
-        """Runs the cheapest program that serves all the rows that sample."""
-        slots = step.slots
-        if prompts := step.sampling[len(step.decodes) :]:
-            slots = np.append(slots, [sample.slot for sample in prompts])
-        if constrained := np.flatnonzero(self._options[slots, options.CONSTRAINED]).tolist():
-            confirm_earlier()
-            by_slot = {slots.item(row): step.sampling[row].constraint() for row in constrained}
+    def _upload_masks(self, samples: list[Sample], slots: np.ndarray) -> None:
+        by_slot = {}
+        for row in np.flatnonzero(self._options[slots, options.CONSTRAINED]).tolist():
+            sample, request = samples[row], samples[row].request
+            assert request.constraint is not None
+            sample.constraint = sample.constraint or request.constraint()
+            sample.constraint.follow(sample.token_ids, len(request.prompt_ids))
+            by_slot[slots.item(row)] = sample.constraint
+        if by_slot:
             self._masks = self._upload(allowed_tokens(by_slot, self._masks.shape))
-        ranks, needed = self._ranks[slots].max(), self._options[slots, options.VARIANT]
-        variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
-        head = ProgramKey(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
-        return self._sample(head, ends, with_logprobs=ranks >= 0)
 
-    def _sample(self, head: ProgramKey, ends: LastHidden, with_logprobs: bool) -> Chosen:
-        tokens, logprobs = self._run(head, ends, self._device_options, self._masks)
+    def _sample(
+        self, key: ProgramKey, last_hidden: LastHidden, with_logprobs: bool
+    ) -> tuple[jax.Array, Logprobs | None]:
+        tokens, logprobs = self._run(key, last_hidden, self._device_options, self._masks)
         with self.stopwatch("dispatch"):
             return jax.copy_to_host_async((tokens, logprobs if with_logprobs else None))
 

@@ -131,8 +131,8 @@ def _step(
     if kind != "decode":
         state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
     last = hidden[rows.q_starts + rows.q_lens - 1]
-    ends = LastHidden(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
-    return state._replace(pool=pool, recurrent=states), ends
+    last_hidden = LastHidden(last, jnp.where(batch.samples, rows.slots, NO_SLOT), rows.kv_lens)
+    return state._replace(pool=pool, recurrent=states), last_hidden
 
 
 def _mix(

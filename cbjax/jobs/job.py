@@ -1,6 +1,5 @@
 """Runs a file of prompts, or what an earlier run left of it."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -9,15 +8,19 @@ from typing import NamedTuple
 
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
-from cbjax.engine.engine import run_fed
+from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import InputProcessor
+from cbjax.engine.output_queue import OutputQueue
 from cbjax.jobs.identity import JobFile, identify, rules_for
 from cbjax.jobs.inputs import check_input, read_records
 from cbjax.jobs.results import Results, check_output
 from cbjax.jobs.spool import Item, Spool
+from cbjax.outputs import in_order
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
 from cbjax.utils.progress import progress_bar, status
+
+BACKLOG = 4  # Batches of samples that the engine is given, so that it is full throughout a turn.
 
 
 class Summary(NamedTuple):
@@ -30,6 +33,8 @@ class Summary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One run of `cbjax generate --input`, with its flags."""
+
     model: str
     input: Path
     output: Path
@@ -80,15 +85,14 @@ def _complete(setup: startup.Setup, spool: Spool, results: Results, job_file: Jo
             request = spool.request(item, inputs)
             yield dataclasses.replace(request, keys={i: request.keys[i] for i in samples})
 
-    with (
-        contextlib.closing(run_fed(setup, requests)) as turns,
-        progress_bar(workload.samples, show=None) as update,
-    ):
-        for completions, tokens in turns:
-            for completion in completions:
+    queue = OutputQueue(streaming=False)
+    with progress_bar(workload.samples, show=None) as update, EngineClient(setup) as client:
+        backlog = BACKLOG * (client.config.max_batch_requests or 1)
+        for deltas in client.run(requests(client.inputs), queue, backlog):
+            for completion in in_order(deltas):
                 item, samples = running[completion.prompt_index]
                 results.append(completion, item.entry.carried)
                 samples.remove(completion.sample_index)
                 if not samples:
                     del running[item.index]
-            update(results.count, tokens)
+            update(results.count, queue.tokens)

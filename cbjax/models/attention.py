@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.layers import Hidden, Linear, RMSNorm, gated, normalize
+from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm, gated, normalize, param
 from cbjax.models.rotary import Phases
 from cbjax_kernels import AttentionSpec, Heads, KeysOrValues
 
@@ -25,9 +25,11 @@ class Attention(nnx.Module):
         self.has_gate, heads = config.attention_gate, spec.kv_heads * spec.group
         own = spec.group * (1 + self.has_gate)
         fused = spec.kv_heads, own + len(layer.projections) - 1, spec.head_dim
-        self.qkv_proj = Linear(hidden, fused, config.qkv_bias, dtype, rngs)
-        self.o_proj = Linear(heads * spec.head_dim, (hidden,), config.output_bias, dtype, rngs)
-        self.sinks = nnx.Param(jnp.zeros(heads, dtype)) if config.sinks else None
+        self.qkv_proj = Linear((*fused, hidden), ("kv_heads",), dtype, rngs, config.qkv_bias)
+        self.o_proj = Linear(
+            (hidden, heads * spec.head_dim), (None, "heads"), dtype, rngs, config.output_bias
+        )
+        self.sinks = param(jnp.zeros(heads, dtype), WHOLE) if config.sinks else None
         self.q_norm, self.k_norm = (
             RMSNorm(config, spec.head_dim, dtype) if config.qk_norm and present else None
             for present in (True, self.has_kv)

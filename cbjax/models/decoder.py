@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from cbjax.models.attention import KV, Attention
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.experts import Experts, Mix, ScaledRouter, SparseMLP, mix_in_xla
-from cbjax.models.layers import MLP, Hidden, Linear, RMSNorm, gated, hidden_norm
+from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
 from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values
@@ -51,11 +51,11 @@ class DecoderLayer(nnx.Module):
             self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
         if config.per_layer_table:
             _, width = config.per_layer_table
-            self.per_layer_input_gate = Linear(hidden, (width,), False, dtype, rngs)
-            self.per_layer_projection = Linear(width, (hidden,), False, dtype, rngs)
+            self.per_layer_input_gate = Linear((width, hidden), WHOLE, dtype, rngs)
+            self.per_layer_projection = Linear((hidden, width), WHOLE, dtype, rngs)
             self.post_per_layer_input_norm = norm()
         if config.layer_scalar:
-            self.layer_scalar = nnx.Param(jnp.ones(1, dtype))
+            self.layer_scalar = param(jnp.ones(1, dtype), WHOLE)
 
     def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Any, ...]:
         if self.is_recurrent:
@@ -89,25 +89,28 @@ class DecoderLayer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """Starts with random weights. `checkpoint` is where loaded ones came from, if anywhere."""
+    """A decoder-only transformer of any family. It starts with random weights.
+
+    `checkpoint` is where loaded weights came from, if anywhere.
+    """
 
     def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, *outputs: int) -> Linear:
-            return Linear(inputs, outputs, False, dtype, rngs)
-
         hidden, depth = config.hidden_size, len(config.layers)
         self.config = config
         self.checkpoint: Any = None
-        self.embed_tokens = linear(hidden, config.vocab_size)
+        table = config.vocab_size, hidden
+        self.embed_tokens = Linear(table, ("vocab",), dtype, rngs)
         self.layers = nnx.List([DecoderLayer(config, x, dtype, rngs) for x in config.layers])
         self.norm = hidden_norm(config, dtype)
-        self.lm_head = None if config.tied_head else linear(hidden, config.vocab_size)
+        self.lm_head = None if config.tied_head else Linear(table, ("vocab",), dtype, rngs)
         if config.learned_positions:
-            self.embed_positions = linear(hidden, config.max_positions)
+            self.embed_positions = Linear((config.max_positions, hidden), WHOLE, dtype, rngs)
         if config.per_layer_table:
             vocab_size, width = config.per_layer_table
-            self.embed_tokens_per_layer = linear(depth * width, vocab_size)
-            self.per_layer_model_projection = linear(hidden, depth, width)
+            self.embed_tokens_per_layer = Linear(
+                (vocab_size, depth * width), ("vocab",), dtype, rngs
+            )
+            self.per_layer_model_projection = Linear((depth, width, hidden), WHOLE, dtype, rngs)
             self.per_layer_projection_norm = RMSNorm(config, width, dtype)
 
     @property
@@ -173,7 +176,7 @@ class Decoder(nnx.Module):
         projected = self.per_layer_model_projection(embedded) * self.config.hidden_size**-0.5
         stored = self.embed_tokens_per_layer.rows(token_ids).reshape(projected.shape)
         both = self.per_layer_projection_norm(projected) + stored * stored.shape[-1] ** 0.5
-        # Or XLA keeps both terms through all the layers, in place of their sum.
+        # Without this barrier, XLA keeps both terms through all the layers in place of their sum.
         return jnp.unstack(jax.lax.optimization_barrier(both * 0.5**0.5), axis=1)
 
 

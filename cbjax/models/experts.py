@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.layers import MLP, Hidden, Linear, normalize
+from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, WeightAxes, normalize, param
 from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
@@ -31,12 +31,17 @@ def route(logits: Float[Array, "tokens experts"], chosen: int, normalized: bool)
 
 
 class Experts(nnx.Module):
+    """The MLPs of a mixture of experts, stacked on their first axis."""
+
     def __init__(
         self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         hidden, bias = config.hidden_size, config.mlp_bias
-        self.gate_up_proj = Linear(hidden, (spec.count, 2, spec.inner), bias, dtype, rngs)
-        self.down_proj = Linear(spec.inner, (spec.count, hidden), bias, dtype, rngs)
+        axes: WeightAxes = "experts", None, "expert_mlp"
+        self.gate_up_proj = Linear((spec.count, 2, spec.inner, hidden), axes, dtype, rngs, bias)
+        self.down_proj = Linear((spec.count, hidden, spec.inner), axes, dtype, rngs, bias)
+        if bias:  # It is added after the all-reduce, where each device needs every expert's.
+            self.down_proj.bias = param(jnp.zeros((spec.count, hidden), dtype), WHOLE)
         self.spec = spec
 
     def __call__(self, x: Hidden, routes: Routes, mix: Mix) -> Hidden:
@@ -59,12 +64,12 @@ class SparseMLP(nnx.Module):
     ) -> None:
         assert layer.experts
         hidden = config.hidden_size
-        self.gate = Linear(hidden, (layer.experts.count,), config.mlp_bias, dtype, rngs)
+        self.gate = Linear((layer.experts.count, hidden), WHOLE, dtype, rngs, config.mlp_bias)
         self.experts = Experts(config, layer.experts, dtype, rngs)
         self.normalized, self.has_shared = config.normalized_shares, bool(layer.mlp_size)
         if self.has_shared:
             self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
-            self.shared_expert_gate = Linear(hidden, (1,), False, dtype, rngs)
+            self.shared_expert_gate = Linear((1, hidden), WHOLE, dtype, rngs)
 
     def __call__(self, x: Hidden, mix: Mix) -> Hidden:
         routes = route(self.gate(x, jnp.float32), self.experts.spec.chosen, self.normalized)
@@ -76,14 +81,14 @@ class SparseMLP(nnx.Module):
 
 
 class ScaledRouter(nnx.Module):
-    """For experts beside the MLP. It has a norm of its own, and a gain for each expert."""
+    """The router for experts beside the MLP, with its own norm and a gain for each expert."""
 
     def __init__(
         self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        self.proj = Linear(config.hidden_size, (spec.count,), False, dtype, rngs)
-        self.scale = nnx.Param(jnp.ones(config.hidden_size, dtype))
-        self.per_expert_scale = nnx.Param(jnp.ones(spec.count, dtype))
+        self.proj = Linear((spec.count, config.hidden_size), WHOLE, dtype, rngs)
+        self.scale = param(jnp.ones(config.hidden_size, dtype), WHOLE)
+        self.per_expert_scale = param(jnp.ones(spec.count, dtype), WHOLE)
         self.chosen, self.eps = spec.chosen, config.norm_eps
 
     def __call__(self, x: Hidden) -> Routes:

@@ -1,71 +1,67 @@
 """The parts of a decoder. Attributes are named as in Hugging Face checkpoints."""
 
-import functools
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig
+from cbjax_kernels import matmul
 
 Hidden = Float[Array, "tokens hidden"]
 
 
-FEW_TOKENS = 128
+# What an axis of a weight runs over, if devices may divide it. `parallel/splits.py` says how.
+Axis = Literal[
+    "vocab", "mlp", "kv_heads", "heads", "key_heads", "value_heads", "experts", "expert_mlp"
+]
+WeightAxes = tuple[
+    Axis | None, ...
+]  # For a weight's first axes. Every device has all of the others.
+
+WHOLE: WeightAxes = ()
+
+
+def param(value: Array, axes: WeightAxes) -> nnx.Param:
+    """A weight, with the axes along which tensor parallelism splits it."""
+    return nnx.Param(value, split_axes=axes)
 
 
 class Linear(nnx.Module):
-    """A weight of shape `[*outputs, inputs]`, the order in which a CPU multiplies fastest."""
+    """A linear map. Its weight is `[*outputs, inputs]`, which a CPU multiplies fastest."""
 
     def __init__(
-        self, inputs: int, outputs: tuple[int, ...], bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+        self,
+        shape: tuple[int, ...],
+        axes: WeightAxes,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+        bias: bool = False,
     ) -> None:
-        weight = jax.random.normal(rngs.params(), (*outputs, inputs), dtype) * inputs**-0.5
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+        *outputs, inputs = shape
+        self.weight = param(jax.random.normal(rngs.params(), shape, dtype) * inputs**-0.5, axes)
+        self.bias = param(jnp.zeros(outputs, dtype), axes[: len(outputs)]) if bias else None
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None) -> Array:
-        *outputs, inputs = self.weight.shape
-        precision, result = "highest" if x.dtype == jnp.float32 else None, dtype or x.dtype
-        dot = functools.partial(jnp.einsum, precision=precision)
-        if jax.typeof(self.weight[...]).sharding.mesh.size > 1:  # Flattening would gather it.
-            y = dot("ti,...i->t...", x, self.weight[...], preferred_element_type=result)
-            return self._biased(y)
-        matrix = self.weight[...].reshape(-1, inputs)  # XLA would transpose one with more axes.
-
-        def on_cpu() -> Array:
-            # Any other form of a bfloat16 product makes jax 0.10 copy every weight to float32.
-            wide = functools.partial(dot, preferred_element_type=jnp.float32)
-            if len(x) > FEW_TOKENS or x.dtype != jnp.float32:
-                return wide("ti,oi->to", x, matrix).astype(result)
-            # XLA repacks the right operand in every call. The barriers keep the small one there.
-            y = wide("oi,it->ot", matrix, optimization_barrier(x.T))
-            return optimization_barrier(y).T
-
-        y = jax.lax.platform_dependent(
-            cpu=on_cpu, default=lambda: dot("ti,oi->to", x, matrix, preferred_element_type=result)
-        )
-        return self._biased(y.reshape(len(x), *outputs))
+        y = matmul(x, self.weight[...], dtype or x.dtype)
+        return y if self.bias is None else y + self.bias[...]
 
     def rows(self, ids: Array) -> Array:
         """Uses the weight as an embedding table."""
         return self.weight[...].at[ids].get(mode="clip")
 
-    def _biased(self, y: Array) -> Array:
-        return y if self.bias is None else y + self.bias[...]
-
 
 def normalize(x: Array, eps: float) -> Array:
-    """In float32."""
+    """Divides by the root mean square of the last axis, in float32."""
     y = x.astype(jnp.float32)
     return y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
 
 
 def activate(activation: str, x: Array) -> Array:
-    """In float32."""
+    """Applies the function of this name in `jax.nn`, in float32."""
     return getattr(jax.nn, activation)(x.astype(jnp.float32))
 
 
@@ -74,8 +70,10 @@ def gated(activation: str, gate: Array, value: Array) -> Array:
 
 
 class RMSNorm(nnx.Module):
+    """Root-mean-square normalization over the last axis, with a gain."""
+
     def __init__(self, config: DecoderConfig, size: int, dtype: DTypeLike) -> None:
-        self.weight = nnx.Param(jnp.full(size, 1 - config.norm_offset, dtype))
+        self.weight = param(jnp.full(size, 1 - config.norm_offset, dtype), WHOLE)
         self.eps, self.offset = config.norm_eps, config.norm_offset
 
     def __call__(self, x: Array) -> Array:
@@ -85,8 +83,11 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
+    """Layer normalization over the last axis, with a gain and a bias."""
+
     def __init__(self, config: DecoderConfig, size: int, dtype: DTypeLike) -> None:
-        self.weight, self.bias = nnx.Param(jnp.ones(size, dtype)), nnx.Param(jnp.zeros(size, dtype))
+        self.weight = param(jnp.ones(size, dtype), WHOLE)
+        self.bias = param(jnp.zeros(size, dtype), WHOLE)
         self.eps = config.norm_eps
 
     def __call__(self, x: Array) -> Array:
@@ -99,13 +100,15 @@ def hidden_norm(config: DecoderConfig, dtype: DTypeLike) -> LayerNorm | RMSNorm:
 
 
 class MLP(nnx.Module):
+    """A feed-forward block. If it is gated, one weight holds the gate and the up projection."""
+
     def __init__(self, config: DecoderConfig, inner: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         hidden, bias = config.hidden_size, config.mlp_bias
         if config.mlp_gate:
-            self.gate_up_proj = Linear(hidden, (2, inner), bias, dtype, rngs)
+            self.gate_up_proj = Linear((2, inner, hidden), (None, "mlp"), dtype, rngs, bias)
         else:
-            self.up_proj = Linear(hidden, (inner,), bias, dtype, rngs)
-        self.down_proj = Linear(inner, (hidden,), bias, dtype, rngs)
+            self.up_proj = Linear((inner, hidden), ("mlp",), dtype, rngs, bias)
+        self.down_proj = Linear((hidden, inner), (None, "mlp"), dtype, rngs, bias)
         self.activation, self.has_gate = config.activation, config.mlp_gate
 
     def __call__(self, x: Hidden) -> Hidden:

@@ -40,12 +40,16 @@ class ModelSpec:
     eos_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        sizes = "vocab_size", "hidden_size", "max_positions", "mlp_size"
-        lists = {
+        own_checks = {
             "layers": checks.several(_attention_spec),
             "eos_token_ids": checks.several(checks.integer(0)),
         }
-        checks.check_fields(self, dict.fromkeys(sizes, checks.integer(1)) | lists)
+        for field in dataclasses.fields(self):
+            value, check = getattr(self, field.name), own_checks.get(field.name, checks.integer(1))
+            is_unset = value is None and field.default is not dataclasses.MISSING
+            object.__setattr__(
+                self, field.name, field.default if is_unset else check(field.name, value)
+            )
         if not self.layers:
             raise ValueError("layers must have an AttentionSpec for each attention layer")
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from cbjax.models.config import DecoderConfig
-from cbjax.models.layers import Hidden, Linear, RMSNorm, gated
+from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm, gated, param
 from cbjax_kernels import RecurrenceSpec, Signals, Values
 
 
@@ -24,18 +24,21 @@ def projected_widths(spec: RecurrenceSpec) -> dict[str, int]:
 
 
 class GatedDeltaNet(nnx.Module):
-    """All that belongs to one key head lies together, so that it shards."""
+    """A recurrent layer's projections. Each key head's lie together, so that they shard."""
 
     def __init__(
         self, config: DecoderConfig, spec: RecurrenceSpec, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         hidden, heads = config.hidden_size, spec.key_heads * spec.group
         fused = spec.key_heads, sum(projected_widths(spec).values())
-        self.in_proj = Linear(hidden, fused, False, dtype, rngs)
-        self.conv1d = Linear(spec.taps, (spec.key_heads, spec.channels), False, dtype, rngs)
-        self.A_log, self.dt_bias = (nnx.Param(jnp.zeros(heads, dtype)) for _ in range(2))
+        self.in_proj = Linear((*fused, hidden), ("key_heads",), dtype, rngs)
+        self.conv1d = Linear(
+            (spec.key_heads, spec.channels, spec.taps), ("key_heads",), dtype, rngs
+        )
+        self.A_log = param(jnp.zeros(heads, dtype), WHOLE)
+        self.dt_bias = param(jnp.zeros(heads, dtype), WHOLE)
         self.norm = RMSNorm(dataclasses.replace(config, norm_offset=0), spec.value_dim, dtype)
-        self.out_proj = Linear(heads * spec.value_dim, (hidden,), False, dtype, rngs)
+        self.out_proj = Linear((hidden, heads * spec.value_dim), (None, "value_heads"), dtype, rngs)
         self.spec = spec
 
     def project(self, x: Hidden) -> tuple[Signals, Array]:

@@ -5,15 +5,17 @@ import math
 from typing import Any, TypeVar
 
 import jax
+from flax import nnx
 from jax import P
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
+from cbjax.models.layers import Axis
 from cbjax.models.protocol import main_dtype, named_weights
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
-from cbjax.parallel.meshes import AnyMesh, axes_for, described_mesh, spec_on
+from cbjax.parallel.meshes import AnyMesh, Axes, axes_for, described_mesh, spec_on
 from cbjax_kernels import RecurrenceSpec
 
 M = TypeVar("M")
@@ -51,14 +53,13 @@ def per_device(config: DecoderConfig, devices: int) -> DecoderConfig:
 def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
     """The model with each weight's shape, dtype and sharding in an engine, in place of its value.
 
-    The weights of a user's own module stay as they are sharded over these devices, if they are.
+    A weight that declares no axes, as in a user's own module, keeps its sharding if that is over
+    these devices, and is repeated otherwise.
     """
     main, shapes = main_dtype(model), []  # type: ignore[arg-type]
+    specs = _declared_specs(model, mesh) if isinstance(model, Decoder) else {}
     for name, weight in named_weights(model).items():
-        if isinstance(model, Decoder):
-            spec = _weight_spec(model.config, name, weight.shape, mesh)
-        else:
-            spec = spec_on(mesh, getattr(weight, "sharding", None))
+        spec = specs[name] if name in specs else spec_on(mesh, getattr(weight, "sharding", None))
         own = dtype if dtype and weight.dtype == main else weight.dtype
         shapes.append(jax.ShapeDtypeStruct(weight.shape, own, sharding=NamedSharding(mesh, spec)))
     return jax.tree.unflatten(jax.tree.structure(model), shapes)
@@ -70,19 +71,46 @@ def device_bytes(shapes: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _weight_spec(config: DecoderConfig, name: str, shape: tuple[int, ...], mesh: AnyMesh) -> P:
-    match name.split("."):
-        case "layers", index, "self_attn", "o_proj", "weight":
-            heads = HeadSplit.of(config, int(index), mesh)
-            return P(None, heads.kv_axes + heads.group_axes)
-        case "layers", index, "linear_attn", "in_proj" | "conv1d" | "out_proj" as module, _:
-            axes = RecurrenceSplit.of(config.recurrences[int(index)], mesh).axes
-            return P(None, axes) if module == "out_proj" else P(axes)
-        case "layers", index, *_, "experts", _, _:
-            experts = config.layers[int(index)].experts
-            return ExpertSplit.of(experts, mesh).weights if experts and len(shape) > 2 else P()
-        case [*_, "gate_up_proj", _] | [*_, "down_proj", "weight"]:
-            return P(None, axes_for(shape[1], mesh)[0])
-        case *_, "qkv_proj" | "up_proj" | "embed_tokens" | "embed_tokens_per_layer" | "lm_head", _:
-            return P(axes_for(shape[0], mesh)[0])
-    return P()
+def undeclared_weights(model: Decoder) -> list[str]:
+    """The names of those that `param` did not make, and that so say nothing of how they split."""
+    return [_name(path) for path, weight in _params(model) if not hasattr(weight, "split_axes")]
+
+
+def _declared_specs(model: Decoder, mesh: AnyMesh) -> dict[str, P]:
+    specs = {}
+    for path, weight in _params(model):
+        if hasattr(weight, "split_axes"):
+            layer = path[1] if path[0] == "layers" else -1
+            sized = zip(weight.split_axes, weight.shape, strict=False)
+            specs[_name(path)] = P(*(_mesh_axes(model.config, layer, *x, mesh) for x in sized))
+    return specs
+
+
+def _mesh_axes(
+    config: DecoderConfig, layer: int, axis: Axis | None, size: int, mesh: AnyMesh
+) -> Axes | None:
+    """The axes of the mesh that divide one axis of a weight."""
+    match axis:
+        case None:
+            return None
+        case "vocab" | "mlp" | "kv_heads" | "key_heads":
+            return axes_for(size, mesh)[0]
+        case "heads":
+            heads = HeadSplit.of(config, layer, mesh)
+            return heads.kv_axes + heads.group_axes
+        case "value_heads":
+            return RecurrenceSplit.of(config.recurrences[layer], mesh).axes
+        case "experts" | "expert_mlp":
+            spec = config.layers[layer].experts
+            assert spec is not None
+            experts = ExpertSplit.of(spec, mesh)
+            return experts.expert_axes if axis == "experts" else experts.inner_axes
+    raise ValueError(f"{axis!r} is not an axis that a weight can split along")
+
+
+def _params(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param]]:
+    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 
 from cbjax.config import EngineConfig
@@ -120,8 +119,7 @@ class Footprint:
 
     @property
     def _compiler(self) -> peaks.Compiler:
-        version = jax.__version_info__
-        return peaks.Compiler.of(self.platform, self.dtype, self.model.activation, version)
+        return peaks.Compiler.of(self.platform, self.dtype)
 
     @functools.cached_property
     def _widths(self) -> peaks.Widths:

@@ -1,6 +1,6 @@
 """The bytes that an engine needs beside its weights and its pool.
 
-The counts of arrays are read from XLA's compiled programs, and tests hold them to those.
+The counts of arrays are those of XLA's programs for a GPU, and tests hold them to those.
 """
 
 import dataclasses
@@ -10,6 +10,10 @@ from typing import NamedTuple, Self
 from cbjax.utils.units import KIB, MIB
 
 WORD = 4  # A float32 or an int32.
+# Arrays as large as the logits: in the sampler with every option on, and for prompt logprobs.
+SAMPLING_ARRAYS, SCORING_ARRAYS = 3.25, 1.25
+GPU_MARGIN = 17 / 16  # For indices, alignment, and the gaps that packing leaves.
+CPU_MARGIN = 3  # XLA fuses less there, by amounts that change with each version.
 AUTOTUNING_GUARDS = 128 * MIB  # The autotuner puts 8 MiB on either side of each array.
 
 
@@ -38,40 +42,28 @@ class Widths:
 
 @dataclasses.dataclass(frozen=True)
 class Compiler:
-    """What XLA's programs keep at once, on one kind of device and for one model.
+    """How XLA's programs use memory on one kind of device.
 
     Attributes:
-        itemsize: Of activations.
-        mlp_bytes: For each of the MLP's numbers: gate, up, and their product.
-        logit_arrays: As large as the logits, in the sampler with every option on.
-        scoring_arrays: The same for prompt logprobs.
-        widens_weights: It makes a float32 copy of each weight before it starts.
+        itemsize: The bytes of an activation.
+        margin: The factor over the arrays that are counted here.
         scratch: Bytes that do not depend on the batch, such as cuBLAS's workspace.
+        widens_weights: Whether it makes a float32 copy of each weight before it starts.
     """
 
     itemsize: int
-    mlp_bytes: int
-    logit_arrays: float
-    scoring_arrays: float
-    widens_weights: bool
+    margin: float
     scratch: int
+    widens_weights: bool = False
 
     @classmethod
-    def of(cls, platform: str, dtype: str, activation: str, jax_version: tuple[int, ...]) -> Self:
-        if platform != "cpu":
-            itemsize = WORD if dtype == "float32" else 2
-            return cls(itemsize, 3 * itemsize, 3.25, 1.25, False, 40 * MIB)
-        # A CPU fills an array with each of GELU's constants.
-        gelu = activation == "gelu"
-        mlp_bytes = 32 if gelu else 12
-        if dtype == "bfloat16":  # Until jax 0.11, gate and up come out in float32.
-            mlp_bytes = (24 if gelu else 6) if jax_version >= (0, 11) else (32 if gelu else 10)
-        logit_arrays = 6.25 if jax_version >= (0, 11) else 8.25
-        return cls(WORD, mlp_bytes, logit_arrays, 3.25, dtype == "float16", 256 * KIB)
+    def of(cls, platform: str, dtype: str) -> Self:
+        if platform == "cpu":
+            return cls(WORD, CPU_MARGIN, 256 * KIB, widens_weights=dtype == "float16")
+        return cls(WORD if dtype == "float32" else 2, GPU_MARGIN, 40 * MIB)
 
     def with_margin(self, size: float) -> int:
-        """For indices, alignment, and the gaps that packing leaves."""
-        return int(size * 17 / 16) + self.scratch
+        return int(size * self.margin) + self.scratch
 
 
 def layer_peak(
@@ -83,8 +75,7 @@ def layer_peak(
         max(
             column * (layer.qkv + 2 * layer.queries + 2 * layer.keys),
             column * 2 * layer.queries + attention,
-            tokens * compiler.mlp_bytes * layer.mlp
-            + (experts and experts + 2 * column * model.hidden),
+            column * 3 * layer.mlp + (experts and experts + 2 * column * model.hidden),
         )
         for layer, (attention, experts) in zip(model.layers, workspaces, strict=True)
     )
@@ -117,8 +108,8 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
     logits = stage(model.vocab * 9 / 8) + widened  # The draws' noise may be made this early.
     processors = stage(2 * model.vocab + history)  # What one is given, and what it returns.
     gathered = model.is_sharded  # The devices' parts, before they are put in order.
-    scoring = stage((compiler.scoring_arrays + gathered) * model.vocab, scored) + widened
-    return max(logits, processors, scoring, stage(compiler.logit_arrays * model.vocab))
+    scoring = stage((SCORING_ARRAYS + gathered) * model.vocab, scored) + widened
+    return max(logits, processors, scoring, stage(SAMPLING_ARRAYS * model.vocab))
 
 
 def slot_bytes(vocab: int, table_entries: int, history: int) -> int:

@@ -11,13 +11,13 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cbjax.engine.pump import Pump, Results
+from cbjax.engine.client import AsyncDeltas, EngineClient
 from cbjax.server.calls import Call
 from cbjax.server.encoding import BLOCK_CHARACTERS, blocks, encoded
 from cbjax.server.errors import ApiError
-from cbjax.server.fields import Json
 from cbjax.server.listening import STALL_SECONDS
 from cbjax.server.metrics import Metrics
+from cbjax.server.protocol import Json
 
 COMPILING_THREADS = 2
 JSON = "application/json"
@@ -44,14 +44,14 @@ class WhileConnected(Response):
 class Responder:
     """Takes up to `max_queue` samples at once, running or waiting, until their answers are sent."""
 
-    def __init__(self, pump: Pump, metrics: Metrics, max_queue: int) -> None:
-        self._pump, self._metrics, self._max_queue = pump, metrics, max_queue
+    def __init__(self, client: EngineClient, metrics: Metrics, max_queue: int) -> None:
+        self._client, self._metrics, self._max_queue = client, metrics, max_queue
         self._taken = 0
         # Constraints wait only for each other, and take none of the threads that others need.
         self._compiling = ThreadPoolExecutor(COMPILING_THREADS, "cbjax-constraints")
 
     def check_engine(self) -> None:
-        if failure := self._pump.failure:
+        if failure := self._client.failure:
             raise ApiError(503, f"the engine has failed: {failure}", code="engine_failed")
 
     async def answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
@@ -93,8 +93,8 @@ class Responder:
         finally:
             self._taken -= samples
 
-    async def _results(self, call: Call) -> Results:
-        results = self._pump.run(call.requests, streaming=call.needs_each_token)
+    async def _results(self, call: Call) -> AsyncDeltas:
+        results = self._client.run_async(call.requests, streaming=call.needs_each_token)
         try:
             async for request, delta in results:
                 if delta.completion:
@@ -105,7 +105,7 @@ class Responder:
         finally:
             await results.aclose()
 
-    async def _events(self, call: Call, results: Results) -> AsyncIterator[str]:
+    async def _events(self, call: Call, results: AsyncDeltas) -> AsyncIterator[str]:
         try:
             async for request, delta in results:
                 chunk = call.chunk(request, delta)

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, and the answer to each kind of error."""
 
 import asyncio
 import functools
@@ -8,24 +8,29 @@ from typing import Any
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from cbjax.engine.pump import Pump
+from cbjax.engine.client import EngineClient
 from cbjax.server.answers import Responder, WhileConnected
 from cbjax.server.calls import Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.completions import CompletionCall
 from cbjax.server.encoding import encoded
 from cbjax.server.errors import ApiError
-from cbjax.server.fields import Json, read_json
 from cbjax.server.metrics import Metrics
+from cbjax.server.protocol import Json
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 200  # The parser's own limit.
 
 
-def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> FastAPI:
-    served, metrics = Served.of(name, pump.inputs), Metrics(lambda: pump.stats)
-    desk = Responder(pump, metrics, max_queue)
+def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: int) -> FastAPI:
+    served, metrics = Served.of(name, client.inputs), Metrics(lambda: client.last_stats)
+    responder = Responder(client, metrics, max_queue)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
-    model["max_model_len"] = pump.inputs.max_len
+    model["max_model_len"] = client.inputs.max_len
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -38,8 +43,8 @@ def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> Fas
             raise ApiError(401, message, code="invalid_api_key")
 
     async def answer(kind: type[ChatCall | CompletionCall], request: Request) -> Response:
-        call = await asyncio.to_thread(kind, await read_json(request), served)
-        return WhileConnected(functools.partial(desk.answer, call))
+        call = await asyncio.to_thread(kind, await _read_json(request), served)
+        return WhileConnected(functools.partial(responder.answer, call))
 
     async def refuse(request: Request, cause: Exception) -> Response:
         error = _as_api_error(request, cause)
@@ -72,7 +77,7 @@ def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> Fas
 
     @app.get("/health")
     async def health() -> Json:
-        desk.check_engine()
+        responder.check_engine()
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -81,6 +86,24 @@ def build_app(pump: Pump, name: str, api_key: str | None, max_queue: int) -> Fas
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     return app
+
+
+async def _read_json(request: Request) -> Any:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    if declared > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+        return from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+    except ClientDisconnect as error:
+        raise ApiError(400, "the client left before the body's end") from error
+    except ValueError as error:
+        expected = f"JSON in UTF-8, nested at most {MAX_NESTING} deep"
+        raise ApiError(400, f"the body must be {expected}: {error}") from error
 
 
 def _as_api_error(request: Request, cause: Exception) -> ApiError:

@@ -1,48 +1,31 @@
-"""What both routes share: the fields of a call, and the way from deltas to its answer."""
+"""What both routes share: the way from a body to requests, and from deltas to an answer."""
 
 import abc
 import dataclasses
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from cbjax.engine.input_processor import InputProcessor, eos_ids
+from cbjax.engine.output_processor import MODEL_ERRORS
 from cbjax.outputs import Delta
-from cbjax.request import MODEL_ERRORS, Request
-from cbjax.sampling import CONSTRAINTS, FIELD_CHECKS, with_integer_keys
+from cbjax.request import Request
+from cbjax.sampling import CONSTRAINTS
 from cbjax.server.encoding import LazyList
 from cbjax.server.errors import ApiError, bad
-from cbjax.server.fields import REQUIRED, Fields, Json
 from cbjax.server.markup import Markup
+from cbjax.server.protocol import Body, Json
 from cbjax.server.tokens import TokenNames
 from cbjax.text.prompts import Prompt, TooLongError
 from cbjax.text.tokenizer import Tokenizer
-from cbjax.utils import checks
 
-MAX_N = 1024
-MAX_STOPS = 1024  # Both their number, and each one's characters.
 MAX_TOP_LOGPROBS_HELD = 2**25  # For one request. Each takes about 80 bytes.
-
-# These mean what they do in `SamplingParams`.
-SAME_NAMES = (
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "top_k", "min_p"),
-    *("repetition_penalty", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
-    *("json_schema", "regex", "choices"),
-)
-OUR_NAMES = {name: name for name in SAME_NAMES} | {
-    "min_tokens": "min_new_tokens",
-    "include_stop_str_in_output": "include_stop_in_text",
-}
-HARMLESS = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Served:
-    """The model, as the routes need it."""
+    """The model that is served, with what the routes need to know of it."""
 
     name: str
     inputs: InputProcessor
@@ -69,34 +52,29 @@ class Served:
 
 
 class Choice(Protocol):
+    """Turns one sample's deltas into its choice of the answer."""
+
     def __call__(self, delta: Delta, /) -> Json:
         """The fields that are particular to a route. A whole answer comes as one delta."""
 
 
 class Call(abc.ABC):
-    """One request to a route. A subclass takes its own fields, and refuses what is left."""
+    """One HTTP request to a route: its prompts, its sampling fields, and its answer's form."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
     prompts: list[Prompt]
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, body: Body, served: Served) -> None:
+        served.check_name(served.name if body.model is None else body.model)
         self.served = served
-        served.check_name(fields.take("model", checks.text, served.name))
-        self.streams = fields.take("stream", checks.flag, False)
-        self.with_usage = fields.take("stream_options", _includes_usage, False)
-        self.with_ids = fields.take("return_token_ids", checks.flag, False)
-        self.n = fields.take("n", checks.integer(1, MAX_N), 1)
-        self.sampling: Json = {
-            ours: fields.take(theirs, FIELD_CHECKS[ours]) for theirs, ours in OUR_NAMES.items()
-        }
-        self.sampling |= {
-            "n": self.n,
-            "stop": fields.take("stop", _stops),
-            "logit_bias": fields.take("logit_bias", _logit_bias),
-        }
-        if (schema := fields.take("response_format", _response_schema)) is not None:
+        self.n = body.n
+        self.streams = body.stream
+        self.with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self.with_ids = body.return_token_ids
+        self.sampling = body.sampling
+        if (schema := body.response_format and body.response_format.constraint) is not None:
             if self.sampling["json_schema"] is not None:
                 raise bad("json_schema", "give response_format or json_schema, and not both")
             self.sampling["json_schema"] = schema
@@ -202,33 +180,3 @@ def _top_logprobs_held(request: Request) -> int:
     params, prompt = request.params, len(request.prompt_ids)
     outputs = params.n * (request.max_length - prompt)
     return prompt * (params.prompt_logprobs or 0) + outputs * (params.logprobs or 0)
-
-
-def _includes_usage(name: str, value: Any) -> bool:
-    options = Fields(name, value)
-    includes_usage = options.take("include_usage", checks.flag, False)
-    options.refuse_the_rest(["include_obfuscation"], {"continuous_usage_stats": False})
-    return includes_usage
-
-
-def _stops(name: str, value: Any) -> tuple[str, ...]:
-    stops = FIELD_CHECKS["stop"](name, value)
-    if max([len(stops), *map(len, stops)]) > MAX_STOPS:
-        raise ValueError(f"{name} may have {MAX_STOPS} strings of up to {MAX_STOPS} characters")
-    return stops
-
-
-def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    return FIELD_CHECKS["logit_bias"](name, with_integer_keys(checks.mapping(name, value)))
-
-
-def _response_schema(name: str, value: Any) -> Json | None:
-    fields = Fields(name, value)
-    kind = fields.take("type", checks.one_of("text", "json_object", "json_schema"), REQUIRED)
-    schema = {"type": "object"} if kind == "json_object" else None
-    if kind == "json_schema":
-        described = fields.take("json_schema", Fields, REQUIRED)
-        schema = described.take("schema", checks.mapping, {})
-        described.refuse_the_rest(["name", "description", "strict"])
-    fields.refuse_the_rest()
-    return schema

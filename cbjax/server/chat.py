@@ -9,49 +9,43 @@ from typing import Any
 
 from cbjax.outputs import Delta
 from cbjax.request import Request
-from cbjax.sampling import MAX_TOP_LOGPROBS
 from cbjax.server import messages
-from cbjax.server.calls import HARMLESS, Call, Choice, Served
-from cbjax.server.errors import bad
-from cbjax.server.fields import REQUIRED, Fields, Json, list_of
+from cbjax.server.calls import Call, Choice, Served
+from cbjax.server.errors import ApiError, bad
 from cbjax.server.markup import BARE_CALL
+from cbjax.server.protocol import ChatBody, Json, Tool
 from cbjax.server.replies import Reply, Section, ToolCall
-from cbjax.utils import checks
 
 PROMPT_TAIL = 16  # Tokens, enough to show whether the template has opened the reasoning.
-MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.
 
 
 class ChatCall(Call):
+    """A request to `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Any, served: Served) -> None:
-        fields = Fields("", body)
-        super().__init__(fields, served)
+    def __init__(self, content: Any, served: Served) -> None:
+        body = ChatBody.parse(content)
+        super().__init__(body, served)
         if not served.tokenizer.has_chat_template:
             raise bad("messages", f"{served.name} has no chat template; use /v1/completions")
-        conversation = fields.take("messages", list_of(messages.message), REQUIRED)
-        if len(conversation) > MAX_MESSAGES:
-            raise bad("messages", f"there may be at most {MAX_MESSAGES:,} messages")
-        self.prompts = [conversation]
-        older_limit = fields.take("max_tokens", checks.integer(1))
+        if body.top_logprobs and not body.logprobs:
+            raise bad("top_logprobs", "top_logprobs needs logprobs to be true")
+        self.prompts = [list(map(messages.for_template, body.messages))]
         self.sampling |= {
-            "max_new_tokens": fields.take("max_completion_tokens", checks.integer(1), older_limit),
-            "logprobs": _ranks(fields),
-            "chat_template_kwargs": _template_options(fields, served),
+            "max_new_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+            "chat_template_kwargs": _template_options(body, served),
         }
-        self._tools = fields.take("tools", list_of(messages.tool), [])
-        has_called = any("tool_calls" in message for message in conversation)
+        self._tools = content.get("tools") or []  # As they came, since a template may print them.
+        has_called = any(message.tool_calls for message in body.messages)
         if (self._tools or has_called) and not served.markup.shows_tools:
             message = f"the chat template of {served.name} drops tools and their calls"
             raise bad("tools" if self._tools else "messages", message)
-        self._calls = self._section_of_calls(
-            fields.take("tool_choice", messages.tool_choice, "auto")
-        )
+        self._calls = self._section_of_calls(body.tool_choice)
         self._reasoning = None if self.is_constrained else served.markup.reasoning
-        self.most_calls = None if fields.take("parallel_tool_calls", checks.flag, True) else 1
-        fields.refuse_the_rest(HARMLESS, {"modalities": ["text"], "verbosity": "medium"})
+        self.most_calls = None if body.parallel_tool_calls else 1
 
     def prepare(self) -> None:
         super().prepare()
@@ -64,7 +58,7 @@ class ChatCall(Call):
         tokenizer = self.served.tokenizer.printing(markers)
         self.requests = [dataclasses.replace(x, tokenizer=tokenizer) for x in self.requests]
 
-    def _section_of_calls(self, choice: str | Json) -> Section | None:
+    def _section_of_calls(self, choice: str | Tool) -> Section | None:
         """Offers the tools to the model, and says how its calls will look."""
         if choice == "none" or (choice == "auto" and not self._tools):
             return None
@@ -93,6 +87,8 @@ class ChatCall(Call):
 
 
 class ChatChoice:
+    """One sample of a chat's answer: its reasoning, content, calls and logprobs."""
+
     def __init__(self, call: ChatCall, reply: Reply) -> None:
         self._call, self._reply = call, reply
         self._role, self._calls_made = {"role": "assistant"}, 0
@@ -135,20 +131,14 @@ class ChatChoice:
         return {"content": content, "refusal": None}
 
 
-def _ranks(fields: Fields) -> int | None:
-    ranks = fields.take("top_logprobs", checks.integer(0, MAX_TOP_LOGPROBS), 0)
-    if fields.take("logprobs", checks.flag, False):
-        return ranks
-    if ranks:
-        raise bad("top_logprobs", "top_logprobs needs logprobs to be true")
-    return None
-
-
-def _template_options(fields: Fields, served: Served) -> Json:
-    options = fields.take("chat_template_kwargs", checks.mapping, {})
+def _template_options(body: ChatBody, served: Served) -> Json:
+    options = dict(body.chat_template_kwargs)
     # A template is a program, and a client may not bring its own.
     for name in options.keys() & {"chat_template", "tools"}:
         raise bad("chat_template_kwargs", f"chat_template_kwargs may not have {name}")
-    if "reasoning_effort" in fields.rest and "reasoning_effort" in served.tokenizer.chat_template:
-        options["reasoning_effort"] = fields.take("reasoning_effort", checks.text)
+    if body.reasoning_effort is not None:
+        if "reasoning_effort" not in served.tokenizer.chat_template:
+            message = "reasoning_effort is not supported; leave it out"
+            raise ApiError(400, message, param="reasoning_effort", code="unsupported_parameter")
+        options["reasoning_effort"] = body.reasoning_effort
     return options

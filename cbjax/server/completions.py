@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 
 from cbjax.outputs import Delta, TopLogprobs
 from cbjax.request import Request
-from cbjax.sampling import MAX_TOP_LOGPROBS
-from cbjax.server.calls import HARMLESS, Call, Choice, Served
-from cbjax.server.fields import REQUIRED, Fields, Json
+from cbjax.server.calls import Call, Choice, Served
+from cbjax.server.protocol import CompletionBody, Json
 from cbjax.text.detokenizer import Detokenizer
-from cbjax.text.prompts import Prompt, split_prompts
+from cbjax.text.prompts import Prompt
 from cbjax.text.tokenizer import Tokenizer
-from cbjax.utils import checks
-
-DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
 class PromptText(NamedTuple):
@@ -25,22 +21,22 @@ class PromptText(NamedTuple):
 
 
 class CompletionCall(Call):
+    """A request to `/v1/completions`."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: Any, served: Served) -> None:
-        fields = Fields("", body)
-        super().__init__(fields, served)
-        self.prompts = fields.take("prompt", _prompts, REQUIRED)
-        self.echoes = fields.take("echo", checks.flag, False)
-        self.ranks = fields.take("logprobs", checks.integer(0, MAX_TOP_LOGPROBS))
-        unless_given = None if "max_tokens" in body else DEFAULT_MAX_TOKENS
+    def __init__(self, content: Any, served: Served) -> None:
+        body = CompletionBody.parse(content)
+        super().__init__(body, served)
+        self.prompts = body.prompt
+        self.echoes = body.echo
+        self.ranks = body.logprobs
         self.sampling |= {
-            "max_new_tokens": fields.take("max_tokens", checks.integer(0), unless_given),
-            "logprobs": self.ranks,
-            "prompt_logprobs": self.ranks if self.echoes else None,
+            "max_new_tokens": body.max_tokens,
+            "logprobs": body.logprobs,
+            "prompt_logprobs": body.logprobs if body.echo else None,
         }
-        fields.refuse_the_rest(HARMLESS, {"best_of": self.n, "suffix": ""})
         self.prompt_texts: list[PromptText] = []
 
     @property
@@ -59,6 +55,8 @@ class CompletionCall(Call):
 
 
 class TextChoice:
+    """One sample of a completion's answer: its text, and its logprobs with their offsets."""
+
     def __init__(self, call: CompletionCall, request: Request) -> None:
         self._call, self._request, self._is_new = call, request, True
         if call.prompt_texts:
@@ -116,12 +114,3 @@ def _spell(given: Prompt, ids: list[int], tokenizer: Tokenizer) -> PromptText:
     pieces = [decoder.push([token]) for token in ids]
     *offsets, _ = itertools.accumulate(map(len, pieces), initial=0)
     return PromptText("".join(pieces) + decoder.flush(), offsets)
-
-
-def _prompts(name: str, value: Any) -> list[Prompt]:
-    prompts = split_prompts(value)
-    for prompt in prompts or [None]:
-        is_ids = isinstance(prompt, list) and not any(isinstance(x, dict) for x in prompt[:1])
-        if not is_ids and not isinstance(prompt, str):
-            raise ValueError(f"{name} must be a string, token ids, or a list of either")
-    return prompts

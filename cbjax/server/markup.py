@@ -73,6 +73,8 @@ PROBE_TOOLS = [{"type": "function", "function": _TOOL}]
 
 @dataclasses.dataclass(frozen=True)
 class Markup:
+    """How a model marks its reasoning and its calls, and whether its template shows tools."""
+
     reasoning: Section | None
     shows_tools: bool
     calls: Section | None
@@ -111,26 +113,30 @@ def _render(tokenizer: Tokenizer, chat: list[Any]) -> str:
 
 
 def _section(form: Format, tokenizer: Tokenizer) -> Section:
-    from transformers.utils.chat_parsing import parse_response, response_templates
+    from transformers.utils.chat_parsing import parse_response
 
-    theirs = {name: value for name, value in form.items() if name != "headers"}
-    spec = {"start_anchor": "\0", "fields": {"it": theirs | {"optional": True}}}
-    template = response_templates.load_response_template(spec)
-    field, spelt_out = template.fields["it"], str(form).replace("\\", "")
+    field = {name: value for name, value in form.items() if name != "headers"}
+    template = {"start_anchor": "\0", "fields": {"it": field | {"optional": True}}}
+    spelt_out = str(form).replace("\\", "")
 
     def read_calls(text: str, tools: list[Any]) -> list[ToolCall]:
         return _calls(lambda: parse_response(text, template, prefix="", tools=tools)["it"])
 
-    def with_blanks(marker: Any) -> Any:
-        return marker and regex.compile(rf"(?:(?<!\s)\s+)?(?:{marker.pattern})\s*", marker.flags)
-
     return Section(
-        open=with_blanks(field.open_re),
-        close=with_blanks(field.close_re),
+        open=_marker(form, "open"),
+        close=_marker(form, "close"),
         tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
         read_calls=read_calls,
         headers=regex.compile(form["headers"], regex.DOTALL) if "headers" in form else None,
     )
+
+
+def _marker(form: Format, end: str) -> Any:
+    """The pattern that opens or closes a section, with the blanks around it, if it has one."""
+    literals = form.get(end, [])
+    literals = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
+    pattern = form.get(f"{end}_pattern") or "|".join(map(regex.escape, literals))
+    return regex.compile(rf"(?:(?<!\s)\s+)?(?:{pattern})\s*", regex.DOTALL) if pattern else None
 
 
 def _calls(parse: Callable[[], Any]) -> list[ToolCall]:

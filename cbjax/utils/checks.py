@@ -1,14 +1,33 @@
-"""Checks on options. Each returns the value in its plain Python form, or raises `ValueError`."""
+"""Declares and checks options. A check returns a plain Python value, or raises `ValueError`."""
 
 import dataclasses
 import difflib
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+T = TypeVar("T")
 Check = Callable[[str, Any], Any]
+
+
+def option(check: Check, help: str, default: Any = None) -> Any:
+    """A field of a dataclass of options. Its flag and its documentation follow from this too."""
+    return dataclasses.field(default=default, metadata={"check": check, "help": help})
+
+
+def check_of(cls: Any, name: str) -> Check:
+    return next(x.metadata["check"] for x in dataclasses.fields(cls) if x.name == name)
+
+
+def documented(cls: type[T]) -> type[T]:
+    """Adds each option's help to the class's docstring, for `help` to show."""
+    fields = dataclasses.fields(cast(Any, cls))
+    lines = "".join(f"\n    {field.name}: {field.metadata['help']}" for field in fields)
+    cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\nAttributes:{lines}"
+    return cls
 
 
 def check_keywords(cls: Any, given: Iterable[str], advice: Mapping[str, str]) -> None:
@@ -26,11 +45,11 @@ def check_keywords(cls: Any, given: Iterable[str], advice: Mapping[str, str]) ->
         raise TypeError(f"unknown keyword {name!r}: {hint}")
 
 
-def check_fields(options: Any, checks: Mapping[str, Check]) -> None:
+def check_fields(options: Any) -> None:
     """Checks and normalizes the fields of a frozen dataclass. None stands for the default."""
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
-        value = field.default if value is None else checks[field.name](field.name, value)
+        value = field.default if value is None else field.metadata["check"](field.name, value)
         object.__setattr__(options, field.name, value)
 
 

@@ -1,4 +1,4 @@
-"""Paged attention, experts and recurrent layers, each with an XLA and a Mosaic GPU back end."""
+"""Matmuls; and paged attention, experts and recurrent layers, in XLA and in Mosaic GPU."""
 
 from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed
 from cbjax_kernels.attention.pool import PagedKV, write_kv
@@ -8,6 +8,7 @@ from cbjax_kernels.cards import mosaic_obstacle
 from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
+from cbjax_kernels.matmul import matmul
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
 from cbjax_kernels.recurrence.chunks import dense_recurrence
 from cbjax_kernels.recurrence.reference import stepwise_recurrence
@@ -38,6 +39,7 @@ __all__ = [
     "dense_experts",
     "dense_recurrence",
     "expert_backend",
+    "matmul",
     "mix_experts",
     "mosaic_obstacle",
     "plan_mixed",

@@ -53,7 +53,9 @@ def test_a_prompt_is_a_users_message_unless_raw(llama, engine):
 
 def test_every_field_has_a_flag():
     fields = dataclasses.fields(cbjax.SamplingParams) + dataclasses.fields(cbjax.EngineConfig)
-    assert list(flags.FLAGS) == [f.name for f in fields if f.name != "logits_processors"]
+    assert [*flags.flags_of(cbjax.SamplingParams), *flags.flags_of(cbjax.EngineConfig)] == [
+        f.name for f in fields if f.name != "logits_processors"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ async def test_every_waiter_learns_of_the_engines_end(llama, ending):
         waiters = [engine.generate(PROMPTS), anext(engine.stream(PROMPTS[0]))]
         outcomes = asyncio.gather(*waiters, return_exceptions=True)
         await queued(engine, 5)
-        with mock.patch.object(Runner, "launch", side_effect=OSError("no more")):
+        with mock.patch.object(Runner, "launch_forward", side_effect=OSError("no more")):
             await (engine.close() if ending == "closed" else engine.wake())
             for error in await outcomes:
                 assert isinstance(error, RuntimeError)

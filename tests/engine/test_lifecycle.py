@@ -38,14 +38,14 @@ def interruptible():
 
 
 def before_step(monkeypatch, number, action):
-    launch, calls = Runner.launch, iter(range(10**6))
+    launch, calls = Runner.launch_forward, iter(range(10**6))
 
-    def hooked(self, step, *rest):
+    def hooked(self, step):
         if next(calls) == number:
             action()
-        return launch(self, step, *rest)
+        return launch(self, step)
 
-    monkeypatch.setattr(Runner, "launch", hooked)
+    monkeypatch.setattr(Runner, "launch_forward", hooked)
 
 
 def test_ctrl_c_returns_mid_step_and_leaves_the_engine_usable(llama, engine, monkeypatch):
@@ -67,7 +67,7 @@ def test_ctrl_c_returns_mid_step_and_leaves_the_engine_usable(llama, engine, mon
 
 def test_ctrl_c_before_the_requests_are_queued_leaves_none_behind(engine):
     caller_is_back = threading.Event()
-    engine._worker._thread.submit(caller_is_back.wait, 30)  # Stands for a long compilation.
+    engine._client._thread.submit(caller_is_back.wait, 30)  # Stands for a long compilation.
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPTS, ignore_eos=True)

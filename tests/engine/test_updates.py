@@ -283,7 +283,7 @@ def test_fifty_rounds_leak_nothing_and_compile_nothing_after_the_first(llama):
 
     def held():
         gc.collect()
-        tree = engine._worker.call(lambda loop: loop.scheduler.kv_cache.pool.tree)
+        tree = engine._client.call(lambda core: core.scheduler.kv_cache.pool.tree)
         return sum(x.nbytes for x in jax.live_arrays()), len(tree), len(gc.get_objects())
 
     def one_round(number):

@@ -15,7 +15,7 @@ from cbjax.execution.sampler.options import Options, token_tables
 from cbjax.execution.state import State
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.program_keys import Variant
-from cbjax.request import OutputQueue, Request, Sample
+from cbjax.request import Request, Sample
 from cbjax.sampling import sample_key, with_defaults
 from cbjax.text.stops import Stops
 
@@ -49,7 +49,7 @@ def draw(logits, settings, count=1, variant=None):
             keys={0: sample_key(0, 0, 0)},
             tokenizer=None,
         )
-        where = {"request_id": 0, "index": 0, "outbox": OutputQueue(False), "submitted_at": 0}
+        where = {"request_id": 0, "index": 0, "submitted_at": 0}
         sample = Sample(
             token_ids=PROMPT + OUTPUT, max_length=99, request=request, slot=slot, **where
         )

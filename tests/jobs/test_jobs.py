@@ -17,7 +17,7 @@ import pytest
 
 from cbjax import Completion
 from cbjax.engine.core import EngineCore
-from cbjax.engine.engine import BACKLOG
+from cbjax.jobs.job import BACKLOG
 from cbjax.jobs.results import Results
 from tests.checkpoints.test_checkpoints import EMBEDDING, QUERY, edit_tensors
 from tests.helpers import SMALL, command, file_size_limit, results_in
@@ -187,10 +187,10 @@ def test_prompts_are_drawn_and_results_written_as_the_job_goes(llama, job):
     (job / "out.jsonl").unlink()
     held, add = [], EngineCore.add
 
-    def watch(self, requests, outbox):
+    def watch(self, requests, queue):
         (job / "in.jsonl").write_text("An edit does not reach it.")
-        add(self, requests, outbox)
-        held.append((outbox.unfinished, len(results_in(job / "out.jsonl"))))
+        add(self, requests, queue)
+        held.append((queue.num_unread, len(results_in(job / "out.jsonl"))))
 
     with mock.patch.object(EngineCore, "add", watch):
         run(llama.folder, job)

@@ -11,6 +11,7 @@ from cbjax.models.config import FULL, SLIDING
 from cbjax.models.families.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
+from cbjax.planning.peaks import CPU_MARGIN
 from cbjax.planning.program_keys import SCORE, Variant, all_keys
 from cbjax.utils.units import GIB, MIB
 from tests.kernels.cards import UNPOLISHED, programs_for
@@ -54,14 +55,19 @@ def check_peaks(mesh, name, options):
     def needed(kinds):
         return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
-    scratch = MIB if mesh.devices.flat[0].platform == "cpu" else 48 * MIB  # cuBLAS may not take it.
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
     peaks = [(overhead.layer_peak, needed(STEPS))]
     if name not in HEAD_LIKE_ANOTHERS:
         peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
     for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
-        assert compiled <= planned <= max(1.25 * compiled, compiled + 256 * MIB)
-        assert planned <= 3 * compiled + scratch
+        assert compiled <= planned
+        if on_cpu:  # One factor covers float32's arrays, and some programs keep bfloat16's.
+            assert planned <= 2 * CPU_MARGIN * 1.25 * compiled + MIB
+        else:  # cuBLAS may not take its scratch.
+            assert planned <= min(
+                max(1.25 * compiled, compiled + 256 * MIB), 3 * compiled + 48 * MIB
+            )
 
     masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)

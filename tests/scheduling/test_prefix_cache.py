@@ -46,13 +46,13 @@ def tiny(request):
 @contextlib.contextmanager
 def computed_positions():
     """Yields the position of every token that a step computes."""
-    positions, launch = [], Runner.launch
+    positions, launch = [], Runner.launch_forward
 
-    def record(self, step, *rest):
+    def record(self, step):
         positions.extend(p for chunk in chunks_of(step) for p in range(chunk.start, chunk.end))
-        return launch(self, step, *rest)
+        return launch(self, step)
 
-    with mock.patch.object(Runner, "launch", record):
+    with mock.patch.object(Runner, "launch_forward", record):
         yield positions
 
 
@@ -122,7 +122,7 @@ def test_a_collision_of_hashes_is_no_hit(full):
             return 0
 
     with full.engine() as engine:
-        tree = engine._worker.call(lambda loop: loop.scheduler.kv_cache.pool.tree)
+        tree = engine._client.call(lambda core: core.scheduler.kv_cache.pool.tree)
         first, second = (tuple(map(Colliding, ids)) for ids in random_prompts([PAGE, PAGE]))
         assert hash(first) == hash(second)
         tree.descend(None, first)

@@ -16,8 +16,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from cbjax.engine import startup
+from cbjax.engine.client import EngineClient
 from cbjax.engine.core import EngineCore
-from cbjax.engine.pump import Pump
+from cbjax.engine.output_processor import OutputProcessor
 from cbjax.server import app, listening
 from tests import vocabularies
 from tests.tiny import ENGINE
@@ -42,7 +43,7 @@ def tokenizer_that_calls(call=HERMES, special=("<think>", "</think>", "<tool_cal
 @dataclasses.dataclass
 class Server:
     port: int
-    pump: Pump = None
+    engine: EngineClient = None
     tokenizer: object = None
 
     def __post_init__(self):
@@ -83,20 +84,20 @@ class Server:
     def saying(self, text):
         """Makes the model write this, and then its EOS."""
         script = [*self.tokenizer.encode(text, add_special_tokens=False), vocabularies.EOS]
-        confirm = EngineCore._confirm
+        confirm = OutputProcessor.process
 
-        def scripted(loop, step, tokens, logprobs):
-            confirm(loop, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
+        def scripted(core, step, tokens, logprobs):
+            confirm(core, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
 
-        return mock.patch.object(EngineCore, "_confirm", scripted)
+        return mock.patch.object(OutputProcessor, "process", scripted)
 
     @contextlib.contextmanager
     def stalled(self):
         """Requests start and hold pages, but go no further once the batch is full."""
         step = EngineCore.step
 
-        def until_full(loop):
-            time.sleep(0.001) if len(loop.scheduler.running) == 8 else step(loop)
+        def until_full(core):
+            time.sleep(0.001) if len(core.scheduler.running) == 8 else step(core)
 
         with mock.patch.object(EngineCore, "step", until_full):
             yield
@@ -105,14 +106,14 @@ class Server:
 @contextlib.contextmanager
 def serving(folder, tokenizer=None):
     """On a thread of this process."""
-    pump = Pump(startup.prepare(folder, None, tokenizer, **ENGINE))
-    with pump.engine, listening.listen("127.0.0.1", 0) as listener:
+    client = EngineClient(startup.prepare(folder, None, tokenizer, **ENGINE), steps_itself=True)
+    with client, listening.listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Quick to fill.
-        server = listening.build_server(app.build_app(pump, MODEL, KEY, QUEUE), 1, verbose=False)
+        server = listening.build_server(app.build_app(client, MODEL, KEY, QUEUE), 1, verbose=False)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Server(listener.getsockname()[1], pump, tokenizer)
+            yield Server(listener.getsockname()[1], client, tokenizer)
         finally:
             server.should_exit = True
             thread.join()

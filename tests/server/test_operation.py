@@ -15,11 +15,11 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
-from cbjax.engine.core import EngineCore
+from cbjax.engine.output_processor import OutputProcessor
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.sampler import NO_TOKEN
 from cbjax.server import answers, calls
-from cbjax.server.fields import MAX_BODY_BYTES, MAX_NESTING
+from cbjax.server.app import MAX_BODY_BYTES, MAX_NESTING
 from cbjax.text.constraints.grammars import Grammars
 from tests.helpers import SMALL, command
 from tests.server.serving import KEY, MODEL, QUEUE, launched, serving
@@ -55,7 +55,7 @@ def schema(content):
         (COMPLETIONS, {"temprature": 0}, "temprature", "not supported"),
         (COMPLETIONS, {"temperature": "hot"}, "temperature", "finite and at least 0"),
         (COMPLETIONS, {"logit_bias": {"a": 1}}, "logit_bias", "must be a token id"),
-        (COMPLETIONS, {"n": 1025}, "n", "from 1 to 1024"),
+        (COMPLETIONS, {"n": 1025}, "n", "less than or equal to 1024"),
         (COMPLETIONS, {"stop": ["a"] * 1025}, "stop", "1024 strings"),
         (COMPLETIONS, {"prompt": ["a"] * (QUEUE + 1)}, None, "split it"),
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(VOCAB), -1e99)}, None, "bans every token"),
@@ -67,6 +67,13 @@ def schema(content):
         (CHAT, {"messages": IMAGE}, "messages[0].content[0].type", "not 'image_url'"),
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
+        (CHAT, {"messages": [5]}, "messages[0]", "must be an object"),
+        (CHAT, {"messages": [{"role": "assistant", "audio": {}}]}, "messages[0].audio", "not supp"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function", "is required"),
+        (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function", "is required"),
+        (CHAT, {"stream_options": {"a": 1}}, "stream_options.a", "not supported"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "requ"),
+        (CHAT, {"max_tokens": "5"}, "max_tokens", "must be a"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"response_format": schema({"type": "x"}), "stream": True}, None, "Invalid type"),
         (CHAT, {"response_format": schema({}), "tools": [TOOL]}, "tools", "no way to call"),
@@ -181,13 +188,13 @@ def test_a_sample_that_fails_is_an_error_for_its_client_alone(server):
         server.complete("a", **everything_banned)
     with pytest.raises(openai.APIError, match="logit_bias, the constraint"):
         list(server.complete("a", stream=True, **everything_banned))
-    confirm = EngineCore._confirm
+    confirm = OutputProcessor.process
 
-    def with_broken_logits(loop, step, tokens, logprobs):
-        confirm(loop, step, [NO_TOKEN] * len(tokens), logprobs)
+    def with_broken_logits(core, step, tokens, logprobs):
+        confirm(core, step, [NO_TOKEN] * len(tokens), logprobs)
 
     with (
-        mock.patch.object(EngineCore, "_confirm", with_broken_logits),
+        mock.patch.object(OutputProcessor, "process", with_broken_logits),
         pytest.raises(openai.InternalServerError, match="NaN"),
     ):
         server.complete("a")
@@ -196,13 +203,12 @@ def test_a_sample_that_fails_is_an_error_for_its_client_alone(server):
 
 def test_when_the_engine_fails_health_says_so_and_every_waiter_gets_the_error(llama):
     with serving(llama.folder) as server, ThreadPoolExecutor() as threads:
-        with mock.patch.object(Runner, "launch", side_effect=OSError("the card fell off")):
-            server.pump.engine.sleep()
+        with mock.patch.object(Runner, "launch_forward", side_effect=OSError("the card fell off")):
+            server.engine.sleep()
             whole = threads.submit(server.complete, "a")
             streamed = threads.submit(lambda: list(server.chat(stream=True)))
             server.wait_for(waiting_samples=2)
-            server.pump.engine.wake()
-            server.pump.resume()
+            server.engine.wake()
             for waiter in whole, streamed:
                 with pytest.raises(openai.APIError, match="the card fell off"):
                     waiter.result()

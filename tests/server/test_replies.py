@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from cbjax.server import messages
 from cbjax.server.markup import Markup
+from cbjax.server.protocol import ChatMessage
 from cbjax.server.replies import Reply
 from cbjax.text.tokenizer import Tokenizer
 from tests.server.serving import HERMES, tokenizer_that_calls
@@ -119,8 +120,8 @@ def test_the_channels_of_gpt_oss_become_reasoning_content_and_a_call():
 def test_reasoning_that_led_to_a_call_goes_back_under_the_name_that_gpt_oss_reads():
     call = {"function": {"name": "a-b", "arguments": "{}"}}
     sent = {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]}
-    assert messages.message("m", sent)["thinking"] == "hm"
-    assert "thinking" not in messages.message("m", sent | {"content": "Wait."})
+    assert messages.for_template(ChatMessage(**sent))["thinking"] == "hm"
+    assert "thinking" not in messages.for_template(ChatMessage(**sent, content="Wait."))
 
 
 def test_a_long_call_is_not_searched_again_at_every_token():

@@ -1,0 +1,88 @@
+"""The queues through which deltas pass from the engine's thread to their readers."""
+
+import asyncio
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cbjax.outputs import Delta
+
+
+class OutputQueue:
+    """The deltas of one caller's requests. Unless it is `streaming`, only final ones are made.
+
+    Attributes:
+        request_ids: Those of its requests that the engine has, and has not finished.
+        finished_tokens, running_tokens: The output of its samples, for a progress bar.
+        is_abandoned: Whether its reader has left, so that requests still on their way are dropped.
+    """
+
+    def __init__(self, streaming: bool) -> None:
+        self.streaming = streaming
+        self.request_ids: set[int] = set()
+        self.finished_tokens = self.running_tokens = 0
+        self.is_abandoned = False
+        self.num_submitted = self.num_finished = self.num_read = 0  # Of samples.
+        self._deltas: list[Delta] = []
+        self._lock = threading.Lock()
+
+    @property
+    def num_unread(self) -> int:
+        """The samples whose final delta `drain` has yet to return."""
+        return self.num_submitted - self.num_read
+
+    @property
+    def is_finished(self) -> bool:
+        return self.num_finished == self.num_submitted
+
+    @property
+    def tokens(self) -> int:
+        return self.finished_tokens + self.running_tokens
+
+    def expect(self, samples: int) -> None:
+        with self._lock:
+            self.num_submitted += samples
+
+    def put(self, delta: Delta) -> None:
+        with self._lock:
+            self._deltas.append(delta)
+        if delta.completion:
+            self.finished_tokens += len(delta.completion.token_ids)
+            self.num_finished += 1
+
+    def drain(self) -> list[Delta]:
+        with self._lock:
+            deltas, self._deltas = self._deltas, []
+            self.num_read += sum(delta.completion is not None for delta in deltas)
+        return deltas
+
+
+class AsyncOutputQueue(OutputQueue):
+    """An output queue whose reader waits on an event loop. A new delta adds it to `to_wake`."""
+
+    def __init__(self, streaming: bool, to_wake: set["AsyncOutputQueue"]) -> None:
+        super().__init__(streaming)
+        self.event_loop = asyncio.get_running_loop()
+        self.has_news = asyncio.Event()
+        self.error: BaseException | None = None
+        self._to_wake = to_wake
+
+    def put(self, delta: Delta) -> None:
+        super().put(delta)
+        self._to_wake.add(self)
+
+
+def wake_readers(queues: Iterable[AsyncOutputQueue]) -> None:
+    """Makes one call for each event loop, since a call costs a write to its socket."""
+    events = defaultdict(list)
+    for queue in queues:
+        events[queue.event_loop].append(queue.has_news)
+    for event_loop, own in events.items():
+        with contextlib.suppress(RuntimeError):  # It has closed, so nobody waits.
+            event_loop.call_soon_threadsafe(_set_all, own)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
