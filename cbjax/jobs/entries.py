@@ -37,6 +37,8 @@ class Entry(NamedTuple):
         given = {name: value for name, value in record.items() if value is not None}
         if sampling_columns is None:
             _check_unambiguous(given)
+        else:
+            _check_spelling(given, set(sampling_columns) - record.keys())
         names = (name for name in given if name in (sampling_columns or ()))
         return cls(prompt, {name: _sampling_value(name, given[name]) for name in names}, record)
 
@@ -63,9 +65,16 @@ def _check_unambiguous(record: dict[str, Any]) -> None:
             f"its {' and '.join(names)} could be for sampling, or data; "
             f"pass --sampling-columns {','.join(names)} to sample with it, {as_data}"
         )
-    for name in record:
-        if meant := _near_miss(name[:LONGEST_NEAR_MISS]):
-            raise ValueError(f"its {name!r:.60} looks like {meant}; rename it, {as_data}")
+    _check_spelling(record, SAMPLING_FIELDS)
+
+
+def _check_spelling(record: dict[str, Any], expected: Collection[str]) -> None:
+    for name in record.keys() - SAMPLING_FIELDS:
+        if (meant := _near_miss(name[:LONGEST_NEAR_MISS])) in expected:
+            raise ValueError(
+                f"its {name!r:.60} looks like {meant}; rename it, "
+                f"or pass --sampling-columns without {meant} if it is data"
+            )
 
 
 def _prompt(record: dict[str, Any]) -> Prompt:

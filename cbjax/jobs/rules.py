@@ -41,7 +41,9 @@ class Version1(Rules):
     def entry(self, record: Any) -> Entry:
         """Every column with a sampling field's name was one, and only the others were carried."""
         named = self.sampling_columns
-        entry = Entry.parse(record, SAMPLING_FIELDS if named is None else named)
+        if named is None:
+            named = SAMPLING_FIELDS.intersection(record if isinstance(record, dict) else ())
+        entry = Entry.parse(record, named)
         taken = {*SAMPLING_FIELDS, *PROMPT_FIELDS}
         return entry._replace(carried={k: v for k, v in entry.carried.items() if k not in taken})
 

@@ -7,6 +7,7 @@ import inspect
 import logging
 import re
 import types
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ Attributes = dict[str, str]  # Each one's value as text, by its dotted path.
 # These say where weights came from, how they started, or how far they may be used.
 IRRELEVANT = {"checkpoint", "storage", "param_dtype", "max_positions"}
 NNX_BOOKKEEPING = "_pytree__", "_object__"
+CONTAINERS = nnx.Module, Mapping, list, tuple
 ABSENT = "absent"
 ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
@@ -30,8 +32,10 @@ def static_attributes(root: Any) -> Attributes:
     attributes: Attributes = {}
     configs: dict[DecoderConfig, str] = {}  # Every layer has the model's, which lists every layer.
 
+    weights = set(map(id, jax.tree.leaves(root))) if isinstance(root, nnx.Module) else set()
+
     def visit(path: str, value: Any, around: frozenset[int]) -> None:
-        if isinstance(value, nnx.Variable | jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        if isinstance(value, nnx.Variable) or id(value) in weights:
             return
         if isinstance(value, DecoderConfig) and configs.setdefault(value, path) != path:
             attributes[path] = f"the same as {configs[value]}"
@@ -41,7 +45,9 @@ def static_attributes(root: Any) -> Attributes:
             attributes[path or "class"] = _text(value)
         for name, part in (parts or {}).items():
             is_relevant = name not in IRRELEVANT and not str(name).startswith(NNX_BOOKKEEPING)
-            if is_relevant and id(part) not in around:
+            # A closure may hold the module itself, of which the engine's is a copy.
+            is_inside = not isinstance(part, nnx.Module) or isinstance(value, CONTAINERS)
+            if is_relevant and is_inside and id(part) not in around:
                 visit(f"{path}.{name}".lstrip("."), part, around | {id(value)})
 
     visit("", root, frozenset())
@@ -72,17 +78,27 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
         return {"func": value.func, "args": value.args, **value.keywords}
     if isinstance(value, types.FunctionType):  # Each call of a constructor makes its lambdas anew.
         return {**inspect.getclosurevars(value).nonlocals, "defaults": value.__defaults__}
-    return None if _is_named(value) else getattr(value, "__dict__", None)
+    if isinstance(value, types.MethodType):
+        return {"self": value.__self__, "function": value.__func__}
+    if hasattr(value, "__wrapped__"):  # As by `jax.jit`.
+        return {"wrapped": value.__wrapped__}
+    is_opaque = _is_named(value) or isinstance(value, jax.Array | np.ndarray)
+    return None if is_opaque else getattr(value, "__dict__", None)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, nnx.Module):
         return type(value).__name__
     if isinstance(value, types.FunctionType):
-        return f"{value.__qualname__} of line {value.__code__.co_firstlineno}"
+        code = value.__code__
+        return f"{value.__name__} with code {hash((code.co_code, code.co_consts, code.co_names)):x}"
+    if isinstance(value, jax.Array | np.ndarray) and not jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.extended
+    ):
+        return f"an array with checksum {zlib.crc32(np.asarray(value).tobytes()):x}"
     return value.__name__ if _is_named(value) else ADDRESS.sub("", repr(value))
 
 
 def _is_named(value: Any) -> bool:
-    """A class, a method, or a function that JAX has wrapped."""
+    """Whether it is a class or a built-in function."""
     return callable(value) and hasattr(value, "__name__")

@@ -77,6 +77,10 @@ def _check_nothing_is_dropped(
         if calls:
             where = f"the tool_calls of message {index}"
             own["tool_calls"] = [_renamed(call, tag(where)) for call in calls]
+        if isinstance(older_call := message.get("function_call"), Mapping):
+            own["function_call"] = _renamed(
+                older_call, tag(f"the function_call of message {index}")
+            )
         tagged.append(own)
 
     shown = set(map(int, TAGS.findall(tokenizer.render_chat(tagged, tagged_options))))

@@ -1,5 +1,6 @@
 """A user's NNX module, through the protocol that docs/rollouts.md gives."""
 
+import functools
 import types
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 import cbjax
+from cbjax.models.attributes import first_difference, static_attributes
 from examples.custom_model import ParallelTransformer
 from tests.helpers import exactly, random_prompts
 from tests.tiny import ENGINE, VOCAB
@@ -74,6 +76,35 @@ def test_attributes_are_compared_by_value_as_they_were_when_the_engine_was_built
         model.options.windows[1] = 9
         with pytest.raises(ValueError, match=r"options\.windows\.1 is 9"):
             engine.update_weights(model)
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: Scaler(n).apply,
+        lambda n: jax.jit(lambda x: x * n),
+        lambda n: functools.partial(jnp.multiply, np.full(3, n)),
+        lambda n: [lambda x: x, lambda x: -x][n],
+        lambda n: [jax.nn.relu, jax.nn.silu][n],
+    ],
+    ids=["method", "jit", "table", "one line", "jax"],
+)
+def test_functions_are_told_apart_by_all_that_they_hold(make):
+    def attributes(n):
+        module = nnx.Module()
+        module.function, module.own = make(n), lambda: module
+        return static_attributes(jax.tree.map(lambda x: x, module) if n else module)
+
+    assert first_difference(attributes(1), attributes(1)) is None
+    assert first_difference(attributes(0), attributes(1)).startswith("function")
 
 
 Q, K = jnp.zeros((8, 4, 16)), jnp.zeros((8, 2, 16))

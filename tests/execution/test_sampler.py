@@ -198,6 +198,11 @@ def test_stop_tokens_are_banned_until_the_minimum_length():
     assert draw(LOGITS, [fields], 4).tolist() == [[second, second, best, best]]
 
 
+def test_options_that_overflow_a_logit_still_give_its_token():
+    fields = {"repetition_penalty": 1e-30, "logit_bias": {3: 9e29}}
+    assert draw(LOGITS, [fields | {"temperature": t} for t in (0, 1)]).tolist() == [[3], [3]]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_broken_logits_give_no_token(value):
     logits = np.where(np.arange(24) == 20, value, LOGITS).astype(np.float32)

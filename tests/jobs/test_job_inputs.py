@@ -64,6 +64,8 @@ def test_a_misspelt_field_is_refused_unless_it_is_data():
     with pytest.raises(ValueError, match="'temprature' looks like temperature; rename it, or"):
         Entry.parse(row | {"temprature": 0}, None)
     assert Entry.parse(row | {"temprature": 0}, []).sampling == {}
+    with pytest.raises(ValueError, match="'Temperature' looks like temperature"):
+        Entry.parse(row | {"Temperature": 0}, ["temperature"])
 
 
 def test_a_named_pipe_is_read_once(tmp_path):

@@ -71,6 +71,7 @@ def test_a_tool_may_be_a_function():
         (NARROW, [USER], {"tools": TOOLS}, "drops tools"),
         (PLAIN, [USER], {"documents": [{"title": "a", "text": "b"}]}, "drops documents"),
         (PLAIN, [USER, CALLING], {}, "drops the tool_calls of message 1"),
+        (PLAIN, [ANSWER | {"function_call": {"name": "f"}}], {}, "drops the function_call of"),
         # Its text is in the prompt all the same, from another message.
         (NARROW, [USER, USER | {"role": "system"}], {}, "drops message 1, whose role is 'system'"),
         (PLAIN, [USER], {"tools": TOOLS[0]}, "tools must be a list"),

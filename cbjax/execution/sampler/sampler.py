@@ -91,11 +91,14 @@ def _bits(words: Int[Array, "rows words"], count: int) -> Array:
 
 
 def _adjust(logits: Logits, token_stats: Array, bias: Array, options: Options) -> Logits:
+    is_finite = jnp.isfinite(logits)
     logits += bias
     count, penalty = token_stats // ONE_OCCURRENCE, options.repetition_penalty
     repeated = (count > 0) | (token_stats & IN_PROMPT > 0)
     logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    return logits - (options.frequency_penalty * count + options.presence_penalty * (count > 0))
+    logits -= options.frequency_penalty * count + options.presence_penalty * (count > 0)
+    # An overflow here is the options' doing, and must not pass for the model's.
+    return jnp.where(is_finite, jnp.minimum(logits, jnp.finfo(logits.dtype).max), logits)
 
 
 def _prolong(logits: Logits, token_stats: Array, lengths: Array, options: Options) -> Logits:

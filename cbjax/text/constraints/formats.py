@@ -15,18 +15,26 @@ _N = "[0-9]{1,5}"
 _PERIOD = f"T(?:{_N}H(?:{_N}M(?:{_N}S)?)?|{_N}M(?:{_N}S)?|{_N}S)"
 _DAYS = f"(?:{_N}Y(?:{_N}M(?:{_N}D)?)?|{_N}M(?:{_N}D)?|{_N}D)"
 
-# A doubled hyphen would start Punycode, which has rules of its own.
-_LABEL = "[a-zA-Z0-9]{1,20}(?:-[a-zA-Z0-9]{1,20}){0,2}"
-_DOMAIN = rf"(?:{_LABEL}\.){{1,3}}[a-zA-Z]{{2,24}}"
+# Two hyphens after two letters would start Punycode, which has rules of its own.
+_LABEL = "(?:[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*|[a-zA-Z0-9]{3,}(?:-+[a-zA-Z0-9]+)*)"
+_LAST_LABEL = "[a-zA-Z][a-zA-Z0-9]*(?:-[a-zA-Z0-9]+)*"  # A number would make an IP address.
+_SHORT_LABELS_END = "(?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+LONGEST_HOSTNAME = 253
+_ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
-_PORT = "(?:[1-5][0-9]{4}|6[0-4][0-9]{3}|[1-9][0-9]{0,3})"
-_IN_URI = "(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})"
-AFTER_SCHEME = (
-    f"://(?:[a-zA-Z0-9._~:-]+@)?(?:{_DOMAIN}|localhost|{_IPV4})(?::{_PORT})?"
-    f"(?:[/?]{_IN_URI}*)?(?:#{_IN_URI}*)?"
-)
-_WITHOUT_HOST = f"(?:(?:mailto|urn|tel|data):[a-zA-Z0-9+]|file:///){_IN_URI}*"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_SOME_GROUPS = f"(?:{_GROUP}(?::{_GROUP}){{0,2}})?"
+_IPV6 = f"(?:{_GROUP}(?::{_GROUP}){{7}}|{_SOME_GROUPS}::{_SOME_GROUPS})"
+_HOST = rf"(?:(?:{_LABEL}\.)*{_LAST_LABEL}|{_IPV4}|\[{_IPV6}\])"
+_PORT = "(?:[1-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_ESCAPE = "%[0-9a-fA-F]{2}"
+_IN_URI = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|{_ESCAPE})"
+_USER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:-]|{_ESCAPE})+@"
+_FRAGMENT = f"(?:#{_IN_URI}*)?"
+AFTER_SCHEME = f"://(?:{_USER})?{_HOST}(?::{_PORT})?(?:[/?]{_IN_URI}*)?{_FRAGMENT}"
+_HOSTLESS_SCHEME = "(?:about|cid|data|doi|geo|magnet|mailto|news|sip|sms|tag|tel|urn)"
+_WITHOUT_HOST = f"(?:{_HOSTLESS_SCHEME}:[a-zA-Z0-9+?-]|file:///){_IN_URI}*{_FRAGMENT}"
 
 
 def _uuid(version: int) -> str:
@@ -43,8 +51,8 @@ PATTERNS = {
     "time": _TIME,
     "date-time": f"{DATE}T{_TIME}",
     "duration": f"P(?:{_DAYS}(?:{_PERIOD})?|{_PERIOD}|{_N}W)",
-    "email": rf"[a-zA-Z0-9_%+-]{{1,20}}(?:\.[a-zA-Z0-9_%+-]{{1,20}}){{0,2}}@{_DOMAIN}",
-    "hostname": f"(?:{_DOMAIN}|{_LABEL})",
+    "email": rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+{_LAST_LABEL}",
+    "hostname": rf"(?:[a-zA-Z0-9]{_SHORT_LABELS_END}\.)*[a-zA-Z]{_SHORT_LABELS_END}",
     "uri": f"(?:[a-z][a-z0-9+.-]*{AFTER_SCHEME}|{_WITHOUT_HOST})",
     # The rest are pydantic's.
     **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
@@ -53,7 +61,7 @@ PATTERNS = {
     "binary": r"[\t\n\r -~]*",  # Its length is in bytes.
     "base64": _base64("[A-Za-z0-9+/]"),
     "base64url": _base64("[A-Za-z0-9_-]"),
-    "ipvanyaddress": f"(?:{_IPV4}|[0-9a-f]{{1,4}}(?::[0-9a-f]{{1,4}}){{7}})",
+    "ipvanyaddress": f"(?:{_IPV4}|{_IPV6})",
     "fraction": "-?[0-9]+(?:/[1-9][0-9]*)?",
 }
 # In `propertyNames`, llguidance's own formats are out of reach.

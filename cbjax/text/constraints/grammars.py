@@ -26,6 +26,8 @@ SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 class Compiled(NamedTuple):
+    """A grammar's matcher at its start, and a bound on its size."""
+
     matcher: Any
     nbytes: int
 
@@ -115,8 +117,8 @@ def _rules(params: SamplingParams, schema: dict[str, Any] | None) -> str:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
         return f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
     assert schema is not None
-    text = json.dumps(schema, ensure_ascii=False)
-    names_control_characters = "\\u00" in text or "\x7f" in text
-    options = JSON_OPTIONS | ({} if names_control_characters else SHORT_ESCAPES)
+    text = json.dumps(schema, ensure_ascii=False).replace("\\\\", "")
+    has_control_characters = "\\u00" in text or "\x7f" in text
+    options = JSON_OPTIONS | ({} if has_control_characters else SHORT_ESCAPES)
     options |= schema.get("x-guidance", {})
     return f"start: %json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"

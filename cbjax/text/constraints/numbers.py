@@ -6,8 +6,7 @@ from typing import Any
 
 MAX_EXACT = 2**53  # Up to here, every integer is a float64.
 MAX_BOUND = 9 * 10**18  # llguidance casts bounds to int64.
-# Far beyond this, a number is parsed as a float64 that is no longer the multiple that was written.
-MAX_FRACTIONAL_MULTIPLE = 10**9
+MAX_FLOAT_MULTIPLE = 10**15  # A float64 with more digits is not the multiple that was written.
 OPEN_BOUND_DIGITS = 12
 
 
@@ -16,8 +15,9 @@ def narrow_numbers(node: dict[str, Any]) -> None:
     kinds = node.get("type")
     is_integer = kinds == "integer" or (isinstance(kinds, list) and "number" not in kinds)
     if "multipleOf" in node and not (is_integer and isinstance(node["multipleOf"], int)):
-        node.setdefault("minimum", -max(MAX_FRACTIONAL_MULTIPLE, -2 * node.get("maximum", 0)))
-        node.setdefault("maximum", max(MAX_FRACTIONAL_MULTIPLE, 2 * node["minimum"]))
+        most = MAX_FLOAT_MULTIPLE * min(abs(node["multipleOf"]), 1)
+        node.setdefault("minimum", -max(most, -2 * node.get("maximum", 0)))
+        node.setdefault("maximum", max(most, 2 * node["minimum"]))
     limits = [_take_limit(node, "minimum", 1), _take_limit(node, "maximum", -1)]
     if any(MAX_BOUND / 10 < abs(limit) < MAX_BOUND for limit, _ in limits):
         # Unless the other side has a bound, llguidance makes one up, which would overflow.

@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from cbjax.text.constraints import formats
 
 INTEGER = "(?:0|-?[1-9][0-9]*)"
+MOST_PLACES = 8
 KEY_PATTERNS = {"int": INTEGER, "float": rf"{INTEGER}(?:\.[0-9]+)?", "bool": "(?:true|false)"}
 
 
@@ -20,6 +21,8 @@ def strict_schema(model: Any, usual: dict[str, Any]) -> dict[str, Any]:
 
 
 class StrictSchema(GenerateJsonSchema):
+    """pydantic's generator of schemas, made stricter for the types whose schemas admit too much."""
+
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
         if schema.get("tz_constraint") == "naive":
             return _matching(f"{formats.DATE}T{formats.LOCAL_TIME}")
@@ -36,12 +39,11 @@ class StrictSchema(GenerateJsonSchema):
         number = next((x for x in usual.get("anyOf", ()) if x.get("type") == "number"), None)
         if number is None:
             return usual
-        places = schema.get("decimal_places")
-        if (digits := schema.get("max_digits")) is not None:
-            places = digits // 2 if places is None else places
-            whole = 10 ** (digits - places)
-            number = {"exclusiveMinimum": -whole, "exclusiveMaximum": whole} | number
-        return number if places is None else {"multipleOf": 10**-places} | number
+        digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        if digits is None:
+            return number if places is None else number | {"allOf": [{"multipleOf": 10**-places}]}
+        splits = range(min(digits, MOST_PLACES) + 1) if places is None else [places]
+        return number | {"anyOf": [_with_digits(digits - own, own) for own in splits]}
 
     def dict_schema(self, schema: Any) -> JsonSchemaValue:
         usual = super().dict_schema(schema)
@@ -50,6 +52,14 @@ class StrictSchema(GenerateJsonSchema):
         if "patternProperties" in usual:
             usual["additionalProperties"] = False
         return usual
+
+
+def _with_digits(whole: int, places: int) -> JsonSchemaValue:
+    return {
+        "multipleOf": 10**-places,
+        "exclusiveMinimum": -(10**whole),
+        "exclusiveMaximum": 10**whole,
+    }
 
 
 def _matching(pattern: str) -> JsonSchemaValue:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Schema = Any  # A dict, True or False.
+Node = dict[str, Any]
+Schema = Any  # A node, True or False.
 
 MAX_REFERENCE_DEPTH = 256
 MAX_NESTING = 50
@@ -27,7 +28,7 @@ UNSUPPORTED = {
 CONSTRAINING = {"$ref", *ONE_SCHEMA, *LISTED_SCHEMAS, *NAMED_SCHEMAS, *PLAIN, *UNSUPPORTED}
 
 
-def flattened(schema: dict[str, Any]) -> dict[str, Any]:
+def flattened(schema: Node) -> Node:
     """The copy has only the keywords that constrain, and the definitions that are used."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -71,7 +72,7 @@ def flattened(schema: dict[str, Any]) -> dict[str, Any]:
     return result | {"$defs": definitions}
 
 
-def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Schema) -> Iterator[Node]:
     """Every object among a flattened schema and its parts, each ahead of its own parts."""
     pending = [schema]
     while pending:
@@ -84,13 +85,13 @@ def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
                 pending += node[name].values()
 
 
-def target_of(node: dict[str, Any], root: dict[str, Any]) -> Schema:
+def target_of(node: Node, root: Node) -> Schema:
     return root["$defs"][node["$ref"].removeprefix(DEFINITIONS)]
 
 
-def applicable(schemas: list[Schema], root: dict[str, Any]) -> list[dict[str, Any]]:
+def applicable(schemas: list[Schema], root: Node) -> list[Node]:
     """These schemas, and all that may apply to the same value through references and unions."""
-    found: dict[int, dict[str, Any]] = {}
+    found: dict[int, Node] = {}
     pending = list(schemas)
     while pending:
         if isinstance(node := pending.pop(), dict) and id(node) not in found:
@@ -110,7 +111,7 @@ def _crawled(registry: Any) -> Any:
         return registry
 
 
-def _with_children(node: dict[str, Any], copy: Callable[[Schema], Schema]) -> dict[str, Any]:
+def _with_children(node: Node, copy: Callable[[Schema], Schema]) -> Node:
     if isinstance(node.get("items"), list):  # The spelling of draft 7.
         node = node | {"prefixItems": node["items"], "items": node.get("additionalItems", True)}
     result = {}

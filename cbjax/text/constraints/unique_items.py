@@ -9,12 +9,11 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cbjax.text.constraints.references import applicable, subschemas
+from cbjax.text.constraints.references import Node, applicable, subschemas
 from cbjax.text.constraints.vocabulary import BLANKS, Vocabulary
 
-Node = dict[str, Any]
-
 UNIQUE = "x-unique"  # In a narrowed schema: true, or all the values that an item can have.
+LONGEST_TOKEN = 128  # In bytes. A longer one that repeats an item is an error, and not banned.
 NUMBER_ENDS = [bytes([byte]) for byte in b",]" + BLANKS]
 
 
@@ -30,7 +29,7 @@ class Container:
         schemas: All that may apply to it, in any branch of a union.
         start: Where its current item starts in the text. None while an object is at a value.
         unused: The texts of the values that are left for items, sorted, if the schema lists them.
-        dead_ends: The beginnings of an item that can only lead to a repeat.
+        dead_ends: By an item's text so far, what it could go on with only to be a repeat.
     """
 
     schemas: list[Node]
@@ -41,7 +40,7 @@ class Container:
     count: int = 0
     key: str = ""
     used: dict[str, bytes] = dataclasses.field(default_factory=dict)  # Texts, by their values.
-    dead_ends: list[bytes] = dataclasses.field(default_factory=list)
+    dead_ends: dict[bytes, list[bytes]] = dataclasses.field(default_factory=dict)
 
     def schemas_of_value(self) -> list[Any]:
         if self.is_array:
@@ -55,16 +54,21 @@ class Container:
         ]
         return values + [y for x in self.schemas for y in x.get("patternProperties", {}).values()]
 
-    def add(self, text: bytes) -> bool:
+    def add(self, text: bytes, vocabulary: Vocabulary) -> bool:
         """Notes a finished item, and returns whether it is new."""
         value = _value_of(text)
         is_new = value not in self.used
         self.used[value] = text
         if self.unused is None:
-            self.dead_ends += self._endings(text)
+            dead_ends = self._endings(text)
         else:
             self.unused = [other for other in self.unused if other != text]
-            self.dead_ends = [end for x in self.used.values() for end in self._beginnings(x)]
+            self.dead_ends = {}
+            dead_ends = [end for x in self.used.values() for end in self._beginnings(x)]
+        for end in dead_ends:
+            for at in range(max(len(end) - LONGEST_TOKEN, 0), len(end)):
+                if next(vocabulary.starting_with(end[at:]), None) is not None:
+                    self.dead_ends.setdefault(end[:at], []).append(end[at:])
         return is_new
 
     def _endings(self, text: bytes) -> list[bytes]:
@@ -100,22 +104,20 @@ class UniqueItems:
         self.failure: str | None = None
 
     def follow(self, token_ids: Iterable[int]) -> None:
-        for token in token_ids:
-            if token not in self._vocabulary.eos_ids and not self.failure:
-                for byte in self._vocabulary.spellings[token]:
-                    self._read(byte)
+        tokens = (token for token in token_ids if token not in self._vocabulary.eos_ids)
+        try:
+            for byte in b"".join(self._vocabulary.spellings[token] for token in tokens):
+                self._read(byte)
+        except (ValueError, IndexError, RecursionError) as error:  # `x-guidance` can break JSON.
+            self.failure = self.failure or f"its items could not be read to compare them: {error}"
 
     def banned_tokens(self) -> Iterator[int]:
-        vocabulary = self._vocabulary
         for container in self._open:
-            if container.start is None or not container.dead_ends:
-                continue
-            begun = bytes(self._text[container.start :])
-            for rest in (x[len(begun) :] for x in container.dead_ends if x.startswith(begun)):
-                if rest:
-                    yield from vocabulary.starting_with(rest)
-                if rest and not self._in_string:
-                    yield from vocabulary.starting_after_blanks_with(rest)
+            if container.start is not None and container.dead_ends:
+                for rest in container.dead_ends.get(bytes(self._text[container.start :]), ()):
+                    yield from self._vocabulary.starting_with(rest)
+                    if not self._in_string:
+                        yield from self._vocabulary.starting_after_blanks_with(rest)
 
     def _read(self, byte: int) -> None:
         if self._in_string:
@@ -148,18 +150,13 @@ class UniqueItems:
             if not container.is_array:
                 container.key = json.loads(self._text[container.start :])
             if container.is_unique:
-                self._add(container, bytes(self._text[container.start :]))
+                item = bytes(self._text[container.start :])
+                if not container.add(item, self._vocabulary):
+                    self.failure = f"the output repeats {item.decode():.60} where none may repeat"
             container.count += 1
         container.start = len(self._text) + 1 if mark == ord(",") else None
         if mark in b"]}":
             self._open.pop()
-
-    def _add(self, container: Container, item: bytes) -> None:
-        try:
-            if not container.add(item):
-                self.failure = f"the output repeats {item.decode():.60} where items must be unique"
-        except RecursionError:
-            self.failure = "the output nests an item too deeply to tell whether it is unique"
 
 
 def _text_of(value: Any) -> bytes:

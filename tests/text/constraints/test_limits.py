@@ -29,6 +29,20 @@ def nested(depth):
     return {"type": "null"} if not depth else {"type": "array", "items": nested(depth - 1)}
 
 
+SETS_OF_ONE_ENUM = {
+    "prefixItems": [{"items": {"$ref": "#/$defs/a"}, "uniqueItems": True}] * 1000,
+    "$defs": {"a": {"enum": list(range(5000))}},
+}
+
+
+def test_listed_keys_within_listed_keys_do_not_multiply():
+    schema = {"type": "null"}
+    for _ in range(20):
+        keys = {"propertyNames": {"enum": list("abcdefgh")}}
+        schema = {"type": "object", "additionalProperties": schema} | keys
+    assert admits('{"h": {"a": {}}}', json_schema=schema)
+
+
 @pytest.mark.parametrize("is_cycle", [False, True])
 def test_references_work_up_to_their_limit(is_cycle):
     assert admits("[[null]]", json_schema=chain(MAX_REFERENCE_DEPTH, is_cycle))
@@ -53,6 +67,7 @@ def test_large_constraints_within_the_limits_work():
         ({"choices": ["a" * 2**21]}, "the limit is 2,097,152"),
         ({"json_schema": {"const": "a" * 2**21}}, "the limit is 2,097,152"),
         ({"json_schema": nested(MAX_NESTING + 1)}, "nested over 50 deep"),
+        ({"json_schema": SETS_OF_ONE_ENUM}, "refer to over 500,000 values"),
         ({"regex": "a?" * 1000}, "too many expressions"),
     ],
 )

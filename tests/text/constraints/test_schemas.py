@@ -154,7 +154,9 @@ FIELDS = [
 ]
 # The schemas that pydantic gives for these admit values that it refuses, or the other way round.
 BEYOND_THE_SCHEMA = [dict[int, bool], dict[Level, int], pydantic.NaiveDatetime, decimal.Decimal]
-BEYOND_THE_SCHEMA += [pydantic.condecimal(max_digits=4, decimal_places=2)]
+BEYOND_THE_SCHEMA += [
+    pydantic.condecimal(max_digits=n, decimal_places=p) for n, p in [(4, 2), (3, None)]
+]
 
 
 def model_with(*kinds):
@@ -204,6 +206,33 @@ def test_a_date_is_one_that_the_calendar_has():
         assert admits(f'"{text}"', json_schema={"type": "string", "format": "date"}) == is_date
 
 
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("email", "customerservicedepartment.o'neil+x@student.cs.ox.ac.uk"),
+        ("hostname", "ip-10-0-0-1.ec2.internal"),
+        ("uri", "https://b.s3.us-east-1.thehuffingtonpostonline.com/a%20b?c=d"),
+        ("uri", "postgresql+psycopg://me:p%40ss@db:65535/"),
+        ("uri", "http://[::1]:8000"),
+        ("uri", "urn:isbn:0451450523"),
+    ],
+)
+def test_a_format_admits_what_people_write(kind, text):
+    assert admits(f'"{text}"', json_schema={"type": "string", "format": kind})
+
+
+def test_a_decimals_digits_may_lie_on_either_side_of_its_point():
+    model = model_with(pydantic.condecimal(max_digits=5))
+    for text, is_valid in ("12345", True), ("1.2345", True), ("123.456", False):
+        assert admits(f'{{"f0": {text}}}', json_schema=model) == is_valid
+
+
+def test_options_that_break_json_fail_only_their_own_output():
+    schema = array_of({"type": "boolean"}) | {"minItems": 2, "x-guidance": {"item_separator": ";"}}
+    assert all("could not be read" in error for _, error in walks(3, json_schema=schema))
+    assert not admits("[true;false]", json_schema=schema)
+
+
 def array_of(items):
     return {"type": "array", "items": items, "uniqueItems": True}
 
@@ -229,6 +258,8 @@ LINKED["$defs"] = {"a": {"$anchor": "it", "$ref": "#/$defs/b~1c"}, "b/c": INTEGE
         (STRING | {"format": "time"}, '"23:59:59.5+01:00"', '"23:58:60Z"'),
         (STRING | {"format": "date", "pattern": "^19"}, '"1999-01-01"', '"2000-01-01"'),
         (STRING | {"format": "uri"}, '"https://en.example.org/a/b?c=d#e"', '"http:"'),
+        (NUMBER | {"multipleOf": 1000}, "2500000000000", "2500"),
+        ({"properties": {"a": {"pattern": r"^[\u00C0]$"}}}, '{"a": "À"}', '{"\\u0061": "x"}'),
         (RECORD, '{"a": 1, "b": "x"}', '{"a": 1, "\\u0061": "x"}'),
         ({"type": "object", "minProperties": 2}, '{"a": 1, "ab": 1}', '{"a": 1, "a": 1}'),
         (array_of(STRING), '["b", "a", "ab", "a,b"]', '["b", "a", "b"]'),
@@ -257,7 +288,9 @@ def test_what_a_schema_admits(schema, good, bad):
         ({"const": -9223372036854775807}, r"beyond ±2\^53"),
         ({"enum": [1, {"id": [2**53 + 1]}]}, r"beyond ±2\^53"),
         (INTEGER | {"minimum": 2**64}, "minimum of 18446744073709551616 is beyond"),
-        ({"a": "integer"}, "constrains nothing, since 'a' is no keyword"),
+        ({"a": "integer"}, "constrains nothing by 'a'"),
+        ({"age": "integer", "required": ["age"]}, "constrains nothing by 'age'"),
+        ({"propertyNames": {"enum": ["a", "bb"], "maxLength": 1}}, "propertyNames"),
         ({"name": "f", "parameters": RECORD}, "constrains nothing"),
         ({"properties": {"a": "integer"}}, "a schema must be an object, and one is 'integer'"),
         ({"oneOf": [RECORD, {"type": "object"}]}, "oneOf"),
