@@ -14,17 +14,32 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import tokenizers
+import transformers
+
 import cbjax
-from tests.helpers import SMALL, random_prompts
-from tests.server.serving import Server, launched
-from tests.tiny import ENGINE, Tiny
+from scripts.serving import Client, launched
 
 CLIENTS, ROUNDS, CASES = 200, 5, 199
+SMALL = ["--page-size=4", "--token-buckets=32", "--max-batch-requests=8"]
 POOL = "--kv-cache-bytes=64KiB"  # 170 tokens, for 8 requests of up to 70.
 MOST_GROWTH = 1.03
 
 
-def client(server: Server, number: int, case: dict) -> list[int] | None:
+def tiny_llama(folder: Path) -> Path:
+    """Saves random weights, and a tokenizer whose words are numbers."""
+    words = tokenizers.models.WordLevel({str(i): i for i in range(256)}, unk_token="0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": 256, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    transformers.set_seed(0)
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def client(server: Client, number: int, case: dict) -> list[int] | None:
     """The tokens that it got. Some stream, and some leave."""
     streams = number % 20 < 10
     body = case | {"stream": streams, "return_token_ids": True}
@@ -41,13 +56,13 @@ def client(server: Server, number: int, case: dict) -> list[int] | None:
 
 
 def load(folder: Path, requests: int) -> bool:
-    prompts = random_prompts([1 + i % 30 for i in range(CASES)])
+    prompts = [random.Random(i).choices(range(3, 256), k=1 + i % 30) for i in range(CASES)]
     cases = [
         {"prompt": prompt, "seed": i, "temperature": 1.0, "max_tokens": 1 + i % 41}
         for i, prompt in enumerate(prompts)
     ]
     sampling = [cbjax.SamplingParams(seed=x["seed"], max_new_tokens=x["max_tokens"]) for x in cases]
-    config = cbjax.EngineConfig(**ENGINE)
+    config = cbjax.EngineConfig(page_size=4, token_buckets=[32], max_batch_requests=8)
     expected = cbjax.generate(folder, prompts, sampling, config=config, temperature=1.0)
 
     right, due, memory = 0, 0, []
@@ -74,7 +89,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=5000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.folder or Tiny(Path(scratch), "llama").folder
+        folder = arguments.folder or tiny_llama(Path(scratch))
         sys.exit(0 if load(folder, arguments.requests) else "FAILED")
 
 

@@ -1,10 +1,9 @@
 """Times the same requests through `Engine.generate` and through a server, with a client for each.
 
-It needs the test extra, and to be run from the checkout as `python -m scripts.time_server`.
+It needs the serve extra, and to be run from the checkout as `python -m scripts.time_server`.
 """
 
 import argparse
-import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import cbjax
-from tests.helpers import random_prompts
-from tests.server.serving import launched
+from scripts.serving import launched
 
 LENGTHS, NEW_TOKENS, RUNS = np.linspace(32, 128, 32, dtype=int), 48, 5
 
@@ -21,7 +19,7 @@ LENGTHS, NEW_TOKENS, RUNS = np.linspace(32, 128, 32, dtype=int), 48, 5
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, seeds = parser.parse_args().model, itertools.count()
+    model, random = parser.parse_args().model, np.random.default_rng(0)
     with (
         cbjax.Engine(model) as engine,
         launched(model) as (server, _),
@@ -29,10 +27,13 @@ def main() -> None:
     ):
 
         def generate(prompts: list[list[int]]) -> None:
-            engine.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True, progress=False)
+            engine.generate(
+                prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True, temperature=0, progress=False
+            )
 
         def served(prompts: list[list[int]], stream: bool = False) -> None:
             body = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "stream": stream}
+            body["temperature"] = 0
             ask = lambda prompt: server.ask("/v1/completions", body | {"prompt": prompt})  # noqa: E731
             assert all('"length"' in text for _, text in clients.map(ask, prompts))
 
@@ -40,7 +41,8 @@ def main() -> None:
             """Of the first run that compiles nothing. New prompts keep the prefix cache out."""
             while True:
                 before = engine.stats().compiles, server.metrics()["compiles_total"]
-                prompts, start = random_prompts(LENGTHS, seed=next(seeds)), time.perf_counter()
+                prompts = [random.integers(3, 256, length).tolist() for length in LENGTHS]
+                start = time.perf_counter()
                 way(prompts)
                 seconds = time.perf_counter() - start
                 if before == (engine.stats().compiles, server.metrics()["compiles_total"]):

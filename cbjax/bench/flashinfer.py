@@ -9,6 +9,8 @@ from cbjax_kernels import AttentionSpec
 
 
 class Decode:
+    """The timer of FlashInfer's decode kernel, for one kind of attention."""
+
     def __init__(self, spec: AttentionSpec, dtype: str, page_size: int) -> None:
         self._spec, self._dtype, self._page_size = spec, getattr(torch, dtype), page_size
         self._workspace = torch.zeros(512 * MIB, dtype=torch.uint8, device="cuda")

@@ -28,7 +28,10 @@ CPU_SHRINKS = 16  # Lengths are divided by it.
 
 
 class Case(NamedTuple):
-    """`kind` is "decode", "prefill" or "chunk". A chunk is the last eighth of its sequence."""
+    """One batch on which a kernel is timed.
+
+    `kind` is "decode", "prefill" or "chunk". A chunk is the last eighth of its sequence.
+    """
 
     kind: str
     name: str
@@ -63,7 +66,10 @@ def cases(shrink: int) -> list[Case]:
 
 @dataclasses.dataclass
 class KernelReport:
-    """A row's `rate` is in bytes a second for a decode, and operations a second otherwise."""
+    """The timings of the kernels and of their peers.
+
+    A row's `rate` is in bytes a second for a decode, and operations a second otherwise.
+    """
 
     machine: Machine
     spec: AttentionSpec

@@ -24,6 +24,8 @@ KEEP_GRAPHS = {"xla_enable_command_buffers_during_profiling": True}
 
 
 class CbjaxTimer:
+    """The timer of cbjax, which builds an engine for each workload."""
+
     def __init__(
         self,
         subject: Subject,

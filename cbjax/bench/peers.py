@@ -18,6 +18,8 @@ NO_EOS = -1
 
 
 class Peer:
+    """The timer of one of transformers' ways to generate."""
+
     def __init__(self, subject: Subject, machine: Machine) -> None:
         self._on_gpu = machine.platform != "cpu"
         if self._on_gpu and not torch.cuda.is_available():
@@ -31,7 +33,7 @@ class Peer:
         else:
             model = auto.from_pretrained(subject.model, config=checkpoint.settings, dtype=dtype)
         self._model, self._vocab_size = model.to(device).eval(), checkpoint.config.vocab_size
-        # Or the checkpoint's own penalties and stops would fill in what a workload leaves unset.
+        # The checkpoint's own penalties and stops must not fill in what a workload leaves unset.
         self._model.generation_config = transformers.GenerationConfig()
 
     def _time(
@@ -46,6 +48,8 @@ class Peer:
 
 
 class ContinuousBatching(Peer):
+    """The peer that is transformers' continuous batching."""
+
     def run(self, name: str, workload: Workload) -> Result:
         def generate(jobs: list[BenchRequest]) -> list[Output]:
             outputs: list[Output] = []
@@ -96,7 +100,7 @@ class ContinuousBatching(Peer):
 
 
 class PaddedGenerate(Peer):
-    """One batch, padded to the longest prompt and output. Only the tokens that are due count."""
+    """The peer that is one padded `generate`. Only the tokens that are due count."""
 
     def run(self, name: str, workload: Workload) -> Result:
         def generate(jobs: list[BenchRequest]) -> list[Output]:

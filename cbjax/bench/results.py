@@ -19,7 +19,9 @@ class Output(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """Times are in seconds. The fields after `startup` are None for a peer.
+    """The measurements of one workload on one engine.
+
+    Times are in seconds. The fields after `startup` are None for a peer.
 
     Attributes:
         first_token, between_tokens: The median and the 99th percentile over samples, the latter

@@ -81,7 +81,10 @@ def random_model(config: DecoderConfig, dtype: str) -> Decoder:
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """`model` is a name in `SHAPES`, a Hub id or a folder."""
+    """The model to time, described so that any process can build it.
+
+    `model` is a name in `SHAPES`, a Hub id or a folder.
+    """
 
     model: str
     random_weights: bool

@@ -20,7 +20,10 @@ PEERS = {"transformers": "ContinuousBatching", "generate": "PaddedGenerate"}
 
 @dataclasses.dataclass(frozen=True)
 class Suite:
-    """`limits` is the device's bandwidth and matmul rate, where the user gave them."""
+    """A run of `cbjax bench`.
+
+    `limits` is the device's bandwidth and matmul rate, where the user gave them.
+    """
 
     subject: Subject
     workloads: dict[str, Workload]

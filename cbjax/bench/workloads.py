@@ -10,20 +10,22 @@ REHEARSED_TOKENS = 8  # New ones for each request, in the run that comes before 
 
 
 class LengthRange(NamedTuple):
-    """Lengths are drawn evenly from it, both ends included."""
+    """A range that lengths are drawn evenly from, both ends included."""
 
     low: int
     high: int
 
 
 class BenchRequest(NamedTuple):
+    """One random prompt, and the tokens to generate for it."""
+
     prompt: list[int]
     new_tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """All requests arrive at once.
+    """A set of requests to time, which all arrive at once.
 
     Attributes:
         shared_prefix: Tokens that are the same in all prompts, ahead of their own.

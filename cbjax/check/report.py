@@ -16,7 +16,10 @@ LIBRARIES = "jax", "jaxlib", "flax", "transformers"
 
 @dataclasses.dataclass
 class Report:
-    """`facts` are the fields of the JSON, and `lines` the same in words."""
+    """The findings of `cbjax check`.
+
+    `facts` are the fields of the JSON, and `lines` the same in words.
+    """
 
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     lines: list[str] = dataclasses.field(default_factory=list)

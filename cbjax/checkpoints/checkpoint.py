@@ -27,7 +27,10 @@ GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """`settings` is transformers' config. A model built in memory has neither that nor `files`."""
+    """A model's config and generation settings, with its tokenizer and tensors on demand.
+
+    `settings` is transformers' config. A model built in memory has neither that nor `files`.
+    """
 
     config: DecoderConfig
     files: Files | None = None

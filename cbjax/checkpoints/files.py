@@ -103,7 +103,7 @@ class Files:
 
 
 class _PatientBar(tqdm):
-    """Stays hidden when everything is in the cache."""
+    """A download's progress bar, which stays hidden when everything is in the cache."""
 
     __init__ = functools.partialmethod(tqdm.__init__, delay=2)
 

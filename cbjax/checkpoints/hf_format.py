@@ -21,7 +21,10 @@ DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float6
 
 
 class Safetensors:
-    """Where there is an index, it alone decides which shard a tensor comes from."""
+    """The tensors of a Hugging Face folder.
+
+    Where there is an index, it alone decides which shard a tensor comes from.
+    """
 
     def __init__(self, files: Files) -> None:
         index = files.read_json(INDEX)

@@ -20,7 +20,7 @@ BLOCK_BYTES = 16
 
 
 class Expanded(Tensors):
-    """Other tensors pass through."""
+    """Tensors in which gpt-oss's packed experts appear expanded. Others pass through."""
 
     def __init__(self, stored: Tensors) -> None:
         self._stored, self.headers = stored, dict(stored.headers)

@@ -18,6 +18,8 @@ HALVES = "gate_proj", "up_proj"
 
 @dataclasses.dataclass(frozen=True)
 class Names:
+    """The names that one checkpoint has for a decoder's weights."""
+
     config: DecoderConfig
     stored: Collection[str]
     root: str

@@ -21,6 +21,8 @@ CHUNK_BYTES = 16 * MIB
 
 
 class OrbaxTensors:
+    """The tensors of a converted folder."""
+
     def __init__(self, files: Files) -> None:
         files.fetch([f"{WEIGHTS}/*"])
         self._folder = (files.folder / WEIGHTS).absolute()

@@ -50,7 +50,7 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
             shutil.rmtree(leftover)
         new.mkdir()
         yield new
-        for path in new.rglob("*"):  # Or a power cut could leave the target with hollow files.
+        for path in new.rglob("*"):  # Unsynced, they could be empty after a power cut.
             _sync(path)
         if overwrite and target.exists():
             target.rename(old)

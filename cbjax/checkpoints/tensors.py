@@ -17,7 +17,10 @@ Piece = dict[str, np.ndarray]
 
 
 class Header(NamedTuple):
-    """`dtype` is NumPy's name for one of `FLOATS`, and the format's own for any other."""
+    """A stored tensor's shape, dtype and size.
+
+    `dtype` is NumPy's name for one of `FLOATS`, and the format's own for any other.
+    """
 
     shape: tuple[int, ...]
     dtype: str

@@ -75,7 +75,10 @@ def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = N
 
 
 class Loader:
-    """Checks every tensor's header. `model` has only shapes, until its weights are loaded."""
+    """The loader of a decoder's weights. It checks every tensor's header first.
+
+    `model` has only shapes, until its weights are loaded.
+    """
 
     def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
         self._name, self._tensors = checkpoint.name, Expanded(checkpoint.tensors)

@@ -18,8 +18,11 @@ from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
 from cbjax.config import EngineConfig
 
 MODEL = f"A Hub id, a folder, or a shape to fill with random weights: {', '.join(SHAPES)}."
-WORKLOAD = f"suite, or one of {', '.join(WORKLOADS)}. Repeatable. By default, few."
-COMPARE = "transformers (its continuous batching) or generate (its padded one). Repeatable."
+WORKLOAD = f"What to time: suite, or one of {', '.join(WORKLOADS)}. Repeatable. By default, few."
+COMPARE = (
+    "A peer to time too: transformers for its continuous batching, or generate for its padded "
+    "generation. Repeatable."
+)
 
 
 def _change(description: str, least: int | None = None) -> Any:
@@ -33,31 +36,49 @@ def bench(
     compare: Annotated[list[str] | None, typer.Option(help=COMPARE)] = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time attention alone.")] = False,
     json_path: Annotated[
-        Path | None, typer.Option("--json", help="Write the results here too, or to - alone.")
+        Path | None, typer.Option("--json", help="A file for the results as JSON, or - for stdout.")
     ] = None,
-    profile: Annotated[Path | None, typer.Option(help="A folder for JAX traces.")] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="A folder to write JAX profiler traces to.")
+    ] = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Read only the model's config.")
     ] = False,
-    config_overrides: Annotated[str, typer.Option(help="Fields of config.json, as JSON.")] = "{}",
+    config_overrides: Annotated[
+        str, typer.Option(help="Fields of config.json to replace, as JSON.")
+    ] = "{}",
     warmup: Annotated[
         bool, typer.Option("--warmup", help="Compile every program as part of start-up.")
     ] = False,
     bandwidth: Annotated[
-        float | None, typer.Option(min=1, help="The roofline's bytes a second, if not measured.")
+        float | None,
+        typer.Option(
+            min=1, help="The device's memory bandwidth in bytes a second. Unset, it is measured."
+        ),
     ] = None,
     matmul_rate: Annotated[
-        float | None, typer.Option(min=1, help="Its operations a second, if not measured.")
+        float | None,
+        typer.Option(
+            min=1, help="The device's matmul operations a second. Unset, they are measured."
+        ),
     ] = None,
-    requests: Annotated[int | None, _change("How many arrive.", 1)] = None,
-    prompt_tokens: Annotated[str | None, _change("A length, or a range such as 32-128.")] = None,
-    new_tokens: Annotated[str | None, _change("A length or a range.")] = None,
-    shared_prefix: Annotated[int | None, _change("Tokens ahead of every prompt.", 0)] = None,
-    pool_tokens: Annotated[int | None, _change("What the KV pool holds.", 2)] = None,
-    n: Annotated[int | None, _change("Samples per prompt.")] = None,
-    temperature: Annotated[float | None, _change("0 is greedy.")] = None,
-    top_k: Annotated[int | None, _change("0 is off.")] = None,
-    top_p: Annotated[float | None, _change("1 is off.")] = None,
+    requests: Annotated[int | None, _change("The number of requests.", 1)] = None,
+    prompt_tokens: Annotated[
+        str | None, _change("Each prompt's length, or a range such as 32-128.")
+    ] = None,
+    new_tokens: Annotated[
+        str | None, _change("Each output's length, or a range such as 32-128.")
+    ] = None,
+    shared_prefix: Annotated[
+        int | None, _change("The length of a prefix that all prompts share.", 0)
+    ] = None,
+    pool_tokens: Annotated[int | None, _change("The tokens that the KV pool holds.", 2)] = None,
+    n: Annotated[int | None, _change("The number of samples for each prompt.")] = None,
+    temperature: Annotated[float | None, _change("The sampling temperature. 0 is greedy.")] = None,
+    top_k: Annotated[int | None, _change("Keep the k likeliest tokens. 0 is off.")] = None,
+    top_p: Annotated[
+        float | None, _change("Keep the likeliest tokens up to this probability. 1 is off.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Measure throughput and latency, beside the device's limit and beside transformers."""

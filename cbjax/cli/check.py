@@ -24,7 +24,9 @@ def check(
     target: Annotated[str | None, typer.Option(help=TARGET, show_default=False)] = None,
     speed: Annotated[bool, typer.Option(help="Time a workload on the whole model too.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    config_overrides: Annotated[str, typer.Option(help="Fields of config.json, as JSON.")] = "{}",
+    config_overrides: Annotated[
+        str, typer.Option(help="Fields of config.json to replace, as JSON.")
+    ] = "{}",
     **flags: Any,
 ) -> None:
     """Check this device's kernels and an engine against the references, and measure its speed."""

@@ -18,8 +18,12 @@ def convert(
         str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
     ],
     target: Annotated[str, typer.Argument(help="The folder to make.")],
-    to: Annotated[str, typer.Option(help="orbax, or hf for safetensors.")] = "orbax",
-    dtype: Annotated[str | None, typer.Option(help="Cast to bfloat16, float16 or float32.")] = None,
+    to: Annotated[
+        str, typer.Option(help="The format to write: orbax, or hf for safetensors.")
+    ] = "orbax",
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast the weights to bfloat16, float16 or float32.")
+    ] = None,
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit of a Hub model.")
     ] = None,

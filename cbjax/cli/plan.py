@@ -24,6 +24,8 @@ USUAL_LENGTHS = 1024, 4096, 16384
 
 
 class Device(enum.StrEnum):
+    """The kinds of device that `cbjax plan` knows."""
+
     HOPPER = "hopper"
     GPU = "gpu"
     CPU = "cpu"
@@ -53,10 +55,11 @@ def plan(
     model: Annotated[str, typer.Argument(help="A Hub id, or a folder with a config.json.")],
     memory: Annotated[str, typer.Option(help="What JAX may use of a device, such as 80GiB.")],
     length: Annotated[
-        list[int] | None, typer.Option(min=1, help="A request's prompt plus output. Repeatable.")
+        list[int] | None,
+        typer.Option(min=1, help="A request's length in tokens, to see how many fit. Repeatable."),
     ] = None,
     device: Annotated[
-        Device, typer.Option(help="gpu is any other card from Ampere on.")
+        Device, typer.Option(help="The kind of device. gpu is any other card from Ampere on.")
     ] = Device.HOPPER,
     verbose: Annotated[bool, typer.Option("--verbose", help="Explain each choice.")] = False,
     **flags: Any,

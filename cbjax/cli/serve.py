@@ -21,9 +21,11 @@ def serve(
         str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
     ],
     host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("0 takes a free one.", min=0, max=65535)] = 8000,
+    port: Annotated[
+        int, _option("The port to listen on. 0 takes a free one.", min=0, max=65535)
+    ] = 8000,
     api_key: Annotated[
-        str | None, _option("What clients have to send.", envvar="CBJAX_API_KEY")
+        str | None, _option("The bearer token that clients have to send.", envvar="CBJAX_API_KEY")
     ] = None,
     served_model_name: Annotated[
         str | None, _option("The name that clients ask for, in place of MODEL.")
@@ -32,9 +34,11 @@ def serve(
         int, _option("The most samples under way, running or waiting.", min=1)
     ] = 16384,
     drain_seconds: Annotated[
-        int, _option("How long SIGTERM waits for the answers under way.", min=0)
+        int, _option("The seconds that SIGTERM waits for the answers under way.", min=0)
     ] = 600,
-    warmup: Annotated[bool, typer.Option("--warmup", help="Compile every program first.")] = False,
+    warmup: Annotated[
+        bool, typer.Option("--warmup", help="Compile every program before serving.")
+    ] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Log the engine's choices, and each request.")
     ] = False,

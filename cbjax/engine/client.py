@@ -27,7 +27,7 @@ SLEEPER_CHECK_SECONDS = 0.2
 
 
 class EngineClient:
-    """Starts an `EngineCore`, and runs it on a thread of its own, one call at a time.
+    """The owner of an `EngineCore`, which it runs on a thread of its own, one call at a time.
 
     So callers on several threads need no locks, and Ctrl-C, which lands on a caller's thread,
     never cuts a step in half or has to wait for one.

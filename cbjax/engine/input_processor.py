@@ -30,7 +30,12 @@ class Settings(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class InputProcessor:
-    """`length_limit` tells a user how to raise `max_len`. `seeds` are for requests with none."""
+    """The input processor, which validates and tokenizes prompts into `Request`s.
+
+    Attributes:
+        length_limit: Tells a user how to raise `max_len`.
+        seeds: For requests that have none.
+    """
 
     checkpoint: Checkpoint
     tokenizer: Tokenizer | None

@@ -32,9 +32,10 @@ class LiveRequest(NamedTuple):
 
 
 class OutputProcessor:
-    """Follows each sample from its submission to its completion, and puts its deltas in a queue.
+    """The output processor, which follows each sample from its submission to its completion.
 
-    It adds samples to the scheduler, and removes each one when it ends.
+    It adds samples to the scheduler, finds their stops, decodes their text, puts their deltas in
+    queues, and removes each one when it ends.
     """
 
     def __init__(self, scheduler: Scheduler[Sample], prefix_cache: bool) -> None:

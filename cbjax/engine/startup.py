@@ -56,7 +56,10 @@ _holders: weakref.WeakKeyDictionary[Runner, str] = weakref.WeakKeyDictionary()
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """An engine that has no memory yet. `loaded` is a module that the user gave."""
+    """All that an engine is built from, before it takes any memory.
+
+    `loaded` is a module that the user gave.
+    """
 
     checkpoint: Checkpoint
     loaded: Module | None

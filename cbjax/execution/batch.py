@@ -18,7 +18,7 @@ TableEntry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
 
 
 class Batch(NamedTuple):
-    """Views into the packed array, padded with zeros: NumPy's on the host, JAX's in a program.
+    """A step's inputs, as views into one packed array: NumPy's on the host, JAX's in a program.
 
     Attributes:
         token_ids: The rows' new tokens, end to end.
@@ -37,6 +37,8 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BatchShape:
+    """The layout of one bucket's packed array."""
+
     tokens: int
     rows: int
     pages: int

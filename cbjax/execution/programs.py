@@ -44,7 +44,9 @@ PAGES_AT_ONCE = 1024
 
 
 class Programs:
-    """Each program maps (weights, state, *inputs) to (state, result), with `state` donated.
+    """An engine's programs, each compiled when it is first needed.
+
+    Each maps (weights, state, *inputs) to (state, result), with `state` donated.
 
     Only the shapes of `model` matter here, and the devices of `mesh` may be merely described.
     """

@@ -13,7 +13,10 @@ from cbjax.scheduling.sequence import ScheduledStep
 
 @dataclasses.dataclass(frozen=True)
 class PromptScores:
-    """`spans` has each record's tokens in the step, and `pieces` the results by their number."""
+    """The prompt logprobs of one step, on their way from the device.
+
+    `spans` has each record's tokens in the step, and `pieces` the results by their number.
+    """
 
     spans: list[tuple[LogprobRecord, range]]
     pieces: dict[int, Logprobs]

@@ -56,7 +56,7 @@ class LaunchedStep:
 
 
 class Runner:
-    """Runs scheduled steps on the device, and holds the weights and the state between them."""
+    """The model runner, which runs steps on the device and holds its state between them."""
 
     def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
         self.programs = Programs(model, plan, mesh)

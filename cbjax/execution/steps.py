@@ -44,7 +44,7 @@ Attention = Callable[[Heads, KeysOrValues, KeysOrValues, PagedKV, Sinks], Heads]
 
 
 class LastHidden(NamedTuple):
-    """What the head needs of each row. One that does not sample has `NO_SLOT`."""
+    """Each row's last hidden state, for the sampler. A row that does not sample has `NO_SLOT`."""
 
     hidden: Hidden
     slots: Int[Array, "rows"]

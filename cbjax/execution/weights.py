@@ -13,7 +13,7 @@ LOST = (
 
 @dataclasses.dataclass
 class Weights:
-    """`arrays` are the model's leaves."""
+    """An engine's weights and their version. `arrays` are the model's leaves."""
 
     arrays: list[jax.Array]
     version: int = 0

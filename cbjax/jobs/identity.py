@@ -57,7 +57,7 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
 
 
 class JobFile:
-    """Holds the identity, and the length limit, which may have come from the memory at hand."""
+    """The `.job` file beside an output, with the job's identity and its length limit."""
 
     def __init__(self, output: Path, identity: Identity) -> None:
         self._output, self._identity = output, identity

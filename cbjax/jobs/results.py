@@ -44,7 +44,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class Results:
-    """Holds the file against other jobs. Changes nothing in it before `take_over`."""
+    """A job's output file, locked against other jobs. Nothing changes before `take_over`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -13,7 +13,7 @@ from cbjax.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """Those of a new job. The fields are its flags, and its model's tokenizer."""
+    """The rules of a new job, from its flags and its model's tokenizer."""
 
     version: ClassVar[int] = 2
 

@@ -57,7 +57,7 @@ class Experts(nnx.Module):
 
 
 class SparseMLP(nnx.Module):
-    """Experts in the MLP's place. If the layer has an `mlp_size`, all tokens share one more."""
+    """A mixture of experts in the MLP's place. With an `mlp_size`, it has a shared expert too."""
 
     def __init__(
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs

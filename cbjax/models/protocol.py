@@ -22,7 +22,7 @@ from cbjax_kernels import AttentionSpec, Signals, Sinks, dense_recurrence
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Describes a module of your own.
+    """The description of a module of your own.
 
     Attributes:
         hidden_size: The width of what the module returns, and its `logits` takes.

@@ -15,6 +15,8 @@ Parameters = Mapping[str, Any]
 
 
 class Phases(NamedTuple):
+    """The cosines and sines that rotate a step's queries and keys."""
+
     cos: Float[Array, "tokens half_head"]
     sin: Float[Array, "tokens half_head"]
 
@@ -30,7 +32,7 @@ class Phases(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Constants and not weights, so that they stay float32 whatever the model's dtype."""
+    """A rotary embedding's frequencies. As constants, they stay float32 in any model."""
 
     frequencies: tuple[float, ...]
     amplitude: float

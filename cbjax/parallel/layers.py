@@ -23,7 +23,7 @@ def pool_spec(mesh: AnyMesh) -> P:
 
 
 class HeadSplit(NamedTuple):
-    """`local` is a device's part of the attention."""
+    """How a layer's attention is split over a mesh. `local` is one device's part."""
 
     mesh: AnyMesh
     kv_axes: Axes
@@ -52,14 +52,14 @@ class HeadSplit(NamedTuple):
         mapped = _mapped(attend, self.mesh, given, made)
 
         def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
-            # Or the queries' split spreads back to the fused projection, which it cuts unevenly.
+            # Unconstrained, the queries' split would spread to the fused projection, unevenly.
             return mapped(pool, jax.lax.with_sharding_constraint(q, by_kv), *rest)
 
         return call
 
 
 class RecurrenceSplit(NamedTuple):
-    """A device has the states of its own key heads."""
+    """How a recurrent layer is split over a mesh: each device has some of its key heads."""
 
     mesh: AnyMesh
     axes: Axes
@@ -82,7 +82,9 @@ class RecurrenceSplit(NamedTuple):
 
 
 class ExpertSplit(NamedTuple):
-    """Dividing the width keeps the devices' loads even, but the kernel needs whole panels.
+    """How experts are split over a mesh.
+
+    Dividing the width keeps the devices' loads even, but the kernel needs whole panels.
 
     So the axes that are left over divide the experts, which narrow ones have many of.
     """

@@ -19,7 +19,10 @@ class NoRoomError(ValueError):
 
 
 class Division(NamedTuple):
-    """`wanted` is the blocks that the pool would have, were there no budget."""
+    """A budget, divided between the batch and the pool.
+
+    `wanted` is the blocks that the pool would have, were there no budget.
+    """
 
     limits: Limits
     overhead: Overhead
@@ -29,7 +32,7 @@ class Division(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """What a pool is sized for.
+    """The memory that an engine may take, and the work that its pool is sized for.
 
     Attributes:
         free: The device's memory beside the weights, of which `share` may be used.

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Choices:
+    """An `EngineConfig` that is being filled in, with the reason for each value."""
+
     def __init__(self, user: EngineConfig) -> None:
         self.user = user
         self._values: dict[str, Any] = {}

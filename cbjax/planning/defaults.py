@@ -21,7 +21,7 @@ AUTOTUNED_TOKENS = range(97, 257)
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-    """Beside those of `EngineConfig` fields:
+    """The defaults on one kind of device. Most are those of `EngineConfig`'s fields.
 
     Attributes:
         modest_pool: The pool's size for a workload that is unknown, if not all there is room for.

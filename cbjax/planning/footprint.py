@@ -30,7 +30,7 @@ def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """What an engine needs beside its pool, with a table for `max_len` tokens in each slot."""
+    """The memory that an engine needs beside its pool, for requests of up to `max_len` tokens."""
 
     user: EngineConfig
     model: DecoderConfig

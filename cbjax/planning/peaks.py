@@ -18,7 +18,7 @@ AUTOTUNING_GUARDS = 128 * MIB  # The autotuner puts 8 MiB on either side of each
 
 
 class LayerWidths(NamedTuple):
-    """Numbers for each token. `qkv` is the fused projection, and `keys` is K or V alone."""
+    """A layer's numbers for each token. `qkv` is the fused projection, and `keys` is K or V."""
 
     qkv: int
     queries: int
@@ -31,7 +31,10 @@ class LayerWidths(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Widths:
-    """`carried` numbers for each token live through all the layers, beside the hidden state."""
+    """The widths of a model's activations.
+
+    `carried` numbers for each token live through all the layers, beside the hidden state.
+    """
 
     vocab: int
     hidden: int

@@ -14,7 +14,7 @@ KernelPart = int | Literal["recurrence", "experts"]
 
 
 class Limits(NamedTuple):
-    """Tokens and requests a step."""
+    """The most tokens and requests in a step."""
 
     tokens: int
     requests: int
@@ -61,7 +61,7 @@ class Kernels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WorkloadBounds:
-    """All that an engine will ever run. `longest_output` is None if some request sets no limit."""
+    """Bounds on all that an engine will run. `longest_output` is None if a request has no limit."""
 
     longest_prompt: int
     longest_output: int | None
@@ -88,7 +88,7 @@ class WorkloadBounds:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`config` with every field filled in, and what follows from it.
+    """An engine's plan: its `config` with every field filled in, and what follows from it.
 
     Attributes:
         kernels: The back ends, by name.

@@ -28,7 +28,7 @@ class Variant(enum.IntEnum):
 
 
 class ProgramKey(NamedTuple):
-    """A kind of step and its padded token count, or a sampler variant and its padded rows."""
+    """A program's name: a kind of step and its tokens, or a sampler variant and its rows."""
 
     kind: str | Variant
     size: int = 0

@@ -6,7 +6,9 @@ from cbjax.scheduling.sequence import Sequence
 
 
 class Admission:
-    """A sequence starts if all can run to their ends beside it, or if it leaves them headroom.
+    """The rule by which a waiting sequence may start.
+
+    It starts if all can run to their ends beside it, or if it leaves them headroom.
 
     The headroom is as much again as the newcomer takes, and for each of them a page and half the
     newcomer's output so far. So a victim's output grows by half between its preemptions, and the

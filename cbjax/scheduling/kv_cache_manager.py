@@ -27,6 +27,8 @@ class CacheHit(NamedTuple):
 
 
 class KVCacheManager:
+    """The KV cache manager, which gives sequences their pages and takes them back."""
+
     def __init__(self, layout: KVLayout, blocks: int, host: HostCache | None, shares: bool) -> None:
         """Unless it `shares` pages, every start and restart is from a sequence's first token."""
         self._shares = shares

@@ -47,7 +47,9 @@ class LayerGroup:
 
 @dataclasses.dataclass(frozen=True)
 class KVLayout:
-    """The pool is `[blocks, tiles, page_size, lanes]`; a tile is one page of one head's K or V.
+    """The layout of the KV pool, which is `[blocks, tiles, page_size, lanes]`.
+
+    A tile is one page of one head's K or V.
 
     `lanes` divides every head size and `tiles` every group's tiles per page, so any group can use
     any block.

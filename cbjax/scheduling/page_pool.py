@@ -8,7 +8,7 @@ from cbjax.scheduling.prefix_cache import Page, Prefix, PrefixTree
 
 
 class Allocator:
-    """The numbers below `size`, each free or taken. The highest go first."""
+    """A free list of the numbers below `size`, for blocks or slots. The highest go first."""
 
     def __init__(self, size: int) -> None:
         self._free = list(range(size))
@@ -34,7 +34,7 @@ class Allocator:
 
 
 class PagePool:
-    """Each block is free, or part of one page, which is held or idle."""
+    """The owner of every page. A page that nobody uses stays cached until its blocks are needed."""
 
     def __init__(self, layout: KVLayout, blocks: int) -> None:
         self.size = blocks

@@ -39,7 +39,10 @@ class Prefix:
 
 
 class PrefixTree:
-    """Keys are compared in full, so no collision of hashes can give a false hit."""
+    """The tree of the token prefixes that have cached pages.
+
+    Keys are compared in full, so no collision of hashes can give a false hit.
+    """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size

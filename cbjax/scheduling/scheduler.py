@@ -20,7 +20,10 @@ from cbjax.scheduling.swap import HostCache
 
 
 class Decodes(Generic[S]):
-    """While a sequence is here, its `num_scheduled` and `length` are as of its last `visit`."""
+    """The running sequences that are past their prompts, as arrays: a step advances hundreds.
+
+    While a sequence is here, its `num_scheduled` and `length` are as of its last `visit`.
+    """
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.empty(slots, object)
@@ -57,6 +60,8 @@ class Decodes(Generic[S]):
 
 
 class Scheduler(Generic[S]):
+    """The scheduler, which chooses each step's rows and preempts when pages run out."""
+
     def __init__(
         self,
         layout: KVLayout,

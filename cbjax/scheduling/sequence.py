@@ -18,7 +18,7 @@ _NONE = np.empty(0, np.intp)
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Scoring:
-    """A prompt's logprobs need the logits of its first `end` tokens, once for all its samples."""
+    """The progress of a prompt's logprobs, which need the logits of its first `end` tokens."""
 
     end: int
     num_scheduled: int = 0
@@ -26,7 +26,9 @@ class Scoring:
 
 @dataclasses.dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
-    """Invariant: `num_cached <= num_scheduled <= length <= max_length`.
+    """One sample, as the scheduler sees it.
+
+    Invariant: `num_cached <= num_scheduled <= length <= max_length`.
 
     Attributes:
         token_ids: The prompt, then the confirmed tokens: those that have reached the host. Until

@@ -27,7 +27,9 @@ def largest_piece(block_bytes: int, host_bytes: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class SwapPlan:
-    """Costs are in floating-point operations, or the number that would take as long.
+    """The size of the host cache, and the costs by which swapping is chosen.
+
+    Costs are in floating-point operations, or the number that would take as long.
 
     Attributes:
         pieces: How many host memory may hold.
@@ -66,6 +68,8 @@ class Swapped(NamedTuple):
 
 @dataclasses.dataclass
 class HostCache:
+    """The host memory that holds the KV of preempted sequences."""
+
     plan: SwapPlan
     mover: Mover
     used_pieces: int = 0

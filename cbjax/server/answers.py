@@ -24,7 +24,7 @@ JSON = "application/json"
 
 
 class WhileConnected(Response):
-    """Cancels `respond` if the client leaves. The request's body has to be read already."""
+    """A response that is cancelled if its client leaves. The body has to be read already."""
 
     def __init__(self, respond: ASGIApp) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class WhileConnected(Response):
 
 
 class Responder:
-    """Takes up to `max_queue` samples at once, running or waiting, until their answers are sent."""
+    """The sender of answers. It admits `max_queue` samples, and holds each until it is sent."""
 
     def __init__(self, client: EngineClient, metrics: Metrics, max_queue: int) -> None:
         self._client, self._metrics, self._max_queue = client, metrics, max_queue
@@ -116,7 +116,7 @@ class Responder:
                     async for block in iterate_in_threadpool(blocks(chunk)):
                         yield block
                     yield "\n\n"
-                await asyncio.sleep(0)  # Or one client's backlog would hold up all the others.
+                await asyncio.sleep(0)  # Without it, one client's backlog would hold up the rest.
             if call.with_usage:
                 yield _event(call.usage_chunk())
         except ApiError as error:

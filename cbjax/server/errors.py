@@ -6,6 +6,8 @@ LONGEST_MESSAGE = 2000  # One may quote what the client sent.
 
 
 class ApiError(Exception):
+    """An error with an HTTP status, for the client."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:

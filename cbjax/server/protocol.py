@@ -65,6 +65,8 @@ class Object(pydantic.BaseModel, extra="allow"):
 
 
 class StreamOptions(Object):
+    """A body's `stream_options`."""
+
     ignored = ("include_obfuscation",)
     neutral: ClassVar = {"continuous_usage_stats": False}
 
@@ -72,12 +74,16 @@ class StreamOptions(Object):
 
 
 class NamedSchema(Object):
+    """The `json_schema` of a response format."""
+
     ignored = "name", "description", "strict"
 
     schema_: Json = Field({}, alias="schema")
 
 
 class ResponseFormat(Object):
+    """A body's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -177,6 +183,8 @@ class CompletionBody(Body):
 
 
 class ContentPart(Object):
+    """One part of a message's content."""
+
     ignored = None
 
     type: Literal["text", "refusal"]
@@ -203,6 +211,8 @@ def _parsed_arguments(arguments: Any) -> Any:
 
 
 class CalledFunction(Object):
+    """The function of a past call, and its arguments."""
+
     ignored = None
 
     name: str
@@ -210,6 +220,8 @@ class CalledFunction(Object):
 
 
 class PastCall(Object):
+    """A call in an assistant's message."""
+
     ignored = None
 
     function: CalledFunction
@@ -233,6 +245,8 @@ class ChatMessage(Object):
 
 
 class Function(Object):
+    """The function of a tool."""
+
     ignored = None
 
     name: str

@@ -16,6 +16,8 @@ ALWAYS_SEARCHED = 1024
 
 
 class ToolCall(NamedTuple):
+    """A call that the model made."""
+
     name: str
     arguments: dict[str, Any]
 
@@ -40,13 +42,18 @@ class Section:
 
 @dataclasses.dataclass
 class Parts:
+    """The reasoning, content and calls in a piece of a reply."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = dataclasses.field(default_factory=list)
 
 
 class Reply:
-    """The parts add up to the same, however the text is cut. A malformed call stays content."""
+    """The parser of one reply, which takes it piece by piece.
+
+    The parts add up to the same, however the text is cut. A malformed call stays content.
+    """
 
     def __init__(
         self, reasoning: Section | None, calls: Section | None, tools: list[Any], prompt_tail: str

@@ -6,10 +6,10 @@ from cbjax.text.tokenizer import Tokenizer
 
 
 class TokenNames:
-    """Gives each token a name of its own, since `/v1/completions` uses names as keys.
+    """The tokens' names. Each is unique, since `/v1/completions` uses names as keys.
 
     A name is the token's text. Part of a character is spelt as OpenAI does, such as
-    `bytes:\\xf0\\x9f`, and so is a token whose text another has. If that is taken too, or the token
+    `bytes:\xf0\x9f`, and so is a token whose text another has. If that is taken too, or the token
     has no text, the name is like `token_id:7`.
     """
 

@@ -11,7 +11,9 @@ ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Detokenizer:
-    """Decodes new tokens behind the last one, since a token's text can depend on its neighbour.
+    """An incremental decoder of one sample's tokens.
+
+    It decodes new tokens behind the last one, since a token's text can depend on its neighbour.
 
     Tokens that are only parts of characters go through a UTF-8 decoder instead, which holds back
     three bytes at most. So the cost of a token does not depend on the text before it.

@@ -7,7 +7,7 @@ from cbjax.text.tokenizer import Tokenizer
 
 
 class OutputText:
-    """Without a tokenizer the text stays empty."""
+    """One sample's text, up to its stop string. Without a tokenizer it stays empty."""
 
     def __init__(
         self,

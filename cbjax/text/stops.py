@@ -40,7 +40,7 @@ class Stops:
 
 
 class StopFilter:
-    """Holds back one sample's text for as long as it could be the start of a stop string."""
+    """A filter that holds a sample's text back while it could be the start of a stop string."""
 
     def __init__(self, stops: Stops, include_stop: bool) -> None:
         self._stops, self._include_stop = stops, include_stop

@@ -15,6 +15,8 @@ BYTE_OF = {chr(x): x for x in _PRINTABLE} | {chr(256 + i): x for i, x in enumera
 
 
 class Tokenizer:
+    """A wrapper around a fast transformers tokenizer."""
+
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise TypeError(

@@ -88,7 +88,7 @@ def memory_fraction() -> tuple[str, float | None]:
 
 
 class _Stats(NamedTuple):
-    """Of the allocator's `limit`, it has `reserved` some from the driver."""
+    """An allocator's statistics. Of its `limit`, it has `reserved` some from the driver."""
 
     limit: int
     reserved: int

@@ -6,7 +6,10 @@ from typing import Self
 
 
 class Stopwatch:
-    """`with stopwatch(activity):` counts toward that activity, and not toward one around it."""
+    """The time that the engine's thread has spent on each activity.
+
+    `with stopwatch(activity):` counts toward that activity, and not toward one around it.
+    """
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)

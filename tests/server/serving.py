@@ -2,28 +2,23 @@
 
 import contextlib
 import dataclasses
-import http.client
-import json
-import re
 import socket
-import subprocess
-import sys
 import threading
 import time
 from unittest import mock
 
 import openai
-from prometheus_client.parser import text_string_to_metric_families
 
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.core import EngineCore
 from cbjax.engine.output_processor import OutputProcessor
 from cbjax.server import app, listening
+from scripts.serving import KEY, MODEL, Client
 from tests import vocabularies
 from tests.tiny import ENGINE
 
-MODEL, KEY, QUEUE = "org/tiny", "secret", 40
+QUEUE = 40
 HERMES = "<tool_call>{{ c.function | tojson }}</tool_call>"
 
 
@@ -41,8 +36,7 @@ def tokenizer_that_calls(call=HERMES, special=("<think>", "</think>", "<tool_cal
 
 
 @dataclasses.dataclass
-class Server:
-    port: int
+class Server(Client):
     engine: EngineClient = None
     tokenizer: object = None
 
@@ -57,29 +51,6 @@ class Server:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         return self.client.chat.completions.create(model=MODEL, messages=messages, **fields)
-
-    def send(self, path, body=None, **headers):
-        """Returns the connection, with the answer unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        body = json.dumps(body) if isinstance(body, dict) else body
-        method = "GET" if body is None else "POST"
-        connection.request(method, path, body, {"authorization": f"Bearer {KEY}"} | headers)
-        return connection
-
-    def ask(self, path, body=None, **headers):
-        with contextlib.closing(self.send(path, body, **headers)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        return {x.name.removeprefix("cbjax_"): x.value for f in families for x in f.samples}
-
-    def wait_for(self, **expected):
-        deadline = time.monotonic() + 60
-        while not expected.items() <= (found := self.metrics()).items():
-            assert time.monotonic() < deadline, {name: found[name] for name in expected}
-            time.sleep(0.01)
 
     def saying(self, text):
         """Makes the model write this, and then its EOS."""
@@ -117,18 +88,3 @@ def serving(folder, tokenizer=None):
         finally:
             server.should_exit = True
             thread.join()
-
-
-@contextlib.contextmanager
-def launched(model, *flags):
-    """`cbjax serve`, in a process of its own. Yields the server and the process."""
-    flags += "--port=0", f"--api-key={KEY}", f"--served-model-name={MODEL}"
-    line = [sys.executable, "-m", "cbjax", "serve", model, *flags]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            ready = next(x for x in process.stderr if x.startswith(("Serving", "cbjax:")))
-            port = re.fullmatch(r"Serving .* http://127.0.0.1:(\d+)/v1\n", ready)
-            assert port, ready
-            yield Server(int(port[1])), process
-        finally:
-            process.kill()

@@ -9,7 +9,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.server.serving import MODEL, serving
+from scripts.serving import MODEL
+from tests.server.serving import serving
 
 pytestmark = pytest.mark.newest_jax
 

@@ -8,9 +8,10 @@ import pytest
 from openai.types import Completion
 
 from cbjax.server import encoding
+from scripts.serving import MODEL
 from tests import vocabularies
 from tests.helpers import random_prompts
-from tests.server.serving import MODEL, serving
+from tests.server.serving import serving
 
 pytestmark = pytest.mark.newest_jax
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.server.serving import KEY, MODEL, serving
+from scripts.serving import KEY, MODEL
+from tests.server.serving import serving
 
 pytestmark = pytest.mark.slow
 

@@ -21,8 +21,9 @@ from cbjax.execution.sampler.sampler import NO_TOKEN
 from cbjax.server import answers, calls
 from cbjax.server.app import MAX_BODY_BYTES, MAX_NESTING
 from cbjax.text.constraints.grammars import Grammars
+from scripts.serving import KEY, MODEL, launched
 from tests.helpers import SMALL, command
-from tests.server.serving import KEY, MODEL, QUEUE, launched, serving
+from tests.server.serving import QUEUE, Server, serving
 from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.newest_jax
@@ -224,7 +225,8 @@ def test_a_port_that_is_taken_is_reported_before_the_model_is_looked_for():
 
 @pytest.mark.slow
 def test_the_command_listens_on_loopback_and_drains_on_sigterm(llama, quick_processes):
-    with launched(llama.folder, *SMALL) as (server, process):
+    with launched(llama.folder, *SMALL) as (client, process):
+        server = Server(client.port)
         assert server.ask("/v1/models", authorization="")[0] == 401
         fields = {"max_tokens": 200, "n": 40, "extra_body": {"ignore_eos": True}}
         stream = server.complete("a", stream=True, **fields)

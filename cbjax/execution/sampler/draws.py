@@ -17,6 +17,8 @@ ATTEMPT_SHIFT = 24  # Counters below this bit are token ids.
 
 
 class Noise(NamedTuple):
+    """The random numbers of each row, which follow from its key and its position."""
+
     key_high: Int[Array, "rows 1"]
     key_low: Int[Array, "rows 1"]
     position: Int[Array, "rows 1"]

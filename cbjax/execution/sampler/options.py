@@ -19,7 +19,7 @@ IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
 
 
 class Options(NamedTuple):
-    """Numbers for one request on the host, and arrays over a batch's rows in the sampler."""
+    """Sampling options: one request's as numbers on the host, or a batch's as arrays."""
 
     variant: Any
     key_high: Any

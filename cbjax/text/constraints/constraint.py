@@ -20,7 +20,7 @@ CUT_SHORT = (
 
 
 class Constraint:
-    """Follows a sample's tokens through a grammar. `model` is the pydantic model behind it."""
+    """One sample's position in its grammar. `model` is the pydantic model behind it, if any."""
 
     def __init__(
         self, matcher: Any, vocabulary: Vocabulary, unique_items: UniqueItems | None, model: Any

@@ -94,7 +94,7 @@ class Container:
 
 
 class UniqueItems:
-    """Reads one sample's JSON as it comes. The grammar has already made sure that it is JSON."""
+    """The guard against repeated items in one sample's JSON, which it reads as it comes."""
 
     def __init__(self, root: Node, vocabulary: Vocabulary) -> None:
         self._root, self._vocabulary = root, vocabulary

@@ -12,7 +12,7 @@ BLANKS = b" \t\r\n"
 
 
 class Vocabulary:
-    """The bytes are those that the tokenizer decodes, so a constraint holds for the output's text.
+    """A model's tokens as the bytes that its tokenizer decodes them to.
 
     llguidance can read a tokenizer's JSON itself, but it knows only two kinds of decoder, and
     takes every added token for a special one.

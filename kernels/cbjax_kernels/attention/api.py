@@ -13,17 +13,21 @@ from cbjax_kernels.rows import Load, Rows
 
 
 class FlatAttention(Protocol):
+    """Planned attention over a step's own K and V."""
+
     def __call__(
         self, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks = None
     ) -> Heads: ...
 
 
 class PagedAttention(Protocol):
+    """Planned attention over the pool."""
+
     def __call__(self, q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads: ...
 
 
 class AttentionBackend(Protocol):
-    """Plans attention for a batch of `tokens` tokens, a multiple of 8.
+    """A back end for attention. It plans a batch of `tokens` tokens, a multiple of 8.
 
     The pool must already hold the batch's own K and V. The result is undefined at tokens that
     belong to no row. No sequence's values, not even NaN, reach another's result.

@@ -16,7 +16,7 @@ from cbjax_kernels.rows import Load
 
 
 class ExpertBackend(Protocol):
-    """Runs tiles of rows, each through one expert."""
+    """A back end for experts. It runs tiles of rows, each through one expert."""
 
     def obstacle(self, spec: ExpertSpec, hidden: int) -> str | None:
         """Why it cannot serve these experts, or None if it can."""

@@ -12,7 +12,9 @@ ALIGN = 8  # An expert's rows start on a multiple of it: the Mosaic kernel copie
 
 
 class Sorting(NamedTuple):
-    """There is room for any routing, so no token is ever dropped.
+    """A step's rows, sorted by expert.
+
+    There is room for any routing, so no token is ever dropped.
 
     Attributes:
         tokens: Each row's token.

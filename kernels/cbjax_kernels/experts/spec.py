@@ -43,7 +43,10 @@ class ExpertSpec:
 
 
 class ExpertWeights(NamedTuple):
-    """A device may have only some of the experts, or a part of each one's width."""
+    """The weights of a layer's experts.
+
+    A device may have only some of the experts, or a part of each one's width.
+    """
 
     gate_up: Float[Array, "experts 2 inner hidden"]
     down: Float[Array, "experts hidden inner"]

@@ -23,7 +23,10 @@ from cbjax_kernels.rows import Load, Rows
 
 
 class RecurrenceBackend(Protocol):
-    """Runs the rule on convolved `signals`. A row with no past starts from a matrix of zeros."""
+    """A back end for the gated delta rule.
+
+    Runs the rule on convolved `signals`. A row with no past starts from a matrix of zeros.
+    """
 
     def obstacle(self, spec: RecurrenceSpec) -> str | None:
         """Why it cannot serve these layers, or None if it can."""

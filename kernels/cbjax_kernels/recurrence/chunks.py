@@ -22,7 +22,9 @@ TRAINING_CHUNK = 64
 
 
 class Chunk(NamedTuple):
-    """A token with a `rate` and a `log_decay` of zero changes nothing, and so can be padding.
+    """The terms of the gated delta rule for a run of tokens.
+
+    A token with a `rate` and a `log_decay` of zero changes nothing, and so can be padding.
 
     Attributes:
         kept, lasting: How much of the matrix is left at a token, and of its update at the end.

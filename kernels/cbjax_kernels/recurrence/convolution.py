@@ -36,5 +36,5 @@ def convolve_rows(
     last = input_at(jnp.arange(count)[:, None], rows.q_lens[:, None] + jnp.arange(-kept, 0))
     slots = jnp.where(rows.q_lens > 0, rows.slots, tails.shape[1])
     tails = put(tails, (layer, slots), last.swapaxes(1, 2).astype(tails.dtype))
-    # Or XLA puts off the write, and keeps several layers' inputs for it.
+    # Without this, XLA puts off the write, and keeps several layers' inputs for it.
     return jax.lax.optimization_barrier((result.astype(qkv.dtype), tails))

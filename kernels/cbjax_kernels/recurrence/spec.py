@@ -16,7 +16,9 @@ NORM_EPS = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class RecurrenceSpec:
-    """Q, K and V pass through a short causal convolution, and then update and read a matrix.
+    """One recurrent layer's gated delta rule.
+
+    Q, K and V pass through a short causal convolution, and then update and read a matrix.
 
     Attributes:
         group: Value heads per key head. Each has a matrix of its own.

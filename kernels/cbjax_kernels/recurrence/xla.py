@@ -68,7 +68,7 @@ def _decode(
         slot, _, q_len, kv_len = (take(x, row) for x in rows)
         query, key, value, log_decay, rate = (take(x, row) for x in (q, k, values, *signals[1:]))
         has_past, decay = (kv_len > 1).reshape(-1, 1, 1, 1, 1), jnp.exp(log_decay)[..., None, None]
-        # Or XLA reads the old matrices beside writing the new, and copies them all to do so.
+        # Without this, XLA copies all the old matrices, to read them beside writing the new.
         matrix = lax.optimization_barrier(take(matrices, (layer, slot)))
         both = jnp.einsum(
             "rhgvd,rhdn->rhgvn", matrix, jnp.stack([key, query], -1), precision="highest"

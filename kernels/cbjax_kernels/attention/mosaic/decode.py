@@ -79,7 +79,7 @@ class DecodeTiling:
 
 
 class Work(NamedTuple):
-    """The plan. Both tables list the longest sequences first, and are padded with zeros.
+    """The decode kernel's plan. Its tables list the longest sequences first, padded with zeros.
 
     Attributes:
         splits: The fields of a `Split` for each.

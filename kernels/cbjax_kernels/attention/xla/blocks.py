@@ -26,7 +26,10 @@ class Tiling:
 
 
 class Source(NamedTuple):
-    """Given tiles and the first key that each wants, `read` gives `block` keys and values."""
+    """Where a loop's keys and values come from.
+
+    Given tiles and the first key that each wants, `read` gives `block` keys and values.
+    """
 
     block: int
     read: Callable[[Tiles, Int[Array, "tiles"]], list[Block]]
