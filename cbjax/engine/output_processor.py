@@ -118,12 +118,12 @@ class OutputProcessor:
         if not queue.streaming and not request.params.stop:
             sample.checks_each_token = False  # Decoding all the text at the end is far cheaper.
             return
-        text = _text_of(sample)
+        text = sample.text or _text_of(sample)
         text.read(sample.token_ids, len(sample.token_ids))
         if text.stop_string:
             self._finish(sample, "stop", [token])
         elif queue.streaming:
-            queue.put(_delta(sample, [token], None))
+            queue.put(_delta(sample, [token], text, None))
 
     def _fail(self, sample: Sample, token: int) -> None:
         if token == ALL_BANNED:
@@ -152,7 +152,7 @@ class OutputProcessor:
         if not siblings:
             del self._requests[sample.request_id]
             queue.request_ids.remove(sample.request_id)
-        queue.put(_delta(sample, new_ids, completion))
+        queue.put(_delta(sample, new_ids, _text_of(sample), completion))
 
 
 def _begin_version(samples: Iterable[Sample], version: int) -> None:
@@ -175,13 +175,15 @@ def _text_of(sample: Sample) -> OutputText:
     return sample.text
 
 
-def _delta(sample: Sample, new_ids: list[int], completion: Completion | None) -> Delta:
+def _delta(
+    sample: Sample, new_ids: list[int], text: OutputText, completion: Completion | None
+) -> Delta:
     logprobs, best = sample.logprobs.last(len(new_ids)) if sample.logprobs else (None, None)
     return Delta(
         request_id=sample.request_id,
         sample_index=sample.index,
         token_ids=new_ids,
-        text=_text_of(sample).take_new(),
+        text=text.take_new(),
         logprobs=logprobs,
         top_logprobs=best,
         completion=completion,

@@ -25,7 +25,7 @@ class OutputQueue:
         self.is_abandoned = False
         self.num_submitted = self.num_finished = self.num_read = 0  # Of samples.
         self._deltas: list[Delta] = []
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # For callers. The engine's thread only appends.
 
     @property
     def num_unread(self) -> int:
@@ -45,16 +45,16 @@ class OutputQueue:
             self.num_submitted += samples
 
     def put(self, delta: Delta) -> None:
-        with self._lock:
-            self._deltas.append(delta)
+        self._deltas.append(delta)
         if delta.completion:
             self.finished_tokens += len(delta.completion.token_ids)
             self.num_finished += 1
 
     def drain(self) -> list[Delta]:
         with self._lock:
-            deltas, self._deltas = self._deltas, []
-            self.num_read += sum(delta.completion is not None for delta in deltas)
+            deltas = self._deltas[:]
+            del self._deltas[: len(deltas)]  # The engine's thread may have added more.
+            self.num_read += len([delta for delta in deltas if delta.completion])
         return deltas
 
 
