@@ -1,5 +1,6 @@
 """The `cbjax` command."""
 
+import logging
 import os
 import signal
 import sys
@@ -29,10 +30,18 @@ def describe() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGINT, _exit_at_once)
+    # When Orbax fails, it logs the error too, and each transfer under way finds its loop closed.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unless_loop_closed
     try:
         app(arguments)
     except (ValueError, OSError) as error:
         sys.exit(f"cbjax: {error}")
+
+
+def _report_unless_loop_closed(event: "sys.UnraisableHookArgs") -> None:
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _exit_at_once(number: int, frame: object) -> None:

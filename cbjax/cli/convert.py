@@ -39,7 +39,8 @@ def convert(
     dtype = None if dtype is None else dtype_name("--dtype", dtype)
     if "://" in target:
         raise ValueError(f"{target} is not a local folder; convert to one, then upload it")
-    _report_orbaxs_failures_once()
+    # When a write fails, asyncio logs each of Orbax's other transfers. No other loop runs here.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     checkpoint = Checkpoint.open(source, revision)
     report = conversion.convert(
         checkpoint, Path(target), to=to, dtype=dtype, verify=verify, overwrite=overwrite
@@ -47,15 +48,3 @@ def convert(
     if report:
         print(report, file=sys.stderr)
     print(f"Wrote {target}", file=sys.stderr)
-
-
-def _report_orbaxs_failures_once() -> None:
-    """When a write fails, Orbax logs it too, and each transfer under way finds its loop closed."""
-    for name in "absl", "asyncio":
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _report_unless_loop_closed
-
-
-def _report_unless_loop_closed(event: "sys.UnraisableHookArgs") -> None:
-    if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)

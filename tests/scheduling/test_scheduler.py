@@ -148,13 +148,13 @@ def test_decodes_are_not_limited_by_their_total_context():
 
 def test_a_window_bounds_the_pages_of_a_long_decode(monkeypatch):
     run = Simulation(tokens=16, page=4, layers=(WINDOWED,))
-    held, slide = [], run.scheduler.kv_cache.slide
+    held, slide = [], run.scheduler.kv_cache.free_behind_window
 
     def count_and_slide(sequence):
         held.append(run.pool.held_pages)
         slide(sequence)
 
-    monkeypatch.setattr(run.scheduler.kv_cache, "slide", count_and_slide)
+    monkeypatch.setattr(run.scheduler.kv_cache, "free_behind_window", count_and_slide)
     run.arrive(50, 500)
     run.finish()
     # 9 tokens of window and a chunk of 16, or of 1, starting anywhere in a page.

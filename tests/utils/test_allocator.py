@@ -6,6 +6,7 @@ real one gave in `test_the_model_splits_memory_as_the_real_allocator_does`.
 
 import contextlib
 import ctypes
+import functools
 import logging
 import subprocess
 from types import SimpleNamespace
@@ -83,6 +84,7 @@ def modelled_driver(monkeypatch):
     monkeypatch.setattr(allocator, "_filler", lambda device, n: device.allocator.allocate(n or 1))
 
 
+@functools.cache
 def weights_of(name):
     return [x.size * 2 for x in jax.tree.leaves(abstract_decoder(shape(name), "bfloat16"))]
 
@@ -160,7 +162,7 @@ def test_a_pool_that_fits_no_block_is_refused_for_that_reason():
 
 def test_room_is_made_for_the_weights_that_cbjax_loads(llama, monkeypatch):
     sizes = []
-    for module in "startup", "checkpoints.weights":
+    for module in "engine.startup", "checkpoints.weights":
         monkeypatch.setattr(f"cbjax.{module}.make_room", lambda device, size: sizes.append(size))
     model = cbjax.load_model(llama.folder)
     llama.engine().close()
