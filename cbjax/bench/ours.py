@@ -16,7 +16,7 @@ from cbjax.checkpoints.weights import load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine.engine import Engine
 from cbjax.outputs import EngineStats
-from cbjax.planning.footprint import kv_layout
+from cbjax.parallel.meshes import choose_mesh
 from cbjax.sampling import SamplingParams
 
 TRACED_TOKENS = 64  # New ones, for each request.
@@ -34,16 +34,16 @@ class CbjaxTimer:
         warmup: bool,
         traces: Path | None,
     ) -> None:
-        checkpoint = subject.open()
+        checkpoint, mesh = subject.open(), choose_mesh(None, machine.devices)
         if subject.is_random:
-            self._model = random_model(checkpoint.config, machine.dtype)
+            self._model = random_model(checkpoint.config, machine.dtype, mesh)
         else:
-            make_room_for(checkpoint.config, machine.dtype)
-            self._model = load_weights(checkpoint, machine.dtype)
+            make_room_for(checkpoint.config, machine.dtype, mesh)
+            self._model = load_weights(checkpoint, machine.dtype, mesh)
         if traces and machine.platform == "gpu":
             options = {**KEEP_GRAPHS, **(config.compiler_options or {})}
             config = dataclasses.replace(config, compiler_options=options)
-        self._config, self._warmup, self._traces = config, warmup, traces
+        self._machine, self._config, self._warmup, self._traces = machine, config, warmup, traces
 
     def run(self, name: str, workload: Workload) -> Result:
         """After a short rehearsal, it repeats the workload until a run compiles nothing."""
@@ -79,8 +79,7 @@ class CbjaxTimer:
     def _fields(self, workload: Workload) -> dict[str, Any]:
         if not workload.pool_tokens:
             return dict(workload.engine)
-        token = kv_layout(self._model.config, page_size=1, dtype=self._model.dtype.name)
-        size = workload.pool_tokens * token.blocks_for(1) * token.block_bytes
+        size = self._machine.pool_bytes(self._model.config, workload.pool_tokens)
         return {**workload.engine, "kv_cache_bytes": size}
 
 

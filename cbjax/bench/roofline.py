@@ -14,32 +14,46 @@ from cbjax.bench.workloads import Workload
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import abstract_decoder
 from cbjax.models.layers import WHOLE, Linear
+from cbjax.parallel.splits import per_device
+from cbjax.planning.footprint import kv_layout
 from cbjax.utils.device import default_device, default_dtype, nbytes
 from cbjax.utils.units import GIB
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """A device, and its limits in `dtype`: bytes a second, and matmul operations a second."""
+    """The devices that are timed on.
+
+    The limits are one device's, in `dtype`: bytes a second, and matmul operations a second.
+    """
 
     platform: str
     device: str
     dtype: str
     bandwidth: float
     matmul_rate: float
+    devices: int = 1
 
     @classmethod
-    def measure(cls, dtype: str | None, bandwidth: float | None, rate: float | None) -> Self:
+    def measure(
+        cls, dtype: str | None, bandwidth: float | None, rate: float | None, devices: int = 1
+    ) -> Self:
         """Measures the limits that are not given."""
         device = default_device()
         dtype, small = dtype or default_dtype(device), device.platform == "cpu"
         bandwidth = bandwidth or _bandwidth(GIB // 4 if small else 2 * GIB)
         rate = rate or _matmul_rate(dtype, 1536 if small else 8192)
-        return cls(device.platform, device.device_kind, dtype, bandwidth, rate)
+        return cls(device.platform, device.device_kind, dtype, bandwidth, rate, devices)
 
     def __str__(self) -> str:
         limits = f"{self.bandwidth / 1e9:,.0f} GB/s, {self.matmul_rate / 1e9:,.0f} GFLOP/s"
-        return f"{self.dtype} on {self.device} ({limits})"
+        count = f"{self.devices} x " if self.devices > 1 else ""
+        return f"{self.dtype} on {count}{self.device} ({limits})"
+
+    def pool_bytes(self, model: DecoderConfig, tokens: int) -> int:
+        """Each device's part of a KV pool that holds so many tokens."""
+        token = kv_layout(per_device(model, self.devices), page_size=1, dtype=self.dtype)
+        return tokens * token.blocks_for(1) * token.block_bytes
 
     def least_seconds(self, model: DecoderConfig, workload: Workload) -> float:
         """Reading the weights or multiplying by them, whichever is slower, plus reading the KV.
@@ -47,6 +61,7 @@ class Machine:
         The weights are read once for each token of the longest output, and of the experts only
         those that a step's rows choose. A shared prefix and a prompt with several samples are
         computed once, but read by each sample. Each token reads and writes a recurrent state.
+        Several devices share all of it evenly, and communicate in no time.
         """
         itemsize, (prompts, outputs) = (
             jnp.dtype(self.dtype).itemsize,
@@ -66,7 +81,7 @@ class Machine:
         decodes = new - workload.n * len(outputs)
         states = 2 * decodes * sum(spec.state_bytes for spec in model.recurrences.values())
         kv_seconds = (kv_numbers * itemsize + states) / self.bandwidth
-        return float(max(reading, operations / self.matmul_rate) + kv_seconds)
+        return float(max(reading, operations / self.matmul_rate) + kv_seconds) / self.devices
 
 
 def layer_weights(model: DecoderConfig, rows: np.ndarray) -> np.ndarray:

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import make_room_for
 from cbjax.models import families
 from cbjax.models.config import FULL, SLIDING, DecoderConfig, LayerConfig
-from cbjax.models.decoder import Decoder
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.parallel.splits import shapes_on
 from cbjax.utils.transformers_import import import_transformers
 
 SIZES = (
@@ -73,10 +75,18 @@ def shape(name: str, **changes: Any) -> DecoderConfig:
     return families.decoder_config(config)
 
 
-def random_model(config: DecoderConfig, dtype: str) -> Decoder:
+def random_model(config: DecoderConfig, dtype: str, mesh: Mesh | None = None) -> Decoder:
     """A decoder with random weights, which lie in memory as `load_model` would lay them."""
-    make_room_for(config, dtype)
-    return jax.block_until_ready(Decoder(config, dtype, nnx.Rngs(0)))
+
+    def make() -> Decoder:
+        return Decoder(config, dtype, nnx.Rngs(0))
+
+    make_room_for(config, dtype, mesh)
+    if mesh is None or mesh.size == 1:
+        return jax.block_until_ready(make())
+    # Each device makes its own part, since one may not hold the whole.
+    shardings = jax.tree.map(lambda x: x.sharding, shapes_on(mesh, abstract_decoder(config, dtype)))
+    return jax.block_until_ready(jax.jit(make, out_shardings=shardings)())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,18 +4,21 @@ import dataclasses
 import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from cbjax.bench import processes
 from cbjax.bench.report import Report
+from cbjax.bench.results import Result
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
+from cbjax.bench.vllm import Installation, VllmTimer
 from cbjax.bench.workloads import Workload
 from cbjax.config import EngineConfig
 from cbjax.sampling import SamplingParams
 
-PEERS = {"transformers": "ContinuousBatching", "generate": "PaddedGenerate"}
+TORCH_PEERS = {"transformers": "ContinuousBatching", "generate": "PaddedGenerate"}
+PEERS = [*TORCH_PEERS, "vllm"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +35,16 @@ class Suite:
     limits: tuple[float | None, float | None]
     warmup: bool
     traces: Path | None
+    vllm: Installation
 
     def check(self) -> None:
         """Refuses what can be refused before anything is loaded."""
         for peer in self.peers:
-            if peer not in PEERS:
-                raise ValueError(f"--compare takes {' or '.join(PEERS)}, not {peer!r}")
-        if (self.config.tensor_parallel or 1) > 1:
-            raise ValueError("the roofline and peers are for one device; drop --tensor-parallel")
-        if self.peers and not importlib.util.find_spec("torch"):
-            raise ValueError("--compare needs PyTorch; install cbjax[bench]")
+            self._check_peer(peer)
         checkpoint = self.subject.open()
         is_converted = checkpoint.files and checkpoint.files.is_converted()
         if self.peers and is_converted and not self.subject.is_random:
-            raise ValueError("transformers cannot read a converted folder; give its source")
+            raise ValueError("a peer cannot read a converted folder; give its source")
         limit = self.config.max_model_len or checkpoint.config.max_positions
         for name, work in self.workloads.items():
             SamplingParams(
@@ -62,31 +61,56 @@ class Suite:
     def run(self) -> Iterator[Report]:
         """Yields the report each time that it gains a row."""
         with processes.process(apart=bool(self.peers)) as call:
-            machine = call(Machine.measure, self.config.dtype, *self.limits)
+            machine = call(Machine.measure, self.config.dtype, *self.limits, self._devices)
             report = call(self._empty_report, machine)
             options = self.config, self.warmup, self.traces
             call(processes.build, "cbjax.bench.ours:CbjaxTimer", self.subject, machine, *options)
-            yield from self._add_rows(report, "cbjax", call)
+            yield from self._add_rows(report, "cbjax", partial(call, processes.run))
         for peer in self.peers:
+            if peer == "vllm":
+                timer = VllmTimer(self.subject, machine, self.vllm)
+                yield from self._add_rows(report, peer, timer.run)
+                continue
             with processes.process(apart=True) as call:
-                call(processes.build, f"cbjax.bench.peers:{PEERS[peer]}", self.subject, machine)
-                yield from self._add_rows(report, peer, call)
+                name = f"cbjax.bench.peers:{TORCH_PEERS[peer]}"
+                call(processes.build, name, self.subject, machine)
+                yield from self._add_rows(report, peer, partial(call, processes.run))
+
+    @property
+    def _devices(self) -> int:
+        return self.config.tensor_parallel or 1
+
+    def _check_peer(self, peer: str) -> None:
+        if peer not in PEERS:
+            raise ValueError(f"--compare takes one of {', '.join(PEERS)}, not {peer!r}")
+        if peer == "vllm":
+            self.vllm.version()
+        elif self._devices > 1:
+            raise ValueError(f"--compare {peer} runs on one device; drop it or --tensor-parallel")
+        elif not importlib.util.find_spec("torch"):
+            raise ValueError(f"--compare {peer} needs PyTorch; install cbjax[bench]")
 
     def _empty_report(self, machine: Machine) -> Report:
         model, libraries = self.subject.open().config, ["jax", "transformers"]
-        libraries += ["torch"] * bool(self.peers)
+        if TORCH_PEERS.keys() & self.peers:
+            libraries.append("torch")
+        versions = {name: importlib.metadata.version(name) for name in libraries}
+        if "vllm" in self.peers:
+            versions["vllm"] = self.vllm.version()
         return Report(
             subject=self.subject,
             machine=machine,
-            versions={name: importlib.metadata.version(name) for name in libraries},
+            versions=versions,
             workloads=self.workloads,
             rooflines={name: machine.least_seconds(model, x) for name, x in self.workloads.items()},
         )
 
-    def _add_rows(self, report: Report, engine: str, call: Callable[..., Any]) -> Iterator[Report]:
+    def _add_rows(
+        self, report: Report, engine: str, run: Callable[[str, Workload], Result]
+    ) -> Iterator[Report]:
         for name, workload in self.workloads.items():
             try:
-                report.add(name, engine, call(processes.run, name, workload))
+                report.add(name, engine, run(name, workload))
             except Exception as error:  # The other rows are still worth having.
                 report.add(name, engine, str(error) or repr(error))
             yield report

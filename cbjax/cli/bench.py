@@ -13,6 +13,7 @@ import typer
 from cbjax.bench import kernels as kernel_bench
 from cbjax.bench.shapes import SHAPES, Subject
 from cbjax.bench.suite import Suite
+from cbjax.bench.vllm import Installation
 from cbjax.bench.workloads import WORKLOADS, parse_span, select
 from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
 from cbjax.config import EngineConfig
@@ -20,8 +21,8 @@ from cbjax.config import EngineConfig
 MODEL = f"A Hub id, a folder, or a shape to fill with random weights: {', '.join(SHAPES)}."
 WORKLOAD = f"What to time: suite, or one of {', '.join(WORKLOADS)}. Repeatable. By default, few."
 COMPARE = (
-    "A peer to time too: transformers for its continuous batching, or generate for its padded "
-    "generation. Repeatable."
+    "A peer to time too: vllm, transformers for its continuous batching, or generate for its "
+    "padded generation. Repeatable."
 )
 
 
@@ -34,6 +35,10 @@ def bench(
     model: Annotated[str, typer.Argument(help=MODEL)],
     workload: Annotated[list[str] | None, typer.Option(help=WORKLOAD)] = None,
     compare: Annotated[list[str] | None, typer.Option(help=COMPARE)] = None,
+    vllm_python: Annotated[
+        str | None, typer.Option(help="The Python that has vLLM, if it is not this one.")
+    ] = None,
+    vllm_options: Annotated[str, typer.Option(help="More arguments of vllm.LLM, as JSON.")] = "{}",
     kernels: Annotated[bool, typer.Option("--kernels", help="Time attention alone.")] = False,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="A file for the results as JSON, or - for stdout.")
@@ -81,7 +86,7 @@ def bench(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Measure throughput and latency, beside the device's limit and beside transformers."""
+    """Measure throughput and latency, beside the device's limit and beside other engines."""
     config, limits = from_flags(EngineConfig, flags), (bandwidth, matmul_rate)
     overrides = parse_flag("config_overrides", config_overrides, json_object)
     subject = Subject(model, random_weights, overrides)
@@ -92,14 +97,20 @@ def bench(
         **{"n": n, "temperature": temperature, "top_k": top_k, "top_p": top_p},
     }
     changes = {name: value for name, value in fields.items() if value is not None}
+    vllm_arguments = parse_flag("vllm_options", vllm_options, json_object)
+    if (vllm_python or vllm_arguments) and "vllm" not in (compare or ()):
+        raise ValueError("--vllm-python and --vllm-options need --compare vllm")
     if kernels:
+        if (config.tensor_parallel or 1) > 1:
+            raise ValueError("--kernels times one device; drop --tensor-parallel")
         if workload or compare or profile or warmup or changes:
             raise ValueError(
                 "--kernels has its own cases and peers; leave the workload's flags out"
             )
         return _show(kernel_bench.run(subject.open().config, config, limits), json_path)
     workloads, peers = select(workload or ["few"], changes), list(dict.fromkeys(compare or ()))
-    suite = Suite(subject, workloads, config, peers, limits, warmup, profile)
+    vllm = Installation(vllm_python or sys.executable, vllm_arguments)
+    suite = Suite(subject, workloads, config, peers, limits, warmup, profile, vllm)
     suite.check()
     if profile:
         profile.mkdir(parents=True, exist_ok=True)

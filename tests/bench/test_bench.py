@@ -1,6 +1,9 @@
 """`cbjax bench`: its arithmetic, its reports and its refusals. Nothing here judges a time."""
 
 import json
+import os
+import subprocess
+import sys
 from itertools import combinations, product
 
 import numpy as np
@@ -45,6 +48,7 @@ def test_the_roofline_reads_only_a_window_and_computes_shared_tokens_once():
     assert Machine("", "", "float32", 4, 1e30).least_seconds(model, workload) == reading
     operations = 2 * weights * (200 + 150 + 66) + 2 * head * 66
     assert Machine("", "", "float32", 1e30, 1).least_seconds(model, workload) == operations
+    assert Machine("", "", "float32", 4, 1e30, 2).least_seconds(model, workload) == reading / 2
 
 
 def test_the_roofline_reads_the_experts_that_rows_choose_and_computes_each_tokens_own():
@@ -123,7 +127,13 @@ def test_a_workload_that_fails_costs_no_other_its_row(llama, tmp_path):
         ("--pool-tokens=100", "the limit is 100"),
         ("--top-p=0.9", "need a --temperature"),
         ("--temperature=-1", "temperature must be"),
-        ("--compare=vllm", "transformers or generate, not 'vllm'"),
+        ("--compare=tgi", "transformers, generate, vllm, not 'tgi'"),
+        ("--compare=vllm --vllm-python=/no/python", "/no/python, which is not a program"),
+        ("--compare=vllm --vllm-python=false", "false has no vLLM"),
+        ("--vllm-python=python", "need --compare vllm"),
+        ("--compare=generate --tensor-parallel=2", "generate runs on one device"),
+        ("--kernels --tensor-parallel=2", "--kernels times one device"),
+        ("--tensor-parallel=64", "tensor_parallel is 64, but JAX has only"),
         ('--config-overrides={"depth": 2}', "depth"),
         ("--kernels --n=2", "--kernels has its own cases"),
         ("--json=/no/such/folder/report.json", "/no/such/folder"),
@@ -165,3 +175,13 @@ def test_the_peers_do_the_same_work(tmp_path, monkeypatch):
     due = 2 * sum(new for _, new in Workload(3, LengthRange(10, 10), LengthRange(2, 9)).lengths())
     made = {row["engine"]: row["output_tokens"] for row in report["rows"]}
     assert made == {"cbjax": due, "transformers": due, "generate": due}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [(), ("--random-weights",)], ids=["real", "random"])
+def test_a_model_is_timed_on_several_devices(llama, quick_processes, weights):
+    line = [sys.executable, "-m", "cbjax", "bench", llama.folder, *SMALL, *LIMITS, *weights]
+    line += ["--tensor-parallel=2", "--pool-tokens=64", "--json=-"]
+    two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    report = json.loads(subprocess.check_output(line, env=two_devices))
+    assert (report["machine"]["devices"], report["rows"][0]["output_tokens"]) == (2, 15)
