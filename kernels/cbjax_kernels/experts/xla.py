@@ -35,8 +35,7 @@ class XlaExperts:
         pairs, size = load.tokens * spec.chosen, self.tile_size(spec, load.tokens)
         together = self._tiles_a_pass(spec, hidden, tile_capacity(pairs, spec.count, size))
         tile = load.itemsize * 3 * hidden * spec.inner + 4 * size * (2 * hidden + 3 * spec.inner)
-        # A CPU may gather all the results before it adds them up.
-        rows = row_capacity(pairs, spec.count, size) + pairs * (self.platform == "cpu")
+        rows = row_capacity(pairs, spec.count, size)
         routing = routing_bytes(load.tokens, spec.count)
         return routing + load.itemsize * rows * hidden + together * tile
 
