@@ -17,6 +17,8 @@ from cbjax.bench.workloads import REHEARSED_TOKENS, Workload
 
 SCRIPT = Path(__file__).with_name("vllm_script.py")
 STDERR = 2  # vLLM logs to stdout, which is for the report.
+# On a CPU, vLLM would keep a core out of its matmuls, while cbjax uses them all.
+ALL_CORES = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 # Importing vLLM would take many seconds, and its builds' distributions differ in name.
 PRINT_VERSION = """
 from importlib.metadata import packages_distributions, version
@@ -46,9 +48,8 @@ class Installation:
         path = os.pathsep.join([str(Path(python).absolute().parent), *os.get_exec_path()])
         # Without -P, this folder's flashinfer.py and vllm.py would hide the real packages.
         command = [python, "-P", *arguments]
-        return subprocess.run(
-            command, env=os.environ | {"PATH": path}, text=True, check=False, **streams
-        )
+        environment = {**ALL_CORES, **os.environ, "PATH": path}
+        return subprocess.run(command, env=environment, text=True, check=False, **streams)
 
 
 class VllmTimer:

@@ -13,13 +13,14 @@ from cbjax.bench.workloads import LengthRange, Workload
 MACHINE = Machine("gpu", "H200", "bfloat16", 1, 1, devices=2)
 WORKLOAD = Workload(3, LengthRange(4, 4), LengthRange(9, 9), n=2, temperature=1, pool_tokens=100)
 STAND_IN = """
-import json, pathlib, time
+import json, os, pathlib, time
 from types import SimpleNamespace as SamplingParams, SimpleNamespace as Record
 
 class LLM:
     def __init__(self, **options):
         print("a line of the log")
         assert not options.get("fail")
+        assert os.environ["VLLM_CPU_NUM_OF_RESERVED_CPU"] == "0"
         folder = options.get("hf_config_path", options["model"])
         config = json.loads(pathlib.Path(folder, "config.json").read_text())
         self.seen = {"options": options, "config": config, "calls": []}
