@@ -86,8 +86,7 @@ class CbjaxTimer:
 def _generate(
     engine: Engine, workload: Workload, jobs: list[BenchRequest]
 ) -> tuple[float, list[Output]]:
-    fields = {name: getattr(workload, name) for name in ("n", "temperature", "top_k", "top_p")}
-    sampling = [SamplingParams(max_new_tokens=job.new_tokens, **fields) for job in jobs]
+    sampling = [SamplingParams(max_new_tokens=job.new_tokens, **workload.sampling) for job in jobs]
     prompts, start = [job.prompt for job in jobs], time.perf_counter()
     completions = engine.generate(prompts, sampling, ignore_eos=True, seed=0, progress=False)
     seconds = time.perf_counter() - start

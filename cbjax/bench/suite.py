@@ -47,9 +47,7 @@ class Suite:
             raise ValueError("a peer cannot read a converted folder; give its source")
         limit = self.config.max_model_len or checkpoint.config.max_positions
         for name, work in self.workloads.items():
-            SamplingParams(
-                n=work.n, temperature=work.temperature, top_k=work.top_k, top_p=work.top_p
-            )
+            SamplingParams(**work.sampling)
             if not work.temperature and (work.n > 1 or work.top_k > 0 or work.top_p < 1):
                 raise ValueError(f"{name} is greedy; --n, --top-k and --top-p need a --temperature")
             if work.longest > (most := min(limit, work.pool_tokens or limit)):

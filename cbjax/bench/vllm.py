@@ -62,11 +62,10 @@ class VllmTimer:
     def run(self, name: str, workload: Workload) -> Result:
         vocab_size = self._checkpoint.config.vocab_size
         timed = workload.jobs(vocab_size, 1)
-        sampling = {x: getattr(workload, x) for x in ("n", "temperature", "top_k", "top_p")}
         with tempfile.TemporaryDirectory() as folder:
             task = {
                 "options": self._model(folder) | self._options(workload),
-                "sampling": sampling | {"ignore_eos": True},
+                "sampling": workload.sampling | {"ignore_eos": True},
                 "rehearsal": workload.jobs(vocab_size, 0, REHEARSED_TOKENS),
                 "timed": timed,
             }

@@ -48,6 +48,11 @@ class Workload:
     def longest(self) -> int:
         return self.shared_prefix + self.prompt_tokens.high + self.new_tokens.high
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Its sampling options, under the names that cbjax and vLLM share."""
+        return {name: getattr(self, name) for name in ("n", "temperature", "top_k", "top_p")}
+
     def lengths(self) -> list[tuple[int, int]]:
         """Each request's own prompt tokens and new tokens, the same in every run."""
         random, spans = np.random.default_rng(0), (self.prompt_tokens, self.new_tokens)
