@@ -12,9 +12,8 @@ from cbjax.utils.transformers_import import import_transformers
 def given_tokenizer(source: Any) -> Tokenizer:
     """From a user's transformers tokenizer, or the Hub id or folder of one."""
     if not isinstance(source, str | os.PathLike):
-        return Tokenizer(
-            copy.deepcopy(source)
-        )  # Each call sets options, such as truncation, on it.
+        # Each call sets options, such as truncation, on it.
+        return Tokenizer(copy.deepcopy(source))
     if (tokenizer := load_tokenizer(Files.find(source))) is None:
         raise FileNotFoundError(f"{source} has none of {', '.join(VOCABULARY_FILES)}")
     return tokenizer

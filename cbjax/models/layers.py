@@ -18,9 +18,8 @@ Hidden = Float[Array, "tokens hidden"]
 Axis = Literal[
     "vocab", "mlp", "kv_heads", "heads", "key_heads", "value_heads", "experts", "expert_mlp"
 ]
-WeightAxes = tuple[
-    Axis | None, ...
-]  # For a weight's first axes. Every device has all of the others.
+# For a weight's first axes. Every device has all of the others.
+WeightAxes = tuple[Axis | None, ...]
 
 WHOLE: WeightAxes = ()
 

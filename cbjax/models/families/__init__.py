@@ -1,4 +1,4 @@
-"""Flax NNX models. A family is one file that turns its Hugging Face config into ours."""
+"""The model families. Each is one file that turns its Hugging Face config into ours."""
 
 import dataclasses
 from collections.abc import Callable
