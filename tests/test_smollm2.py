@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ from tests.tiny import Reference, check_bfloat16_error, check_default_logprobs
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # So that a new upload changes no test.
 PROMPTS = [
     "The tide comes in because",
     "A",
@@ -26,14 +28,21 @@ FEW_PROGRAMS = {"token_buckets": (32,), "max_batch_requests": 8}
 
 
 @pytest.fixture(scope="module")
-def smollm2():
-    return Reference(MODEL)
+def folder():
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    return huggingface_hub.snapshot_download(MODEL, revision=REVISION, allow_patterns=files)
+
+
+@pytest.fixture(scope="module")
+def smollm2(folder):
+    return Reference(folder)
 
 
 def test_tokens_and_logprobs_with_room_for_one_and_a_half_requests(smollm2):
     token_bytes = 30 * 2 * 3 * 64 * 4
     options = {"kv_cache_bytes": 96 * token_bytes, "max_batch_tokens": 7, "async_batching": True}
-    with cbjax.Engine(MODEL, dtype="float32", page_size=8, **options, **FEW_PROGRAMS) as engine:
+    model = cbjax.load_model(MODEL, revision=REVISION, dtype="float32")
+    with cbjax.Engine(model, page_size=8, **options, **FEW_PROGRAMS) as engine:
         completions = engine.generate(PROMPTS, exactly(LENGTHS), logprobs=0, prompt_logprobs=2)
         assert engine.stats().preemptions > 0
     smollm2.check_greedy(completions, LENGTHS)
@@ -41,7 +50,7 @@ def test_tokens_and_logprobs_with_room_for_one_and_a_half_requests(smollm2):
 
 
 def test_converted_it_answers_a_chat_as_transformers_does(smollm2, tmp_path):
-    command("convert", MODEL, tmp_path)
+    command("convert", smollm2.source, tmp_path)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     ids = smollm2.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     expected = smollm2.model.generate(torch.tensor([ids]), max_new_tokens=60)[0, len(ids) :]
@@ -55,12 +64,12 @@ def test_bfloat16_is_as_accurate_as_transformers(smollm2):
 
 
 @pytest.fixture(scope="module")
-def first_layers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first-layers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=2)
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    return Reference(folder)
+def first_layers(folder, tmp_path_factory):
+    target = tmp_path_factory.mktemp("first-layers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=2)
+    model.save_pretrained(target)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(target)
+    return Reference(target)
 
 
 @pytest.mark.interprets
