@@ -33,11 +33,16 @@ class XlaExperts:
 
     def workspace(self, spec: ExpertSpec, hidden: int, load: Load) -> int:
         pairs, size = load.tokens * spec.chosen, self.tile_size(spec, load.tokens)
-        together = self._tiles_a_pass(spec, hidden, tile_capacity(pairs, spec.count, size))
-        tile = load.itemsize * 3 * hidden * spec.inner + 4 * size * (2 * hidden + 3 * spec.inner)
+        tiles = tile_capacity(pairs, spec.count, size)
+        together = self._tiles_a_pass(spec, hidden, tiles)
+        copy = load.itemsize * 3 * hidden * spec.inner
+        tile = copy + 4 * size * (2 * hidden + 3 * spec.inner)
         rows = row_capacity(pairs, spec.count, size)
         routing = routing_bytes(load.tokens, spec.count)
-        return routing + load.itemsize * rows * hidden + together * tile
+        at_once = (
+            spec.count * (tile - copy) * self._reads_in_place(spec, tiles, size, load.itemsize)
+        )
+        return routing + load.itemsize * rows * hidden + max(together * tile, at_once)
 
     def tile_size(self, spec: ExpertSpec, tokens: int) -> int:
         """Each tile copies its expert's weights, so most experts should fit in one."""
@@ -47,13 +52,44 @@ class XlaExperts:
     def run(
         self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
     ) -> Array:
+        if self._reads_in_place(spec, len(tiles), size, rows.dtype.itemsize):
+            tiles, rows = _run_first_tiles(spec, size, tiles, rows, weights)
         together = self._tiles_a_pass(spec, rows.shape[1], len(tiles))
         return _run(spec, together, size, tiles, rows, weights)
+
+    def _reads_in_place(self, spec: ExpertSpec, tiles: int, size: int, itemsize: int) -> bool:
+        """Whether to read every expert in one batched product beats copying those in use.
+
+        It does on a CPU, with many small tiles. XLA would widen 16-bit weights for such a product.
+        """
+        return self.platform == "cpu" and itemsize == 4 and tiles > spec.count and size == ALIGN
 
     def _tiles_a_pass(self, spec: ExpertSpec, hidden: int, tiles: int) -> int:
         # A CPU pays for padding, and an accelerator for each pass of a loop.
         further = 0 if self.platform == "cpu" else WEIGHTS_A_PASS // (3 * hidden * spec.inner)
         return min(1 + further, tiles, spec.count)
+
+
+def _run_first_tiles(
+    spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
+) -> tuple[Array, Array]:
+    """Runs each expert's first tile in one batched product, and returns the other tiles."""
+    expert, _, count = tiles.T
+    experts = len(weights.down)
+    is_first = (expert != jnp.roll(expert, 1).at[0].set(-1)) & (count > 0)
+    firsts = put(jnp.zeros((experts, 3), jnp.int32), jnp.where(is_first, expert, experts), tiles)
+    row = _rows_of(firsts, size)
+    results = _mlp(spec, jnp.take(rows, row, axis=0, fill_value=0), weights)
+    is_left = ~is_first & (count > 0)
+    place = jnp.where(is_left, jnp.cumsum(is_left) - 1, len(tiles))
+    return put(jnp.zeros_like(tiles), place, tiles), put(rows, row, results)
+
+
+def _rows_of(tiles: Array, size: int) -> Array:
+    """Their rows' numbers, with one that is out of bounds for each row that a tile lacks."""
+    _, first, count = tiles.T
+    nth = jnp.arange(size)
+    return jnp.where(nth < count[:, None], first[:, None] + nth, jnp.iinfo(jnp.int32).max)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -93,14 +129,12 @@ _run.defvjp(_run_and_keep, _run_backward)
 
 
 def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any], carry: Any) -> Any:
-    """`step(carry, experts, rows)` gets out-of-bounds numbers for the rows that a tile lacks."""
+    """Calls `step(carry, experts, rows)` until the tiles in use are done."""
     tiles = jnp.pad(tiles, ((0, -len(tiles) % together), (0, 0)))
 
     def run_pass(i: Array, carry: Any) -> Any:
-        expert, first, count = lax.dynamic_slice_in_dim(tiles, i * together, together).T
-        nth = jnp.arange(size)
-        row = jnp.where(nth < count[:, None], first[:, None] + nth, jnp.iinfo(jnp.int32).max)
-        return step(carry, expert, row)
+        own = lax.dynamic_slice_in_dim(tiles, i * together, together)
+        return step(carry, own[:, 0], _rows_of(own, size))
 
     return lax.fori_loop(0, -(-(tiles[:, 2] > 0).sum() // together), run_pass, carry)
 
