@@ -104,6 +104,8 @@ class Reference:
     def load(self, dtype):
         config = transformers.AutoConfig.from_pretrained(self.source)
         model = model_class(config).from_pretrained(self.source, dtype=dtype)
+        for weight in model.parameters():  # Its place in a mapped file could change the rounding.
+            weight.data = weight.data.clone()
         if config.model_type == "gemma2":
             model.set_attn_implementation("eager")  # The default leaves out the cap on scores.
         return model
