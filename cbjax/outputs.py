@@ -74,7 +74,8 @@ class Completion:
     timing: Timing = dataclasses.field(compare=False)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+# It is not frozen, since a stream makes one for each token, and that would take four times as long.
+@dataclasses.dataclass(kw_only=True)
 class Delta:
     """A sample's new tokens, text and logprobs. The last one carries the whole `completion`."""
 

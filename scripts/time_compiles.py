@@ -16,13 +16,12 @@ from cbjax.check.targets import absent_cards, shapes_like
 from cbjax.execution.programs import Programs
 from cbjax.execution.selfcheck import trials
 from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB
 from cbjax_kernels.cards import ARCHITECTURES
-
-SAMPLED_ROWS = 8, 16, 32, 64, 128, 256, 512
 
 
 def seconds(function: Callable[..., Any], *arguments: Any) -> float:
@@ -34,28 +33,34 @@ def seconds(function: Callable[..., Any], *arguments: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=ARCHITECTURES)
-    target, model = parser.parse_args().target, shape("Llama-3.1-8B")
+    parser.add_argument("--warmup", action="store_true", help="Time all of a default warmup().")
+    arguments = parser.parse_args()
+    target, model = arguments.target, shape("Llama-3.1-8B")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     with absent_cards(target) as mesh:
-        plan = resolve(EngineConfig(), model, mesh.devices.item(), FreeMemory.unsplit(56 * GIB))
+        config = EngineConfig(compiler_options={AUTOTUNE_LEVEL: 0})  # Tuning would need the card.
+        plan = resolve(config, model, mesh.devices.item(), FreeMemory.unsplit(56 * GIB))
         programs = Programs(abstract_decoder(model, plan.dtype), plan, mesh)
         print(f"jax {jax.__version__}, for {target}")
+        if arguments.warmup:
+            print(f"{seconds(programs.compile_all):.0f} s for {programs.compiles} programs")
+            return
 
         def lower_self_check() -> None:
             for trial in trials(model, plan, mesh):
                 trial.case.program(trial.backend).lower(*shapes_like(trial.case.inputs(), mesh))
 
         print(f"the self-check lowers in {seconds(lower_self_check):.1f} s")
-        for key in ProgramKey("prefill", 512), ProgramKey("mixed", 512), ProgramKey("decode", 64):
+        for key in ProgramKey("prefill", 4096), ProgramKey("mixed", 512), ProgramKey("decode", 64):
             print(f"a {key.kind} step lowers in {seconds(programs.lower, key):.1f} s")
 
         totals = dict.fromkeys(Variant, 0.0)
-        for rows in SAMPLED_ROWS:  # In turn, so that a change in the machine's speed hits all.
+        for rows in plan.buckets.sampled:  # In turn, since the machine's speed drifts.
             for variant in Variant:
                 totals[variant] += seconds(programs.compile, ProgramKey(variant, rows))
         for variant, total in totals.items():
-            mean, ratio = total / len(SAMPLED_ROWS), total / totals[Variant.GREEDY]
+            mean, ratio = total / len(plan.buckets.sampled), total / totals[Variant.GREEDY]
             print(f"the {variant.name} sampler takes {mean:.2f} s, {ratio:.1f} times GREEDY's")
 
 

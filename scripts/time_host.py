@@ -5,7 +5,11 @@ On a CPU, real programs would share the host's cores and flush its caches, which
 
 import argparse
 import itertools
+import subprocess
+import sys
+import threading
 import time
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -13,16 +17,33 @@ from flax import nnx
 
 import cbjax
 from cbjax.bench.shapes import TINY, shape
+from cbjax.engine import startup
+from cbjax.engine.client import EngineClient
 from cbjax.execution.runner import Runner
 from cbjax.execution.steps import LastHidden
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import GPU
+from cbjax.server import app, listening
 
 FIELDS = "page_size", "max_batch_tokens", "max_batch_requests", "async_batching"
-VOCAB = 128256
+VOCAB = 49152
 RANDOM = np.random.default_rng(0)
-TOKENS = itertools.cycle(RANDOM.zipf(1.1, (1000, GPU.max_batch_requests)) % VOCAB)
+TOKENS = itertools.cycle(RANDOM.zipf(1.1, (1000, GPU.max_batch_requests)) % (VOCAB - 1000) + 1000)
 ENDS = LastHidden(*np.zeros((3, 1)))
+# The server's clients, in a process of their own.
+READER = """
+import asyncio, json, sys
+port, streams, tokens = map(int, sys.argv[1:])
+async def stream():
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    body = json.dumps({"prompt": "Once upon a time", "max_tokens": tokens, "stream": True})
+    head = f"POST /v1/completions HTTP/1.0\\r\\ncontent-length: {len(body)}\\r\\n\\r\\n"
+    writer.write((head + body).encode())
+    assert b"[DONE]" in await reader.read()
+async def main():
+    await asyncio.gather(*(stream() for _ in range(streams)))
+asyncio.run(main())
+"""
 
 
 def prompts(count: int) -> list[list[int]]:
@@ -55,29 +76,57 @@ def time_queue(engine: cbjax.Engine, count: int) -> float:
     return time.perf_counter() - start
 
 
+def time_server(model: Decoder, tokens: int, **options: Any) -> float:
+    """The milliseconds from one step to the next while the server streams a full batch."""
+    with (
+        EngineClient(startup.prepare(model, None, **options), steps_itself=True) as client,
+        listening.listen("127.0.0.1", 0) as listener,
+    ):
+        server = listening.build_server(app.build_app(client, "model", None, 10**6), 0, False)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        arguments = listener.getsockname()[1], GPU.max_batch_requests, tokens
+        reader = subprocess.Popen([sys.executable, "-c", READER, *map(str, arguments)])
+        full = []
+        while reader.poll() is None:
+            time.sleep(0.1)
+            if (stats := client.last_stats).running == GPU.max_batch_requests:
+                full.append((1e3 * time.perf_counter(), sum(stats.steps.values())))
+        server.should_exit = True
+        thread.join()
+    return np.divide(*np.subtract(full[-1], full[0]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--queue", type=int, default=5120)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     model = Decoder(
         shape("Llama-3.1-8B", **TINY | {"vocab_size": VOCAB, "hidden_size": 32}),
         "float32",
         nnx.Rngs(0),
     )
-    with (
-        cbjax.Engine(model, **{name: getattr(GPU, name) for name in FIELDS}) as engine,
-        mock.patch.multiple(
-            Runner, _run=lambda *_: ENDS, _sample=lambda *_, **__: (next(TOKENS), None)
-        ),
+    options = {name: getattr(GPU, name) for name in FIELDS} | {"tokenizer": arguments.tokenizer}
+    with mock.patch.multiple(
+        Runner, _run=lambda *_: ENDS, _sample=lambda *_, **__: (next(TOKENS), None)
     ):
-        for streaming, calls in (False, "generate"), (True, "step"):
-            runs = [time_steps(engine, arguments.tokens, streaming) for _ in range(5)]
-            for what, times in zip(("steady", "whole run"), np.sort(runs, axis=0).T, strict=True):
-                spread = f"from {times[0]:.2f} to {times[-1]:.2f}"
-                print(f"{calls}, {what}: {np.median(times):.2f} ms a step, {spread}")
-        short, long = (time_queue(engine, arguments.queue * n) for n in (1, 10))
+        with cbjax.Engine(model, **options) as engine:
+            for streaming, calls in (False, "generate"), (True, "step"):
+                runs = [time_steps(engine, arguments.tokens, streaming) for _ in range(5)]
+                for what, times in zip(("steady", "whole run"), np.transpose(runs), strict=True):
+                    report(f"{calls}, {what}", times)
+            short, long = (time_queue(engine, arguments.queue * n) for n in (1, 10))
         print(f"queue: {short:.2f} s, and {long / short:.1f} times that for ten times the requests")
+        report(
+            "server, steady",
+            [time_server(model, 2 * arguments.tokens, **options) for _ in range(5)],
+        )
+
+
+def report(what: str, times: Any) -> None:
+    print(f"{what}: {np.median(times):.2f} ms a step, from {min(times):.2f} to {max(times):.2f}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,15 @@ def _shared_lower(programs, key):
     arrays = tuple(jax.tree.leaves((programs._weights, programs._state)))
     sizes = plan.buckets.max_rows, plan.buckets.scored_rows, plan.swap and plan.swap.piece_blocks
     sampler = config.logprobs_mode, tuple(config.logits_processors)
-    facts = key, programs.model.config, repr(plan.layout), arrays, sizes, sampler
+    facts = (
+        key,
+        programs._by_layer,
+        programs.model.config,
+        repr(plan.layout),
+        arrays,
+        sizes,
+        sampler,
+    )
     if facts not in _lowered:
         _lowered[facts] = _lower(programs, key)
     return _lowered[facts]

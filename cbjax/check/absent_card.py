@@ -82,7 +82,7 @@ def _keys(plan: Plan) -> dict[str, ProgramKey]:
 
     buckets = plan.buckets
     return {
-        "prefill": ProgramKey("prefill", near(512, buckets.tokens)),
+        "prefill": ProgramKey("prefill", buckets.tokens[-1]),
         "mixed": ProgramKey("mixed", near(512, buckets.tokens)),
         "decode": ProgramKey("decode", near(64, buckets.decodes)),
         "top-p sampler": ProgramKey(Variant.TOP_P, near(64, buckets.sampled)),

@@ -59,6 +59,7 @@ def serve(
             raise ValueError(f"{model} has no tokenizer, which a server needs")
         client = EngineClient(setup, steps_itself=True)
         with client:
+            client.pad_while_compiling()
             if warmup:
                 client.warmup()
             routes = app.build_app(client, name, api_key, max_queue)

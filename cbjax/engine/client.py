@@ -96,9 +96,14 @@ class EngineClient:
                     self._call_when_awake(lambda core: core.take_turn(queue))
                 yield queue.drain()
 
-    async def run_async(self, requests: list[Request], streaming: bool) -> AsyncDeltas:
-        """Yields these requests' deltas as they come. If it is left early, it cancels them."""
-        queue = AsyncOutputQueue(streaming, self._to_wake)
+    async def run_async(
+        self, requests: list[Request], streaming: bool, merges: bool = False
+    ) -> AsyncDeltas:
+        """Yields these requests' deltas as they come. If it is left early, it cancels them.
+
+        If it `merges`, a delta may have several tokens when the engine makes many.
+        """
+        queue = AsyncOutputQueue(streaming, merges, self._to_wake)
         self._async_queues.add(queue)
         try:
             with self._abandoning(queue):
@@ -152,6 +157,10 @@ class EngineClient:
     def warmup(self) -> None:
         """Compiles on the caller's thread, so that steps go on meanwhile."""
         self.call(lambda core: core.runner.programs).compile_all()
+
+    def pad_while_compiling(self) -> None:
+        """For a server, whose requests should not wait for a program if a larger one is ready."""
+        self._open_core().runner.pads_while_compiling = True
 
     def stats(self) -> EngineStats:
         return self.call(EngineCore.stats)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from cbjax.request import LogprobRecord, Logprobs, Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import ScheduledStep, Scoring
 from cbjax.text.output_text import OutputText
+
+# Readers share the GIL with the engine, and the server takes about 0.15 ms to send a delta.
+MERGED_DELTAS_A_SECOND = 2000
 
 BAD_LOGITS = (
     "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
@@ -42,6 +46,10 @@ class OutputProcessor:
         self._scheduler = scheduler
         self._prefix_cache = prefix_cache
         self._requests: dict[int, LiveRequest] = {}
+        # The samples that stream, from their first token on. Those that merge take turns.
+        self._streams: dict[Sample, OutputQueue] = {}
+        self._merging_streams: OrderedDict[Sample, OutputQueue] = OrderedDict()
+        self._merged_at = time.perf_counter()
         self._ending_tokens = {NO_TOKEN, ALL_BANNED}  # And the stop ids of every request so far.
 
     @property
@@ -90,56 +98,68 @@ class OutputProcessor:
                 self._check_token(sample, token)
         for sample in step.ending:
             if not sample.checks_each_token:
-                self._finish(sample, "length", [])
+                self._finish(sample, "length")
+        for sample, queue in self._streams.items():
+            _send_news(sample, queue)
+        self._send_merged()
 
     def cancel(self, request_id: int) -> None:
         if live := self._requests.get(request_id):
             for sample in list(live.samples.values()):
-                self._finish(sample, "cancelled", [])
+                self._finish(sample, "cancelled")
 
     def begin_version(self, weight_version: int) -> None:
         for live in self._requests.values():
             _begin_version(live.samples.values(), weight_version)
 
     def _check_token(self, sample: Sample, token: int) -> None:
-        """Appends a token, and ends the sample or makes a delta if either is due."""
+        """Appends a token, and ends the sample if that is due."""
         request = sample.request
         if token < 0:
             return self._fail(sample, token)
         if request.only_scores:
-            return self._finish(sample, "length", [])
+            return self._finish(sample, "length")
         sample.token_ids.append(token)
+        is_first = sample.first_token_at is None
         sample.first_token_at = sample.first_token_at or time.perf_counter()
         if token in request.stop_ids:
-            return self._finish(sample, "stop", [token], stop_token=token)
+            return self._finish(sample, "stop", stop_token=token)
         if len(sample.token_ids) == sample.max_length:
-            return self._finish(sample, "length", [token])
+            return self._finish(sample, "length")
+        sample.checks_each_token = bool(request.params.stop)
+        if sample.checks_each_token:
+            text = _text_of(sample)
+            text.read(sample.token_ids, len(sample.token_ids))
+            if text.stop_string:
+                return self._finish(sample, "stop")
         queue = self._requests[sample.request_id].queue
-        if not queue.streaming and not request.params.stop:
-            sample.checks_each_token = False  # Decoding all the text at the end is far cheaper.
-            return
-        text = sample.text or _text_of(sample)
-        text.read(sample.token_ids, len(sample.token_ids))
-        if text.stop_string:
-            self._finish(sample, "stop", [token])
-        elif queue.streaming:
-            queue.put(_delta(sample, [token], text, None))
+        if is_first and queue.streaming:
+            _send_news(sample, queue)
+            (self._merging_streams if queue.merges else self._streams)[sample] = queue
+
+    def _send_merged(self) -> None:
+        """Sends the tokens of as many streams as the time since the last step allows."""
+        before, self._merged_at = self._merged_at, time.perf_counter()
+        allowed = math.ceil((self._merged_at - before) * MERGED_DELTAS_A_SECOND)
+        for _ in range(min(allowed, len(self._merging_streams))):
+            sample, queue = self._merging_streams.popitem(last=False)
+            self._merging_streams[sample] = queue
+            _send_news(sample, queue)
 
     def _fail(self, sample: Sample, token: int) -> None:
         if token == ALL_BANNED:
-            self._finish(sample, "error", [], error=NOTHING_ALLOWED)
+            self._finish(sample, "error", error=NOTHING_ALLOWED)
         elif sample.had_cache_hit:
             # A NaN spreads to the earlier tokens of its chunk, so a shared page may be to blame.
             sample.checks_each_token = True
             self._scheduler.start_over(sample)
         else:
-            self._finish(sample, "error", [], error=BAD_LOGITS)
+            self._finish(sample, "error", error=BAD_LOGITS)
 
     def _finish(
         self,
         sample: Sample,
         reason: FinishReason,
-        new_ids: list[int],
         stop_token: int | None = None,
         error: str | None = None,
     ) -> None:
@@ -152,7 +172,9 @@ class OutputProcessor:
         if not siblings:
             del self._requests[sample.request_id]
             queue.request_ids.remove(sample.request_id)
-        queue.put(_delta(sample, new_ids, _text_of(sample), completion))
+        self._streams.pop(sample, None)
+        self._merging_streams.pop(sample, None)
+        _send_news(sample, queue, completion)
 
 
 def _begin_version(samples: Iterable[Sample], version: int) -> None:
@@ -175,19 +197,24 @@ def _text_of(sample: Sample) -> OutputText:
     return sample.text
 
 
-def _delta(
-    sample: Sample, new_ids: list[int], text: OutputText, completion: Completion | None
-) -> Delta:
+def _send_news(sample: Sample, queue: OutputQueue, completion: Completion | None = None) -> None:
+    """Queues a delta with what is new since the sample's last, if anything is."""
+    token_ids, text = sample.token_ids, sample.text or _text_of(sample)
+    new_ids = token_ids[len(sample.request.prompt_ids) + sample.num_sent :]
+    if not (new_ids or completion):
+        return
+    sample.num_sent += len(new_ids)
     logprobs, best = sample.logprobs.last(len(new_ids)) if sample.logprobs else (None, None)
-    return Delta(
+    delta = Delta(
         request_id=sample.request_id,
         sample_index=sample.index,
         token_ids=new_ids,
-        text=text.take_new(),
+        text=text.take_new() if completion else text.stream(token_ids),
         logprobs=logprobs,
         top_logprobs=best,
         completion=completion,
     )
+    queue.put(delta)
 
 
 def _completion(

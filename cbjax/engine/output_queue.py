@@ -13,13 +13,14 @@ class OutputQueue:
     """The deltas of one caller's requests. Unless it is `streaming`, only final ones are made.
 
     Attributes:
+        merges: Whether a delta may have several tokens, when the engine makes very many.
         request_ids: Those of its requests that the engine has, and has not finished.
         finished_tokens, running_tokens: The output of its samples, for a progress bar.
         is_abandoned: Whether its reader has left, so that requests still on their way are dropped.
     """
 
-    def __init__(self, streaming: bool) -> None:
-        self.streaming = streaming
+    def __init__(self, streaming: bool, merges: bool = False) -> None:
+        self.streaming, self.merges = streaming, merges
         self.request_ids: set[int] = set()
         self.finished_tokens = self.running_tokens = 0
         self.is_abandoned = False
@@ -61,8 +62,8 @@ class OutputQueue:
 class AsyncOutputQueue(OutputQueue):
     """An output queue whose reader waits on an event loop. A new delta adds it to `to_wake`."""
 
-    def __init__(self, streaming: bool, to_wake: set["AsyncOutputQueue"]) -> None:
-        super().__init__(streaming)
+    def __init__(self, streaming: bool, merges: bool, to_wake: set["AsyncOutputQueue"]) -> None:
+        super().__init__(streaming, merges)
         self.event_loop = asyncio.get_running_loop()
         self.has_news = asyncio.Event()
         self.error: BaseException | None = None

@@ -10,7 +10,7 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
 import jax
@@ -25,6 +25,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine.input_processor import InputProcessor, eos_ids
 from cbjax.engine.weight_updates import check_arrays, place
 from cbjax.execution.compile_cache import use_persistent_cache
+from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
 from cbjax.execution.selfcheck import SelfCheck
 from cbjax.models.decoder import Decoder, abstract_decoder
@@ -34,6 +35,7 @@ from cbjax.parallel.splits import device_bytes, shapes_on, undeclared_weights
 from cbjax.planning.backends import Faults
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, WorkloadBounds
+from cbjax.planning.program_keys import first_keys
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
 from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.tokenizer import Tokenizer
@@ -94,7 +96,7 @@ class Setup:
         for device in self.mesh.local_devices:
             make_room(device, incoming)
         check = SelfCheck(self.checkpoint.config, self.mesh)
-        with _meanwhile(functools.partial(check.local_faults, forecast)):
+        with _meanwhile(functools.partial(self._work_ahead, check, forecast)) as ahead:
             model = self._load(forecast.dtype)
         plan = self._plan(incoming=0)
         if faults := check.faults(plan):
@@ -109,14 +111,34 @@ class Setup:
         ):
             logger.warning(f"{names[0]} does not declare how it splits; make it with `param`")
         runner = Runner(model, plan, self.mesh)
+        if compiled := ahead.result():
+            runner.programs.adopt(compiled)
         _holders[runner] = self.checkpoint.name
         return runner, plan
+
+    def _work_ahead(self, check: SelfCheck, forecast: Plan) -> Programs | None:
+        """Checks the kernels and compiles a known workload's first steps, while weights load."""
+        if check.local_faults(forecast) or self.workload is None or self.loaded is not None:
+            return None
+        programs = Programs(self._shapes, forecast, self.mesh)
+        programs.compile_ahead(first_keys(forecast, self.workload))
+        return programs
+
+    @property
+    def _dtype(self) -> Any:
+        return self.config.dtype or default_dtype(self.device)
+
+    @functools.cached_property
+    def _shapes(self) -> Module:
+        """The user's module, or the shapes of the checkpoint's."""
+        if self.loaded is not None:
+            return self.loaded
+        return abstract_decoder(self.checkpoint.config, self._dtype)
 
     @functools.cached_property
     def _incoming_bytes(self) -> int:
         """What each device has yet to receive of the weights."""
-        loaded, dtype = self.loaded, self.config.dtype or default_dtype(self.device)
-        model = abstract_decoder(self.checkpoint.config, dtype) if loaded is None else loaded
+        model, dtype = self._shapes, self._dtype
         pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
         return device_bytes([like for x, like in pairs if not _is_placed(x, like)])
 
@@ -226,12 +248,12 @@ def _is_placed(weight: Any, like: jax.ShapeDtypeStruct) -> bool:
 
 
 @contextlib.contextmanager
-def _meanwhile(work: Callable[[], Any]) -> Iterator[None]:
+def _meanwhile(work: Callable[[], Any]) -> Iterator[Future[Any]]:
     """Runs `work` on another thread, and waits for it unless the block fails."""
     thread = ThreadPoolExecutor(1, "cbjax-start")
     done = thread.submit(work)
     thread.shutdown(wait=False)
-    yield
+    yield done
     done.result()
 
 

@@ -10,6 +10,8 @@ from cbjax.utils.units import GIB
 
 # The setting is global, so the cache also takes every jit of the user's own.
 MAX_BYTES = 4 * GIB
+# By default JAX stores only what took a second to compile, which one layer does not on a CPU.
+MIN_COMPILE_SECONDS, JAX_DEFAULT_SECONDS = 0.1, 1.0
 
 
 def use_persistent_cache() -> None:
@@ -20,6 +22,8 @@ def use_persistent_cache() -> None:
         _delete_undated_entries(folder)
         if jax.config.jax_compilation_cache_max_size < 0:
             jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
+        if jax.config.jax_persistent_cache_min_compile_time_secs == JAX_DEFAULT_SECONDS:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", MIN_COMPILE_SECONDS)
         jax.config.update("jax_compilation_cache_dir", str(folder))
 
 

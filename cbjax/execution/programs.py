@@ -1,10 +1,12 @@
 """An engine's compiled programs: which exist, and how each is lowered and compiled."""
 
+import contextlib
 import functools
 import logging
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,26 +16,28 @@ from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
 from cbjax.execution.batch import BatchShape
+from cbjax.execution.layerwise import LayerwiseStep, has_repeated_layers
 from cbjax.execution.sampler import sampler
 from cbjax.execution.sampler.logprobs import logprobs_of
 from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import (
     State,
     load_history,
+    load_masks,
     load_token_tables,
     restore_blocks,
     save_blocks,
 )
-from cbjax.execution.steps import STEPS, LastHidden
+from cbjax.execution.steps import LastHidden, Step
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
 from cbjax.planning import program_keys
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
-from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import SET_PAGES, ProgramKey, Variant
+from cbjax.scheduling.sequence import STEP_KINDS
 from cbjax.utils.units import format_bytes
 
 logger = logging.getLogger("cbjax")
@@ -41,6 +45,7 @@ logger = logging.getLogger("cbjax")
 Leaves = list[Array]
 
 PAGES_AT_ONCE = 1024
+MASKS_AT_ONCE = 32
 
 
 class Programs:
@@ -71,11 +76,21 @@ class Programs:
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
         self._compiled: dict[ProgramKey, Any] = {}
         self._shapes: dict[ProgramKey, BatchShape] = {}
+        self._background_thread = ThreadPoolExecutor(1, "cbjax-background")
+        self._background: Future[None] | None = None
+        self._autotuning = threading.Lock()  # The plan has room to tune one program at a time.
         self._on_gpu = device.platform == "gpu"
+        self._by_layer = device.platform == "cpu" and mesh.size == 1 and has_repeated_layers(model)
 
     @property
     def compiles(self) -> int:
         return len(self._compiled)
+
+    def adopt(self, other: "Programs") -> None:
+        """Takes what another has compiled, if its model and plan lead to the same programs."""
+        is_alike = self._config == other._config and self._weights == other._weights
+        if is_alike and self._plan.has_programs_of(other._plan):
+            self._compiled |= other._compiled
 
     def __contains__(self, key: ProgramKey) -> bool:
         return key in self._compiled
@@ -89,21 +104,46 @@ class Programs:
         self._compile(key, self.lower(key))
 
     def compile_all(self) -> None:
-        wanted = program_keys.all_keys(self._plan.config, self._plan.buckets)
-        missing = [key for key in wanted if key not in self._compiled]
+        self._compile_together(program_keys.all_keys(self._plan.config, self._plan.buckets))
+
+    def compile_ahead(self, keys: list[ProgramKey]) -> None:
+        """Leaves out those that are autotuned, since that needs the device to itself."""
+        self._compile_together([key for key in keys if not self._is_autotuned(key)])
+
+    def ready_in_place_of(self, key: ProgramKey) -> ProgramKey:
+        """This program, or the next larger one that is ready, while another thread compiles it."""
+        if key in self._compiled:
+            return key
+        larger = [x for x in list(self._compiled) if x.kind == key.kind and x.size > key.size]
+        if not larger:
+            return key
+        if self._background is None or self._background.done():
+            if self._background:
+                self._background.result()  # A failure is the engine's, as on its own thread.
+            self._background = self._background_thread.submit(self.compile, key)
+        return min(larger)
+
+    def _compile_together(self, keys: list[ProgramKey]) -> None:
+        """Lowers in this order, which the persistent cache needs, and compiles on other threads."""
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "cbjax-compile")
-        # The plan has room to tune one program at a time, and processes tune each one together.
-        in_order = ThreadPoolExecutor(1, "cbjax-autotune")
+        in_order = ThreadPoolExecutor(1, "cbjax-autotune")  # Processes tune each one together.
         try:
             jobs = []
-            for key in missing:
-                pool = in_order if self._options(key).get(AUTOTUNE_LEVEL) else threads
-                jobs.append(pool.submit(self._compile, key, self.lower(key)))
+            for key in keys:
+                if key not in self._compiled:
+                    pool = in_order if self._is_autotuned(key) else threads
+                    jobs.append(pool.submit(self._compile, key, self.lower(key)))
             for job in jobs:
                 job.result()
         finally:
             for pool in threads, in_order:
                 pool.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def masks_shape(self) -> tuple[int, int]:
+        """That of the masks which `LOAD_MASKS` takes."""
+        slots, words = self._state.masks.shape
+        return min(slots, MASKS_AT_ONCE), words
 
     def batch_shape(self, key: ProgramKey) -> BatchShape:
         if key not in self._shapes:
@@ -112,55 +152,57 @@ class Programs:
             self._shapes[key] = BatchShape(key.size, rows, pages, layout)
         return self._shapes[key]
 
-    def lower(self, key: ProgramKey) -> jax.stages.Lowered:
+    def lower(self, key: ProgramKey) -> jax.stages.Lowered | LayerwiseStep:
+        if self._by_layer and key.kind in STEP_KINDS:
+            model: Any = jax.tree.unflatten(self._structure, self._weights)
+            return LayerwiseStep.lower(self._step(key), model, self.batch_shape(key), self._lower)
         program, *inputs = self._program(key)
-        arguments = self._weights, self._state, *self._abstract(inputs)
-        result = self.pool_sharding if key == program_keys.SAVE_BLOCKS else self.everywhere
-        jitted = jax.jit(program, donate_argnums=1, out_shardings=(self._state_shardings, result))
+        result = self.pool_sharding if key == program_keys.SAVE_BLOCKS else None
+        return self._lower(program, self._weights, *inputs, result=result)
+
+    def _lower(
+        self, program: Callable[..., Any], weights: Any, *inputs: Any, result: Any = None
+    ) -> jax.stages.Lowered:
+        """`result` is the sharding of the program's result, unless every device has all of it."""
+        shardings = self._state_shardings, result or self.everywhere
+        jitted = jax.jit(program, donate_argnums=1, out_shardings=shardings)
         with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-            return jitted.lower(*arguments)
+            return jitted.lower(weights, self._state, *self._abstract(inputs))
 
     def _program(self, key: ProgramKey) -> tuple[Any, ...]:
         """Its function, then the shapes of its inputs."""
         if isinstance(key.kind, Variant):
             return self._head(key.kind, key.size)
-        if key.kind in STEPS:
-            return self._step(key.kind, self.batch_shape(key))
+        if key.kind in STEP_KINDS:
+            return self._whole_step(self._step(key), self.batch_shape(key))
         if key == program_keys.SCORE:
             return self._score(self._plan.buckets.scored_rows)
         copy, *inputs = self._copies()[key]
         return lambda weights, *arguments: copy(*arguments), *inputs
 
-    def _step(self, kind: str, shape: BatchShape) -> tuple[Any, ...]:
+    def _step(self, key: ProgramKey) -> Step:
+        kind: Any = key.kind
+        places, max_rows = self._plan.layout.places, self._plan.buckets.max_rows
+        return Step(kind, self._config, places, self._backends, self._mesh.abstract_mesh, max_rows)
+
+    def _whole_step(self, run: Step, shape: BatchShape) -> tuple[Any, ...]:
         def step(weights: Leaves, state: State, packed: Array) -> tuple[State, LastHidden]:
-            state, last_hidden = STEPS[kind](
-                jax.tree.unflatten(self._structure, weights),
-                state,
-                shape.unpack(packed),
-                places=self._plan.layout.places,
-                backends=self._backends,
-                mesh=self._mesh.abstract_mesh,
-            )
-            # One shape for all buckets, so that head programs add to the steps and not multiply.
-            return state, last_hidden.padded(self._plan.buckets.max_rows)
+            return run(jax.tree.unflatten(self._structure, weights), state, shape.unpack(packed))
 
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
-        def head(
-            weights: Leaves, state: State, last_hidden: LastHidden, options: Array, masks: Array
-        ) -> Any:
+        def head(weights: Leaves, state: State, last_hidden: LastHidden, options: Array) -> Any:
             hidden, slots, lengths = (x[:rows] for x in last_hidden)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode
-            return sampler.sample(state, logits, slots, lengths, options, masks, *settings)
+            return sampler.sample(state, logits, slots, lengths, options, *settings)
 
         most = self._plan.buckets.max_rows
         hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
         ints: Any = Shape((most,), jnp.int32)
         options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
-        masks = Shape((self._plan.max_requests, mask_words(self._config.vocab_size)), jnp.int32)
-        return head, LastHidden(hidden, ints, ints), options, masks
+        return head, LastHidden(hidden, ints, ints), options
 
     def _score(self, rows: int) -> tuple[Any, ...]:
         def score(weights: Leaves, state: State, start: Array, next_ids: Array) -> Any:
@@ -188,6 +230,11 @@ class Programs:
         return {
             SET_PAGES: (set_pages, ints(self.batch_shape(SET_PAGES).size)),
             program_keys.LOAD_TOKEN_TABLES: (load_token_tables, ints(), ints(vocab), bias),
+            program_keys.LOAD_MASKS: (
+                load_masks,
+                ints(self.masks_shape[0]),
+                ints(*self.masks_shape),
+            ),
             program_keys.LOAD_HISTORY: (load_history, ints(), ints(self._state.history.shape[1])),
             program_keys.SAVE_BLOCKS: (save_blocks, ints(blocks)),
             program_keys.RESTORE_BLOCKS: (restore_blocks, ints(blocks), piece),
@@ -196,12 +243,19 @@ class Programs:
     def _options(self, key: ProgramKey) -> dict[str, Any]:
         options = dict(self._plan.config.compiler_options or {})
         if self._on_gpu:
-            options[AUTOTUNE_LEVEL] = autotune_level(options, key.size if key.kind in STEPS else 0)
+            options[AUTOTUNE_LEVEL] = autotune_level(
+                options, key.size if key.kind in STEP_KINDS else 0
+            )
         return options
 
-    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> None:
-        compiled = lowered.compile(self._options(key))
-        self._check_memory(key, compiled)
+    def _is_autotuned(self, key: ProgramKey) -> bool:
+        return bool(self._options(key).get(AUTOTUNE_LEVEL))
+
+    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered | LayerwiseStep) -> None:
+        with self._autotuning if self._is_autotuned(key) else contextlib.nullcontext():
+            compiled = lowered.compile(self._options(key))
+        for program in _parts(compiled):
+            self._check_memory(key, program)
         self._compiled[key] = compiled
 
     def _check_memory(self, key: ProgramKey, compiled: Any) -> None:
@@ -228,5 +282,11 @@ class Programs:
 
 def working_bytes(compiled: Any) -> int:
     """What a program needs beside its arguments: its temporaries, and the results that are new."""
-    memory = compiled.memory_analysis()
-    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    analyses = (program.memory_analysis() for program in _parts(compiled))
+    return max(
+        x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in analyses
+    )
+
+
+def _parts(compiled: Any) -> list[Any]:
+    return compiled.programs if isinstance(compiled, LayerwiseStep) else [compiled]

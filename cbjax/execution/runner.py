@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cbjax.execution.batch import BatchShape, table_entries
+from cbjax.execution.batch import NO_SLOT, BatchShape, table_entries
 from cbjax.execution.programs import Programs
 from cbjax.execution.prompt_logprobs import PromptScores
 from cbjax.execution.sampler import options
@@ -21,12 +21,11 @@ from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
 from cbjax.planning import program_keys
 from cbjax.planning.buckets import smallest_holding
-from cbjax.planning.peaks import mask_words
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.request import Logprobs, Sample
 from cbjax.scheduling.sequence import STEP_KINDS, ScheduledStep, StepKind
-from cbjax.text.constraints.constraint import allowed_tokens
+from cbjax.text.constraints.constraint import Constraint, allowed_tokens
 from cbjax.utils.allocator import keep_free, sparing_the_driver
 from cbjax.utils.stopwatch import Stopwatch
 
@@ -56,10 +55,15 @@ class LaunchedStep:
 
 
 class Runner:
-    """The model runner, which runs steps on the device and holds its state between them."""
+    """The model runner, which runs steps on the device and holds its state between them.
+
+    With `pads_while_compiling`, a step takes a larger program that is ready, and does not wait for
+    its own. Timing then decides the program, and so the last bits of the logits.
+    """
 
     def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
         self.programs = Programs(model, plan, mesh)
+        self.pads_while_compiling = False
         self.weights = Weights(jax.tree.leaves(model))
         self.steps: dict[str, int] = dict.fromkeys(STEP_KINDS, 0)
         self.computed_tokens = self.padding_tokens = 0
@@ -72,9 +76,6 @@ class Runner:
         self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
         self._device_options = self._upload(self._options.copy())
         self._ranks = np.zeros(plan.max_requests, np.int32)  # Each one's `logprobs`, or -1.
-        self._masks = self._upload(
-            np.zeros((plan.max_requests, mask_words(self._vocab_size)), np.int32)
-        )
 
     def launch_forward(self, step: ScheduledStep[Sample]) -> ForwardPass:
         """Dispatches a step's forward pass, without waiting for it."""
@@ -83,13 +84,12 @@ class Runner:
         if step.newcomers:
             self._device_options = self._upload(self._options.copy())
 
-        kind, tokens, buckets = self._kind(step), step.tokens, self._plan.buckets
-        size = smallest_holding(buckets.decodes if kind == "decode" else buckets.tokens, tokens)
+        kind, tokens = self._kind(step), step.tokens
+        key = self._usable(program_keys.step_key(kind, tokens, self._plan.buckets))
         self.steps[kind] += 1
         self.computed_tokens += tokens
-        self.padding_tokens += size - tokens
+        self.padding_tokens += key.size - tokens
 
-        key = ProgramKey(kind, size)
         last_hidden = self._run(key, self._pack(self.programs.batch_shape(key), step))
         slots = step.slots
         if prompts := step.sampling[len(step.decodes) :]:
@@ -105,7 +105,8 @@ class Runner:
             ranks = self._ranks[slots].max()
             needed = self._options[slots, options.VARIANT]
             variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
-            key = ProgramKey(variant, smallest_holding(self._plan.buckets.sampled, len(slots)))
+            size = smallest_holding(self._plan.buckets.sampled, len(slots))
+            key = self._usable(ProgramKey(variant, size))
             result, logprobs = self._sample(key, forward.last_hidden, with_logprobs=ranks >= 0)
         if step.scored:
             scores = PromptScores.launch(step, self._plan.buckets.scored_rows, self._score)
@@ -163,6 +164,9 @@ class Runner:
         is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
         return "decode" if is_decode and not step.scored else "mixed"
 
+    def _usable(self, key: ProgramKey) -> ProgramKey:
+        return self.programs.ready_in_place_of(key) if self.pads_while_compiling else key
+
     def _take_slot(self, sample: Sample) -> None:
         settings = Options.of(sample)
         self._options[sample.slot] = settings.pack()
@@ -176,20 +180,21 @@ class Runner:
             self._run(program_keys.LOAD_HISTORY, np.int32(sample.slot), history)
 
     def _upload_masks(self, samples: list[Sample], slots: np.ndarray) -> None:
-        by_slot = {}
-        for row in np.flatnonzero(self._options[slots, options.CONSTRAINED]).tolist():
-            sample, request = samples[row], samples[row].request
-            assert request.constraint is not None
-            sample.constraint = sample.constraint or request.constraint()
-            sample.constraint.follow(sample.token_ids, len(request.prompt_ids))
-            by_slot[slots.item(row)] = sample.constraint
-        if by_slot:
-            self._masks = self._upload(allowed_tokens(by_slot, self._masks.shape))
+        """Only those of the constrained rows go up, in pieces of one size."""
+        rows = np.flatnonzero(self._options[slots, options.CONSTRAINED])
+        if not len(rows):
+            return
+        size, words = self.programs.masks_shape
+        padded = np.append(slots[rows], np.full(-len(rows) % size, NO_SLOT)).astype(np.int32)
+        constraints = [_caught_up_constraint(samples[row]) for row in rows.tolist()]
+        masks = allowed_tokens(constraints, (len(padded), words))
+        for piece in zip(padded.reshape(-1, size), masks.reshape(-1, size, words), strict=True):
+            self._run(program_keys.LOAD_MASKS, *piece)
 
     def _sample(
         self, key: ProgramKey, last_hidden: LastHidden, with_logprobs: bool
     ) -> tuple[jax.Array, Logprobs | None]:
-        tokens, logprobs = self._run(key, last_hidden, self._device_options, self._masks)
+        tokens, logprobs = self._run(key, last_hidden, self._device_options)
         with self.stopwatch("dispatch"):
             return jax.copy_to_host_async((tokens, logprobs if with_logprobs else None))
 
@@ -208,3 +213,12 @@ class Runner:
                 raise
             raise RuntimeError(DONATED_MID_STEP) from error
         return result
+
+
+def _caught_up_constraint(sample: Sample) -> Constraint:
+    """The sample's constraint, after all its tokens so far."""
+    request = sample.request
+    assert request.constraint is not None
+    sample.constraint = sample.constraint or request.constraint()
+    sample.constraint.follow(sample.token_ids, len(request.prompt_ids))
+    return sample.constraint

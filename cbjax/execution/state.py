@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from cbjax.models.config import DecoderConfig
-from cbjax.planning.peaks import history_width
+from cbjax.planning.peaks import history_width, mask_words
 from cbjax.planning.plan import Plan
 from cbjax_kernels import States
 from cbjax_kernels.indexing import put, take
@@ -21,6 +21,7 @@ class State(NamedTuple):
         tables: The block table of each layer group.
         last_tokens: Each decode's input, which may not have reached the host yet.
         token_stats, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
+        masks: For constrained requests, a bit for each token that may come next.
         history: Each request's tokens, for `logits_processors`. Without any it has no columns.
         hidden: The result of the last step with prompts in it, for their logprobs.
     """
@@ -31,6 +32,7 @@ class State(NamedTuple):
     last_tokens: Int[Array, "slots"]
     token_stats: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
+    masks: Int[Array, "slots words"]
     history: Int[Array, "slots tokens"]
     hidden: Float[Array, "tokens hidden"]
 
@@ -50,6 +52,7 @@ class State(NamedTuple):
             last_tokens=jnp.zeros(slots, jnp.int32),
             token_stats=jnp.zeros((slots, vocab_size), jnp.int32),
             bias=jnp.zeros((slots, vocab_size), jnp.float32),
+            masks=jnp.zeros((slots, mask_words(vocab_size)), jnp.int32),
             history=jnp.zeros((slots, history), jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
         )
@@ -68,6 +71,10 @@ def load_token_tables(
 ) -> tuple[State, None]:
     token_stats, bias = state.token_stats.at[slot].set(token_stats), state.bias.at[slot].set(bias)
     return state._replace(token_stats=token_stats, bias=bias), None
+
+
+def load_masks(state: State, slots: Array, masks: Array) -> tuple[State, None]:
+    return state._replace(masks=state.masks.at[slots].set(masks, mode="drop")), None
 
 
 def load_history(state: State, slot: Array, token_ids: Array) -> tuple[State, None]:

@@ -1,5 +1,7 @@
 """The projections, norms and rotation around attention, which the decoder is handed."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -36,7 +38,17 @@ class Attention(nnx.Module):
         )
         self.v_norm_eps = config.norm_eps if config.v_norm else None
 
-    def project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None, Heads | None]:
+    def __call__(
+        self, x: Hidden, phases: Phases | None, reused: KV | None, attend: Callable[..., Heads]
+    ) -> tuple[Hidden, KV | None]:
+        """The result, and its own K and V, unless it attends to the `reused` ones."""
+        q, own, gate = self._project(x, phases)
+        sinks = [] if self.sinks is None else [self.sinks[...].reshape(q.shape[1:3])]
+        heads = attend(q, *(own or reused or ()), *sinks)
+        heads = heads if gate is None else gated("sigmoid", gate, heads)
+        return self.o_proj(heads.reshape(len(heads), -1)), own
+
+    def _project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None, Heads | None]:
         """Q, then K and V and the gate if it has them."""
 
         def prepare(heads: Array, norm: RMSNorm | None) -> Array:
@@ -52,7 +64,3 @@ class Attention(nnx.Module):
         if self.v_norm_eps is not None:
             v = normalize(v, self.v_norm_eps).astype(v.dtype)
         return q, (k, v), gate
-
-    def combine(self, heads: Heads, gate: Heads | None) -> Hidden:
-        heads = heads if gate is None else gated("sigmoid", gate, heads)
-        return self.o_proj(heads.reshape(len(heads), -1))

@@ -128,6 +128,11 @@ class DecoderConfig:
         return {i: spec for i, spec in enumerate(specs) if isinstance(spec, RecurrenceSpec)}
 
     @property
+    def rotaries(self) -> list[Rotary | None]:
+        """The layers' distinct rotary embeddings, in order."""
+        return list(dict.fromkeys(layer.rotary for layer in self.layers))
+
+    @property
     def mixtures(self) -> set[ExpertSpec]:
         """The shapes of the layers' experts."""
         return {layer.experts for layer in self.layers if layer.experts}

@@ -1,8 +1,8 @@
 """A decoder-only transformer that is handed its attention, and so knows nothing of pages."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,33 @@ from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values
 
 Attend = Callable[..., Heads]  # (layer, q, k, v), and the sinks of a layer that has them.
 Recur = Callable[[int, Signals, Filters], Values]
+Layer = TypeVar("Layer")
+
+
+class Embedded(NamedTuple):
+    """What the layers start from.
+
+    `phases` has an entry for each of the config's `rotaries`, and `own_inputs` for each layer.
+    """
+
+    hidden: Hidden
+    phases: Sequence[Phases | None]
+    own_inputs: Sequence[Array | None]
+
+
+class LayerInputs(NamedTuple):
+    """What a layer reads beside the hidden state. `kv` is another layer's, if it reuses that."""
+
+    phases: Phases | None
+    own_input: Array | None
+    kv: KV | None
+
+
+LayerOutputs = tuple[Hidden, KV | None]  # The new hidden state, and the layer's own K and V.
 
 
 class DecoderLayer(nnx.Module):
-    """One layer, as the two halves on either side of its attention."""
+    """One layer: attention or a recurrence, then an MLP or experts."""
 
     def __init__(
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
@@ -57,15 +80,15 @@ class DecoderLayer(nnx.Module):
         if config.layer_scalar:
             self.layer_scalar = param(jnp.ones(1, dtype), WHOLE)
 
-    def before_attention(self, x: Hidden, phases: Phases | None) -> tuple[Any, ...]:
+    def __call__(
+        self, x: Hidden, inputs: LayerInputs, attend: Callable[..., Array], mix: Mix
+    ) -> LayerOutputs:
+        """`attend` is an `Attend`, or for a recurrent layer a `Recur`, with its layer bound."""
+        normed, kv = self.input_layernorm(x), None
         if self.is_recurrent:
-            return self.linear_attn.project(self.input_layernorm(x))
-        return self.self_attn.project(self.input_layernorm(x), phases)
-
-    def after_attention(
-        self, x: Hidden, heads: Heads, gate: Any, own_input: Array | None, mix: Mix
-    ) -> Hidden:
-        attended = (self.linear_attn if self.is_recurrent else self.self_attn).combine(heads, gate)
+            attended = self.linear_attn(normed, attend)
+        else:
+            attended, kv = self.self_attn(normed, inputs.phases, inputs.kv, attend)
         if self.config.output_norms:
             x += self.post_attention_layernorm(attended)
             fed = self._feed_forward(self.pre_feedforward_layernorm, x, mix)
@@ -73,10 +96,10 @@ class DecoderLayer(nnx.Module):
         else:
             x += attended
             x += self._feed_forward(self.post_attention_layernorm, x, mix)
-        if own_input is not None:
-            admitted = gated(self.config.activation, self.per_layer_input_gate(x), own_input)
+        if inputs.own_input is not None:
+            admitted = gated(self.config.activation, self.per_layer_input_gate(x), inputs.own_input)
             x += self.post_per_layer_input_norm(self.per_layer_projection(admitted))
-        return x * self.layer_scalar[...] if self.config.layer_scalar else x
+        return x * self.layer_scalar[...] if self.config.layer_scalar else x, kv
 
     def _feed_forward(self, norm: Callable[[Hidden], Hidden], x: Hidden, mix: Mix) -> Hidden:
         if isinstance(self.mlp, SparseMLP):
@@ -124,46 +147,29 @@ class Decoder(nnx.Module):
         attend: Attend,
         recur: Recur | None = None,
         mix: Mix = mix_in_xla,
-        jit_layers: bool = False,
     ) -> Hidden:
         """`attend(layer, q, k, v)` is that layer's `config.layers[layer].attention`.
 
         A layer that reuses another's KV is called with that layer's K and V. A recurrent layer
         calls `recur(layer, signals, filters)` instead, and `mix` runs the experts.
 
-        With `jit_layers`, layers of one shape are traced once, and state that they write is lost.
+        Engines and the training pass call `embed` and the layers themselves, to compile each kind
+        of layer once. So a change to the model belongs in those, or in `logits`.
         """
 
-        def before(layer: DecoderLayer, *inputs: Any) -> tuple[Any, ...]:
-            return layer.before_attention(*inputs)
+        def run(index: int, layer: DecoderLayer, x: Hidden, inputs: LayerInputs) -> LayerOutputs:
+            if (own := recur if layer.is_recurrent else attend) is None:
+                raise ValueError(f"layer {index} is recurrent, so the decoder needs `recur` too")
+            return layer(x, inputs, functools.partial(own, index), mix)
 
-        def after(layer: DecoderLayer, *inputs: Any) -> Hidden:
-            return layer.after_attention(*inputs)
+        return through_layers(self.config, self.layers, self.embed(token_ids, positions), run)
 
-        if jit_layers:  # These traces last for this call, so a later edit to a layer is not missed.
-            before, after = jax.jit(before), jax.jit(after)
-        configs = self.config.layers
-        rotaries = dict.fromkeys(layer.rotary for layer in configs)
-        phases = {rotary: rotary.phases(positions) if rotary else None for rotary in rotaries}
+    def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Embedded:
+        phases = [rotary.phases(positions) if rotary else None for rotary in self.config.rotaries]
         x = self.embed_tokens.rows(token_ids) * self.config.embedding_scale
         if self.config.learned_positions:
             x += self.embed_positions.rows(positions)
-        own_inputs = self._per_layer_inputs(token_ids, x)
-        kvs: dict[int, KV] = {}
-        for i, (layer, config) in enumerate(zip(self.layers, configs, strict=True)):
-            if not layer.is_recurrent:
-                q, kv, gate = before(layer, x, phases[config.rotary])
-                kvs[i] = kv if config.kv_from is None else kvs[config.kv_from]
-                sinks = layer.self_attn.sinks
-                extra = [] if sinks is None else [sinks[...].reshape(q.shape[1:3])]
-                heads = attend(i, q, *kvs[i], *extra)
-            elif recur:
-                signals, gate = before(layer, x, None)
-                heads = recur(i, signals, layer.linear_attn.conv1d.weight[...])
-            else:
-                raise ValueError(f"layer {i} is recurrent, so the decoder needs `recur` too")
-            x = after(layer, x, heads, gate, own_inputs[i], mix)
-        return x
+        return Embedded(x, phases, self._per_layer_inputs(token_ids, x))
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         logits = (self.lm_head or self.embed_tokens)(self.norm(hidden), jnp.float32)
@@ -178,6 +184,27 @@ class Decoder(nnx.Module):
         both = self.per_layer_projection_norm(projected) + stored * stored.shape[-1] ** 0.5
         # Without this barrier, XLA keeps both terms through all the layers in place of their sum.
         return jnp.unstack(jax.lax.optimization_barrier(both * 0.5**0.5), axis=1)
+
+
+def through_layers(
+    config: DecoderConfig,
+    layers: Iterable[Layer],
+    embedded: Embedded,
+    run: Callable[[int, Layer, Hidden, LayerInputs], LayerOutputs],
+) -> Hidden:
+    """Calls `run(index, layer, hidden, inputs)` for each layer in turn.
+
+    It computes nothing itself, so `layers` may be modules or compiled programs.
+    """
+    x, rotaries = embedded.hidden, config.rotaries
+    reused: dict[int | None, KV | None] = {layer.kv_from: None for layer in config.layers}
+    for index, (layer, own) in enumerate(zip(layers, config.layers, strict=True)):
+        phases = embedded.phases[rotaries.index(own.rotary)]
+        inputs = LayerInputs(phases, embedded.own_inputs[index], reused[own.kv_from])
+        x, kv = run(index, layer, x, inputs)
+        if index in reused:
+            reused[index] = kv
+    return x
 
 
 def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:

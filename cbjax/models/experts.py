@@ -14,11 +14,9 @@ from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 
-# It passes through `jax.jit`, so it has to be a `jax.tree_util.Partial`.
 Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
 
 
-@jax.tree_util.Partial
 def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
     return mix_experts(XlaExperts(jax.default_backend()), spec, x, routes, weights)
 

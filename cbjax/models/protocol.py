@@ -121,7 +121,6 @@ def forward(
     dtype: DTypeLike | None,
     recur: Recur | None = None,
     mix: Mix = mix_in_xla,
-    jit_layers: bool = False,
 ) -> Hidden:
     """Holds the model to its description. `attend` gets grouped heads, in `dtype` if given."""
     config, tokens = config_of(model), len(token_ids)
@@ -145,11 +144,9 @@ def forward(
         heads = attend(layer, *qkv, None if sinks is None else sinks.reshape(grouped[1:3]))
         return heads.reshape(q.shape).astype(q.dtype)
 
-    if type(model) is Decoder:
-        hidden = model(token_ids, positions, checked, recur, mix, jit_layers)
-    else:  # A user's module is handed attention alone, unless it is a decoder that needs more.
-        needs_more = config.recurrences or config.mixtures
-        hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
+    # A user's module is handed attention alone, unless it is a decoder that needs more.
+    needs_more = config.recurrences or config.mixtures
+    hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
     if (skipped := next(pending, None)) is not None:
         raise ValueError(f"{in_order}, and was not for {skipped}")
     _check_shape("the module", hidden, (tokens, config.hidden_size))

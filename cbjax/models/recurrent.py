@@ -1,6 +1,7 @@
 """The projections around a recurrent layer's rule, which the decoder is handed like attention."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm, gated, param
-from cbjax_kernels import RecurrenceSpec, Signals, Values
+from cbjax_kernels import Filters, RecurrenceSpec, Signals, Values
 
 
 def projected_widths(spec: RecurrenceSpec) -> dict[str, int]:
@@ -41,7 +42,13 @@ class GatedDeltaNet(nnx.Module):
         self.out_proj = Linear((hidden, heads * spec.value_dim), (None, "value_heads"), dtype, rngs)
         self.spec = spec
 
-    def project(self, x: Hidden) -> tuple[Signals, Array]:
+    def __call__(self, x: Hidden, recur: Callable[[Signals, Filters], Values]) -> Hidden:
+        signals, gate = self._project(x)
+        values = recur(signals, self.conv1d.weight[...])
+        admitted = gated("silu", gate.reshape(values.shape), self.norm(values))
+        return self.out_proj(admitted.reshape(len(values), -1))
+
+    def _project(self, x: Hidden) -> tuple[Signals, Array]:
         """The rule's inputs, and the gate for its results."""
         group, widths = self.spec.group, projected_widths(self.spec)
         qkv, gate, b, a = jax.lax.split(self.in_proj(x), [*widths.values()], axis=2)
@@ -50,7 +57,3 @@ class GatedDeltaNet(nnx.Module):
         )
         log_decay = -jnp.exp(speed) * jax.nn.softplus(a + bias)
         return Signals(qkv, log_decay, jax.nn.sigmoid(b.astype(jnp.float32))), gate
-
-    def combine(self, values: Values, gate: Array) -> Hidden:
-        admitted = gated("silu", gate.reshape(values.shape), self.norm(values))
-        return self.out_proj(admitted.reshape(len(values), -1))

@@ -75,9 +75,9 @@ class RecurrenceSplit(NamedTuple):
         return P(None, None, self.axes)
 
     def on_each_device(self, recur: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function from (rows, signals, filters, states) to (values, states)."""
+        """For a function from (rows, signals, filters, states, layer) to (values, states)."""
         heads = P(None, self.axes)
-        given, made = (P(), heads, P(self.axes), self.states), (heads, self.states)
+        given, made = (P(), heads, P(self.axes), self.states, P()), (heads, self.states)
         return _mapped(recur, self.mesh, given, made)
 
 

@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
-MIN_ROWS = 8  # Smaller matmuls are slower, on a GPU and on a CPU.
+MIN_ROWS = 8  # Smaller matmuls are slower on a GPU. On a CPU, only a single row is much faster.
 SCORED_ROWS = 128
+FEW_SAMPLED = 64  # With fewer rows, a GPU's head is bound by reading its weight.
 COARSE = tuple(MIN_ROWS << shift for shift in range(20))
 FINE = tuple(sorted({*COARSE, *(size * 3 // 2 for size in COARSE if size >= 64)}))
 
@@ -37,7 +38,10 @@ class Buckets:
     sampled: tuple[int, ...]
 
     @classmethod
-    def build(cls, ladder: Sequence[int], max_tokens: int, max_requests: int) -> Self:
+    def build(
+        cls, ladder: Sequence[int], max_tokens: int, max_requests: int, small_heads: bool = True
+    ) -> Self:
+        """Without `small_heads`, the head has one size below `FEW_SAMPLED` rows."""
         rows = min(max_tokens, max_requests)
         reachable = ladder[: bisect.bisect_left(ladder, max_tokens) + 1]
         decodes = up_to(ladder, rows)
@@ -46,7 +50,15 @@ class Buckets:
         for size in decodes[1:]:
             if size >= 2 * sampled[-1] or size == decodes[-1]:
                 sampled.append(size)
+        if not small_heads:
+            sampled = sampled[max(bisect.bisect_left(sampled, FEW_SAMPLED) - 1, 0) :]
         return cls(tuple(reachable), decodes, tuple(sampled))
+
+    def with_single_row(self) -> Self:
+        """With sizes for one decoding request, if the smallest ones are not set higher."""
+        if self.decodes[0] != MIN_ROWS:
+            return self
+        return dataclasses.replace(self, decodes=(1, *self.decodes), sampled=(1, *self.sampled))
 
     @property
     def max_rows(self) -> int:

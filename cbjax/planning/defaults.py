@@ -24,6 +24,7 @@ class Defaults:
     """The defaults on one kind of device. Most are those of `EngineConfig`'s fields.
 
     Attributes:
+        pays_for_each_row: Whether even a few rows of padding slow a step down.
         modest_pool: The pool's size for a workload that is unknown, if not all there is room for.
         flops_per_copied_byte: The device's matmul rate over that of its link to host memory.
     """
@@ -35,6 +36,7 @@ class Defaults:
     token_buckets: tuple[int, ...]
     compiler_options: Mapping[str, Any]
     async_batching: bool
+    pays_for_each_row: bool
     modest_pool: int | None
     flops_per_copied_byte: int
 
@@ -48,6 +50,7 @@ CPU = Defaults(
     token_buckets=buckets.COARSE,
     compiler_options={},
     async_batching=False,
+    pays_for_each_row=True,
     modest_pool=2 * GIB,
     flops_per_copied_byte=20,  # 100 GFLOP/s and 5 GB/s.
 )
@@ -69,6 +72,7 @@ GPU = Defaults(
         COMMAND_BUFFERS: GRAPH_COMMANDS,
     },
     async_batching=True,
+    pays_for_each_row=False,
     modest_pool=None,
     flops_per_copied_byte=28_000,  # 700 TFLOP/s and 25 GB/s.
 )

@@ -61,16 +61,20 @@ class Kernels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WorkloadBounds:
-    """Bounds on all that an engine will run. `longest_output` is None if a request has no limit."""
+    """Bounds on all that an engine will run. `longest_output` is None if a request has no limit.
+
+    `prompt_tokens` is the sum over its prompts.
+    """
 
     longest_prompt: int
     longest_output: int | None
     samples: int
+    prompt_tokens: int = 0
 
     @classmethod
     def of(cls, request: Request) -> Self:
         new_tokens = 1 if request.only_scores else request.params.max_new_tokens
-        return cls(len(request.prompt_ids), new_tokens, request.params.n)
+        return cls(len(request.prompt_ids), new_tokens, request.params.n, len(request.prompt_ids))
 
     @property
     def longest(self) -> int | None:
@@ -83,6 +87,7 @@ class WorkloadBounds:
             longest_prompt=max(self.longest_prompt, other.longest_prompt),
             longest_output=ours and theirs and max(ours, theirs),
             samples=self.samples + other.samples,
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
         )
 
 
@@ -125,6 +130,11 @@ class Plan:
     @property
     def pool_bytes(self) -> int:
         return self.blocks * self.layout.block_bytes
+
+    def has_programs_of(self, other: "Plan") -> bool:
+        """Whether both lead to the same programs, as they do if only spare memory differs."""
+        spare = "budget", "largest_program", "budget_binds", "length_limit", "reasons"
+        return dataclasses.replace(other, **{name: getattr(self, name) for name in spare}) == self
 
     def capacity(self, tokens: int) -> int:
         """How many requests of this length the pool holds at once."""

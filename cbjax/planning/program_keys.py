@@ -6,7 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from cbjax.config import EngineConfig
-from cbjax.planning.buckets import Buckets
+from cbjax.planning.buckets import Buckets, smallest_holding
+from cbjax.planning.plan import Plan, WorkloadBounds
+from cbjax.scheduling.sequence import StepKind
 
 
 class Variant(enum.IntEnum):
@@ -37,17 +39,34 @@ class ProgramKey(NamedTuple):
 SET_PAGES = ProgramKey("set_pages")  # For more table entries than a step has room for.
 SCORE = ProgramKey("score")  # Prompt logprobs.
 LOAD_TOKEN_TABLES, LOAD_HISTORY = ProgramKey("load_token_tables"), ProgramKey("load_history")
+LOAD_MASKS = ProgramKey("load_masks")
 SAVE_BLOCKS, RESTORE_BLOCKS = ProgramKey("save_blocks"), ProgramKey("restore_blocks")
+
+
+def step_key(kind: StepKind, tokens: int, buckets: Buckets) -> ProgramKey:
+    """The program for a step. Mixed ones take any rows, so only the top size has a prefill one."""
+    size = smallest_holding(buckets.decodes if kind == "decode" else buckets.tokens, tokens)
+    return ProgramKey("mixed" if kind == "prefill" and size < buckets.tokens[-1] else kind, size)
+
+
+def first_keys(plan: Plan, workload: WorkloadBounds) -> list[ProgramKey]:
+    """The steps that a workload begins with: its prompts, and then a full batch of decodes."""
+    keys = [step_key("prefill", min(workload.prompt_tokens, plan.max_tokens), plan.buckets)]
+    if workload.longest_output != 1 and plan.config.decode_fast_path:
+        keys.append(step_key("decode", min(workload.samples, plan.buckets.max_rows), plan.buckets))
+    return keys
 
 
 def all_keys(config: EngineConfig, buckets: Buckets) -> list[ProgramKey]:
     return [
-        *(ProgramKey(kind, size) for kind in ("mixed", "prefill") for size in buckets.tokens),
+        *(ProgramKey("mixed", size) for size in buckets.tokens),
+        ProgramKey("prefill", buckets.tokens[-1]),
         *(ProgramKey("decode", size) for size in buckets.decodes if config.decode_fast_path),
         *(ProgramKey(variant, size) for variant in Variant for size in buckets.sampled),
         SCORE,
         SET_PAGES,
         LOAD_TOKEN_TABLES,
+        LOAD_MASKS,
         *([LOAD_HISTORY] if config.logits_processors else []),
         *([SAVE_BLOCKS, RESTORE_BLOCKS] if config.host_cache_bytes else []),
     ]

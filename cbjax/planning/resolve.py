@@ -1,5 +1,6 @@
 """Fills in a config, choice by choice. An explicit value wins, or is refused with the reason."""
 
+import math
 from typing import Any
 
 from cbjax.config import EngineConfig
@@ -155,21 +156,27 @@ def _reuse(choices: Choices, model: DecoderConfig) -> None:
 def _buckets(choices: Choices, defaults: Defaults, limits: Limits) -> buckets.Buckets:
     user, bound = choices.user, choices.user.max_cached_programs
 
-    def programs(ladder: tuple[int, ...]) -> int:
-        return len(all_keys(user, buckets.Buckets.build(ladder, *limits)))
+    def build(ladder: tuple[int, ...]) -> buckets.Buckets:
+        return buckets.Buckets.build(ladder, *limits, small_heads=defaults.pays_for_each_row)
+
+    def programs(sizes: buckets.Buckets) -> int:
+        return len(all_keys(user, sizes))
 
     usual = buckets.up_to(defaults.token_buckets, limits.tokens)
     ladder = choices.choose("token_buckets", usual, f"the default on {defaults.name}")
-    while bound and programs(ladder) > bound:
+    while bound and programs(build(ladder)) > bound:
         if user.token_buckets or len(ladder) == 1:
             raise ValueError(
                 f"max_cached_programs is {bound}, but the buckets {list(ladder)} take "
-                f"{programs(ladder)}; raise it" + ", or give fewer" * (len(ladder) > 1)
+                f"{programs(build(ladder))}; raise it" + ", or give fewer" * (len(ladder) > 1)
             )
         why = "thinned to fit max_cached_programs"
         ladder = choices.settle("token_buckets", buckets.thinned(ladder), why)
-    choices.choose("max_cached_programs", programs(ladder), "all that these buckets take")
-    return buckets.Buckets.build(ladder, *limits)
+    sizes = build(ladder)
+    if defaults.pays_for_each_row and programs(sizes.with_single_row()) <= (bound or math.inf):
+        sizes = sizes.with_single_row()
+    choices.choose("max_cached_programs", programs(sizes), "all that these buckets take")
+    return sizes
 
 
 def _cuda_graphs(choices: Choices, device: Any, options: dict[str, Any]) -> None:

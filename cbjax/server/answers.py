@@ -94,7 +94,7 @@ class Responder:
             self._taken -= samples
 
     async def _results(self, call: Call) -> AsyncDeltas:
-        results = self._client.run_async(call.requests, streaming=call.needs_each_token)
+        results = self._client.run_async(call.requests, call.needs_each_token, merges=True)
         try:
             async for request, delta in results:
                 if delta.completion:

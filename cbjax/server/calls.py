@@ -153,9 +153,6 @@ class Call(abc.ABC):
 
     def _choice_for(self, request: Request, delta: Delta) -> Json:
         done, index = delta.completion, self._index(request, delta)
-        if done and not self.needs_each_token:
-            so_far = ("token_ids", "text", "logprobs", "top_logprobs")
-            delta = dataclasses.replace(delta, **{name: getattr(done, name) for name in so_far})
         choice: Json = {"index": index, "finish_reason": done and done.finish_reason}
         if self.with_ids:
             choice["token_ids"] = delta.token_ids

@@ -29,6 +29,7 @@ class Detokenizer:
         errors = "surrogateescape" if tokenizer.has_byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
         self._prompts_share = ""
+        self._is_between_characters = False  # Behind some text, and with no bytes held back.
 
         self.push(prompt_ids[-PROMPT_CONTEXT:])
         # Broken bytes that end the prompt are not output, unless the output completes them.
@@ -36,18 +37,11 @@ class Detokenizer:
 
     def push(self, token_ids: Sequence[int]) -> str:
         """The characters that these tokens complete."""
-        new_ids = self._tokenizer.printable(token_ids, self._skip_special)
-        if not new_ids:
-            return ""
-        if not self._held_bytes:
-            text = self._tokenizer.decode_after(self._context, new_ids)
-            if REPLACEMENT not in text:
-                self._advance(new_ids[-1])
-                return text
-        text = "".join(map(self._push_bytes, new_ids))
-        if text:
-            text, self._prompts_share = text.removeprefix(self._prompts_share), ""
-        return text
+        return "".join([self.known_text(token) or self._push_one(token) for token in token_ids])
+
+    def known_text(self, token: int) -> str | None:
+        """What pushing this token would return, if that is known and would change nothing."""
+        return self._tokenizer.whole_texts.get(token) if self._is_between_characters else None
 
     def flush(self) -> str:
         """What is held back, as the tokenizer would decode it."""
@@ -57,6 +51,24 @@ class Detokenizer:
     @property
     def _held_bytes(self) -> bytes:
         return self._utf8.getstate()[0]
+
+    def _push_one(self, token: int) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.printable([token], self._skip_special):
+            return ""
+        if not self._held_bytes:
+            text = tokenizer.decode_after(self._context, [token])
+            if REPLACEMENT not in text:
+                if self._is_between_characters:
+                    tokenizer.remember(token, text)
+                self._advance(token)
+                self._is_between_characters = bool(text)
+                return text
+        self._is_between_characters = False
+        text = self._push_bytes(token)
+        if text:
+            text, self._prompts_share = text.removeprefix(self._prompts_share), ""
+        return text
 
     def _push_bytes(self, token: int) -> str:
         tokenizer = self._tokenizer

@@ -8,6 +8,17 @@ from typing import Any, Self
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+DECODER_TYPE = re.compile(r'"type":"(\w+)"')
+# With these, only whether a token comes first changes its text, and not which token it follows.
+DECODERS_OF_SINGLE_TOKENS = {
+    "ByteLevel",
+    "Metaspace",
+    "Sequence",
+    "Replace",
+    "ByteFallback",
+    "Fuse",
+    "Strip",
+}
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
@@ -36,6 +47,13 @@ class Tokenizer:
         ordinary = ([i] for i in range(self.size) if i not in added)
         self.plain_context = next((ids for ids in ordinary if self.decode(ids).isalnum()), [])
         self._fragments: dict[int, bytes] = {}
+        self._added = frozenset(added)
+        self.whole_texts: dict[
+            int, str
+        ] = {}  # Of the tokens seen so far that are whole characters.
+        decoder = self._backend.decoder
+        parts = set(DECODER_TYPE.findall(decoder.__getstate__().decode())) if decoder else {""}
+        self._decodes_each_alone = parts <= DECODERS_OF_SINGLE_TOKENS
 
     @property
     def class_name(self) -> str:
@@ -79,6 +97,11 @@ class Tokenizer:
         if token not in self._fragments:
             self._fragments[token] = self._fragment(token)
         return self._fragments[token]
+
+    def remember(self, token: int, text: str) -> None:
+        """Adds to `whole_texts` what a token gave behind another, if it always gives that."""
+        if self._decodes_each_alone and token not in self._added:
+            self.whole_texts[token] = text
 
     def is_fallback_byte(self, token: int) -> bool:
         return bool(FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or ""))

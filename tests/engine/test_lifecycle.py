@@ -19,6 +19,7 @@ import pytest
 import cbjax
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.runner import Runner
+from cbjax.execution.steps import Step
 from cbjax.utils.allocator import FreeMemory
 from tests.helpers import completions_of, drain, exactly, random_prompts, runner_of
 from tests.programs import unshared
@@ -153,13 +154,11 @@ def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_an_unusable_donation_is_an_error(llama, monkeypatch):
-    def reshaping_step(model, state, batch, **where):
-        ends = cbjax.execution.steps.LastHidden(
-            model.embed_tokens.weight[:8], batch.slots, batch.kv_lens
-        )
-        return state._replace(pool=state.pool[1:]), ends
+    def reshaping_end(step, state, *inputs, end=Step.end):
+        state, last_hidden = end(step, state, *inputs)
+        return state._replace(pool=state.pool[1:]), last_hidden
 
-    monkeypatch.setitem(cbjax.execution.steps.STEPS, "prefill", reshaping_step)
+    monkeypatch.setattr(Step, "end", reshaping_end)
     with (
         unshared(),
         llama.engine() as engine,

@@ -46,8 +46,8 @@ def test_a_decode_uploads_one_small_array_however_long_the_context(llama, events
         engine._client.call(lambda core: setattr(core.runner, "_upload", None))
         events.clear()
         drain(engine)
-    # Five numbers for each of 8 rows and three for each of 10 pages, then none for the head.
-    assert [size for kind, size in events if kind == "upload"] == [70, 0] * 249
+    # Five numbers for the one row and three for its page, then none for the head.
+    assert [size for kind, size in events if kind == "upload"] == [8, 0] * 249
 
 
 def test_overlap_changes_no_completion_under_stops_penalties_and_preemption(llama, engine):

@@ -29,9 +29,10 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 
 @functools.partial(jax.jit, static_argnums=0)
 def run(variant, logits, slots, lengths, options, token_stats, bias):
-    state = State(None, None, (), jnp.zeros(len(options), jnp.int32), token_stats, bias, None, None)
     masks = jnp.zeros((1, mask_words(logits.shape[1])), jnp.int32)
-    return sampler.sample(state, logits, slots, lengths, options, masks, variant)[1][0]
+    last_tokens = jnp.zeros(len(options), jnp.int32)
+    state = State(None, None, (), last_tokens, token_stats, bias, masks, None, None)
+    return sampler.sample(state, logits, slots, lengths, options, variant)[1][0]
 
 
 def draw(logits, settings, count=1, variant=None):

@@ -1,6 +1,7 @@
 """Every family against transformers, with settings that are not the defaults."""
 
 import json
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +15,15 @@ from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import fuse_on_host
 from cbjax.models.protocol import named_weights
 from cbjax.planning.footprint import kv_layout
-from tests.helpers import QUICK_OPTIONS, command, dense_logits, exactly, random_prompts
+from tests.helpers import (
+    QUICK_OPTIONS,
+    command,
+    dense_logits,
+    exactly,
+    random_prompts,
+    recorded_logits,
+    stacked,
+)
 from tests.tiny import (
     ALL_CHOSEN,
     ENGINE,
@@ -124,6 +133,21 @@ def check_conversion(tiny, folder):
 def test_logits_directly_and_after_conversion(tiny, tmp_path):
     check_logits(cbjax.load_model(tiny.folder), tiny)
     check_conversion(tiny, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_step_by_layer_gives_the_whole_steps_logits(tiny):
+    model, runs = cbjax.load_model(tiny.folder), []
+    for by_layer in False, True:
+        with (
+            mock.patch("cbjax.execution.programs.has_repeated_layers", return_value=by_layer),
+            cbjax.Engine(model, **ENGINE, compiler_options=QUICK_OPTIONS) as engine,
+            recorded_logits(model) as recorded,
+        ):
+            engine.generate(random_prompts([40, 9]), exactly([3, 3]))
+            assert all(engine.stats().steps.values())
+        runs.append(stacked(recorded))
+    np.testing.assert_allclose(*runs, atol=2e-5)
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def test_sizes_as_people_write_them():
 
 def test_a_program_that_outgrows_the_plan_is_refused_before_it_runs(llama, monkeypatch, caplog):
     def greedy_for_memory(logits, token_ids, lengths):
-        spread = jax.lax.sort(logits[..., None] + np.arange(512, dtype=np.float32))
+        spread = jax.lax.sort(logits[..., None] + np.arange(4096, dtype=np.float32))
         return spread[..., 0]  # The same logits, by way of 4 MiB.
 
     def generate(free):

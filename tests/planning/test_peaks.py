@@ -6,13 +6,13 @@ import pytest
 from cbjax.bench.shapes import shape
 from cbjax.check.targets import absent_cards
 from cbjax.execution.programs import working_bytes
-from cbjax.execution.steps import STEPS
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.families.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
 from cbjax.planning.peaks import CPU_MARGIN
 from cbjax.planning.program_keys import SCORE, Variant, all_keys
+from cbjax.scheduling.sequence import STEP_KINDS
 from cbjax.utils.units import GIB, MIB
 from tests.kernels.cards import UNPOLISHED, programs_for
 
@@ -56,7 +56,7 @@ def check_peaks(mesh, name, options):
         return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    peaks = [(overhead.layer_peak, needed(STEPS))]
+    peaks = [(overhead.layer_peak, needed(STEP_KINDS))]
     if name not in HEAD_LIKE_ANOTHERS:
         peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
     for planned, compiled in peaks:
@@ -69,10 +69,12 @@ def check_peaks(mesh, name, options):
                 max(1.25 * compiled, compiled + 256 * MIB), 3 * compiled + 48 * MIB
             )
 
-    masks = 2 * plan.max_requests * model.vocab_size // 8  # The one in use, and the next.
+    masks = plan.max_requests * model.vocab_size // 8  # Those on their way to the device.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
     if plan.swap:
-        assert needed(largest.keys() - {*STEPS, *Variant, SCORE.kind}) <= beside_state <= 64 * MIB
+        assert (
+            needed(largest.keys() - {*STEP_KINDS, *Variant, SCORE.kind}) <= beside_state <= 64 * MIB
+        )
     else:
         assert beside_state == 0
 

@@ -230,7 +230,7 @@ def test_logits_processors_lower_the_default_share():
     assert plan(logits_processors=[print], max_memory_percent=0.5).budget == 28 * GIB
 
 
-@pytest.mark.parametrize("bound", [12, 20, 40])
+@pytest.mark.parametrize("bound", [13, 20, 40])
 def test_a_bound_on_programs_thins_the_buckets(bound):
     planned = plan(max_cached_programs=bound)
     assert bound - 8 <= len(all_keys(planned.config, planned.buckets)) <= bound
@@ -259,8 +259,8 @@ def test_the_length_limit_is_the_smaller_of_the_models_and_the_pools():
         ({"max_model_len": 131073}, "the model has 131072 positions"),
         ({"token_buckets": [64], "max_batch_tokens": 65}, "add a larger bucket"),
         ({"host_cache_bytes": 100}, "less than one block"),
-        ({"max_cached_programs": 11}, "take 12; raise it"),
-        ({"max_cached_programs": 12, "token_buckets": [8, 64]}, "or give fewer"),
+        ({"max_cached_programs": 12}, "take 13; raise it"),
+        ({"max_cached_programs": 13, "token_buckets": [8, 64]}, "or give fewer"),
         ({"device": CPU, "cuda_graphs": True}, "the device is cpu"),
         ({"cuda_graphs": True, "compiler_options": {COMMAND_BUFFERS: ""}}, "empties"),
         ({"cuda_graphs": False, "compiler_options": {COMMAND_BUFFERS: "FUSION"}}, "is off, but"),
@@ -277,6 +277,12 @@ def test_buckets_hold_every_batch(tokens, requests):
     assert buckets.tokens[-1] >= tokens
     assert buckets.decodes[-1] == buckets.sampled[-1] >= min(tokens, requests)
     assert all(size % 8 == 0 for size in buckets.tokens + buckets.decodes + buckets.sampled)
+
+
+def test_a_cpu_has_programs_for_one_row_if_the_bound_leaves_room():
+    assert plan(CPU).buckets.decodes[:2] == plan(CPU).buckets.sampled[:2] == (1, 8)
+    assert plan(CPU, max_cached_programs=13).buckets.decodes == (64,)
+    assert plan(CPU, max_cached_programs=13, max_batch_requests=8).buckets.decodes == (8,)
 
 
 def test_swapping_pays_for_a_long_request_and_not_for_a_scrap():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,7 +105,7 @@ def test_tokens_with_one_text_have_a_name_each(llama):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_large_answer_is_the_small_ones_choice_repeated(server, stream):
     fields = {"echo": True, "logprobs": 64, "max_tokens": 0}
-    (expected,) = server.complete([40] * 20, **fields).choices
+    expected, _ = server.complete([40] * 20, n=2, **fields).choices
     answer = server.complete([40] * 20, n=8, stream=stream, **fields)
     choices = [x for part in (answer if stream else [answer]) for x in part.choices]
     assert [x.logprobs for x in choices] == [expected.logprobs] * 8
@@ -125,3 +126,19 @@ def test_a_stream_is_server_sent_events_and_a_saved_body_reads_like_a_clean_one(
     assert [json.loads(x.removeprefix("data: "))["object"] for x in events] == [
         "text_completion"
     ] * 2
+
+
+@pytest.mark.parametrize("stop", [None, "never"])
+def test_tokens_share_a_chunk_when_there_are_too_many_to_send(server, stop):
+    fields = {"n": 8, "max_tokens": 30, "logprobs": 2, "seed": 1, "temperature": 1, "stop": stop}
+    whole = server.complete([40, 41], **fields).choices
+    with mock.patch("cbjax.engine.output_processor.MERGED_DELTAS_A_SECOND", 1e-9):
+        chunks = [x.choices[0] for x in server.complete([40, 41], stream=True, **fields)]
+    assert len(chunks) <= 2 * 8 + 30
+    for choice in whole:
+        own = [x for x in chunks if x.index == choice.index]
+        assert len(own[0].logprobs.tokens) == 1, "a first token never waits"
+        assert "".join(x.text for x in own) == choice.text
+        assert [t for x in own for t in x.logprobs.text_offset] == choice.logprobs.text_offset
+        logprobs = [t for x in own for t in x.logprobs.token_logprobs]
+        assert logprobs == pytest.approx(choice.logprobs.token_logprobs, abs=1e-5)

@@ -144,7 +144,9 @@ def test_a_client_that_does_not_read_holds_nobody_up(server):
     after = server.metrics()
     assert after["cached_prompt_tokens_total"] > before["cached_prompt_tokens_total"]
     assert after["sample_seconds_count"] < before["sample_seconds_count"] + 9, "it was all sent"
-    assert response.read().count(b"data: ") == 8 * 200
+    *events, _ = response.read().strip(b"\n").replace(b"data: ", b"").split(b"\n\n")
+    chunks = [json.loads(event)["choices"][0]["logprobs"]["tokens"] for event in events]
+    assert sum(map(len, chunks)) == 8 * 200 - 1  # The first was read above.
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -33,7 +33,6 @@ def sample(
     slots: Int[Array, "rows"],
     lengths: Int[Array, "rows"],
     option_table: Int[Array, "slots fields"],
-    masks: Int[Array, "slots words"],
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
     logprobs_mode: str = "raw",
@@ -50,7 +49,7 @@ def sample(
         # Other requests' slots still hold some earlier request's tables.
         wanted = options.variant == Variant.PENALTIES
         logits = jnp.where(wanted, _adjust(logits, token_stats, bias, options), logits)
-        allowed = jnp.where(options.constrained, masks.at[slots].get(mode="clip"), -1)
+        allowed = jnp.where(options.constrained, state.masks.at[slots].get(mode="clip"), -1)
         logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
         logits = jnp.where(wanted, _prolong(logits, token_stats, lengths, options), logits)
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,18 +68,18 @@ class Constraint:
         return None
 
 
-def allowed_tokens(by_slot: Mapping[int, Constraint], shape: tuple[int, ...]) -> np.ndarray:
-    """A bit for each token, in the rows of these slots. The other rows mean nothing."""
+def allowed_tokens(constraints: Sequence[Constraint], shape: tuple[int, ...]) -> np.ndarray:
+    """A bit for each token, in a row for each constraint. Further rows mean nothing."""
     import llguidance.numpy
 
-    width = len(next(iter(by_slot.values())).vocabulary.spellings)
+    width = len(constraints[0].vocabulary.spellings)
     masks = np.zeros(llguidance.numpy.get_bitmask_shape(shape[0], width), np.int32)
-    matchers = [(constraint.matcher, slot) for slot, constraint in by_slot.items()]
+    matchers = [(constraint.matcher, row) for row, constraint in enumerate(constraints)]
     llguidance.numpy.fill_next_token_bitmask_par(_threads(), matchers, masks)
-    for slot, constraint in by_slot.items():
+    for mask, constraint in zip(masks, constraints, strict=False):
         if constraint.unique_items:
             banned = np.fromiter(constraint.unique_items.banned_tokens(), np.uint32)
-            np.bitwise_and.at(masks[slot].view(np.uint32), banned // 32, ~(1 << banned % 32))
+            np.bitwise_and.at(mask.view(np.uint32), banned // 32, ~(1 << banned % 32))
     return masks[:, : shape[1]]
 
 

@@ -21,7 +21,7 @@ def grammars():
 
 def allowed(constraint):
     size = len(constraint.vocabulary.spellings)
-    mask = allowed_tokens({0: constraint}, (1, -(-size // 32)))
+    mask = allowed_tokens([constraint], (1, -(-size // 32)))
     return np.unpackbits(mask.view(np.uint8), bitorder="little")[:size]
 
 

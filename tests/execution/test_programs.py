@@ -1,0 +1,103 @@
+"""Which programs an engine builds, and when."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import pytest
+
+import cbjax
+from cbjax.execution.programs import Programs
+from cbjax.planning.program_keys import LOAD_MASKS, ProgramKey
+from tests.helpers import compilations, exactly, random_prompts, runner_of
+from tests.programs import unshared
+from tests.tiny import ENGINE, GEMMA_4, Tiny
+
+PROMPTS = random_prompts([40, 9])
+# Two kinds of layer with their own KV, and two kinds that reuse it.
+DEEP = GEMMA_4 | {
+    "num_hidden_layers": 10,
+    "layer_types": ["sliding_attention", "full_attention"] * 5,
+    "num_kv_shared_layers": 4,
+}
+
+
+@pytest.mark.newest_jax
+def test_a_deep_model_compiles_each_kind_of_layer_once(tmp_path):
+    deep = Tiny(tmp_path, "gemma4_text", **DEEP)
+    with deep.engine() as engine, compilations() as compiled:
+        completions = engine.generate(PROMPTS, exactly([3, 3]), logprobs=0)
+        assert all(engine.stats().steps.values())
+    assert sum("step_layer" in x["fun_name"] for x in compiled) == 3 * 4
+    deep.check_greedy(completions, [3, 3])
+    deep.check_logprobs(completions)
+
+
+def test_one_request_decodes_without_padding(llama, engine):
+    before = engine.stats().padding_tokens
+    llama.check_greedy(engine.generate(random_prompts([32], seed=7), exactly([5])), [5])
+    assert engine.stats().padding_tokens == before
+
+
+@pytest.mark.parametrize("plan_changes", [False, True])
+def test_generate_compiles_its_first_steps_while_the_weights_load(llama, plan_changes):
+    threads, lower = {}, Programs.lower
+
+    def note(programs, key):
+        threads[key] = threading.current_thread().name
+        return lower(programs, key)
+
+    with (
+        mock.patch.object(Programs, "lower", note),
+        mock.patch("cbjax.planning.plan.Plan.has_programs_of", return_value=False)
+        if plan_changes
+        else contextlib.nullcontext(),
+    ):
+        config = cbjax.EngineConfig(**ENGINE)
+        completions = cbjax.generate(llama.folder, PROMPTS, exactly([3, 3]), config=config)
+    llama.check_greedy(completions, [3, 3])
+    ahead = {key for key, thread in threads.items() if thread.startswith("cbjax-start")}
+    assert ahead == (set() if plan_changes else {("prefill", 32), ("decode", 8)})
+
+
+def test_a_server_pads_to_a_ready_program_while_the_right_one_compiles(llama):
+    may_compile, compile = threading.Event(), Programs.compile
+
+    def held_back(programs, key):
+        assert may_compile.wait(60)
+        compile(programs, key)
+
+    with llama.engine() as engine:
+        engine.generate(PROMPTS, exactly([3, 3]))
+        engine._client.pad_while_compiling()
+        programs = runner_of(engine).programs
+        with mock.patch.object(Programs, "compile", held_back):
+            llama.check_greedy(engine.generate(PROMPTS[1], exactly([5])), [5])
+            assert ProgramKey("decode", 1) not in programs
+            may_compile.set()
+            programs._background.result()
+        before = engine.stats().padding_tokens
+        engine.generate(random_prompts([32], seed=7), exactly([5]))
+        assert engine.stats().padding_tokens == before
+
+
+def test_only_constrained_rows_upload_masks(llama):
+    choices = [[f"{n}{x}" for x in "ab"] for n in range(5)]
+    sampling = [*exactly([4] * 3), *(cbjax.SamplingParams(choices=x) for x in choices)]
+    with (
+        mock.patch("cbjax.execution.programs.MASKS_AT_ONCE", 2),
+        mock.patch.object(Programs, "lower", _unshared_masks(Programs.lower)),
+        llama.engine() as engine,
+    ):
+        runner = runner_of(engine)
+        with mock.patch.object(runner, "_run", wraps=runner._run) as run:
+            completions = engine.generate([[5]] * 8, sampling)
+    assert all(x.text in own for x, own in zip(completions[3:], choices, strict=True))
+    pieces = [call.args[2] for call in run.call_args_list if call.args[0] == LOAD_MASKS]
+    assert [len(piece) for piece in pieces] == [2, 2, 2] * 3
+
+
+def _unshared_masks(shared):
+    with unshared():
+        own = Programs.lower
+    return lambda programs, key: (own if key == LOAD_MASKS else shared)(programs, key)
