@@ -168,7 +168,7 @@ def _shuffled_pool(spec: AttentionSpec, lengths: list[int], dtype: str, page_siz
     entries = np.zeros((len(pages), pages.max(), 1), np.int32)
     in_use = np.arange(pages.max()) < pages[:, None]
     entries[in_use, 0] = np.random.default_rng(0).permutation(pages.sum())
-    pool = _random(dtype, pages.sum(), 2 * spec.kv_heads, page_size, spec.head_dim)
+    pool = _random(dtype, int(pages.sum()), 2 * spec.kv_heads, page_size, spec.head_dim)
     return PagedKV(pool, jnp.asarray(entries), jnp.int32(0))
 
 
