@@ -4,6 +4,7 @@ The programs are Llama-3.1-8B's. It needs cbjax[compile].
 """
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,9 @@ def main() -> None:
         programs = Programs(abstract_decoder(model, plan.dtype), plan, mesh)
         print(f"jax {jax.__version__}, for {target}")
         if arguments.warmup:
-            print(f"{seconds(programs.compile_all):.0f} s for {programs.compiles} programs")
+            before, wall = sum(os.times()[:4]), seconds(programs.compile_all)
+            cpu = sum(os.times()[:4]) - before  # That of child processes, such as ptxas, too.
+            print(f"{programs.compiles} programs take {wall:.0f} s, and {cpu:.0f} s of CPU time")
             return
 
         def lower_self_check() -> None:
