@@ -1,12 +1,15 @@
 """Paged continuous batching for language models in JAX."""
 
-from cbjax.checkpoints.weights import load_model
+from cbjax.checkpoints.adapters import add_lora, merge_lora
+from cbjax.checkpoints.convert import convert
+from cbjax.checkpoints.loading import load_model
+from cbjax.checkpoints.saving import save_model
 from cbjax.config import EngineConfig
 from cbjax.engine.async_engine import AsyncEngine
 from cbjax.engine.engine import Engine, generate
 from cbjax.models.protocol import ModelSpec
-from cbjax.models.training import dense_logits
-from cbjax.outputs import Completion, Delta, EngineStats, Timing
+from cbjax.models.training import dense_hidden, dense_logits, token_logprobs
+from cbjax.outputs import Completion, Delta, EngineStats, Score, Timing
 from cbjax.sampling import SamplingParams
 from cbjax_kernels import AttentionSpec
 
@@ -22,8 +25,15 @@ __all__ = [
     "EngineStats",
     "ModelSpec",
     "SamplingParams",
+    "Score",
     "Timing",
+    "add_lora",
+    "convert",
+    "dense_hidden",
     "dense_logits",
     "generate",
     "load_model",
+    "merge_lora",
+    "save_model",
+    "token_logprobs",
 ]

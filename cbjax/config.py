@@ -1,6 +1,7 @@
 """`EngineConfig`: the options that a user may fix."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -16,7 +17,8 @@ DTYPES = "bfloat16", "float16", "float32"
 BACKENDS = "auto", "mosaic", "xla"
 
 # From (logits, token_ids, lengths) to logits. Row i has its tokens in token_ids[i, :lengths[i]].
-LogitsProcessor = Callable[[Array, Array, Array], Array]
+# It may take a fourth parameter, `rows`.
+LogitsProcessor = Callable[..., Array]
 
 
 def dtype_name(name: str, value: Any) -> str:
@@ -38,6 +40,14 @@ def _function(name: str, value: Any) -> Any:
     if not callable(value):
         raise ValueError(f"{name} must be a function (logits, token_ids, lengths), not {value!r}")
     return value
+
+
+def processor_args(name: str, value: Any) -> dict[str, float]:
+    number = checks.real("a number that float32 holds", lambda x: abs(x) < 3e38 or math.isinf(x))
+    return {
+        checks.text(f"each key of {name}", key): number(f"{name}[{key!r}]", own)
+        for key, own in checks.mapping(name, value).items()
+    }
 
 
 @checks.documented
@@ -126,6 +136,10 @@ class EngineConfig:
         checks.several(_function),
         "Pure JAX functions that change the logits, in order, before each request's own options.",
         default=(),
+    )
+    processor_args: Mapping[str, float] | None = option(
+        processor_args,
+        "The numbers that a request may give the logits processors, by name, with their defaults.",
     )
     tensor_parallel: int | None = option(
         checks.integer(1),

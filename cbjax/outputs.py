@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 TopLogprobs = dict[int, float]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -55,6 +57,9 @@ class Completion:
         prompt_logprobs, prompt_top_logprobs: The same for `prompt_ids`. The first is None.
         weight_versions: Those that made the tokens, in order. `update_weights` counts them from 0.
         version_starts: For each of these, the index of its first token in `token_ids`.
+        routed_experts: If `return_routed_experts` asked for them, those that each token but the
+            last was sent to: `[prompt + output - 1, expert layers, top_k]`.
+        draw_key: What its random draws follow from, for `Engine.resume`.
     """
 
     text: str
@@ -72,6 +77,22 @@ class Completion:
     weight_versions: list[int]
     version_starts: list[int]
     timing: Timing = dataclasses.field(compare=False)
+    routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    draw_key: int | None = dataclasses.field(default=None, compare=False)
+
+
+def as_record(completion: Completion) -> dict[str, Any]:
+    """The fields that the command writes as JSON."""
+    record = vars(completion) | {"timing": dataclasses.asdict(completion.timing)}
+    return {name: x for name, x in record.items() if name not in ("routed_experts", "draw_key")}
+
+
+class Score(NamedTuple):
+    """A continuation's tokens, their logprobs, and whether each was the likeliest."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    is_greedy: bool
 
 
 # It is not frozen, since a stream makes one for each token, and that would take four times as long.

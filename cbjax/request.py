@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from cbjax.outputs import TopLogprobs
+from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
 from cbjax.text.constraints.constraint import Constraint
@@ -58,6 +58,10 @@ class Request:
         params: With their defaults filled in.
         keys: The random key of each sample to make, by its index.
         constraint: Makes a new `Constraint` for a sample, if there is one.
+        resumed: The completion that its one sample goes on from.
+        first_scored: The position of the first token of the prompt that gets a logprob.
+        siblings: Requests with the same one share pages, even without the prefix cache.
+        routes_shape: The model's (expert layers, top_k), if it asks for routed experts.
     """
 
     prompt_ids: list[int]
@@ -66,9 +70,13 @@ class Request:
     max_length: int
     stop_ids: frozenset[int]
     stops: Stops
-    keys: dict[int, bytes]
+    keys: dict[int, int]
     tokenizer: Tokenizer | None
     constraint: Callable[[], Constraint] | None = None
+    resumed: Completion | None = None
+    first_scored: int = 1
+    siblings: Hashable = None
+    routes_shape: tuple[int, int] | None = None
 
     @property
     def only_scores(self) -> bool:
@@ -106,7 +114,7 @@ class Sample(Sequence):
     constraint: Constraint | None = None
 
     @property
-    def key(self) -> bytes:
+    def key(self) -> int:
         return self.request.keys[self.index]
 
     @property

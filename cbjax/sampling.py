@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from cbjax.config import EngineConfig
+from cbjax.config import EngineConfig, processor_args
 from cbjax.utils import checks
 from cbjax.utils.checks import option
 
@@ -18,6 +18,7 @@ MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
 HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 CONSTRAINTS = "json_schema", "regex", "choices"
+PYTHON_ONLY = frozenset({"processor_args", "return_routed_experts"})  # No flag or column sets them.
 
 # The fields that shape the distribution, each at the value that leaves it alone.
 NEUTRAL: dict[str, Any] = {
@@ -182,6 +183,13 @@ class SamplingParams:
         _choices, "The strings of which the output has to be one."
     )
 
+    return_routed_experts: bool = option(
+        checks.flag, "Reports the experts that each token was sent to.", default=False
+    )
+    processor_args: Mapping[str, float] | None = option(
+        processor_args, "This request's values for some of the engine's processor_args."
+    )
+
     def __new__(cls, **fields: Any) -> Self:
         checks.check_keywords(cls, fields, _OUR_NAMES)
         return super().__new__(cls)
@@ -219,9 +227,10 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     return dataclasses.replace(params, **fields)
 
 
-def sample_key(seed: int, prompt_index: int, sample_index: int) -> bytes:
+def sample_key(seed: int, prompt_index: int, sample_index: int) -> int:
     """The 64 bits from which one sample's random draws follow."""
-    return hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
+    bits = hashlib.blake2b(b"%d %d %d" % (seed, prompt_index, sample_index), digest_size=8).digest()
+    return int.from_bytes(bits, "little", signed=True)
 
 
 def with_integer_keys(logit_bias: Mapping[str, float]) -> dict[int, float]:

@@ -20,7 +20,7 @@ from cbjax.bench.shapes import TINY, shape
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.execution.runner import Runner
-from cbjax.execution.steps import LastHidden
+from cbjax.execution.steps import LastHidden, StepResult
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import GPU
 from cbjax.server import app, listening
@@ -29,7 +29,7 @@ FIELDS = "page_size", "max_batch_tokens", "max_batch_requests", "async_batching"
 VOCAB = 49152
 RANDOM = np.random.default_rng(0)
 TOKENS = itertools.cycle(RANDOM.zipf(1.1, (1000, GPU.max_batch_requests)) % (VOCAB - 1000) + 1000)
-ENDS = LastHidden(*np.zeros((3, 1)))
+ENDS = StepResult(LastHidden(*np.zeros((3, 1))), None)
 # The server's clients, in a process of their own.
 READER = """
 import asyncio, json, sys
@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--queue", type=int, default=5120)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--server", action="store_true", help="Time the server's streams too.")
     arguments = parser.parse_args()
     model = Decoder(
         shape("Llama-3.1-8B", **TINY | {"vocab_size": VOCAB, "hidden_size": 32}),
@@ -119,10 +120,8 @@ def main() -> None:
                     report(f"{calls}, {what}", times)
             short, long = (time_queue(engine, arguments.queue * n) for n in (1, 10))
         print(f"queue: {short:.2f} s, and {long / short:.1f} times that for ten times the requests")
-        report(
-            "server, steady",
-            [time_server(model, 2 * arguments.tokens, **options) for _ in range(5)],
-        )
+        if arguments.server:
+            report("server, steady", [time_server(model, 1024, **options) for _ in range(5)])
 
 
 def report(what: str, times: Any) -> None:

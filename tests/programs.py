@@ -7,6 +7,7 @@ of, or that watches for compiles, has to run under `unshared`.
 from unittest import mock
 
 import jax
+from flax import nnx
 
 from cbjax.execution.programs import Programs
 from cbjax.models.decoder import Decoder
@@ -18,9 +19,11 @@ def _shared_lower(programs, key):
     plan, config = programs._plan, programs._plan.config
     if type(programs.model) is not Decoder or set(plan.kernels.summary.values()) != {"xla"}:
         return _lower(programs, key)
+    if nnx.state(programs.model, nnx.LoRAParam):  # Their scales are in no config.
+        return _lower(programs, key)
     arrays = tuple(jax.tree.leaves((programs._weights, programs._state)))
     sizes = plan.buckets.max_rows, plan.buckets.scored_rows, plan.swap and plan.swap.piece_blocks
-    sampler = config.logprobs_mode, tuple(config.logits_processors)
+    sampler = config.logprobs_mode, tuple(config.logits_processors), repr(config.processor_args)
     facts = (
         key,
         programs._by_layer,

@@ -12,6 +12,7 @@ import pytest
 
 import cbjax
 from examples.logits_processor import no_repeated_pairs
+from tests.tiny import ENGINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_processes")]
 
@@ -36,12 +37,24 @@ def test_every_documented_training_loop_has_float32_weights():
         assert re.search(r'load_model\(.*dtype="float32"', loop), loop
 
 
-def test_grpo_raises_the_reward(llama):
-    report = run("grpo.py", llama.folder, "--steps=30", "--learning-rate=3e-3")
+@pytest.mark.parametrize(("rank", "rate"), [(8, 1e-2), (0, 3e-3)])
+def test_grpo_raises_the_reward_and_saves_the_model(llama, tmp_path, rank, rate):
+    flags = f"--rank={rank}", f"--learning-rate={rate}", f"--output={tmp_path / 'saved'}"
+    report = run("grpo.py", llama.folder, "--steps=30", *flags)
     rewards = [float(x) for x in re.findall(r"^step \d+: reward ([\d.]+)", report, re.M)]
     assert len(rewards) == 30
     assert max(rewards[:2]) < 0.2
     assert min(rewards[-2:]) > 0.6
+    with cbjax.Engine(cbjax.load_model(tmp_path / "saved"), **ENGINE) as engine:
+        (saved,) = engine.generate("The answer:", max_new_tokens=6)
+    assert sum(map(str.isdigit, saved.text)) >= 4
+
+
+def test_a_rollout_of_several_turns_keeps_the_sampled_tokens(llama):
+    report = run("multi_turn.py", llama.folder)
+    calls = re.findall(r"(\d+)\+(\d+) is (\d+)", report)
+    assert [int(a) + int(b) - int(total) for a, b, total in calls] == [0, 0]
+    assert float(re.search(r"training pass: (.*)", report)[1]) < 1e-3
 
 
 def test_the_custom_model_samples_from_its_dense_pass():

@@ -61,8 +61,8 @@ def test_host_memory_for_each_token_stays_flat():
     assert max(later) < 1.5 * second < 300
 
 
-def test_the_script_that_times_the_host_runs():
-    report = script("time_host.py", "--tokens=20", "--queue=20")
+def test_the_script_that_times_the_host_runs(llama):
+    report = script("time_host.py", "--tokens=20", "--queue=20", f"--tokenizer={llama.folder}")
     assert [line.split()[0] for line in report.splitlines()] == [
         *["generate,"] * 2,
         *["step,"] * 2,

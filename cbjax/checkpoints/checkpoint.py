@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from huggingface_hub.errors import StrictDataclassError
 
-from cbjax.checkpoints.files import ADAPTER, Files
+from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
@@ -30,6 +30,7 @@ class Checkpoint:
     """A model's config and generation settings, with its tokenizer and tensors on demand.
 
     `settings` is transformers' config. A model built in memory has neither that nor `files`.
+    `tokenizer_files` are an adapter's, if it has a tokenizer of its own.
     """
 
     config: DecoderConfig
@@ -37,6 +38,7 @@ class Checkpoint:
     settings: Any = None
     eos_ids: tuple[int, ...] = ()
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=GREEDY.copy)
+    tokenizer_files: Files | None = None
 
     @property
     def name(self) -> str:
@@ -44,7 +46,21 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.files, self.settings) if self.files else None
+        files = self.tokenizer_files or self.files
+        return load_tokenizer(files, self.settings) if files else None
+
+    @functools.cached_property
+    def companions(self) -> dict[str, bytes]:
+        """The files that go with the weights, by their names in the folder."""
+        assert self.files is not None
+        return {
+            path.relative_to(files.folder).as_posix(): path.read_bytes()
+            for files, patterns in [
+                (self.tokenizer_files or self.files, COMPANIONS),
+                (self.files, ("generation_config.json", *EXTRAS)),
+            ]
+            for path in files.matching(patterns)
+        }
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -68,13 +84,16 @@ class Checkpoint:
         revision: str | None = None,
         config_overrides: Mapping[str, Any] | None = None,
     ) -> Self:
-        files = Files.find(source, revision)
+        return cls.of_files(Files.find(source, revision), config_overrides)
+
+    @classmethod
+    def of_files(cls, files: Files, config_overrides: Mapping[str, Any] | None = None) -> Self:
         files.is_converted()  # A later format may not mean the same by its other files.
         stored = files.read_json("config.json")
         if files.matching([ADAPTER]):
             raise ValueError(
                 f"{files.name} has {ADAPTER}, so it is a PEFT adapter; "
-                "merge it into its base model, and save that to another folder"
+                "load it with cbjax.load_model, and use that, or merge it with cbjax.save_model"
             )
         if stored is None:
             raise FileNotFoundError(

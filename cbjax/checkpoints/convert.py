@@ -1,42 +1,62 @@
 """Copies a checkpoint into either format, tensor for tensor."""
 
 import json
+import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from cbjax.checkpoints import hf_format, orbax_format
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, EXTRAS, Files
-from cbjax.checkpoints.staging import check_target, staged
+from cbjax.checkpoints.staging import check_target, local_folder, staged
 from cbjax.checkpoints.tensors import FLOATS, Piece, divide
 from cbjax.checkpoints.verify import verify as verify_logits
 from cbjax.checkpoints.weights import Loader
+from cbjax.config import dtype_name
+from cbjax.utils import checks
 from cbjax.utils.progress import byte_progress
 
 WRITERS = {"orbax": orbax_format.write, "hf": hf_format.write}
 
 
 def convert(
-    source: Checkpoint,
-    target: Path,
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
     *,
-    to: str,
-    dtype: str | None,
-    verify: bool,
-    overwrite: bool,
+    to: str = "orbax",
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    verify: bool = False,
+    overwrite: bool = False,
 ) -> str | None:
-    """Returns what `verify` has to report.
+    """Copies a checkpoint into a new folder, which appears only once it is whole.
 
     Tensors that cbjax does not use, such as a vision encoder's, are kept for the way back.
+
+    Args:
+        source: A Hub id, a Hugging Face folder or a converted one.
+        to: The format to write: `orbax`, or `hf` for safetensors.
+        dtype: Casts the weights.
+        revision: A branch, tag or commit of a Hub model.
+        verify: Compares the result's logits with the source's, and returns a report.
+        overwrite: Replaces a checkpoint that is at `target`.
     """
-    files, target = source.files, target.expanduser().resolve()
-    assert files is not None
-    check_target(target, files.folder, overwrite)
+    checks.one_of(*WRITERS)("to", to)
+    name, folder = None if dtype is None else dtype_name("dtype", dtype), local_folder(target)
+    return _convert(Checkpoint.open(source, revision), folder, to, name, verify, overwrite)
+
+
+def _convert(
+    source: Checkpoint, target: Path, to: str, dtype: str | None, verify: bool, overwrite: bool
+) -> str | None:
+    assert source.files is not None
+    check_target(target, overwrite, source.files.folder)
     _, loader = source.tokenizer, Loader(source, "float32")  # They refuse what would not load.
     loader.warn_of_unused()
     headers = source.tensors.headers
@@ -47,17 +67,20 @@ def convert(
     runs = divide(sorted(headers, key=_by_number), headers, total // len(source.config.layers))
 
     with staged(target, overwrite) as folder:
-        try:
-            with byte_progress("Converting", total) as begin:
-                WRITERS[to](folder, _pieces(source, runs, dtype, begin), len(runs))
-            _copy_companions(files, folder, dtype)
-            _keep_tokenizer_class(source, folder)
-        except OSError as error:
-            raise OSError(f"{target} could not be written: {error}") from error
-        result = Checkpoint.open(folder)
-        if absent := headers.keys() - result.tensors.headers.keys():
-            raise OSError(f"{target} could not be written: it would lack {min(absent)}")
+        with byte_progress("Converting", total) as begin:
+            WRITERS[to](folder, _pieces(source, runs, dtype, begin), len(runs))
+        _copy_companions(source.files, folder, dtype)
+        keep_tokenizer_class(source, folder)
+        result = check_written(folder, headers.keys())
         return verify_logits(source, result) if verify else None
+
+
+def check_written(folder: Path, names: Set[str]) -> Checkpoint:
+    """Opens a new checkpoint, which has to have these tensors."""
+    result = Checkpoint.open(folder)
+    if absent := names - result.tensors.headers.keys():
+        raise OSError(f"it would lack {min(absent)}")
+    return result
 
 
 def _by_number(name: str) -> str:
@@ -70,10 +93,12 @@ def _pieces(
 ) -> Iterator[Piece]:
     for run in runs:
         begin(sum(source.tensors.headers[name].nbytes for name in run))
-        yield {n: _cast(n, x, dtype) for n, x in zip(run, source.tensors.read(run), strict=True)}
+        yield {
+            n: cast_tensor(n, x, dtype) for n, x in zip(run, source.tensors.read(run), strict=True)
+        }
 
 
-def _cast(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
+def cast_tensor(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
     if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS:
         return tensor
     with np.errstate(over="ignore"):
@@ -93,14 +118,14 @@ def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _keep_tokenizer_class(source: Checkpoint, folder: Path) -> None:
+def keep_tokenizer_class(source: Checkpoint, folder: Path) -> None:
     """transformers corrects the class of some tokenizers by their Hub id, which a copy lacks."""
     assert source.files is not None
     if not source.files.on_hub or source.tokenizer is None:
         return
     copied = Checkpoint.open(folder).tokenizer
     if copied and copied.class_name != source.tokenizer.class_name:
-        fields = source.files.read_json("tokenizer_config.json") or {}
+        fields = Files.find(folder).read_json("tokenizer_config.json") or {}
         fields["tokenizer_class"] = source.tokenizer.class_name
         (folder / "tokenizer_config.json").write_text(json.dumps(fields, indent=2) + "\n")
 

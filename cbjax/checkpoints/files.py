@@ -33,7 +33,7 @@ COMPANIONS = (
     "chat_template.json",
 )
 EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = *COMPANIONS, *EXTRAS, INDEX, FORMAT_FILE, ADAPTER
 # Without one of these, a model that has it would run, and give other results.
 DECISIVE_FILES = "config.json", "generation_config.json", FORMAT_FILE, ADAPTER
@@ -53,7 +53,7 @@ class Files:
         if path.is_dir():
             if revision is not None:
                 raise ValueError(f"revision applies to Hub models, and {name} is a folder")
-            return cls(name, path, on_hub=False)
+            return cls(name, path.absolute(), on_hub=False)
         if path.suffix.lower() == ".gguf":
             raise ValueError(f"{name}: GGUF is not supported; use the unquantized safetensors")
         if path.exists():

@@ -26,13 +26,13 @@ class Safetensors:
     Where there is an index, it alone decides which shard a tensor comes from.
     """
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, single_file: str = SINGLE_FILE) -> None:
         index = files.read_json(INDEX)
         # As in transformers, a single file wins over an index that an earlier save left behind.
-        if index is None or (files.folder / SINGLE_FILE).exists():
-            files.fetch([SINGLE_FILE])
-            with _open(files.folder / SINGLE_FILE) as file:
-                shards = dict.fromkeys(file.keys(), SINGLE_FILE)
+        if index is None or (files.folder / single_file).exists():
+            files.fetch([single_file])
+            with _open(files.folder / single_file) as file:
+                shards = dict.fromkeys(file.keys(), single_file)
         elif isinstance(index.get("weight_map"), dict):
             shards = index["weight_map"]
             files.fetch(set(shards.values()))
@@ -60,13 +60,13 @@ def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:
         shard, piece = f"model-{number:05}-of-{count:05}.safetensors", next(pieces)
         shards |= dict.fromkeys(piece, shard)
         size += sum(tensor.nbytes for tensor in piece.values())
-        _save(folder / shard, piece)
+        save_file(folder / shard, piece)
         del piece  # Before the next one is read.
     index = {"metadata": {"total_size": size}, "weight_map": shards}
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _save(path: Path, piece: Piece) -> None:
+def save_file(path: Path, piece: Piece) -> None:
     # safetensors silently writes wrong data for an array in any other order.
     ordered = {name: np.asarray(tensor, order="C") for name, tensor in piece.items()}
     try:

@@ -45,6 +45,15 @@ class StoredTensor:
             yield tuple(slice(x.start, x.stop) for x in part), rest[:rows].reshape(shape)
             rest = rest[rows:]
 
+    def taken_from(self, weight: np.ndarray) -> np.ndarray:
+        """The tensor whose `pieces` this weight has."""
+        parts = (weight[tuple(slice(x.start, x.stop) for x in part)] for part in self.parts)
+        ours = np.concatenate([part.ravel() for part in parts])
+        if self.axes:
+            ours = ours.reshape([self.view[axis] for axis in self.axes])
+            ours = np.moveaxis(ours, range(ours.ndim), self.axes)
+        return ours.reshape(self.shape)
+
 
 def fuse_on_host(sources: Iterable[StoredTensor], tensors: Iterator[Any], like: Any) -> np.ndarray:
     """Takes a tensor for each source. Together they must fill a weight that is `like` this."""

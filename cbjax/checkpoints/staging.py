@@ -7,22 +7,30 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from cbjax.checkpoints.files import FORMAT_FILE, SMALL_FILES
+from cbjax.checkpoints.files import ADAPTER_WEIGHTS, FORMAT_FILE, SMALL_FILES
 from cbjax.checkpoints.orbax_format import WEIGHTS
 from cbjax.utils.locks import lock
 
 SUFFIX = ".cbjax-partial"
-REPLACEABLE = WEIGHTS, "model*.safetensors", *(name.partition("/")[0] for name in SMALL_FILES)
+SAFETENSORS = "model*.safetensors", ADAPTER_WEIGHTS
+REPLACEABLE = WEIGHTS, *SAFETENSORS, *(name.partition("/")[0] for name in SMALL_FILES)
 
 
-def check_target(target: Path, source: Path, overwrite: bool) -> None:
-    if source.resolve().is_relative_to(target):
-        raise ValueError(f"{target} holds the source; convert to another folder")
+def local_folder(target: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(target):
+        raise ValueError(f"{target} is not a local folder; write to one, then upload it")
+    return Path(target).expanduser().resolve()
+
+
+def check_target(target: Path, overwrite: bool, source: Path | None) -> None:
+    """`source` is a folder that has to stay."""
+    if source and source.resolve().is_relative_to(target):
+        raise ValueError(f"{target} holds the source; choose another folder")
     if target.is_mount() or target == Path.cwd():
         raise ValueError(f"{target} cannot be replaced; give a new folder inside it")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    if not (target / FORMAT_FILE).exists() and not any(target.glob("model*.safetensors")):
+    if not any(any(target.glob(pattern)) for pattern in (FORMAT_FILE, *SAFETENSORS)):
         raise FileExistsError(f"{target} exists and is not a checkpoint; choose another folder")
     for name in sorted(path.name for path in target.iterdir()):
         if not any(fnmatch.fnmatch(name, pattern) for pattern in REPLACEABLE):
@@ -31,7 +39,9 @@ def check_target(target: Path, source: Path, overwrite: bool) -> None:
                 "choose another folder"
             )
     if not overwrite:
-        raise FileExistsError(f"{target} exists; choose another folder, or pass --overwrite")
+        raise FileExistsError(
+            f"{target} exists; choose another folder, or pass --overwrite (overwrite=True)"
+        )
 
 
 @contextlib.contextmanager
@@ -49,7 +59,10 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
         for leftover in stage.iterdir():
             shutil.rmtree(leftover)
         new.mkdir()
-        yield new
+        try:
+            yield new
+        except OSError as error:
+            raise OSError(f"{target} could not be written: {error}") from error
         for path in new.rglob("*"):  # Unsynced, they could be empty after a power cut.
             _sync(path)
         if overwrite and target.exists():

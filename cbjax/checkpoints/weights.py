@@ -1,10 +1,9 @@
-"""Loads a checkpoint's tensors into a decoder."""
+"""Loads a checkpoint's tensors into a decoder, one weight at a time."""
 
 import dataclasses
 import logging
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,43 +17,17 @@ from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
-from cbjax.config import dtype_name
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, abstract_decoder, initial_state
-from cbjax.parallel.meshes import check_mesh, choose_mesh, outside_any_mesh, put
+from cbjax.parallel.meshes import choose_mesh, outside_any_mesh, put
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.utils.allocator import make_room
-from cbjax.utils.device import default_device, default_dtype
+from cbjax.utils.device import default_device
 
 logger = logging.getLogger("cbjax")
 
 # Tensors that change what the weight beside them means.
 MODIFIERS = re.compile(r"\.(qweight|scales|weight_scale|scale_weight|weight_packed|SCB|lora_A)")
-
-
-def load_model(
-    source: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    dtype: DTypeLike | None = None,
-    config_overrides: Mapping[str, Any] | None = None,
-    mesh: Mesh | None = None,
-) -> Decoder:
-    """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
-
-    Args:
-        revision: A branch, tag or commit of a Hub model.
-        dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
-        config_overrides: Replace fields of config.json, such as `rope_parameters`.
-        mesh: Shards the weights over all its devices, for tensor parallelism.
-    """
-    if mesh is not None:
-        check_mesh(mesh)
-    device = default_device() if mesh is None else mesh.local_devices[0]
-    dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
-    checkpoint = Checkpoint.open(source, revision, config_overrides)
-    make_room_for(checkpoint.config, dtype, mesh)
-    return load_weights(checkpoint, dtype, mesh)
 
 
 @outside_any_mesh

@@ -2,13 +2,11 @@
 
 import logging
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cbjax.checkpoints import convert as conversion
-from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import dtype_name
 from cbjax.utils import checks
 
@@ -37,13 +35,10 @@ def convert(
     """Convert a checkpoint from Hugging Face's format to Orbax, or back."""
     checks.one_of(*conversion.WRITERS)("--to", to)
     dtype = None if dtype is None else dtype_name("--dtype", dtype)
-    if "://" in target:
-        raise ValueError(f"{target} is not a local folder; convert to one, then upload it")
     # When a write fails, asyncio logs each of Orbax's other transfers. No other loop runs here.
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    checkpoint = Checkpoint.open(source, revision)
     report = conversion.convert(
-        checkpoint, Path(target), to=to, dtype=dtype, verify=verify, overwrite=overwrite
+        source, target, to=to, dtype=dtype, revision=revision, verify=verify, overwrite=overwrite
     )
     if report:
         print(report, file=sys.stderr)

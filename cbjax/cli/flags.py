@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 
 from cbjax.config import EngineConfig
-from cbjax.sampling import SamplingParams, with_integer_keys
+from cbjax.sampling import PYTHON_ONLY, SamplingParams, with_integer_keys
 from cbjax.utils.units import parse_bytes
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def from_flags(options: type[T], values: Mapping[str, Any]) -> T:
 
 def flags_of(options: Any) -> dict[str, Flag]:
     flags = {field.name: _flag(field) for field in dataclasses.fields(options)}
-    return {name: flag for name, flag in flags.items() if flag}
+    return {name: flag for name, flag in flags.items() if flag and name not in PYTHON_ONLY}
 
 
 def _flag(field: dataclasses.Field[Any]) -> Flag | None:

@@ -1,6 +1,5 @@
 """`cbjax generate`."""
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine import engine
 from cbjax.jobs.entries import parse_sampling_columns
 from cbjax.jobs.job import Job
+from cbjax.outputs import as_record
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import as_user_message
 
@@ -69,7 +69,7 @@ def _answer(
     prompts = [text if raw else as_user_message(text, model.tokenizer) for text in texts]
     completions = engine.generate(model, prompts, sampling, config=config)
     if any(x.logprobs is not None or x.prompt_logprobs is not None for x in completions):
-        print(*(json.dumps(dataclasses.asdict(x)) for x in completions), sep="\n")
+        print(*(json.dumps(as_record(x)) for x in completions), sep="\n")
     else:
         print(SEPARATOR.join(completion.text for completion in completions))
     for completion in completions:

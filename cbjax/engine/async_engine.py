@@ -11,7 +11,10 @@ from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
-from cbjax.outputs import Completion, Delta, EngineStats, in_order
+from cbjax.engine.resuming import Resumption
+from cbjax.engine.scoring import scores_of, scoring_requests
+from cbjax.outputs import Completion, Delta, EngineStats, Score, in_order
+from cbjax.request import Request
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import Prompt, split_prompts
 
@@ -39,21 +42,51 @@ class AsyncEngine:
     def config(self) -> EngineConfig:
         return self._client.config
 
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None. What you change in it does not reach the engine."""
+        tokenizer = self._client.inputs.tokenizer
+        return tokenizer and tokenizer.users_copy
+
     async def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling: Sampling = None, **sampling_fields: Any
     ) -> list[Completion]:
-        deltas = self._run(split_prompts(prompts), sampling, sampling_fields, streaming=False)
-        return in_order([delta async for delta in deltas])
+        inputs, epoch = self._client.inputs, self._client.epoch
+        arguments = split_prompts(prompts), sampling, sampling_fields
+        return await self._complete(await asyncio.to_thread(inputs.requests, *arguments), epoch)
+
+    async def resume(
+        self,
+        completions: Completion | Iterable[Completion],
+        sampling: Sampling = None,
+        **sampling_fields: Any,
+    ) -> list[Completion]:
+        inputs, epoch = self._client.inputs, self._client.epoch
+        resumption = await asyncio.to_thread(
+            Resumption, inputs, completions, sampling, sampling_fields
+        )
+        return resumption.results(await self._complete(resumption.requests, epoch))
+
+    async def score(
+        self, contexts: Iterable[Prompt], continuations: Iterable[Prompt]
+    ) -> list[Score]:
+        inputs, epoch = self._client.inputs, self._client.epoch
+        requests = await asyncio.to_thread(scoring_requests, inputs, contexts, continuations)
+        return scores_of(requests, await self._complete(requests, epoch))
 
     def stream(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> AsyncGenerator[Delta, None]:
         """Starts when it is first read. Closing or dropping it cancels the request."""
-        return self._run([prompt], sampling, sampling_fields, streaming=True)
+        return self._stream(prompt, sampling, sampling_fields)
 
     async def cancel(self, request_id: int) -> None:
         """Ends the stream that a `Delta` came from, with what it has so far."""
         await asyncio.to_thread(self._client.cancel, request_id)
+
+    async def cancel_all(self) -> None:
+        """Has every call under way return what it has so far."""
+        await asyncio.to_thread(self._client.cancel_all)
 
     async def update_weights(self, source: Any) -> int:
         return await asyncio.to_thread(self._client.update_weights, source)
@@ -80,10 +113,17 @@ class AsyncEngine:
     async def __aexit__(self, *details: object) -> None:
         await self.close()
 
-    async def _run(
-        self, prompts: list[Prompt], sampling: Sampling, fields: dict[str, Any], streaming: bool
+    async def _complete(self, requests: list[Request], epoch: int) -> list[Completion]:
+        results = self._client.run_async(requests, streaming=False, epoch=epoch)
+        async with contextlib.aclosing(results):
+            return in_order([delta async for _, delta in results])
+
+    async def _stream(
+        self, prompt: Prompt, sampling: Sampling, fields: dict[str, Any]
     ) -> AsyncGenerator[Delta, None]:
-        requests = await asyncio.to_thread(self._client.inputs.requests, prompts, sampling, fields)
-        async with contextlib.aclosing(self._client.run_async(requests, streaming)) as results:
+        inputs, epoch = self._client.inputs, self._client.epoch
+        requests = await asyncio.to_thread(inputs.requests, [prompt], sampling, fields)
+        results = self._client.run_async(requests, streaming=True, epoch=epoch)
+        async with contextlib.aclosing(results):
             async for _, delta in results:
                 yield delta

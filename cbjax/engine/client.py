@@ -38,6 +38,7 @@ class EngineClient:
 
     Attributes:
         last_stats: With `steps_itself`, those after the last step. Reading them never waits.
+        epoch: Counts the calls of `cancel_all`.
         failure: The error that ended the engine, if one has.
     """
 
@@ -52,6 +53,7 @@ class EngineClient:
         self.config = plan.config
         self.inputs = setup.input_processor(plan)
         self.last_stats = core.stats()
+        self.epoch = 0
         self.failure: Exception | None = None
         self._core: EngineCore | None = core
         self._model = runner.programs.model
@@ -72,7 +74,13 @@ class EngineClient:
         with self._ids_lock:
             by_id = dict(enumerate(requests, self._num_requests))
             self._num_requests += len(requests)
-        added = self._send(lambda core: core.add(by_id, queue))
+
+        def add(core: EngineCore) -> None:
+            core.add(by_id, queue)
+            for request_id in by_id if queue.epoch < self.epoch else ():
+                core.cancel(request_id)  # Its call was still tokenizing.
+
+        added = self._send(add)
         queue.expect(sum(len(request.keys) for request in requests))
         added.add_done_callback(lambda _: self._queue_step())
         return by_id
@@ -93,17 +101,22 @@ class EngineClient:
                 if not queue.num_unread:
                     return
                 if not queue.is_finished:  # Another thread's steps may have finished them.
-                    self._call_when_awake(lambda core: core.take_turn(queue))
+                    self._call_when_awake(lambda core: core.take_turn(queue), queue)
                 yield queue.drain()
 
     async def run_async(
-        self, requests: list[Request], streaming: bool, merges: bool = False
+        self,
+        requests: list[Request],
+        streaming: bool,
+        merges: bool = False,
+        epoch: float = math.inf,
     ) -> AsyncDeltas:
         """Yields these requests' deltas as they come. If it is left early, it cancels them.
 
         If it `merges`, a delta may have several tokens when the engine makes many.
         """
         queue = AsyncOutputQueue(streaming, merges, self._to_wake)
+        queue.epoch = epoch
         self._async_queues.add(queue)
         try:
             with self._abandoning(queue):
@@ -128,6 +141,13 @@ class EngineClient:
         if not 0 <= request_id < self._num_requests:
             raise ValueError(f"no request has the id {request_id!r}; use one from add_request")
         self.call(lambda core: core.cancel(request_id))
+
+    def cancel_all(self) -> None:
+        def cancel_all(core: EngineCore) -> None:
+            self.epoch += 1
+            core.outputs.cancel_all()
+
+        self.call(cancel_all)
 
     @outside_any_mesh
     def update_weights(self, source: Any) -> int:
@@ -197,9 +217,13 @@ class EngineClient:
             self._abandoned.append(queue)
             raise
 
-    def _call_when_awake(self, action: Callable[[EngineCore], None]) -> None:
-        """Waits for a sleeping engine, unless nobody is left to wake it."""
+    def _call_when_awake(
+        self, action: Callable[[EngineCore], None], queue: OutputQueue | None = None
+    ) -> None:
+        """Waits for a sleeping engine, unless nobody is left to wake it or `queue` is finished."""
         while (sleeper := self._sleeper) and self._core:
+            if queue and queue.is_finished:
+                return
             if sleeper is threading.current_thread() or not sleeper.is_alive():
                 raise RuntimeError("the engine is asleep; call wake() first")
             self._is_awake.wait(SLEEPER_CHECK_SECONDS)

@@ -12,7 +12,9 @@ from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
 from cbjax.engine.output_queue import OutputQueue
-from cbjax.outputs import Completion, Delta, EngineStats, in_order
+from cbjax.engine.resuming import Resumption
+from cbjax.engine.scoring import scores_of, scoring_requests
+from cbjax.outputs import Completion, Delta, EngineStats, Score, in_order
 from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
@@ -50,6 +52,12 @@ class Engine:
         """The resolved config, with every field filled in."""
         return self._client.config
 
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None. What you change in it does not reach the engine."""
+        tokenizer = self._client.inputs.tokenizer
+        return tokenizer and tokenizer.users_copy
+
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -65,17 +73,53 @@ class Engine:
             sampling: One `SamplingParams`, or one per prompt. Keywords override its fields.
             progress: Shows a bar on stderr. By default, only on a terminal or in a notebook.
         """
+        queue = self._new_queue(streaming=False)
         requests = self._client.inputs.requests(split_prompts(prompts), sampling, sampling_fields)
-        return _complete(self._client, requests, progress)
+        return _complete(self._client, requests, queue, progress)
+
+    def resume(
+        self,
+        completions: Completion | Iterable[Completion],
+        sampling: Sampling = None,
+        *,
+        progress: bool | None = None,
+        **sampling_fields: Any,
+    ) -> list[Completion]:
+        """Goes on with samples that were cancelled or cut off, and returns them whole, in order.
+
+        Pass their sampling options again. A sample keeps its own random draws, and its limits count
+        the tokens that it has. One that is finished comes back as it is.
+        """
+        queue = self._new_queue(streaming=False)
+        resumption = Resumption(self._client.inputs, completions, sampling, sampling_fields)
+        return resumption.results(_complete(self._client, resumption.requests, queue, progress))
+
+    def score(
+        self,
+        contexts: Iterable[Prompt],
+        continuations: Iterable[Prompt],
+        *,
+        progress: bool | None = None,
+    ) -> list[Score]:
+        """The logprobs of each continuation after its context. Equal contexts are computed once.
+
+        Args:
+            contexts: Strings, token ids or lists of chat messages.
+            continuations: A string or token ids for each of the contexts.
+        """
+        queue = self._new_queue(streaming=False)
+        requests = scoring_requests(self._client.inputs, contexts, continuations)
+        return scores_of(requests, _complete(self._client, requests, queue, progress))
 
     def stream(
         self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
     ) -> Generator[Delta, None, None]:
         """Yields one prompt's deltas as they come. Closing or dropping the stream cancels it."""
+        queue = self._new_queue(streaming=True)
         requests = self._client.inputs.requests([prompt], sampling, sampling_fields)
 
         def deltas() -> Generator[Delta, None, None]:
-            turns = self._client.run(requests, OutputQueue(streaming=True))
+            turns = self._client.run(requests, queue)
             with contextlib.closing(turns):
                 for turn in turns:
                     yield from turn
@@ -102,6 +146,10 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         """Ends a request with what it has so far. One that has already ended is left as it is."""
         self._client.cancel(request_id)
+
+    def cancel_all(self) -> None:
+        """Ends every request. Calls under way on other threads return what they have so far."""
+        self._client.cancel_all()
 
     def update_weights(self, source: Any) -> int:
         """Replaces weights, with no compilation of steps, and returns their new version.
@@ -140,6 +188,11 @@ class Engine:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._client.__exit__(kind)
 
+    def _new_queue(self, streaming: bool) -> OutputQueue:
+        queue = OutputQueue(streaming)
+        queue.epoch = self._client.epoch
+        return queue
+
 
 def generate(
     model: startup.Model,
@@ -163,13 +216,14 @@ def generate(
     setup = dataclasses.replace(setup, workload=sum(others, first))
     setup.input_processor(setup.forecast()).fitted(requests)
     with EngineClient(setup) as client:
-        return _complete(client, client.inputs.fitted(requests), progress)
+        return _complete(
+            client, client.inputs.fitted(requests), OutputQueue(streaming=False), progress
+        )
 
 
 def _complete(
-    client: EngineClient, requests: list[Request], progress: bool | None
+    client: EngineClient, requests: list[Request], queue: OutputQueue, progress: bool | None
 ) -> list[Completion]:
-    queue = OutputQueue(streaming=False)
     deltas: list[Delta] = []
     with (
         progress_bar(sum(request.params.n for request in requests), progress) as update,

@@ -35,6 +35,7 @@ class InputProcessor:
     Attributes:
         length_limit: Tells a user how to raise `max_len`.
         seeds: For requests that have none.
+        arg_names: Those of the engine's `processor_args`.
     """
 
     checkpoint: Checkpoint
@@ -43,24 +44,15 @@ class InputProcessor:
     length_limit: str
     seeds: random.Random
     grammars: Grammars | None
+    arg_names: tuple[str, ...] = ()
 
     def requests(
         self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
     ) -> list[Request]:
         """One request a prompt, or an error that names the first bad one. `fields` override."""
         check_not_forked()
-        shared = sampling is None or isinstance(sampling, SamplingParams)
-        if shared:
-            each = [self.with_defaults(sampling or SamplingParams(), fields)] * len(prompts)
-        elif not isinstance(sampling, Sequence):
-            raise TypeError(
-                f"sampling must be a SamplingParams or a list of them, not {sampling!r}"
-            )
-        elif len(sampling) != len(prompts):
-            raise ValueError(f"there are {len(sampling)} SamplingParams for {len(prompts)} prompts")
-        else:
-            each = [self.with_defaults(params, fields) for params in sampling]
-
+        each = self.each_with_defaults(sampling, fields, len(prompts))
+        shared = not isinstance(sampling, Sequence)
         requests, settings = [], None
         for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
             with naming(f"prompt {index}"):
@@ -69,6 +61,19 @@ class InputProcessor:
                 ids = self.encode(prompt, params)
                 requests.append(self.request(index, ids, settings, shared or "seed" in fields))
         return requests
+
+    def each_with_defaults(
+        self, sampling: Sampling, fields: Mapping[str, Any], prompts: int
+    ) -> list[SamplingParams]:
+        if sampling is None or isinstance(sampling, SamplingParams):
+            return [self.with_defaults(sampling or SamplingParams(), fields)] * prompts
+        if not isinstance(sampling, Sequence):
+            raise TypeError(
+                f"sampling must be a SamplingParams or a list of them, not {sampling!r}"
+            )
+        if len(sampling) != prompts:
+            raise ValueError(f"there are {len(sampling)} SamplingParams for {prompts} prompts")
+        return [self.with_defaults(params, fields) for params in sampling]
 
     def fitted(self, requests: Sequence[Request]) -> list[Request]:
         """Holds requests that were made under a longer limit to this one."""
@@ -91,7 +96,7 @@ class InputProcessor:
         if not ids:
             raise ValueError("it is empty; give it at least one token")
         self._check_length(ids, params)
-        self._check_vocabulary("token id", ids)
+        self.check_vocabulary("token id", ids)
 
         seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
         new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
@@ -105,6 +110,7 @@ class InputProcessor:
             keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
             tokenizer=self.tokenizer,
             constraint=settings.constraint,
+            routes_shape=self._routes_shape if params.return_routed_experts else None,
         )
 
     def with_defaults(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
@@ -117,8 +123,12 @@ class InputProcessor:
 
     def settings(self, params: SamplingParams) -> Settings:
         """Checks options that have their defaults against the model, and compiles a constraint."""
-        self._check_vocabulary("stop token id", params.stop_token_ids)
-        self._check_vocabulary("logit_bias id", list(params.logit_bias or ()))
+        self.check_vocabulary("stop token id", params.stop_token_ids)
+        self.check_vocabulary("logit_bias id", list(params.logit_bias or ()))
+        for name in sorted((params.processor_args or {}).keys() - set(self.arg_names)):
+            raise ValueError(f"processor_args has {name!r}; add it to the engine's processor_args")
+        if params.return_routed_experts and not self.checkpoint.config.mixtures:
+            raise ValueError("return_routed_experts is set, but the model has no experts")
         if params.stop and self.tokenizer is None:
             raise ValueError(
                 "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
@@ -133,6 +143,11 @@ class InputProcessor:
         return Settings(
             params, frozenset(ids), Stops(params.stop, skipped), self._constraint(params)
         )
+
+    @property
+    def _routes_shape(self) -> tuple[int, int]:
+        (spec,) = self.checkpoint.config.mixtures
+        return len(self.checkpoint.config.expert_layers), spec.chosen
 
     def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
         if (name := constraint_of(params)) is None:
@@ -158,7 +173,7 @@ class InputProcessor:
                 f"shorten it, or {self.length_limit}"
             )
 
-    def _check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
+    def check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
         size = self.checkpoint.config.vocab_size
         for extreme in (min(ids), max(ids)) if ids else ():
             if not 0 <= extreme < size:

@@ -3,16 +3,22 @@
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from cbjax.engine.output_queue import OutputQueue
+from cbjax.engine.samples import (
+    BAD_PROMPT_LOGITS,
+    Sharing,
+    begin_version,
+    completion_of,
+    new_samples,
+    text_of,
+)
 from cbjax.execution.sampler.sampler import ALL_BANNED, NO_TOKEN
-from cbjax.outputs import Completion, Delta, FinishReason, Timing
-from cbjax.request import LogprobRecord, Logprobs, Request, Sample
+from cbjax.outputs import Completion, Delta, FinishReason
+from cbjax.request import Logprobs, Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
-from cbjax.scheduling.sequence import ScheduledStep, Scoring
-from cbjax.text.output_text import OutputText
+from cbjax.scheduling.sequence import ScheduledStep
 
 # Readers share the GIL with the engine, and the server takes about 0.15 ms to send a delta.
 MERGED_DELTAS_A_SECOND = 2000
@@ -21,7 +27,6 @@ BAD_LOGITS = (
     "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
     "bfloat16 does not)"
 )
-BAD_PROMPT_LOGITS = "the prompt could not be scored: its logits were NaN or infinite"
 MODEL_ERRORS = BAD_LOGITS, BAD_PROMPT_LOGITS  # Any other comes from the request's own options.
 NOTHING_ALLOWED = (
     "no token could be sampled: logit_bias, the constraint and any logits_processors ban them all"
@@ -44,7 +49,7 @@ class OutputProcessor:
 
     def __init__(self, scheduler: Scheduler[Sample], prefix_cache: bool) -> None:
         self._scheduler = scheduler
-        self._prefix_cache = prefix_cache
+        self._sharing = Sharing(prefix_cache, scheduler.layout.page_size)
         self._requests: dict[int, LiveRequest] = {}
         # The samples that stream, from their first token on. Those that merge take turns.
         self._streams: dict[Sample, OutputQueue] = {}
@@ -60,25 +65,10 @@ class OutputProcessor:
         now = time.perf_counter()
         self._ending_tokens.update(*{request.stop_ids for request in requests.values()})
         for request_id, request in requests.items():
-            ids, max_length = request.prompt_ids, request.max_length
-            if request.only_scores:  # It samples in its last token's place, and drops the result.
-                ids = ids[:-1] or ids
-                max_length = len(ids) + 1
-            ranks = request.params.logprobs
-            samples = {}
-            for index in request.keys:
-                samples[index] = Sample(
-                    token_ids=ids,
-                    max_length=max_length,
-                    scope=None if self._prefix_cache else request_id,
-                    request=request,
-                    request_id=request_id,
-                    index=index,
-                    submitted_at=now,
-                    logprobs=None if ranks is None else LogprobRecord(ranks),
-                )
-                self._scheduler.add(samples[index])
-            _begin_version(samples.values(), weight_version)
+            samples = {x.index: x for x in new_samples(request_id, request, self._sharing, now)}
+            for sample in samples.values():
+                self._scheduler.add(sample)
+            begin_version(samples.values(), weight_version)
             self._requests[request_id] = LiveRequest(queue, samples)
             queue.request_ids.add(request_id)
 
@@ -108,9 +98,13 @@ class OutputProcessor:
             for sample in list(live.samples.values()):
                 self._finish(sample, "cancelled")
 
+    def cancel_all(self) -> None:
+        for request_id in list(self._requests):
+            self.cancel(request_id)
+
     def begin_version(self, weight_version: int) -> None:
         for live in self._requests.values():
-            _begin_version(live.samples.values(), weight_version)
+            begin_version(live.samples.values(), weight_version)
 
     def _check_token(self, sample: Sample, token: int) -> None:
         """Appends a token, and ends the sample if that is due."""
@@ -128,7 +122,7 @@ class OutputProcessor:
             return self._finish(sample, "length")
         sample.checks_each_token = bool(request.params.stop)
         if sample.checks_each_token:
-            text = _text_of(sample)
+            text = text_of(sample)
             text.read(sample.token_ids, len(sample.token_ids))
             if text.stop_string:
                 return self._finish(sample, "stop")
@@ -165,7 +159,7 @@ class OutputProcessor:
     ) -> None:
         """Ends a sample with its final delta. Every sample leaves the engine through here."""
         sample.checks_each_token = True  # So that a token in flight is discarded.
-        completion = _completion(sample, reason, stop_token, error)
+        completion = completion_of(sample, reason, stop_token, error)
         self._scheduler.remove(sample, evict_pages=completion.error in MODEL_ERRORS)
         queue, siblings = self._requests[sample.request_id]
         del siblings[sample.index]
@@ -177,29 +171,9 @@ class OutputProcessor:
         _send_news(sample, queue, completion)
 
 
-def _begin_version(samples: Iterable[Sample], version: int) -> None:
-    """Has a request's samples go on with new weights, which score the prompt for any not begun."""
-    shared = None
-    for sample in samples:
-        made, request = len(sample.output_ids), sample.request
-        sample.versions[made] = version
-        if not made and (k := request.params.prompt_logprobs) is not None:
-            shared = shared or (Scoring(len(request.prompt_ids) - 1), LogprobRecord(k))
-            sample.scoring, sample.prompt_logprobs = shared
-
-
-def _text_of(sample: Sample) -> OutputText:
-    if sample.text is None:
-        request = sample.request
-        sample.text = OutputText(
-            request.tokenizer, request.prompt_ids, request.params, request.stops
-        )
-    return sample.text
-
-
 def _send_news(sample: Sample, queue: OutputQueue, completion: Completion | None = None) -> None:
     """Queues a delta with what is new since the sample's last, if anything is."""
-    token_ids, text = sample.token_ids, sample.text or _text_of(sample)
+    token_ids, text = sample.token_ids, sample.text or text_of(sample)
     new_ids = token_ids[len(sample.request.prompt_ids) + sample.num_sent :]
     if not (new_ids or completion):
         return
@@ -215,54 +189,3 @@ def _send_news(sample: Sample, queue: OutputQueue, completion: Completion | None
         completion=completion,
     )
     queue.put(delta)
-
-
-def _completion(
-    sample: Sample, reason: FinishReason, stop_token: int | None, error: str | None
-) -> Completion:
-    request, output_text = sample.request, _text_of(sample)
-    hides_last = stop_token is not None and not request.params.include_stop_in_text
-    text = output_text.close(sample.token_ids, len(sample.token_ids) - hides_last)
-    if output_text.stop_string:
-        reason = "stop"
-    scores = sample.prompt_logprobs
-    if scores and not all(map(math.isfinite, scores.chosen)):
-        error, scores = BAD_PROMPT_LOGITS, None
-    error = error or _constraint_error(sample, reason, text, stop_token)
-
-    output = sample.output_ids
-    logprobs, best = sample.logprobs.last(len(output)) if sample.logprobs else (None, None)
-    prompt_logprobs, prompt_best = scores.for_prompt() if scores else (None, None)
-    versions = {
-        at: version for at, version in sample.versions.items() if at < len(output) or not at
-    }
-    start, first = sample.submitted_at, sample.first_token_at
-    return Completion(
-        text=text,
-        token_ids=output,
-        prompt_ids=request.shared_prompt_ids,
-        prompt_index=request.prompt_index,
-        sample_index=sample.index,
-        finish_reason="error" if error else reason,
-        stop_reason=None if error else output_text.stop_string or stop_token,
-        error=error,
-        logprobs=logprobs,
-        top_logprobs=best,
-        prompt_logprobs=prompt_logprobs,
-        prompt_top_logprobs=prompt_best,
-        weight_versions=list(versions.values()),
-        version_starts=list(versions),
-        timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
-    )
-
-
-def _constraint_error(sample: Sample, reason: str, text: str, stop_token: int | None) -> str | None:
-    """An output ends with "stop" only if its text is valid."""
-    constraint, new_constraint = sample.constraint, sample.request.constraint
-    if constraint is None or new_constraint is None:
-        return None
-    if constraint.failure or reason != "stop":
-        return constraint.failure
-    if stop_token in constraint.vocabulary.eos_ids and not _text_of(sample).stop_string:
-        return constraint.fault_at_eos(sample.output_ids[:-1])
-    return new_constraint().fault_in(text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ class OutputQueue:
         request_ids: Those of its requests that the engine has, and has not finished.
         finished_tokens, running_tokens: The output of its samples, for a progress bar.
         is_abandoned: Whether its reader has left, so that requests still on their way are dropped.
+        epoch: The engine's when its call began. `cancel_all` ends the calls of earlier ones.
     """
 
     def __init__(self, streaming: bool, merges: bool = False) -> None:
@@ -24,6 +26,7 @@ class OutputQueue:
         self.request_ids: set[int] = set()
         self.finished_tokens = self.running_tokens = 0
         self.is_abandoned = False
+        self.epoch = math.inf
         self.num_submitted = self.num_finished = self.num_read = 0  # Of samples.
         self._deltas: list[Delta] = []
         self._lock = threading.Lock()  # For callers. The engine's thread only appends.

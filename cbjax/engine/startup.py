@@ -14,7 +14,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -27,6 +26,7 @@ from cbjax.engine.weight_updates import check_arrays, place
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
+from cbjax.execution.sampler.processors import check_processors
 from cbjax.execution.selfcheck import SelfCheck
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.protocol import Module, check_module, config_of, main_dtype
@@ -81,7 +81,10 @@ class Setup:
         max_len = self.config.max_model_len or self.checkpoint.config.max_positions
         limit = max_len, way_to_a_longer_limit(self.config, self.checkpoint.config)
         limit = (plan.max_len, plan.length_limit) if plan else limit
-        return InputProcessor(self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars)
+        names = tuple(self.config.processor_args or ())
+        return InputProcessor(
+            self.checkpoint, self.tokenizer, *limit, self.seeds, self.grammars, names
+        )
 
     @outside_any_mesh
     def forecast(self) -> Plan:
@@ -180,7 +183,7 @@ def prepare(
         config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)
     vocab_size = checkpoint.config.vocab_size
-    _check_logits_processors(config, vocab_size)
+    check_processors(config, vocab_size)
     loaded: Any = model if isinstance(model, nnx.Module) else None
     if loaded is not None:
         dtype = config.dtype or main_dtype(loaded)
@@ -218,21 +221,6 @@ def _check_compiler_options(config: EngineConfig) -> None:
             jax.jit(lambda: 0).lower().compile(dict(config.compiler_options))
         except (jax.errors.JaxRuntimeError, TypeError) as error:
             raise ValueError(f"XLA refuses compiler_options: {error}") from error
-
-
-def _check_logits_processors(config: EngineConfig, vocab_size: int) -> None:
-    """One that failed in a step would take the engine with it."""
-    logits = jax.ShapeDtypeStruct((8, vocab_size), jnp.float32)
-    tokens = (8, config.max_model_len or 256), (8,)
-    for index, process in enumerate(config.logits_processors):
-        try:
-            result = jax.eval_shape(
-                process, logits, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in tokens)
-            )
-        except Exception as error:
-            raise ValueError(f"logits_processors[{index}] fails under jit: {error}") from error
-        if jax.tree.map(lambda x: (x.shape, x.dtype), result) != (logits.shape, logits.dtype):
-            raise ValueError(f"logits_processors[{index}] must return {logits}, not {result}")
 
 
 def _seeds(mesh: Mesh) -> random.Random:

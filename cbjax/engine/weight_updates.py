@@ -39,6 +39,11 @@ class WeightUpdate:
         self._shapes = named_weights(model)
         self._lone_head: str | None = None
         is_stored = isinstance(source, str | os.PathLike)
+        if is_stored and _names_of(nnx.LoRAParam, model):
+            raise ValueError(
+                "the engine's model has adapters, which would stay on top of a checkpoint's "
+                "weights; give it a model, or nnx.state(model, nnx.LoRAParam)"
+            )
         checkpoint = Checkpoint.open(source) if is_stored else None
         self._tensors = Expanded(checkpoint.tensors if checkpoint else _in_memory(model, source))
         given = self._tensors.headers.keys()
@@ -50,6 +55,10 @@ class WeightUpdate:
                 n: [StoredTensor(n, x.shape)] for n, x in self._shapes.items() if n not in sown
             }
             strays = sorted(given - wanted.keys() - sown)
+        if strays and ".lora." in strays[0]:
+            raise ValueError(
+                f"the engine's model lacks {strays[0]}; call add_lora before building it"
+            )
         if strays:
             raise ValueError(f"the engine's model has no weight for {strays[0]}")
 
@@ -111,7 +120,7 @@ class WeightUpdate:
         """Each weight's tensors, and the names that are none of theirs."""
         given = self._tensors.headers.keys()
         names = Names.find(model.config, given)
-        weights = _names_of(nnx.Param, model)
+        weights = _names_of(nnx.Param, model) - _names_of(nnx.LoRAParam, model)
         wanted = {n: names.sources(n, x.shape) for n, x in self._shapes.items() if n in weights}
         needed = {x.name for sources in wanted.values() for x in sources}
         unused = given - needed

@@ -15,7 +15,7 @@ from jax import Array
 
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.state import State
-from cbjax.execution.steps import LastHidden, Step
+from cbjax.execution.steps import Chosen, Step, StepResult
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, DecoderLayer, LayerOutputs, through_layers
 from cbjax.models.protocol import Module
@@ -63,6 +63,7 @@ class LayerwiseStep:
         _, (placement, embedded) = programs[0].out_info
         kinds: dict[Any, int] = {}
         calls = []
+        chosen: Chosen = []
 
         def lower_layer(index: int, layer: DecoderLayer, *inputs: Any) -> LayerOutputs:
             first, (own, own_structure) = step.first_like(index), jax.tree.flatten(layer)
@@ -78,25 +79,29 @@ class LayerwiseStep:
                 programs.append(lower(step_layer, own, placement, offset, *inputs))
             numbers = jax.tree.leaves(numbered.layers[index])
             calls.append(LayerCall(kinds[kind], numbers, step.offset(index)))
-            _, outputs = programs[kinds[kind]].out_info
+            _, (outputs, experts) = programs[kinds[kind]].out_info
+            chosen.extend(experts)
             return outputs
 
         hidden = through_layers(step.config, model.layers, embedded, lower_layer)
-        return cls(step.config, [*programs, lower(step_end, None, placement, hidden)], calls)
+        programs.append(lower(step_end, None, placement, hidden, chosen))
+        return cls(step.config, programs, calls)
 
     def compile(self, options: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, programs=[x.compile(options) for x in self.programs])
 
     def __call__(
         self, weights: list[Array], state: State, packed: np.ndarray
-    ) -> tuple[State, LastHidden]:
+    ) -> tuple[State, StepResult]:
         state, (placement, embedded) = self.programs[0](weights, state, packed)
+        chosen: Chosen = []
 
         def run(index: int, call: LayerCall, *inputs: Any) -> LayerOutputs:
             nonlocal state
             program, own = self.programs[call.program], [weights[i] for i in call.weights]
-            state, outputs = program(own, state, placement, call.offset, *inputs)
+            state, (outputs, experts) = program(own, state, placement, call.offset, *inputs)
+            chosen.extend(experts)
             return outputs
 
         hidden = through_layers(self.config, self.calls, embedded, run)
-        return self.programs[-1](None, state, placement, hidden)
+        return self.programs[-1](None, state, placement, hidden, chosen)

@@ -28,7 +28,7 @@ from cbjax.execution.state import (
     restore_blocks,
     save_blocks,
 )
-from cbjax.execution.steps import LastHidden, Step
+from cbjax.execution.steps import LastHidden, Step, StepResult
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
@@ -186,22 +186,24 @@ class Programs:
         return Step(kind, self._config, places, self._backends, self._mesh.abstract_mesh, max_rows)
 
     def _whole_step(self, run: Step, shape: BatchShape) -> tuple[Any, ...]:
-        def step(weights: Leaves, state: State, packed: Array) -> tuple[State, LastHidden]:
+        def step(weights: Leaves, state: State, packed: Array) -> tuple[State, StepResult]:
             return run(jax.tree.unflatten(self._structure, weights), state, shape.unpack(packed))
 
         return step, Shape((shape.size,), jnp.int32)
 
     def _head(self, variant: Variant, rows: int) -> tuple[Any, ...]:
+        arg_names = tuple(self._plan.config.processor_args or ())
+
         def head(weights: Leaves, state: State, last_hidden: LastHidden, options: Array) -> Any:
             hidden, slots, lengths = (x[:rows] for x in last_hidden)
             logits, config = self._logits(weights, hidden), self._plan.config
-            settings = variant, config.logits_processors, config.logprobs_mode
+            settings = variant, config.logits_processors, config.logprobs_mode, arg_names
             return sampler.sample(state, logits, slots, lengths, options, *settings)
 
         most = self._plan.buckets.max_rows
         hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
         ints: Any = Shape((most,), jnp.int32)
-        options = Shape((self._plan.max_requests, len(Options._fields)), jnp.int32)
+        options = Shape((self._plan.max_requests, len(Options._fields) + len(arg_names)), jnp.int32)
         return head, LastHidden(hidden, ints, ints), options
 
     def _score(self, rows: int) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.request import Logprobs, Sample
-from cbjax.scheduling.sequence import STEP_KINDS, ScheduledStep, StepKind
+from cbjax.scheduling.sequence import STEP_KINDS, PromptChunk, ScheduledStep, StepKind
 from cbjax.text.constraints.constraint import Constraint, allowed_tokens
 from cbjax.utils.allocator import keep_free, sparing_the_driver
 from cbjax.utils.stopwatch import Stopwatch
@@ -36,12 +37,26 @@ DONATED_MID_STEP = (
 
 
 @dataclasses.dataclass(frozen=True)
+class StepRoutes:
+    """The experts that a step's tokens chose. `places` has a first token and its record's rows."""
+
+    experts: jax.Array
+    places: list[tuple[int, np.ndarray]]
+
+    def deliver(self) -> None:
+        experts = np.asarray(self.experts)
+        for first, rows in self.places:
+            rows[...] = experts[first : first + len(rows)]
+
+
+@dataclasses.dataclass(frozen=True)
 class ForwardPass:
     """A step whose forward pass has been dispatched. `slots` are those of the rows that sample."""
 
     step: ScheduledStep[Sample]
     last_hidden: LastHidden
     slots: np.ndarray
+    routes: StepRoutes | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +67,7 @@ class LaunchedStep:
     result: jax.Array
     logprobs: Logprobs | None
     scores: PromptScores | None
+    routes: StepRoutes | None
 
 
 class Runner:
@@ -73,9 +89,12 @@ class Runner:
         self._devices = mesh.local_devices
         self.allocate_state()
         # By slot. The device gets a new copy only when a slot changes hands.
-        self._options = np.zeros((plan.max_requests, len(Options._fields)), np.int32)
+        self._default_args = plan.config.processor_args or {}
+        width = len(Options._fields) + len(self._default_args)
+        self._options = np.zeros((plan.max_requests, width), np.int32)
         self._device_options = self._upload(self._options.copy())
         self._ranks = np.zeros(plan.max_requests, np.int32)  # Each one's `logprobs`, or -1.
+        self._records_routes = np.zeros(plan.max_requests, bool)
 
     def launch_forward(self, step: ScheduledStep[Sample]) -> ForwardPass:
         """Dispatches a step's forward pass, without waiting for it."""
@@ -90,11 +109,11 @@ class Runner:
         self.computed_tokens += tokens
         self.padding_tokens += key.size - tokens
 
-        last_hidden = self._run(key, self._pack(self.programs.batch_shape(key), step))
+        last_hidden, experts = self._run(key, self._pack(self.programs.batch_shape(key), step))
         slots = step.slots
         if prompts := step.sampling[len(step.decodes) :]:
             slots = np.append(slots, [sample.slot for sample in prompts])
-        return ForwardPass(step, last_hidden, slots)
+        return ForwardPass(step, last_hidden, slots, self._launch_routes(step, experts))
 
     def launch_sampler(self, forward: ForwardPass) -> LaunchedStep:
         """Dispatches the rest of a step. Constrained samples need their earlier tokens by now."""
@@ -110,7 +129,7 @@ class Runner:
             result, logprobs = self._sample(key, forward.last_hidden, with_logprobs=ranks >= 0)
         if step.scored:
             scores = PromptScores.launch(step, self._plan.buckets.scored_rows, self._score)
-        return LaunchedStep(step, result, logprobs, scores)
+        return LaunchedStep(step, result, logprobs, scores, forward.routes)
 
     def wait(self, launched: LaunchedStep) -> tuple[list[int], Logprobs | None]:
         """The tokens of the rows that sample, and their logprobs if any of them asked."""
@@ -119,6 +138,8 @@ class Runner:
             logprobs = launched.logprobs and jax.device_get(launched.logprobs)
             if launched.scores:
                 launched.scores.deliver()
+            if launched.routes:
+                launched.routes.deliver()
         return result[: len(launched.step.sampling)].tolist(), logprobs
 
     def free_state(self) -> None:
@@ -164,12 +185,30 @@ class Runner:
         is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
         return "decode" if is_decode and not step.scored else "mixed"
 
+    def _launch_routes(self, step: ScheduledStep[Sample], experts: Any) -> StepRoutes | None:
+        if experts is None:
+            return None
+        wanted, places = [], []
+        for row in np.flatnonzero(self._records_routes[step.slots]).tolist():
+            length = step.lengths.item(row)
+            wanted.append((row, PromptChunk(step.decodes[row], length - 1, length)))
+        starts = itertools.accumulate(
+            (x.end - x.start for x in step.chunks), initial=len(step.decodes)
+        )
+        for at, (sample, start, end) in [*wanted, *zip(starts, step.chunks, strict=False)]:
+            if sample.routes:
+                places += [(at + offset, x) for offset, x in sample.routes.places(start, end)]
+        return StepRoutes(jax.copy_to_host_async(experts), places) if places else None
+
     def _usable(self, key: ProgramKey) -> ProgramKey:
         return self.programs.ready_in_place_of(key) if self.pads_while_compiling else key
 
     def _take_slot(self, sample: Sample) -> None:
         settings = Options.of(sample)
-        self._options[sample.slot] = settings.pack()
+        args = {**self._default_args, **(sample.request.params.processor_args or {})}
+        packed_args = np.array([*args.values()], np.float32).view(np.int32)
+        self._options[sample.slot] = np.append(settings.pack(), packed_args)
+        self._records_routes[sample.slot] = sample.routes is not None
         self._ranks[sample.slot] = sample.logprobs.k if sample.logprobs else -1
         if settings.variant == Variant.PENALTIES:
             tables = options.token_tables(sample, self._vocab_size)

@@ -63,6 +63,16 @@ class LastHidden(NamedTuple):
         )
 
 
+class StepResult(NamedTuple):
+    """What a step returns beside the state. A model without experts has none to report."""
+
+    last_hidden: LastHidden
+    experts: Int[Array, "tokens expert_layers chosen"] | None
+
+
+Chosen = list[Int[Array, "tokens chosen"]]  # The experts, for each layer that has them.
+
+
 class Placement(NamedTuple):
     """Where a batch's tokens belong: its rows, and each token's slot and position.
 
@@ -90,22 +100,24 @@ class Step:
     mesh: AnyMesh
     max_rows: int
 
-    def __call__(self, model: Module, state: State, batch: Batch) -> tuple[State, LastHidden]:
+    def __call__(self, model: Module, state: State, batch: Batch) -> tuple[State, StepResult]:
         """Writes the batch's KV and recurrent states, and returns what the head needs."""
         if type(model) is not Decoder:
             return self._call_own_module(model, state, batch)
         state, (placement, embedded) = self.begin(model, state, batch)
         # Layers of one kind are traced once, and only for this step, so no later edit is missed.
         jitted = jax.jit(functools.partial(self.layer), static_argnums=0)
+        chosen: Chosen = []
 
         def run(index: int, layer: DecoderLayer, *inputs: Any) -> LayerOutputs:
             nonlocal state
             first, offset = self.first_like(index), self.offset(index)
-            state, outputs = jitted(first, layer, state, placement, offset, *inputs)
+            state, (outputs, own) = jitted(first, layer, state, placement, offset, *inputs)
+            chosen.extend(own)
             return outputs
 
         hidden = through_layers(self.config, model.layers, embedded, run)
-        return self.end(state, placement, hidden)
+        return self.end(state, placement, hidden, chosen)
 
     def begin(
         self, model: Decoder, state: State, batch: Batch
@@ -122,21 +134,24 @@ class Step:
         offset: Array,
         x: Hidden,
         inputs: LayerInputs,
-    ) -> tuple[State, LayerOutputs]:
+    ) -> tuple[State, tuple[LayerOutputs, Chosen]]:
         """Runs the layer that has this `offset`, and is of the same kind as layer `index`."""
         ops = _Ops(self, state, placement)
         attend = functools.partial(ops.recur if layer.is_recurrent else ops.attend, offset, index)
         outputs = layer(x, inputs, attend, ops.mix)
-        return ops.state, outputs
+        return ops.state, (outputs, ops.chosen)
 
-    def end(self, state: State, placement: Placement, hidden: Hidden) -> tuple[State, LastHidden]:
+    def end(
+        self, state: State, placement: Placement, hidden: Hidden, chosen: Chosen
+    ) -> tuple[State, StepResult]:
         rows, hidden = placement.rows, hidden.astype(state.hidden.dtype)
         if self.kind != "decode":
             state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
         slots = jnp.where(placement.samples, rows.slots, NO_SLOT)
         last_hidden = LastHidden(hidden[rows.q_starts + rows.q_lens - 1], slots, rows.kv_lens)
+        experts = jnp.stack(chosen, axis=1).astype(jnp.int16) if chosen else None
         # One shape for all buckets, so that head programs add to the steps and do not multiply.
-        return state, last_hidden.padded(self.max_rows)
+        return state, StepResult(last_hidden.padded(self.max_rows), experts)
 
     def first_like(self, index: int) -> int:
         """The first layer that has this one's config, and so its layer group."""
@@ -150,7 +165,7 @@ class Step:
 
     def _call_own_module(
         self, model: Module, state: State, batch: Batch
-    ) -> tuple[State, LastHidden]:
+    ) -> tuple[State, StepResult]:
         state, placement, token_ids = _place(state, batch)
         ops = _Ops(self, state, placement)
 
@@ -162,7 +177,7 @@ class Step:
 
         dtype = state.hidden.dtype
         hidden = forward(model, token_ids, placement.positions, attend, dtype, recur, ops.mix)
-        return self.end(ops.state, placement, hidden)
+        return self.end(ops.state, placement, hidden, ops.chosen)
 
 
 class _Ops:
@@ -170,6 +185,7 @@ class _Ops:
 
     def __init__(self, step: Step, state: State, placement: Placement) -> None:
         self.state = state
+        self.chosen: Chosen = []
         self._step, self._placement = step, placement
 
     def attend(
@@ -217,6 +233,7 @@ class _Ops:
 
     def mix(self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
         """Padding goes to no expert, or a step would read more weights for it."""
+        self.chosen.append(routes.experts)
         split, is_real = ExpertSplit.of(spec, self._step.mesh), self._placement.positions >= 0
         routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
         mix = functools.partial(mix_experts, self._step.backends.experts, split.local)

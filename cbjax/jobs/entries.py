@@ -6,11 +6,13 @@ import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
-from cbjax.sampling import FOREIGN_NAMES, SamplingParams, with_integer_keys
+from cbjax.sampling import FOREIGN_NAMES, PYTHON_ONLY, SamplingParams, with_integer_keys
 from cbjax.text.prompts import Prompt
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
-SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+SAMPLING_FIELDS = (
+    frozenset(field.name for field in dataclasses.fields(SamplingParams)) - PYTHON_ONLY
+)
 OUR_NAMES = FOREIGN_NAMES | dict.fromkeys(
     ("sampling", "sampling_params"), "fields such as temperature, beside the prompt"
 )

@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 from cbjax.engine.input_processor import naming
 from cbjax.jobs.inputs import JSON_LINES
-from cbjax.outputs import Completion
+from cbjax.outputs import Completion, as_record
 from cbjax.sampling import MAX_SAMPLES
 from cbjax.utils.locks import lock
 
@@ -102,7 +101,7 @@ class Results:
         return sorted(set(range(samples)).difference(made.tolist()))
 
     def append(self, completion: Completion, carried: dict[str, Any]) -> None:
-        row = vars(completion) | {"timing": dataclasses.asdict(completion.timing), "input": carried}
+        row = as_record(completion) | {"input": carried}
         line = json.dumps(row, ensure_ascii=False).translate(SEPARATORS) + "\n"
         self.check_untouched()
         self._write(line.encode(errors="backslashreplace"))  # For a lone surrogate, JSON's escape.

@@ -54,11 +54,13 @@ def static_attributes(root: Any) -> Attributes:
     return attributes
 
 
-def first_difference(old: Attributes, new: Attributes) -> str | None:
+def first_difference(
+    old: Attributes, new: Attributes, owner: str = "the engine's model"
+) -> str | None:
     for path in old | new:
         before, after = old.get(path, ABSENT), new.get(path, ABSENT)
         if before != after:
-            return f"{path} is {after:.100}, where the engine's model has {before:.100}"
+            return f"{path} is {after:.100}, where {owner} has {before:.100}"
     return None
 
 

@@ -137,6 +137,10 @@ class DecoderConfig:
         """The shapes of the layers' experts."""
         return {layer.experts for layer in self.layers if layer.experts}
 
+    @property
+    def expert_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.experts]
+
     def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
         layers = itertools.starmap(change, enumerate(self.layers))
         return dataclasses.replace(self, layers=tuple(layers))

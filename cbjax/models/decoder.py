@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.models.attention import KV, Attention
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.experts import Experts, Mix, ScaledRouter, SparseMLP, mix_in_xla
+from cbjax.models.experts import Experts, Forced, Mix, ScaledRouter, SparseMLP, mix_in_xla
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
@@ -40,6 +40,7 @@ class LayerInputs(NamedTuple):
     phases: Phases | None
     own_input: Array | None
     kv: KV | None
+    experts: Forced = None
 
 
 LayerOutputs = tuple[Hidden, KV | None]  # The new hidden state, and the layer's own K and V.
@@ -91,23 +92,25 @@ class DecoderLayer(nnx.Module):
             attended, kv = self.self_attn(normed, inputs.phases, inputs.kv, attend)
         if self.config.output_norms:
             x += self.post_attention_layernorm(attended)
-            fed = self._feed_forward(self.pre_feedforward_layernorm, x, mix)
+            fed = self._feed_forward(self.pre_feedforward_layernorm, x, mix, inputs.experts)
             x += self.post_feedforward_layernorm(fed)
         else:
             x += attended
-            x += self._feed_forward(self.post_attention_layernorm, x, mix)
+            x += self._feed_forward(self.post_attention_layernorm, x, mix, inputs.experts)
         if inputs.own_input is not None:
             admitted = gated(self.config.activation, self.per_layer_input_gate(x), inputs.own_input)
             x += self.post_per_layer_input_norm(self.per_layer_projection(admitted))
         return x * self.layer_scalar[...] if self.config.layer_scalar else x, kv
 
-    def _feed_forward(self, norm: Callable[[Hidden], Hidden], x: Hidden, mix: Mix) -> Hidden:
+    def _feed_forward(
+        self, norm: Callable[[Hidden], Hidden], x: Hidden, mix: Mix, forced: Forced
+    ) -> Hidden:
         if isinstance(self.mlp, SparseMLP):
-            return self.mlp(norm(x), mix)
+            return self.mlp(norm(x), mix, forced)
         dense = self.mlp(norm(x))
         if not hasattr(self, "experts"):
             return dense
-        sparse = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x), mix)
+        sparse = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x, forced), mix)
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, WeightAxes, normalize, param
@@ -15,14 +15,21 @@ from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 
 Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
+# Experts that replace a router's choice, for the tokens whose first is not negative.
+Forced = Int[Array, "tokens chosen"] | None
 
 
 def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
     return mix_experts(XlaExperts(jax.default_backend()), spec, x, routes, weights)
 
 
-def route(logits: Float[Array, "tokens experts"], chosen: int, normalized: bool) -> Routes:
+def route(
+    logits: Float[Array, "tokens experts"], chosen: int, normalized: bool, forced: Forced = None
+) -> Routes:
     best, experts = jax.lax.top_k(logits, chosen)
+    if forced is not None:
+        experts = jnp.where(forced[:, :1] < 0, experts, forced)
+        best = jnp.take_along_axis(logits, experts, axis=1)
     if normalized:
         return Routes(experts, jax.nn.softmax(best))
     return Routes(experts, jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)))
@@ -69,8 +76,8 @@ class SparseMLP(nnx.Module):
             self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
             self.shared_expert_gate = Linear((1, hidden), WHOLE, dtype, rngs)
 
-    def __call__(self, x: Hidden, mix: Mix) -> Hidden:
-        routes = route(self.gate(x, jnp.float32), self.experts.spec.chosen, self.normalized)
+    def __call__(self, x: Hidden, mix: Mix, forced: Forced = None) -> Hidden:
+        routes = route(self.gate(x, jnp.float32), self.experts.spec.chosen, self.normalized, forced)
         y = self.experts(x, routes, mix)
         if not self.has_shared:
             return y
@@ -89,8 +96,8 @@ class ScaledRouter(nnx.Module):
         self.per_expert_scale = param(jnp.ones(spec.count, dtype), WHOLE)
         self.chosen, self.eps = spec.chosen, config.norm_eps
 
-    def __call__(self, x: Hidden) -> Routes:
+    def __call__(self, x: Hidden, forced: Forced = None) -> Routes:
         scaled = normalize(x, self.eps) * self.scale[...] * x.shape[1] ** -0.5
         logits = self.proj(scaled.astype(x.dtype), jnp.float32)
-        experts, shares = route(logits, self.chosen, normalized=True)
+        experts, shares = route(logits, self.chosen, normalized=True, forced=forced)
         return Routes(experts, shares * take(self.per_expert_scale[...], experts))

@@ -1,5 +1,6 @@
 """The parts of a decoder. Attributes are named as in Hugging Face checkpoints."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig
+from cbjax.models.lora import Adapter
 from cbjax_kernels import matmul
 
 Hidden = Float[Array, "tokens hidden"]
@@ -32,6 +34,8 @@ def param(value: Array, axes: WeightAxes) -> nnx.Param:
 class Linear(nnx.Module):
     """A linear map. Its weight is `[*outputs, inputs]`, which a CPU multiplies fastest."""
 
+    lora: nnx.Dict
+
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -46,7 +50,14 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None) -> Array:
         y = matmul(x, self.weight[...], dtype or x.dtype)
+        for _, adapter in sorted(self.adapters.items()):
+            y = adapter.add_to(y, x)
         return y if self.bias is None else y + self.bias[...]
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        """By the names of their projections. Only a map that has any has the attribute `lora`."""
+        return getattr(self, "lora", {})
 
     def rows(self, ids: Array) -> Array:
         """Uses the weight as an embedding table."""

@@ -131,5 +131,8 @@ class Footprint:
         # For a layer whose KV is reused, XLA keeps the fused projection.
         lent = sum(layers[i].qkv for i in {x.kv_from for x in model.layers} if i is not None)
         own_inputs = len(layers) * model.per_layer_table[1] if model.per_layer_table else 0
-        carried, is_sharded = phases + lent + own_inputs, (self.user.tensor_parallel or 1) > 1
+        # In int32 for each layer, and in int16 once they are stacked.
+        chosen = 3 * sum(layer.experts.chosen for layer in model.layers if layer.experts)
+        carried = phases + lent + own_inputs + chosen
+        is_sharded = (self.user.tensor_parallel or 1) > 1
         return peaks.Widths(model.vocab_size, model.hidden_size, carried, tuple(layers), is_sharded)

@@ -40,6 +40,7 @@ def resolve(
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
     _reuse(choices, model)
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
+    choices.choose("processor_args", {}, "the default")
     kernels = choose_kernels(choices, model, device, dtype, layout, faults or {})
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}

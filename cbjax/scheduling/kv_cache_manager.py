@@ -1,5 +1,6 @@
 """Which pages a sequence holds, from its admission to its release."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class CacheHit(NamedTuple):
 
     tokens: int
     cached: dict[tuple[int, int], Page]  # By group and number. Host memory has the others.
+    path: list[Prefix]  # That of the tokens, as far as the tree has it.
 
     @property
     def shared_blocks(self) -> int:
@@ -75,6 +77,9 @@ class KVCacheManager:
         if self.host and sequence.swapped:
             self.host.restore(sequence.swapped, restored)
             self.discard_swapped(sequence)
+        if sequence.routes:
+            known = itertools.takewhile(lambda x: x is not None, (x.routes for x in start.path))
+            sequence.routes.restart(list(known), start.tokens)
         sequence.num_scheduled, sequence.forks = start.tokens, [start.tokens]
         sequence.num_reserved = start.tokens + -start.tokens % self._page_size
         sequence.had_cache_hit |= bool(start.cached)
@@ -105,6 +110,8 @@ class KVCacheManager:
             if isinstance(parent, Prefix) and parent.branches > 1:
                 sequence.forks.append(start)
             sequence.num_cached, number = start + size, start // size
+            if sequence.routes and not sequence.prefix.pages:
+                sequence.prefix.routes = sequence.routes.page(number)
             for pages in sequence.pages:
                 if pages and number >= pages[0].number:
                     self.pool.insert(pages[number - pages[0].number], sequence.prefix)
@@ -167,7 +174,7 @@ class KVCacheManager:
             for prefix in path[group.first_page(tokens) : tokens // self._page_size]
             if (page := prefix.pages.get(index))
         }
-        return CacheHit(tokens, cached)
+        return CacheHit(tokens, cached, path[: tokens // self._page_size])
 
     def _serves_a_likely_hit(self, page: Page, group: LayerGroup, sequence: Sequence) -> bool:
         """Hits end at a fork, or within a window of the prompt's end."""

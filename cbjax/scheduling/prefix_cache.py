@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -27,6 +28,7 @@ class Prefix:
     Attributes:
         parent: The prefix that is one page shorter, or for a first page, the sequence's scope.
         pages: The KV of `tokens` by layer group, for the groups that still have it.
+        routes: The experts that `tokens` were sent to, in a scope that records them.
         branches: The known prefixes that are one page longer.
         users: The pages, longer prefixes and sequences that need it to stay in the tree.
     """
@@ -34,6 +36,7 @@ class Prefix:
     parent: Hashable
     tokens: tuple[int, ...]
     pages: dict[int, Page] = dataclasses.field(default_factory=dict)
+    routes: Any = None
     branches: int = 0
     users: int = 0
 

@@ -8,6 +8,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from cbjax.scheduling.prefix_cache import Page, Prefix
+from cbjax.scheduling.routes import RouteRecord
 from cbjax.scheduling.swap import Swapped
 
 StepKind = Literal["prefill", "decode", "mixed"]
@@ -34,6 +35,7 @@ class Sequence:
         token_ids: The prompt, then the confirmed tokens: those that have reached the host. Until
             it first runs, this list may be another sequence's too.
         scope: It shares pages with the sequences of an equal scope.
+        routes: Its routed experts, if it records them. So do all others of its scope then.
         length: Counts `token_ids`, and the tokens that are sampled but still in flight.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
         num_reserved: The tokens that `pages` reach to.
@@ -52,6 +54,7 @@ class Sequence:
     max_length: int
     scope: Hashable = None
     scoring: Scoring | None = None
+    routes: RouteRecord | None = None
     prompt_length: int = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)
     num_scheduled: int = 0

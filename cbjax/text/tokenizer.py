@@ -55,6 +55,11 @@ class Tokenizer:
         parts = set(DECODER_TYPE.findall(decoder.__getstate__().decode())) if decoder else {""}
         self._decodes_each_alone = parts <= DECODERS_OF_SINGLE_TOKENS
 
+    @functools.cached_property
+    def users_copy(self) -> Any:
+        """A copy of the transformers tokenizer, since a call can set options such as padding."""
+        return copy.deepcopy(self._tokenizer)
+
     @property
     def class_name(self) -> str:
         return type(self._tokenizer).__name__

@@ -1,6 +1,7 @@
 """Matmuls; and paged attention, experts and recurrent layers, in XLA and in Mosaic GPU."""
 
 from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed
+from cbjax_kernels.attention.blockwise import blockwise_attention
 from cbjax_kernels.attention.pool import PagedKV, write_kv
 from cbjax_kernels.attention.reference import dense_attention
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
@@ -35,6 +36,7 @@ __all__ = [
     "States",
     "Values",
     "attention_backend",
+    "blockwise_attention",
     "dense_attention",
     "dense_experts",
     "dense_recurrence",

@@ -93,7 +93,10 @@ def test_verify_catches_a_wrong_tensor(llama, tmp_path, factor, message):
     def faulty(name, tensor, dtype):
         return tensor * factor if name == QUERY else tensor
 
-    with mock.patch.object(conversion, "_cast", faulty), pytest.raises(ValueError, match=message):
+    with (
+        mock.patch.object(conversion, "cast_tensor", faulty),
+        pytest.raises(ValueError, match=message),
+    ):
         command("convert", llama.folder, tmp_path / "target", "--verify", "--to=hf")
     assert names_in(tmp_path) == []
 

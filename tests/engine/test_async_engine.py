@@ -9,7 +9,7 @@ import pytest
 
 import cbjax
 from cbjax.execution.runner import Runner
-from tests.helpers import random_prompts
+from tests.helpers import random_prompts, tokens
 from tests.tiny import ENGINE
 
 pytestmark = pytest.mark.newest_jax
@@ -110,3 +110,19 @@ async def test_every_waiter_learns_of_the_engines_end(llama, ending):
                 assert ending in str(error)
         with pytest.raises(RuntimeError, match=ending):
             await engine.generate(PROMPTS)
+
+
+@on_an_event_loop
+async def test_cancel_all_ends_every_call_and_they_resume(ours, engine):
+    await ours.sleep()
+    calls = [asyncio.create_task(ours.generate(prompt, **SAMPLING)) for prompt in PROMPTS]
+    await queued(ours, len(PROMPTS))
+    await ours.cancel_all()
+    parts = [part for (part,) in await asyncio.gather(*calls)]
+    await ours.wake()
+    assert {x.finish_reason for x in parts} == {"cancelled"}
+    expected = [engine.generate(prompt, **SAMPLING)[0] for prompt in PROMPTS]
+    assert tokens(await ours.resume(parts, **SAMPLING)) == tokens(expected)
+    (found,), (score,) = await ours.score(["a"], ["bc"]), engine.score(["a"], ["bc"])
+    assert found.logprobs == pytest.approx(score.logprobs)
+    assert ours.tokenizer.encode("a") == engine.tokenizer.encode("a")

@@ -5,6 +5,7 @@ import json
 import math
 
 import jax
+import jax.numpy as jnp
 import pytest
 import torch
 
@@ -190,3 +191,23 @@ def test_stop_strings_and_stop_tokens(llama, include, late):
     end = whole.token_ids.index(whole.token_ids[5]) + 1
     assert (by_token.token_ids, by_token.stop_reason) == (whole.token_ids[:end], whole.token_ids[5])
     assert by_token.text == whole.text[: end if include else end - 1]
+
+
+def test_a_processor_reads_each_rows_prompt_length_and_arguments(llama):
+    def counting(logits, token_ids, lengths, rows):
+        wanted = rows.args["first"] + rows.args["step"] * (lengths - rows.prompt_lengths)
+        return jnp.where(jnp.arange(logits.shape[1]) == wanted[:, None], logits, -jnp.inf)
+
+    def with_a_setting(logits, token_ids, lengths, factor=2.0):
+        return logits * factor
+
+    options = {"logits_processors": [with_a_setting, counting]}
+    with pytest.raises(ValueError, match=r"\[1\] fails under jit: 'first'; is that in processor_"):
+        llama.engine(**options)
+    with llama.engine(**options, processor_args={"step": 1, "first": 10}) as engine:
+        own = [None, {"first": 50}, {"first": 20, "step": 3}]
+        sampling = [SamplingParams(max_new_tokens=3, processor_args=x) for x in own]
+        found = tokens(engine.generate([[5], [5, 6, 7], [8] * 40], sampling))
+        with pytest.raises(ValueError, match="processor_args has 'last'"):
+            engine.generate([5], processor_args={"last": 1})
+    assert found == [[10, 11, 12], [50, 51, 52], [20, 23, 26]]

@@ -1,6 +1,7 @@
 """A fork of cbjax's code: its edits take effect, and so does the state that its layers write."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import jax
@@ -73,15 +74,16 @@ def test_a_loaded_models_config_is_the_one_that_counts(llama):
         assert engine.config.max_model_len == 20
 
 
-def gradient(model, ids):
-    return nnx.grad(lambda model: cbjax.dense_logits(model, ids).sum())(model)
+def gradient(function, model, ids):
+    return nnx.grad(lambda model: function(model, ids).sum())(model)
 
 
 @pytest.mark.parametrize("way", ["eager", "jit", "grad", "explicit mesh"])
-def test_state_that_a_layer_writes_comes_out_of_the_training_pass(with_dropout, way):
+@pytest.mark.parametrize("function", [cbjax.dense_logits, cbjax.token_logprobs])
+def test_state_that_a_layer_writes_comes_out_of_the_training_pass(with_dropout, function, way):
     model, masks = with_dropout, []
-    run = {"eager": cbjax.dense_logits, "grad": nnx.jit(gradient)}.get(way)
-    run = run or nnx.jit(cbjax.dense_logits)
+    run = {"eager": function, "grad": nnx.jit(functools.partial(gradient, function))}.get(way)
+    run = run or nnx.jit(function)
     if way == "explicit mesh":
         mesh = jax.make_mesh((1,), ("model",))
         nnx.update(model, jax.device_put(nnx.state(model), jax.NamedSharding(mesh, jax.P())))

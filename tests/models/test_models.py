@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 import safetensors
@@ -11,9 +10,6 @@ import torch
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.names import Names
-from cbjax.checkpoints.sources import fuse_on_host
-from cbjax.models.protocol import named_weights
 from cbjax.planning.footprint import kv_layout
 from tests.helpers import (
     QUICK_OPTIONS,
@@ -148,32 +144,6 @@ def test_a_step_by_layer_gives_the_whole_steps_logits(tiny):
             assert all(engine.stats().steps.values())
         runs.append(stacked(recorded))
     np.testing.assert_allclose(*runs, atol=2e-5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "tiny", ["gemma4_text with experts", "gpt_oss", "qwen3_5_moe_text"], indirect=True
-)
-def test_the_training_pass_has_transformers_gradients(tiny):
-    ids = np.array(random_prompts([70, 70]))
-
-    def loss(model):
-        logprobs = jax.nn.log_softmax(cbjax.dense_logits(model, ids[:, :-1]))
-        return -jax.numpy.take_along_axis(logprobs, ids[:, 1:, None], 2).mean()
-
-    found = named_weights(jax.jit(jax.grad(loss))(cbjax.load_model(tiny.folder)))
-    theirs = tiny.load(torch.float32)
-    theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
-    # Loading their gradients as if they were weights puts them in our layout.
-    gradients = {name: x.grad.numpy() for name, x in theirs.named_parameters()}
-    names = Names.find(Checkpoint.open(tiny.folder).config, gradients)
-    for name, ours in found.items():
-        if not name.endswith("layer_scalar"):  # transformers does not train it.
-            sources = names.sources(name, ours.shape)
-            expected = fuse_on_host(sources, (gradients[x.name] for x in sources), ours)
-            np.testing.assert_allclose(
-                ours, expected, atol=1e-3 * abs(expected).max(), err_msg=name
-            )
 
 
 def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny):

@@ -74,6 +74,35 @@ def trainer(folder, trained):
     return {"dense": dense.tolist(), "shared": shared, "rollouts": [before, after, again]}
 
 
+def training(folder, target):
+    """A gradient with adapters under each kind of mesh, with the batch sharded too."""
+    ids, results = np.array(random_prompts([24] * 4)), []
+
+    def loss(model, ids):
+        return (
+            logprobs := cbjax.token_logprobs(model, ids, segment_ids=ids % 7 > 0)
+        ).sum(), logprobs
+
+    for kind in None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+        mesh = kind and jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+        with jax.set_mesh(mesh):
+            model = cbjax.load_model(folder)
+            if mesh:
+                model = jax.tree.map(
+                    lambda x: jax.device_put(x, jax.P(*[None] * (x.ndim - 1), "model")), model
+                )
+            cbjax.add_lora(model, ["all-linear", "lm_head"], rank=2, alpha=2)
+            nnx.update(model, jax.tree.map(lambda x: x + 0.05, nnx.state(model, nnx.LoRAParam)))
+            batch = jax.device_put(ids, jax.P("data")) if mesh else ids
+            gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(model, batch)
+            norms = [float(np.linalg.norm(x)) for x in jax.tree.leaves(gradient)]
+            results.append([*np.ravel(logprobs).tolist(), *norms])
+    with jax.set_mesh(mesh):
+        cbjax.save_model(model, target)
+        with cbjax.Engine(model, mesh=mesh, **OPTIONS) as engine:
+            return {"results": results, "rollouts": rollouts(engine)}
+
+
 def own_module(folder):
     from examples.custom_model import ParallelTransformer
 

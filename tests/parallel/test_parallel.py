@@ -15,7 +15,7 @@ import pytest
 from cbjax.bench.shapes import SHAPES
 from tests.helpers import collectives, command, tokens
 from tests.parallel.on_devices import PROMPTS, rollouts
-from tests.tiny import GEMMA_4, GPT_OSS, QWEN_3_5_EXPERTS, Tiny
+from tests.tiny import GEMMA_4, GPT_OSS, QWEN_3_5_EXPERTS, Reference, Tiny
 
 pytestmark = pytest.mark.usefixtures("quick_processes")
 slow = pytest.mark.slow
@@ -148,3 +148,12 @@ def test_the_plan_is_for_each_device(tmp_path):
 
     # A token takes 128 KiB, over 8 KV heads. Each of 16 devices has one head, and its projections.
     assert [planned(n) for n in (1, 8, 16)] == [(15.0, "8"), (1.9, "64"), (1.0, "64")]
+
+
+@slow
+@pytest.mark.every_jax
+def test_adapters_train_sample_and_save_on_a_mesh(llama, tmp_path):
+    result = result_of(start("training", llama.folder, tmp_path / "saved"))
+    alone, *sharded = result["results"]
+    np.testing.assert_allclose(sharded, [alone] * 2, rtol=1e-4, atol=1e-4)
+    Reference(tmp_path / "saved").check_logprobs(as_completions(result["rollouts"]))

@@ -24,6 +24,7 @@ class Options(NamedTuple):
     variant: Any
     key_high: Any
     key_low: Any
+    prompt_length: Any
     min_length: Any
     constrained: Any
     top_k: Any
@@ -49,11 +50,12 @@ class Options(NamedTuple):
             variant = Variant.TOP_K if params.top_k <= SHORTLIST else Variant.PENALTIES
         else:
             variant = Variant.TOP_P if params.top_p < 1 else Variant.RANDOM
-        key_high, key_low = struct.unpack("<2i", sample.key)
+        key_high, key_low = struct.unpack("<2i", struct.pack("<q", sample.key))
         return cls(
             variant=variant,
             key_high=key_high,
             key_low=key_low,
+            prompt_length=len(request.prompt_ids),
             min_length=min(len(request.prompt_ids) + params.min_new_tokens, sample.max_length),
             constrained=constrained,
             top_k=min(params.top_k, HUGE) if params.top_k > 0 else np.inf,

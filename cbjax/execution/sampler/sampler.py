@@ -16,6 +16,7 @@ from cbjax.execution.sampler.draws import Noise, draw
 from cbjax.execution.sampler.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
 from cbjax.execution.sampler.logprobs import as_sampled, log_total, logprobs_of
 from cbjax.execution.sampler.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options
+from cbjax.execution.sampler.processors import ProcessorRows, call_processor
 from cbjax.execution.state import State
 from cbjax.planning.program_keys import Variant
 from cbjax.request import Logprobs
@@ -36,12 +37,18 @@ def sample(
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
     logprobs_mode: str = "raw",
+    arg_names: Sequence[str] = (),
 ) -> tuple[State, tuple[Int[Array, "rows"], Logprobs]]:
+    """A row of `option_table` has `Options`, and then a float for each of `arg_names`."""
     # A row with no slot gets zeros, and so is greedy.
-    options = Options.unpack(option_table.at[slots].get(mode="fill", fill_value=0))
+    packed = option_table.at[slots].get(mode="fill", fill_value=0)
+    options = Options.unpack(packed)
     raw = logits
     for process in processors:
-        logits = process(logits, state.history.at[slots].get(mode="clip"), lengths)
+        args = packed[:, len(options) :].view(jnp.float32).T
+        rows = ProcessorRows(options.prompt_length[:, 0], dict(zip(arg_names, args, strict=True)))
+        token_ids = state.history.at[slots].get(mode="clip")
+        logits = call_processor(process, logits, token_ids, lengths, rows)
     if variant >= Variant.PENALTIES:
         token_stats, bias = (
             table.at[slots].get(mode="clip") for table in (state.token_stats, state.bias)

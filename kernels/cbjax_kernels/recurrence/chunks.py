@@ -19,6 +19,7 @@ from cbjax_kernels.recurrence.convolution import convolve
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec, Signals, Values
 
 TRAINING_CHUNK = 64
+FORGETS_ALL = -1e4  # As a `log_decay`.
 
 
 class Chunk(NamedTuple):
@@ -72,8 +73,13 @@ class Chunk(NamedTuple):
         return self.kept[:, :, -1:] * matrix + learned, jnp.moveaxis(results, 2, 0).astype(dtype)
 
 
-def dense_recurrence(spec: RecurrenceSpec, signals: Signals, filters: Filters) -> Values:
-    """Over one whole sequence. Its gradient keeps a matrix for each chunk, not for each token."""
+def dense_recurrence(
+    spec: RecurrenceSpec, signals: Signals, filters: Filters, positions: Array | None = None
+) -> Values:
+    """Over one whole sequence, or over several, each of which starts at a position of 0.
+
+    Its gradient keeps a matrix for each chunk, not for each token.
+    """
     length, dtype = len(signals.qkv), signals.qkv.dtype
     size = min(TRAINING_CHUNK, length)
 
@@ -85,6 +91,10 @@ def dense_recurrence(spec: RecurrenceSpec, signals: Signals, filters: Filters) -
         return Chunk.of(spec, chunk).apply(matrix, dtype)
 
     lagged = [jnp.pad(signals.qkv, ((n, 0), (0, 0), (0, 0)))[:length] for n in range(spec.taps)]
+    if positions is not None:
+        at = positions[:, None, None]
+        lagged = [jnp.where(at >= n, x, 0) for n, x in enumerate(lagged)]
+        signals = signals._replace(log_decay=jnp.where(at == 0, FORGETS_ALL, signals.log_decay))
     convolved = signals._replace(qkv=convolve(spec, filters, lagged).astype(dtype))
     empty = jnp.zeros(spec.matrix_shape, jnp.float32)
     _, results = jax.lax.scan(advance, empty, jax.tree.map(in_chunks, convolved))

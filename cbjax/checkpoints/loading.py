@@ -1,0 +1,62 @@
+"""`load_model`: from a checkpoint, and perhaps an adapter, to a module."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.files import ADAPTER, VOCABULARY_FILES, Files
+from cbjax.checkpoints.peft_format import PeftFolder
+from cbjax.checkpoints.weights import Loader, make_room_for
+from cbjax.config import dtype_name
+from cbjax.models.decoder import Decoder
+from cbjax.parallel.meshes import check_mesh, outside_any_mesh
+from cbjax.utils.device import default_device, default_dtype
+
+
+@outside_any_mesh
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    mesh: Mesh | None = None,
+) -> Decoder:
+    """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
+
+    Args:
+        source: If it is a PEFT adapter, the base that it names is loaded with it.
+        adapter: The Hub id or folder of a PEFT adapter. Its weights stay apart from the base's.
+        revision: A branch, tag or commit of a Hub model.
+        dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
+        config_overrides: Replace fields of config.json, such as `rope_parameters`.
+        mesh: Shards the weights over all its devices, for tensor parallelism.
+    """
+    if mesh is not None:
+        check_mesh(mesh)
+    device = default_device() if mesh is None else mesh.local_devices[0]
+    dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
+    files = Files.find(source, revision)
+    peft = None if adapter is None else PeftFolder.open(Files.find(adapter))
+    if peft is None and files.matching([ADAPTER]):
+        peft = PeftFolder.open(files)
+        files = peft.base()
+    checkpoint = Checkpoint.of_files(files, config_overrides)
+    if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
+        checkpoint = dataclasses.replace(checkpoint, tokenizer_files=peft.files)
+    _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
+
+    make_room_for(checkpoint.config, dtype, mesh)
+    loader = Loader(checkpoint, dtype, mesh)
+    adapters = peft.read(loader.model) if peft else []  # A misfit should not cost a load.
+    loader.warn_of_unused()
+    loader.load()
+    for projection, a, b, alpha in adapters:
+        projection.attach(a, b, alpha)
+    return loader.model

@@ -1,0 +1,53 @@
+"""A low-rank adapter on a linear map. `checkpoints/adapters.py` adds and merges them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from cbjax_kernels import matmul
+
+
+class Adapter(nnx.Module):
+    """The adapter of one of Hugging Face's projections, which adds `scale * b @ a` to its weight.
+
+    A `Linear` may fuse several projections. `parts` says where the rows of `b` lie in its outputs:
+    each has a range along each of their first axes.
+    """
+
+    def __init__(
+        self,
+        a: Float[Array, "rank inputs"],
+        b: Float[Array, "outputs rank"],
+        alpha: float,
+        parts: tuple[tuple[range, ...], ...],
+    ) -> None:
+        self.a, self.b = (nnx.LoRAParam(x, split_axes=()) for x in (a, b))
+        self.alpha, self.parts = alpha, parts
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def add_to(self, y: Float[Array, "tokens *outputs"], x: Float[Array, "tokens inputs"]) -> Array:
+        a, b = (weight[...].astype(x.dtype) for weight in (self.a, self.b))
+        change = matmul(matmul(x, a, x.dtype), b, y.dtype) * self.scale
+        for ranges, piece in self.pieces(change, y.shape[1:]):
+            margins = [(r.start, n - r.stop) for r, n in zip(ranges, y.shape[1:], strict=True)]
+            y += jnp.pad(piece, [(0, 0), *margins])
+        return y
+
+    def pieces(self, change: Any, outputs: tuple[int, ...]) -> Iterator[tuple[list[range], Any]]:
+        """Cuts the second axis of `change` into the parts, each with its range on every axis."""
+        for part in self.parts:
+            ranges = [*part, *map(range, outputs[len(part) :])]
+            shape = [len(x) for x in ranges]
+            yield ranges, change[:, : math.prod(shape)].reshape(len(change), *shape)
+            change = change[:, math.prod(shape) :]

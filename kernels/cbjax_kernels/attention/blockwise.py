@@ -1,0 +1,151 @@
+"""Attention for training, in plain XLA: a block of queries against a block of keys at a time.
+
+Its gradient computes the scores again, so memory grows with the length and not with its square.
+Blocks that no query sees, as behind a window or in an earlier segment, are skipped.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from cbjax_kernels.attention.spec import AttentionSpec, Sinks
+
+SMALLEST_BLOCK, LARGEST_BLOCK = 128, 512
+
+Queries = Float[Array, "blocks batch kv_heads group block head_dim"]
+Keys = Float[Array, "blocks batch kv_heads block head_dim"]
+Starts = Int[Array, "blocks batch block"]  # The first key that each query sees.
+
+
+def blockwise_attention(
+    spec: AttentionSpec,
+    q: Float[Array, "batch length kv_heads group head_dim"],
+    k: Float[Array, "batch length kv_heads head_dim"],
+    v: Float[Array, "batch length kv_heads head_dim"],
+    positions: Int[Array, "batch length"],
+    sinks: Sinks = None,
+) -> Float[Array, "batch length kv_heads group head_dim"]:
+    """Causal attention within segments, each of which starts at a position of 0."""
+    batch, length = positions.shape
+    # With eight blocks or more, little of those on the diagonal is wasted.
+    count = -(-length // min(max(length // 8, SMALLEST_BLOCK), LARGEST_BLOCK))
+    size = -(-length // count)
+    size += -size % 8
+
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)])
+
+    def in_blocks(x: Array) -> Array:
+        return jnp.moveaxis(padded(x).reshape(batch, count, size, *x.shape[2:]), (1, 2), (0, -2))
+
+    reach = jnp.minimum(padded(positions), (spec.window or length) - 1)
+    starts = (jnp.arange(count * size) - reach).reshape(batch, count, size).swapaxes(0, 1)
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    heads = _attend(spec, in_blocks(q), in_blocks(k), in_blocks(v), sinks, starts)
+    return jnp.moveaxis(heads, (0, -2), (1, 2)).reshape(batch, -1, *q.shape[2:])[:, :length]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(
+    spec: AttentionSpec, q: Queries, k: Keys, v: Keys, sinks: Sinks, starts: Starts
+) -> Queries:
+    return _forward(spec, q, k, v, sinks, starts)[0]
+
+
+def _forward(
+    spec: AttentionSpec, q: Queries, k: Keys, v: Keys, sinks: Sinks, starts: Starts
+) -> tuple[Queries, Any]:
+    """The results, and what the gradient needs: the inputs, and the logs of the softmax's sums."""
+
+    def attend_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        i, first, queries, own_starts = inputs
+
+        def add_keys(j: Array, softmax: tuple[Array, ...]) -> tuple[Array, ...]:
+            values, old_top, total = softmax
+            scores = _scores(spec, _product("bhgqd,bhkd->bhgqk", queries, k[j]), own_starts, i, j)
+            top = jnp.maximum(old_top, scores.max(axis=-1, keepdims=True))
+            decay, weights = jnp.exp(old_top - top), jnp.exp(scores - top)
+            values = values * decay + _product("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v[j])
+            return values, top, total * decay + weights.sum(axis=-1, keepdims=True)
+
+        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        if sinks is None:  # A finite top, so that a block with nothing visible gives no NaN.
+            top, total = zeros + jnp.finfo(jnp.float32).min, zeros
+        else:
+            top, total = zeros + sinks[:, :, None, None], zeros + 1
+        empty = jnp.zeros(queries.shape, jnp.float32), top, total
+        values, top, total = lax.fori_loop(first, i + 1, add_keys, empty)
+        return (values / total).astype(q.dtype), top + jnp.log(total)
+
+    heads, log_totals = lax.map(
+        attend_block, (jnp.arange(len(q)), _first_blocks(starts), q, starts)
+    )
+    return heads, (q, k, v, sinks, starts, heads, log_totals)
+
+
+def _backward(spec: AttentionSpec, kept: Any, of_heads: Queries) -> tuple[Any, ...]:
+    """A name that starts with `of_` is the gradient of what follows."""
+    q, k, v, sinks, starts, heads, log_totals = kept
+    # What a softmax subtracts from the gradient of each of its weights.
+    means = (of_heads.astype(jnp.float32) * heads).sum(axis=-1, keepdims=True)
+
+    def pull_back_block(of_kv: Any, inputs: tuple[Array, ...]) -> tuple[Any, Array]:
+        i, first, queries, own_starts, of_own, log_total, mean = inputs
+
+        def add_keys(j: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            of_queries, of_k, of_v = sums
+            scores, pull_back = jax.vjp(
+                lambda products: _scores(spec, products, own_starts, i, j),
+                _product("bhgqd,bhkd->bhgqk", queries, k[j]),
+            )
+            weights = jnp.exp(scores - log_total)
+            of_weights = _product("bhgqd,bhkd->bhgqk", of_own, v[j])
+            of_products = pull_back(weights * (of_weights - mean))[0].astype(q.dtype)
+            of_keys = _product("bhgqk,bhgqd->bhkd", of_products, queries)
+            of_values = _product("bhgqk,bhgqd->bhkd", weights.astype(q.dtype), of_own)
+            return (
+                of_queries + _product("bhgqk,bhkd->bhgqd", of_products, k[j]),
+                lax.dynamic_update_index_in_dim(of_k, of_k[j] + of_keys, j, 0),
+                lax.dynamic_update_index_in_dim(of_v, of_v[j] + of_values, j, 0),
+            )
+
+        zeros = jnp.zeros(queries.shape, jnp.float32)
+        of_queries, of_k, of_v = lax.fori_loop(first, i + 1, add_keys, (zeros, *of_kv))
+        return (of_k, of_v), of_queries.astype(q.dtype)
+
+    # Made from an input, or XLA would allocate every layer's array of zeros up front.
+    zeros = jnp.zeros(k.shape, jnp.float32) + lax.optimization_barrier((0.0, means))[0]
+    blocks = jnp.arange(len(q)), _first_blocks(starts), q, starts, of_heads, log_totals, means
+    (of_k, of_v), of_q = lax.scan(pull_back_block, (zeros, zeros), blocks)
+    of_sinks = None
+    if sinks is not None:
+        of_sinks = -(jnp.exp(sinks[:, :, None, None] - log_totals) * means).sum(axis=(0, 1, 4, 5))
+    return of_q, of_k.astype(k.dtype), of_v.astype(v.dtype), of_sinks, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _first_blocks(starts: Starts) -> Int[Array, "blocks"]:
+    """For each block of queries, the first block of keys that any of them sees."""
+    return starts.min(axis=(1, 2)) // starts.shape[2]
+
+
+def _scores(spec: AttentionSpec, products: Array, starts: Array, i: Array, j: Array) -> Array:
+    """Of the queries in block `i` for the keys in block `j`. Those not visible are -inf."""
+    scores = products * spec.scale
+    if spec.soft_cap is not None:
+        scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
+    size = starts.shape[1]
+    query, key = i * size + jnp.arange(size)[:, None], j * size + jnp.arange(size)
+    visible = (starts[:, :, None] <= key) & (key <= query)
+    return jnp.where(visible[:, None, None], scores, -jnp.inf)
+
+
+def _product(subscripts: str, x: Array, y: Array) -> Array:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, x, y, precision=precision, preferred_element_type=jnp.float32)

@@ -1,0 +1,128 @@
+"""`resume` and `cancel_all`: a sample that is stopped anywhere goes on as the unbroken one."""
+
+import dataclasses
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+from cbjax.engine.input_processor import InputProcessor
+from tests.helpers import completions_of, drain, random_prompts
+
+PROMPTS = random_prompts([9, 4])
+SEEDED = {"temperature": 1.0, "seed": 3, "max_new_tokens": 24, "ignore_eos": True}
+SCHEMA = {
+    "type": "object",
+    "properties": {"tool": {"enum": ["search", "sum"]}, "n": {"type": "boolean"}},
+    "required": ["tool", "n"],
+    "additionalProperties": False,
+}
+
+
+def check_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        for name in "logprobs", "prompt_logprobs":
+            assert getattr(ours, name) == pytest.approx(getattr(theirs, name), abs=1e-4)
+        assert [*map(list, ours.top_logprobs or [])] == [*map(list, theirs.top_logprobs or [])]
+        blank = dict.fromkeys(["logprobs", "top_logprobs", "prompt_logprobs"])
+        assert dataclasses.replace(ours, **blank) == dataclasses.replace(theirs, **blank)
+
+
+def options_of(case, engine):
+    if case == "constraint":
+        return SEEDED | {"json_schema": SCHEMA, "ignore_eos": False, "max_new_tokens": 60}
+    if case == "penalties":
+        penalties = {"frequency_penalty": 2.0, "presence_penalty": -3.0, "repetition_penalty": 1.4}
+        return SEEDED | penalties | {"logprobs": 2, "prompt_logprobs": 0}
+    letters = SEEDED | {"logit_bias": {engine.tokenizer.encode(x)[-1]: 30 for x in "ab"}}
+    text = engine.generate(PROMPTS[0], **letters)[0].text
+    assert text[:3] in text[8:-1]
+    return letters | {"stop": text[:3], "min_new_tokens": 8}  # Its first time does not count.
+
+
+@pytest.mark.parametrize("case", ["penalties", "constraint", "stop string"])
+def test_a_sample_that_is_cancelled_after_any_step_goes_on_as_the_unbroken_one(engine, case):
+    options = options_of(case, engine)
+    (expected,) = engine.generate(PROMPTS[0], **options)
+    assert expected.finish_reason == ("length" if case == "penalties" else "stop")
+    stopped = []
+    for steps in range(len(expected.token_ids)):
+        engine.add_request(PROMPTS[0], **options)
+        for _ in range(steps):
+            engine.step()
+        engine.cancel_all()
+        stopped += completions_of(drain(engine))
+    assert [len(x.token_ids) for x in stopped] == list(range(len(expected.token_ids)))
+    check_same(engine.resume(stopped, **options | {"seed": None}), [expected] * len(stopped))
+
+
+def test_cut_off_samples_go_on_in_their_order_and_finished_ones_stay(engine):
+    expected = engine.generate(PROMPTS, n=2, logprobs=0, **SEEDED)
+    parts = engine.generate(PROMPTS, n=2, logprobs=0, **SEEDED | {"max_new_tokens": 5})
+    parts = engine.resume(pickle.loads(pickle.dumps(parts)), n=2, **SEEDED | {"max_new_tokens": 9})
+    assert [len(x.token_ids) for x in parts] == [9] * 4
+    stopped = dataclasses.replace(parts[0], finish_reason="stop")
+    *found, whole, same = engine.resume([*parts[::-1], expected[1], stopped], **SEEDED)
+    check_same(found, expected[::-1])
+    assert (whole, same) == (expected[1], stopped)
+
+
+def test_a_completion_from_an_earlier_release_goes_on_by_its_seed(engine):
+    parts = engine.generate(PROMPTS, n=2, **SEEDED | {"max_new_tokens": 5})
+    for part in parts:
+        del vars(part)["draw_key"], vars(part)["routed_experts"]
+    parts = pickle.loads(pickle.dumps(parts))
+    assert engine.resume(parts, **SEEDED) == engine.generate(PROMPTS, n=2, **SEEDED)
+
+
+def test_each_token_keeps_the_logprob_and_the_version_of_its_weights(llama, trained):
+    with llama.engine() as engine:
+        (part,) = engine.generate(PROMPTS[0], logprobs=0, **SEEDED | {"max_new_tokens": 5})
+        engine.update_weights(trained.folder)
+        (whole,) = engine.resume(part, **SEEDED)
+    assert (whole.weight_versions, whole.version_starts) == ([0, 1], [0, 5])
+    assert whole.logprobs[:5] == part.logprobs
+    new = trained.logprobs(whole.prompt_ids + whole.token_ids)[range(13, 32), whole.token_ids[5:]]
+    assert whole.logprobs[5:] == pytest.approx(new, abs=1e-3)
+
+
+def test_what_cannot_be_resumed_is_refused(engine):
+    (part,) = engine.generate(PROMPTS[0], max_new_tokens=2, ignore_eos=True)
+    with pytest.raises(ValueError, match="completion 0: logprobs is 0, but"):
+        engine.resume(part, logprobs=0)
+    with pytest.raises(TypeError, match="item 1 is 'text'"):
+        engine.resume([part, "text"])
+    with pytest.raises(ValueError, match="token id 999 is outside"):
+        engine.resume(dataclasses.replace(part, token_ids=[999]))
+
+
+def test_cancel_all_reaches_a_call_that_is_still_tokenizing_while_the_engine_sleeps(engine):
+    began, may_go_on, requests = threading.Event(), threading.Event(), InputProcessor.requests
+
+    def slowly(*arguments):
+        began.set()
+        assert may_go_on.wait(60)
+        return requests(*arguments)
+
+    engine.sleep()
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(InputProcessor, "requests", slowly):
+        call = thread.submit(engine.generate, PROMPTS, **SEEDED)
+        assert began.wait(60)
+        engine.cancel_all()
+        may_go_on.set()
+        try:
+            parts = call.result(60)
+        finally:
+            engine.wake()
+    assert [(x.finish_reason, x.token_ids) for x in parts] == [("cancelled", [])] * 2
+    assert engine.resume(parts, **SEEDED) == engine.generate(PROMPTS, **SEEDED)
+
+
+def test_what_a_user_does_to_the_tokenizer_does_not_reach_the_engine(llama, engine):
+    text = "one two three four"
+    assert len(engine.tokenizer(text, truncation=True, max_length=2).input_ids) == 2
+    engine.tokenizer.chat_template = "changed"
+    (done,) = engine.generate([{"role": "user", "content": text}], max_new_tokens=1)
+    assert text in llama.tokenizer.decode(done.prompt_ids)
