@@ -18,6 +18,7 @@ SCHEMA = {
     "properties": {"tool": {"enum": ["search", "sum"]}, "n": {"type": "boolean"}},
     "required": ["tool", "n"],
     "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
 }
 
 

@@ -1,4 +1,4 @@
-"""Attention's API: plan a batch once, then call the plan in every layer."""
+"""Attention's API: plan a batch, then call the plan on a layer's heads."""
 
 from typing import Any, Protocol
 
