@@ -120,5 +120,8 @@ def _rules(params: SamplingParams, schema: dict[str, Any] | None) -> str:
     text = json.dumps(schema, ensure_ascii=False).replace("\\\\", "")
     has_control_characters = "\\u00" in text or "\x7f" in text
     options = JSON_OPTIONS | ({} if has_control_characters else SHORT_ESCAPES)
-    options |= schema.get("x-guidance", {})
+    own = schema.get("x-guidance", {})
+    if isinstance(own, dict) and own.get("whitespace_flexible") is False:
+        del options["whitespace_pattern"]  # It would win over that.
+    options |= own
     return f"start: %json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"
