@@ -111,8 +111,22 @@ class EngineConfig:
     )
     prefix_cache: bool | None = option(
         checks.flag,
-        "Lets requests reuse each other's KV, as by default unless the model has recurrent "
-        "layers. Without it, a request's own samples still share.",
+        "Lets requests reuse each other's KV, as by default. Without it, a request's own samples "
+        "still share.",
+    )
+    max_cached_states: int | None = option(
+        checks.integer(0),
+        "For a model with recurrent layers, the states that are kept for sharing prompts. Unset, "
+        "it is a quarter of max_batch_requests, and at least 2.",
+    )
+    speculation: Literal["off", "ngram", "mtp"] = option(
+        checks.one_of("off", "ngram", "mtp"),
+        "Where drafts come from: off, ngram for a request's own text, or mtp for the "
+        "checkpoint's draft layer. The samples are the same with any.",
+        default="off",
+    )
+    max_draft_tokens: int | None = option(
+        checks.integer(1, 15), "With speculation, the most tokens that a sample drafts in a step."
     )
     mixed_batches: bool = option(
         checks.flag, "Lets prompt chunks and decodes share a step.", default=True
@@ -166,6 +180,8 @@ _OUR_NAMES = {
     "enforce_eager": "cuda_graphs=False",
     "logits_processor": "logits_processors",
     "tensor_parallel_size": "tensor_parallel",
+    "speculative_config": "speculation",
+    "num_speculative_tokens": "max_draft_tokens",
     "tp_size": "tensor_parallel",
     "attn_implementation": "attention",
     "revision": "Engine(cbjax.load_model(source, revision=...))",

@@ -131,6 +131,7 @@ class EngineStats:
         steps: Steps run, by kind: "prefill", "decode" and "mixed".
         computed_tokens: Tokens that steps ran, of prompts and of outputs.
         padding_tokens: Those that filled steps up to their buckets.
+        drafted_tokens, accepted_tokens: The drafts that steps verified, and those that were right.
         seconds: The time of steps, by what the host did: its own work ("host"), calling programs
             ("dispatch"), waiting for the device ("wait"), and compiling on first use ("compile").
     """
@@ -147,4 +148,6 @@ class EngineStats:
     steps: dict[str, int]
     computed_tokens: int
     padding_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     seconds: dict[str, float] = dataclasses.field(compare=False)

@@ -96,6 +96,7 @@ class Sample(Sequence):
         checks_each_token: Whether the output processor looks at every token, or only at stops.
         prompt_logprobs: Those after the first token. A request's samples share the record.
         versions: Each version of the weights, by the index of the output at which it took over.
+        predicted: What a draft layer expects after `token_ids`.
         num_sent: The tokens of its output that deltas have had.
         text, constraint: Each is made when it is first needed.
     """
@@ -109,6 +110,7 @@ class Sample(Sequence):
     logprobs: LogprobRecord | None = None
     prompt_logprobs: LogprobRecord | None = None
     versions: dict[int, int] = dataclasses.field(default_factory=dict)
+    predicted: list[int] | None = None
     num_sent: int = 0
     text: OutputText | None = None
     constraint: Constraint | None = None

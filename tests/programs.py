@@ -22,7 +22,12 @@ def _shared_lower(programs, key):
     if nnx.state(programs.model, nnx.LoRAParam):  # Their scales are in no config.
         return _lower(programs, key)
     arrays = tuple(jax.tree.leaves((programs._weights, programs._state)))
-    sizes = plan.buckets.max_rows, plan.buckets.scored_rows, plan.swap and plan.swap.piece_blocks
+    sizes = (
+        plan.drafting,
+        plan.buckets.max_rows,
+        plan.buckets.scored_rows,
+        plan.swap and plan.swap.piece_blocks,
+    )
     sampler = config.logprobs_mode, tuple(config.logits_processors), repr(config.processor_args)
     facts = (
         key,

@@ -35,6 +35,8 @@ class CbjaxTimer:
         traces: Path | None,
     ) -> None:
         checkpoint, mesh = subject.open(), choose_mesh(None, machine.devices)
+        if config.speculation == "mtp":
+            checkpoint = checkpoint.with_draft_layer()
         if subject.is_random:
             self._model = random_model(checkpoint.config, machine.dtype, mesh)
         else:
@@ -68,7 +70,9 @@ class CbjaxTimer:
                 options.python_tracer_level = 0  # It would slow the host severalfold.
                 with jax.profiler.trace(self._traces / name, profiler_options=options):
                     _generate(engine, workload, jobs(TRACED_TOKENS))
+        made = sum(output.tokens for output in outputs)
         return Result(
+            tokens_per_step=made / (made - after.accepted_tokens + before.accepted_tokens),
             attention=engine.config.attention,
             seconds=seconds,
             startup=ready + after.seconds["compile"],

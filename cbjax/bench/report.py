@@ -18,6 +18,7 @@ COLUMNS: tuple[tuple[str, str, float, str], ...] = (
     ("Start-up s", "startup", 1, ".1f"),
     ("Host ms", "host_per_step", 1e3, ".2f"),
     ("Padding %", "padding", 100, ".1f"),
+    ("Tokens a step", "tokens_per_step", 1, ".2f"),
 )
 
 

@@ -30,6 +30,7 @@ class Result:
             vLLM's includes loading them.
         host_per_step, dispatch_per_step: The host's own work, and its calls of programs.
         padding: The share of the steps' tokens that only filled their buckets.
+        tokens_per_step: What a step adds to a sample, which only speculation raises above 1.
     """
 
     attention: str
@@ -41,6 +42,7 @@ class Result:
     host_per_step: float | None = None
     dispatch_per_step: float | None = None
     padding: float | None = None
+    tokens_per_step: float | None = None
     preemptions: int | None = None
 
 

@@ -1,10 +1,15 @@
-"""The work that is timed: random prompts, each of which runs to a fixed length."""
+"""The work that is timed: prompts, mostly random, each of which runs to a fixed length."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from cbjax.bench.texts import TEXTS
+from cbjax.text.prompts import as_user_message, encode_prompt
+from cbjax.text.tokenizer import Tokenizer
 
 REHEARSED_TOKENS = 8  # New ones for each request, in the run that comes before the timed one.
 
@@ -17,7 +22,7 @@ class LengthRange(NamedTuple):
 
 
 class BenchRequest(NamedTuple):
-    """One random prompt, and the tokens to generate for it."""
+    """One prompt, and the tokens to generate for it."""
 
     prompt: list[int]
     new_tokens: int
@@ -31,6 +36,8 @@ class Workload:
         shared_prefix: Tokens that are the same in all prompts, ahead of their own.
         pool_tokens: What the KV pool holds, if not as many as the engine likes.
         engine: The `EngineConfig` fields that it is about.
+        text: A key of `TEXTS`, for real text in place of random tokens.
+        prompts: That text, once `tokenized` has encoded it.
     """
 
     requests: int
@@ -43,6 +50,8 @@ class Workload:
     top_p: float = 1
     pool_tokens: int | None = None
     engine: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    text: str | None = None
+    prompts: tuple[list[int], ...] = ()
 
     @property
     def longest(self) -> int:
@@ -53,16 +62,32 @@ class Workload:
         """Its sampling options, under the names that cbjax and vLLM share."""
         return {name: getattr(self, name) for name in ("n", "temperature", "top_k", "top_p")}
 
+    def tokenized(self, tokenizer: Tokenizer | None) -> Self:
+        if self.text is None:
+            return self
+        texts = itertools.islice(itertools.cycle(TEXTS[self.text]), self.requests)
+        prompts = [
+            encode_prompt(as_user_message(x, tokenizer), tokenizer, {}, 2**20) for x in texts
+        ]
+        span = LengthRange(min(map(len, prompts)), max(map(len, prompts)))
+        return dataclasses.replace(self, prompts=tuple(prompts), prompt_tokens=span)
+
     def lengths(self) -> list[tuple[int, int]]:
         """Each request's own prompt tokens and new tokens, the same in every run."""
         random, spans = np.random.default_rng(0), (self.prompt_tokens, self.new_tokens)
-        drawn = (random.integers(*span, self.requests, endpoint=True).tolist() for span in spans)
-        return list(zip(*drawn, strict=True))
+        own, new = (random.integers(*x, self.requests, endpoint=True).tolist() for x in spans)
+        return list(zip([*map(len, self.prompts)] or own, new, strict=True))
 
     def jobs(self, vocab_size: int, run: int, most_new: int | None = None) -> list[BenchRequest]:
-        """Each `run` has other tokens, so that it finds nothing of the last in a prefix cache."""
+        """Each `run` has other tokens, so that it finds nothing of the last in a prefix cache.
+
+        Real text is the same in each, but for a rehearsal, which has a `most_new`.
+        """
         random = np.random.default_rng([1, run])
         prefix = random.integers(vocab_size, size=self.shared_prefix).tolist()
+        if self.prompts and most_new is None:
+            pairs = zip(self.prompts, self.lengths(), strict=True)
+            return [BenchRequest(prefix + prompt, new) for prompt, (_, new) in pairs]
         return [
             BenchRequest(
                 prefix + random.integers(vocab_size, size=own).tolist(), min(new, most_new or new)
@@ -71,6 +96,7 @@ class Workload:
         ]
 
 
+UNCACHED = {"prefix_cache": False}
 LONG = LengthRange(2048, 2048)
 SUITE = {
     "few": Workload(10),
@@ -93,6 +119,10 @@ WORKLOADS = SUITE | {
     "greedy": Workload(256),
     "top-p": Workload(256, temperature=0.8, top_p=0.9),
     "laptop": Workload(32, new_tokens=LengthRange(48, 48)),
+    "edit": Workload(1, new_tokens=LengthRange(180, 180), text="edit", engine=UNCACHED),
+    "rollouts": Workload(
+        32, new_tokens=LengthRange(8, 96), n=8, temperature=1, text="open", engine=UNCACHED
+    ),
 }
 
 

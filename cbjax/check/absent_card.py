@@ -46,6 +46,7 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A hit would leave no dump.
     report, model = Report(), one_of_each_kind(subject.open().config)
+    model = model.with_draft_layer() if config.speculation == "mtp" else model
     report.add_versions()
     what = f"{subject.model}, one layer of each kind, compiled for {target}"
     report.add(what, model=subject.model, target=target)
@@ -80,8 +81,14 @@ def _keys(plan: Plan) -> dict[str, ProgramKey]:
     def near(size: int, ladder: tuple[int, ...]) -> int:
         return smallest_holding(ladder, min(size, ladder[-1]))
 
-    buckets = plan.buckets
+    buckets, verified = plan.buckets, near(64, plan.buckets.decodes)
+    for_drafts = {
+        "verify": plan.drafting.max_drafts,
+        "commit": plan.drafting.max_drafts and plan.overhead.recurrent,
+        "draft": plan.config.speculation == "mtp",
+    }
     return {
+        **{kind: ProgramKey(kind, verified) for kind, is_used in for_drafts.items() if is_used},
         "prefill": ProgramKey("prefill", buckets.tokens[-1]),
         "mixed": ProgramKey("mixed", near(512, buckets.tokens)),
         "decode": ProgramKey("decode", near(64, buckets.decodes)),

@@ -20,8 +20,8 @@ from cbjax.utils import checks
 
 ALL_LINEAR = "all-linear"  # PEFT's word for every projection but the head.
 HEAD = "lm_head"
-# Tables, routers and stacks of experts, which transformers does not have as linear layers.
-NOT_PROJECTIONS = "embed_", "conv1d", "experts", "router"
+# What transformers does not have as linear layers.
+NOT_PROJECTIONS = "embed_", "conv1d", "experts", "router", "mtp"
 
 
 class Projection(NamedTuple):
@@ -139,7 +139,7 @@ def untie_head(model: Decoder) -> Linear:
     del model.embed_tokens.lora
     model.lm_head = nnx.data(head)
     model.config = dataclasses.replace(model.config, tied_head=False)
-    for layer in model.layers:
+    for layer in [*model.layers, *(model.mtp.layers if model.config.draft_layer else ())]:
         layer.config = model.config
     return head
 

@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.hf_format import Safetensors
+from cbjax.checkpoints.names import DRAFT_ROOT
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
 from cbjax.checkpoints.tokenizer_files import load_tokenizer
@@ -67,6 +68,16 @@ class Checkpoint:
         """For a Hub model, this is what downloads the weights."""
         assert self.files is not None
         return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
+
+    def with_draft_layer(self) -> Self:
+        """With the layer for multi-token prediction in its config, if its tensors have one."""
+        config = self.config.with_draft_layer()
+        if self.files and DRAFT_ROOT + "fc.weight" not in self.tensors.headers:
+            raise ValueError(
+                f"{self.name} has no draft layer, which would be its tensors {DRAFT_ROOT}*; "
+                "use speculation='ngram'"
+            )
+        return dataclasses.replace(self, config=config)
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:

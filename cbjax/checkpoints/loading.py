@@ -27,6 +27,7 @@ def load_model(
     dtype: DTypeLike | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
+    mtp: bool = False,
 ) -> Decoder:
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
 
@@ -37,6 +38,7 @@ def load_model(
         dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
         config_overrides: Replace fields of config.json, such as `rope_parameters`.
         mesh: Shards the weights over all its devices, for tensor parallelism.
+        mtp: Loads the checkpoint's draft layer too, for `speculation="mtp"`.
     """
     if mesh is not None:
         check_mesh(mesh)
@@ -48,6 +50,7 @@ def load_model(
         peft = PeftFolder.open(files)
         files = peft.base()
     checkpoint = Checkpoint.of_files(files, config_overrides)
+    checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
     if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
         checkpoint = dataclasses.replace(checkpoint, tokenizer_files=peft.files)
     _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.

@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 Spelling = dict[str, str]
 
 HALVES = "gate_proj", "up_proj"
+DRAFT_ROOT = "mtp."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Names:
 
         Of the ways to store it, this is the first of which there is any trace.
         """
+        if weight.startswith(DRAFT_ROOT) and self.config.draft_layer:
+            own = dataclasses.replace(self.config, layers=(self.config.draft_layer,))
+            names = dataclasses.replace(self, config=own, root=DRAFT_ROOT)
+            return names.sources(weight.removeprefix(DRAFT_ROOT), shape)
         path = weight.split(".")
         for way in self._ways(path, shape):
             if any(x.name in self.stored for x in way):

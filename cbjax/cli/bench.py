@@ -109,6 +109,11 @@ def bench(
             )
         return _show(kernel_bench.run(subject.open().config, config, limits), json_path)
     workloads, peers = select(workload or ["few"], changes), list(dict.fromkeys(compare or ()))
+    if any(x.text for x in workloads.values()):
+        if subject.is_random:
+            raise ValueError("a workload of real text needs real weights and their tokenizer")
+        tokenizer = subject.open().tokenizer
+        workloads = {name: x.tokenized(tokenizer) for name, x in workloads.items()}
     vllm = Installation(vllm_python or sys.executable, vllm_arguments)
     suite = Suite(subject, workloads, config, peers, limits, warmup, profile, vllm)
     suite.check()

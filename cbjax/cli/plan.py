@@ -67,6 +67,7 @@ def plan(
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
     decoder, described = Checkpoint.open(model).config, DEVICES[device]
+    decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1
     weights = device_bytes(shapes_on(described_mesh(devices), abstract_decoder(decoder, dtype)))
     if weights >= total:

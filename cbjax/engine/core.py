@@ -14,6 +14,7 @@ from cbjax.planning.plan import Plan
 from cbjax.request import Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.swap import HostCache
+from cbjax.speculation.speculator import Speculator
 from cbjax.utils.units import format_bytes
 
 TURN_SECONDS = 0.02
@@ -37,9 +38,12 @@ class EngineCore:
             prefill_first=plan.config.scheduler == "prefill_first",
             mixed=plan.config.mixed_batches,
             host=HostCache(plan.swap, runner) if plan.swap else None,
-            shares_pages=not plan.overhead.recurrent,
+            state_slots=plan.cached_state_slots if plan.overhead.recurrent else None,
         )
         self.outputs = OutputProcessor(self.scheduler, bool(plan.config.prefix_cache))
+        self._speculator = (
+            Speculator(plan, self.outputs.siblings) if plan.drafting.max_drafts else None
+        )
         self.is_asleep = False
         self._state_bytes = plan.pool_bytes + plan.overhead.slots
         self._async_batching = plan.config.async_batching
@@ -55,7 +59,7 @@ class EngineCore:
 
     def _step(self) -> None:
         with self.runner.stopwatch("host"):
-            step = self.scheduler.schedule()
+            step = self.scheduler.schedule(self._speculator)
             forward = self.runner.launch_forward(step) if step.rows else None
             # The device is busy now, and a constraint's mask will need the last step's tokens.
             self._collect()
@@ -135,6 +139,8 @@ class EngineCore:
             steps=dict(self.runner.steps),
             computed_tokens=self.runner.computed_tokens,
             padding_tokens=self.runner.padding_tokens,
+            drafted_tokens=self.scheduler.drafted_tokens,
+            accepted_tokens=self.scheduler.accepted_tokens,
             seconds={name: self.runner.stopwatch.seconds[name] for name in ACTIVITIES},
         )
 

@@ -14,7 +14,7 @@ from cbjax.engine.samples import (
     new_samples,
     text_of,
 )
-from cbjax.execution.sampler.sampler import ALL_BANNED, NO_TOKEN
+from cbjax.execution.sampler.sampler import ALL_BANNED, NO_TOKEN, REJECTED
 from cbjax.outputs import Completion, Delta, FinishReason
 from cbjax.request import Logprobs, Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
@@ -34,10 +34,11 @@ NOTHING_ALLOWED = (
 
 
 class LiveRequest(NamedTuple):
-    """A request's output queue, and its unfinished samples by their index."""
+    """A request's output queue, its unfinished samples by their index, and all its samples."""
 
     queue: OutputQueue
     samples: dict[int, Sample]
+    all_samples: dict[int, Sample]
 
 
 class OutputProcessor:
@@ -69,29 +70,23 @@ class OutputProcessor:
             for sample in samples.values():
                 self._scheduler.add(sample)
             begin_version(samples.values(), weight_version)
-            self._requests[request_id] = LiveRequest(queue, samples)
+            self._requests[request_id] = LiveRequest(queue, samples, samples.copy())
             queue.request_ids.add(request_id)
 
     def process(
         self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None
     ) -> None:
-        """Gives each sample of a step its token. Most only have to append it."""
-        if logprobs:
-            for row, sample in enumerate(step.sampling):
-                if sample.logprobs and tokens[row] >= 0 and step.number > sample.discarded_through:
-                    sample.logprobs.add(logprobs, row)
-        ending_tokens = self._ending_tokens
-        for sample, token in zip(step.sampling, tokens, strict=True):
-            if not (sample.checks_each_token or token in ending_tokens):
-                sample.token_ids.append(token)
-            elif step.number > sample.discarded_through:
-                self._check_token(sample, token)
-        for sample in step.ending:
-            if not sample.checks_each_token:
-                self._finish(sample, "length")
+        """Gives each sample of a step its tokens, and sends those of the streams."""
+        if step.drafts is None:
+            self._take_tokens(step, tokens, logprobs)
+        else:
+            self._take_verified(step, step.drafts.tolist(), tokens, logprobs)
         for sample, queue in self._streams.items():
             _send_news(sample, queue)
         self._send_merged()
+
+    def siblings(self, sample: Sample) -> dict[int, Sample]:
+        return self._requests[sample.request_id].all_samples
 
     def cancel(self, request_id: int) -> None:
         if live := self._requests.get(request_id):
@@ -105,6 +100,46 @@ class OutputProcessor:
     def begin_version(self, weight_version: int) -> None:
         for live in self._requests.values():
             begin_version(live.samples.values(), weight_version)
+
+    def _take_verified(
+        self,
+        step: ScheduledStep[Sample],
+        drafts: list[int],
+        tokens: list[int],
+        logprobs: Logprobs | None,
+    ) -> None:
+        """A sample has a row of the results for its next token, and then one for each draft."""
+        accepted, first = [], 0
+        for sample, count in zip(step.decodes, drafts, strict=True):
+            rows = [row for row in range(first, first + count + 1) if tokens[row] != REJECTED]
+            for row in rows:
+                if step.number > sample.discarded_through:
+                    if logprobs and sample.logprobs and tokens[row] >= 0:
+                        sample.logprobs.add(logprobs, row)
+                    self._check_token(sample, tokens[row])
+            # The step in flight may now reach its limit, which the scheduler could not know.
+            sample.checks_each_token |= len(rows) > 1
+            accepted.append(len(rows) - 1)
+            first += count + 1
+        self._scheduler.confirm(step, accepted)
+
+    def _take_tokens(
+        self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None
+    ) -> None:
+        """Most samples only have to append theirs."""
+        if logprobs:
+            for row, sample in enumerate(step.sampling):
+                if sample.logprobs and tokens[row] >= 0 and step.number > sample.discarded_through:
+                    sample.logprobs.add(logprobs, row)
+        ending_tokens = self._ending_tokens
+        for sample, token in zip(step.sampling, tokens, strict=True):
+            if not (sample.checks_each_token or token in ending_tokens):
+                sample.token_ids.append(token)
+            elif step.number > sample.discarded_through:
+                self._check_token(sample, token)
+        for sample in step.ending:
+            if not sample.checks_each_token:
+                self._finish(sample, "length")
 
     def _check_token(self, sample: Sample, token: int) -> None:
         """Appends a token, and ends the sample if that is due."""
@@ -161,7 +196,7 @@ class OutputProcessor:
         sample.checks_each_token = True  # So that a token in flight is discarded.
         completion = completion_of(sample, reason, stop_token, error)
         self._scheduler.remove(sample, evict_pages=completion.error in MODEL_ERRORS)
-        queue, siblings = self._requests[sample.request_id]
+        queue, siblings, _ = self._requests[sample.request_id]
         del siblings[sample.index]
         if not siblings:
             del self._requests[sample.request_id]

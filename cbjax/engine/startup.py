@@ -182,6 +182,8 @@ def prepare(
     if mesh.size > 1:
         config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)
+    if config.speculation == "mtp" and not isinstance(model, nnx.Module):
+        checkpoint = checkpoint.with_draft_layer()
     vocab_size = checkpoint.config.vocab_size
     check_processors(config, vocab_size)
     loaded: Any = model if isinstance(model, nnx.Module) else None

@@ -14,7 +14,7 @@ from flax import nnx
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
-from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.names import DRAFT_ROOT, Names
 from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
@@ -47,7 +47,10 @@ class WeightUpdate:
         checkpoint = Checkpoint.open(source) if is_stored else None
         self._tensors = Expanded(checkpoint.tensors if checkpoint else _in_memory(model, source))
         given = self._tensors.headers.keys()
-        if isinstance(model, Decoder) and not given & self._shapes.keys() - {HEAD}:
+        # The draft layer's tensors, like the head's, have names that may be ours too.
+        ours = {name for name in self._shapes if name != HEAD and not name.startswith(DRAFT_ROOT)}
+        ours |= self._shapes.keys() if isinstance(source, nnx.State) else set()
+        if isinstance(model, Decoder) and not given & ours - {HEAD}:
             wanted, strays = self._by_stored_names(model, is_stored)
         else:
             sown = _names_of(nnx.Intermediate, model, source)
@@ -133,7 +136,11 @@ class WeightUpdate:
             unused.remove(names.head)
         # What lies outside the decoder is another modality's, or in memory more likely a mistake.
         is_nested = is_stored or "language_model" in names.root
-        outside = [] if is_nested else sorted(x for x in unused if not x.startswith(names.root))
+        outside = (
+            []
+            if is_nested
+            else sorted(x for x in unused if not x.startswith((names.root, DRAFT_ROOT)))
+        )
         return wanted, names.unexpected(unused) + outside
 
     def _check(self, source: StoredTensor, dtype: Any) -> None:
@@ -146,8 +153,12 @@ class WeightUpdate:
 
 def _check_config(model: Module, checkpoint: Checkpoint) -> None:
     if isinstance(model, Decoder):
-        # The stored tensors decide whether a head is tied.
-        config = dataclasses.replace(checkpoint.config, tied_head=model.config.tied_head)
+        # The stored tensors decide whether a head is tied, and whether there is a draft layer.
+        config = dataclasses.replace(
+            checkpoint.config,
+            tied_head=model.config.tied_head,
+            draft_layer=model.config.draft_layer,
+        )
         _check_attributes(*(static_attributes({"config": x}) for x in (model.config, config)))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.sequence import ScheduledStep
 
-LAST_SAMPLED = -1  # Stands for the token that the slot sampled last.
+LAST_SAMPLED = -1  # Stands for the token that the slot sampled last, and for drafts after it.
+NO_DRAFT = -1
 NO_SLOT = np.iinfo(np.int32).max  # Out of bounds, so that scatters drop it.
 
 TableEntry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
@@ -22,8 +23,10 @@ class Batch(NamedTuple):
 
     Attributes:
         token_ids: The rows' new tokens, end to end.
-        slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length.
+        slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length. A
+            decode has the host's count in place of that, without any drafts.
         samples: For each row, whether its next token is sampled.
+        guesses: For each row of a step that verifies drafts, the tokens from that count on.
         new_pages: For each layer group, the entries that its table gains.
     """
 
@@ -32,6 +35,7 @@ class Batch(NamedTuple):
     q_lens: Any
     kv_lens: Any
     samples: Any
+    guesses: Any
     new_pages: list[Any]
 
 
@@ -43,23 +47,37 @@ class BatchShape:
     rows: int
     pages: int
     layout: KVLayout
+    guesses: int = 0  # For each row.
 
     @property
     def size(self) -> int:
         return self._parts[-1].stop
 
     def unpack(self, packed: Any) -> Batch:
-        token_ids, slots, q_lens, kv_lens, samples, *entries = [packed[x] for x in self._parts]
+        token_ids, slots, q_lens, kv_lens, samples, guesses, *entries = [
+            packed[x] for x in self._parts
+        ]
         new_pages = [flat.reshape(self.pages, -1) for flat in entries]
-        return Batch(token_ids, slots, q_lens, kv_lens, samples, new_pages)
+        return Batch(
+            token_ids,
+            slots,
+            q_lens,
+            kv_lens,
+            samples,
+            guesses.reshape(self.rows, self.guesses),
+            new_pages,
+        )
 
     def pack(self, step: ScheduledStep[Any], pages: Sequence[Sequence[TableEntry]]) -> np.ndarray:
         """A new array each time: a CPU device may still be reading the last one."""
         packed = np.zeros(self.size, np.int32)
         batch, count = self.unpack(packed), len(step.decodes)
-        batch.token_ids[:count], batch.q_lens[:count] = LAST_SAMPLED, 1
+        at = count + step.num_drafts
+        batch.token_ids[:at], batch.q_lens[:count] = LAST_SAMPLED, 1
         batch.slots[:count], batch.kv_lens[:count] = step.slots, step.lengths
-        at = count
+        if step.drafts is not None:
+            batch.q_lens[:count] += step.drafts
+            batch.guesses[:count] = step.guesses
         for row, (sequence, start, end) in enumerate(step.chunks, count):
             batch.token_ids[at : at + end - start] = sequence.token_ids[start:end]
             batch.slots[row], batch.q_lens[row], batch.kv_lens[row] = (
@@ -78,7 +96,8 @@ class BatchShape:
     @functools.cached_property
     def _parts(self) -> list[slice]:
         new_pages = [self.pages * (2 + group.blocks_per_page) for group in self.layout.groups]
-        bounds = itertools.accumulate([0, self.tokens, *[self.rows] * 4, *new_pages])
+        sizes = [self.tokens, *[self.rows] * 4, self.rows * self.guesses, *new_pages]
+        bounds = itertools.accumulate(sizes, initial=0)
         return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 

@@ -15,7 +15,7 @@ from jax import Array
 
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.state import State
-from cbjax.execution.steps import Chosen, Step, StepResult
+from cbjax.execution.steps import Computed, Notes, Step, StepResult
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, DecoderLayer, LayerOutputs, through_layers
 from cbjax.models.protocol import Module
@@ -60,10 +60,10 @@ class LayerwiseStep:
             return step.end(*inputs)
 
         programs = [lower(step_begin, weights, jax.ShapeDtypeStruct((shape.size,), jnp.int32))]
-        _, (placement, embedded) = programs[0].out_info
+        _, (placement, token_ids, embedded) = programs[0].out_info
         kinds: dict[Any, int] = {}
         calls = []
-        chosen: Chosen = []
+        notes = Notes([], [])
 
         def lower_layer(index: int, layer: DecoderLayer, *inputs: Any) -> LayerOutputs:
             first, (own, own_structure) = step.first_like(index), jax.tree.flatten(layer)
@@ -79,12 +79,12 @@ class LayerwiseStep:
                 programs.append(lower(step_layer, own, placement, offset, *inputs))
             numbers = jax.tree.leaves(numbered.layers[index])
             calls.append(LayerCall(kinds[kind], numbers, step.offset(index)))
-            _, (outputs, experts) = programs[kinds[kind]].out_info
-            chosen.extend(experts)
+            _, (outputs, own_notes) = programs[kinds[kind]].out_info
+            notes.add(own_notes)
             return outputs
 
         hidden = through_layers(step.config, model.layers, embedded, lower_layer)
-        programs.append(lower(step_end, None, placement, hidden, chosen))
+        programs.append(lower(step_end, None, Computed(placement, token_ids, hidden), notes))
         return cls(step.config, programs, calls)
 
     def compile(self, options: Mapping[str, Any]) -> Self:
@@ -93,15 +93,15 @@ class LayerwiseStep:
     def __call__(
         self, weights: list[Array], state: State, packed: np.ndarray
     ) -> tuple[State, StepResult]:
-        state, (placement, embedded) = self.programs[0](weights, state, packed)
-        chosen: Chosen = []
+        state, (placement, token_ids, embedded) = self.programs[0](weights, state, packed)
+        notes = Notes([], [])
 
         def run(index: int, call: LayerCall, *inputs: Any) -> LayerOutputs:
             nonlocal state
             program, own = self.programs[call.program], [weights[i] for i in call.weights]
-            state, (outputs, experts) = program(own, state, placement, call.offset, *inputs)
-            chosen.extend(experts)
+            state, (outputs, own_notes) = program(own, state, placement, call.offset, *inputs)
+            notes.add(own_notes)
             return outputs
 
         hidden = through_layers(self.config, self.calls, embedded, run)
-        return self.programs[-1](None, state, placement, hidden, chosen)
+        return self.programs[-1](None, state, Computed(placement, token_ids, hidden), notes)

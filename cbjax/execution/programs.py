@@ -15,6 +15,7 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
+from cbjax.execution import draft_layer
 from cbjax.execution.batch import BatchShape
 from cbjax.execution.layerwise import LayerwiseStep, has_repeated_layers
 from cbjax.execution.sampler import sampler
@@ -22,13 +23,16 @@ from cbjax.execution.sampler.logprobs import logprobs_of
 from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import (
     State,
+    copy_state,
     load_history,
     load_masks,
     load_token_tables,
     restore_blocks,
+    restore_state,
     save_blocks,
+    save_state,
 )
-from cbjax.execution.steps import LastHidden, Step, StepResult
+from cbjax.execution.steps import Computed, LastHidden, Placement, Step, StepResult, Uncommitted
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import RecurrenceSplit, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
@@ -36,9 +40,9 @@ from cbjax.planning import program_keys
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import SET_PAGES, ProgramKey, Variant
-from cbjax.scheduling.sequence import STEP_KINDS
+from cbjax.planning.program_keys import SET_PAGES, STEPS, ProgramKey, Variant
 from cbjax.utils.units import format_bytes
+from cbjax_kernels import Rows, Signals
 
 logger = logging.getLogger("cbjax")
 
@@ -65,7 +69,7 @@ class Programs:
         fields: Any = dict.fromkeys(State._fields, self.everywhere) | {"pool": self.pool_sharding}
         for spec in self._config.recurrences.values():
             fields["recurrent"] = NamedSharding(mesh, RecurrenceSplit.of(spec, mesh).states)
-        self._state_shardings = State(**fields)
+        self._state_shardings, self.recurrent_sharding = State(**fields), fields["recurrent"]
         zeros = functools.partial(State.zeros, plan, self._config, device.platform, mesh.size)
         self.empty_state = jax.jit(zeros, out_shardings=self._state_shardings)
         self.model = shapes_on(mesh, model)
@@ -104,7 +108,8 @@ class Programs:
         self._compile(key, self.lower(key))
 
     def compile_all(self) -> None:
-        self._compile_together(program_keys.all_keys(self._plan.config, self._plan.buckets))
+        plan, is_recurrent = self._plan, bool(self._config.recurrences)
+        self._compile_together(program_keys.all_keys(plan.config, plan.buckets, is_recurrent))
 
     def compile_ahead(self, keys: list[ProgramKey]) -> None:
         """Leaves out those that are autotuned, since that needs the device to itself."""
@@ -150,15 +155,22 @@ class Programs:
             layout, rows = self._plan.layout, min(key.size, self._plan.buckets.max_rows)
             pages = PAGES_AT_ONCE if key == SET_PAGES else rows + key.size // layout.page_size
             self._shapes[key] = BatchShape(key.size, rows, pages, layout)
+            if key.kind == "verify":
+                drafting = self._plan.drafting
+                rows, guesses = min(rows, drafting.max_rows), 2 * drafting.max_drafts
+                self._shapes[key] = BatchShape(key.size, rows, pages, layout, guesses)
         return self._shapes[key]
 
     def lower(self, key: ProgramKey) -> jax.stages.Lowered | LayerwiseStep:
-        if self._by_layer and key.kind in STEP_KINDS:
+        if self._by_layer and key.kind in STEPS:
             model: Any = jax.tree.unflatten(self._structure, self._weights)
             return LayerwiseStep.lower(self._step(key), model, self.batch_shape(key), self._lower)
         program, *inputs = self._program(key)
-        result = self.pool_sharding if key == program_keys.SAVE_BLOCKS else None
-        return self._lower(program, self._weights, *inputs, result=result)
+        saved = {
+            program_keys.SAVE_BLOCKS: self.pool_sharding,
+            program_keys.SAVE_STATE: self.recurrent_sharding,
+        }
+        return self._lower(program, self._weights, *inputs, result=saved.get(key))
 
     def _lower(
         self, program: Callable[..., Any], weights: Any, *inputs: Any, result: Any = None
@@ -173,17 +185,43 @@ class Programs:
         """Its function, then the shapes of its inputs."""
         if isinstance(key.kind, Variant):
             return self._head(key.kind, key.size)
-        if key.kind in STEP_KINDS:
+        if key.kind in STEPS:
             return self._whole_step(self._step(key), self.batch_shape(key))
+        if key.kind == "commit":
+            return self._commit(key._replace(kind="verify"))
+        if key.kind == "draft":
+            return self._draft(key._replace(kind="mixed"))
         if key == program_keys.SCORE:
             return self._score(self._plan.buckets.scored_rows)
         copy, *inputs = self._copies()[key]
         return lambda weights, *arguments: copy(*arguments), *inputs
 
     def _step(self, key: ProgramKey) -> Step:
-        kind: Any = key.kind
-        places, max_rows = self._plan.layout.places, self._plan.buckets.max_rows
-        return Step(kind, self._config, places, self._backends, self._mesh.abstract_mesh, max_rows)
+        plan, mesh = self._plan, self._mesh.abstract_mesh
+        sizes = plan.buckets.max_rows, plan.drafting.width
+        return Step(str(key.kind), self._config, plan.layout.places, self._backends, mesh, *sizes)
+
+    def _commit(self, verify: ProgramKey) -> tuple[Any, ...]:
+        def commit(weights: Leaves, state: State, uncommitted: Uncommitted) -> Any:
+            return self._step(verify).commit(state, uncommitted)
+
+        (spec, *_), layers = self._config.recurrences.values(), len(self._config.recurrences)
+        tokens, heads = (layers, verify.size, spec.key_heads), (layers, spec.key_heads)
+        qkv: Any = Shape((*tokens, spec.channels), self._plan.dtype)
+        gate: Any = Shape((*tokens, spec.group), jnp.float32)
+        filters: Any = Shape((*heads, spec.channels, spec.taps), self._plan.dtype)
+        rows = Rows._make([_ints(self.batch_shape(verify).rows)] * 4)
+        return commit, Uncommitted(rows, Signals(qkv, gate, gate), filters)
+
+    def _draft(self, mixed: ProgramKey) -> tuple[Any, ...]:
+        def draft(weights: Leaves, state: State, *inputs: Any) -> Any:
+            model = jax.tree.unflatten(self._structure, weights)
+            return draft_layer.draft(self._step(mixed), model, state, *inputs)
+
+        rows, tokens = _ints(self.batch_shape(mixed).rows), _ints(mixed.size)
+        placement = Placement(Rows(rows, rows, rows, rows), rows, tokens, tokens)
+        hidden: Any = Shape((mixed.size, self._config.hidden_size), self._plan.dtype)
+        return draft, Computed(placement, tokens, hidden), rows, rows, _ints()
 
     def _whole_step(self, run: Step, shape: BatchShape) -> tuple[Any, ...]:
         def step(weights: Leaves, state: State, packed: Array) -> tuple[State, StepResult]:
@@ -195,16 +233,20 @@ class Programs:
         arg_names = tuple(self._plan.config.processor_args or ())
 
         def head(weights: Leaves, state: State, last_hidden: LastHidden, options: Array) -> Any:
-            hidden, slots, lengths = (x[:rows] for x in last_hidden)
+            hidden, slots, lengths, drafts = jax.tree.map(lambda x: x[:rows], last_hidden)
             logits, config = self._logits(weights, hidden), self._plan.config
             settings = variant, config.logits_processors, config.logprobs_mode, arg_names
-            return sampler.sample(state, logits, slots, lengths, options, *settings)
+            return sampler.sample(state, logits, slots, lengths, drafts, options, *settings)
 
         most = self._plan.buckets.max_rows
         hidden: Any = Shape((most, self._config.hidden_size), self._plan.dtype)
         ints: Any = Shape((most,), jnp.int32)
         options = Shape((self._plan.max_requests, len(Options._fields) + len(arg_names)), jnp.int32)
-        return head, LastHidden(hidden, ints, ints), options
+        return (
+            head,
+            LastHidden(hidden, ints, ints, ints if self._plan.drafting.max_drafts else None),
+            options,
+        )
 
     def _score(self, rows: int) -> tuple[Any, ...]:
         def score(weights: Leaves, state: State, start: Array, next_ids: Array) -> Any:
@@ -220,34 +262,35 @@ class Programs:
     def _copies(self) -> dict[ProgramKey, tuple[Any, ...]]:
         """Each small program's function, then the shapes of its inputs."""
 
-        def ints(*shape: int) -> Shape:
-            return Shape(shape, jnp.int32)
-
         def set_pages(state: State, packed: Array) -> tuple[State, None]:
             return state.with_pages(self.batch_shape(SET_PAGES).unpack(packed).new_pages), None
 
         vocab, pool, swap = self._config.vocab_size, self._state.pool, self._plan.swap
         bias, blocks = Shape((vocab,), jnp.float32), swap.piece_blocks if swap else 0
         piece = Shape((blocks, *pool.shape[1:]), pool.dtype, sharding=pool.sharding)
+        own = jax.tree.map(
+            lambda x: x.update(shape=(x.shape[0], 1, *x.shape[2:])), self._state.recurrent
+        )
         return {
-            SET_PAGES: (set_pages, ints(self.batch_shape(SET_PAGES).size)),
-            program_keys.LOAD_TOKEN_TABLES: (load_token_tables, ints(), ints(vocab), bias),
+            program_keys.COPY_STATE: (copy_state, _ints(), _ints()),
+            program_keys.SAVE_STATE: (save_state, _ints()),
+            program_keys.RESTORE_STATE: (restore_state, _ints(), own),
+            SET_PAGES: (set_pages, _ints(self.batch_shape(SET_PAGES).size)),
+            program_keys.LOAD_TOKEN_TABLES: (load_token_tables, _ints(), _ints(vocab), bias),
             program_keys.LOAD_MASKS: (
                 load_masks,
-                ints(self.masks_shape[0]),
-                ints(*self.masks_shape),
+                _ints(self.masks_shape[0]),
+                _ints(*self.masks_shape),
             ),
-            program_keys.LOAD_HISTORY: (load_history, ints(), ints(self._state.history.shape[1])),
-            program_keys.SAVE_BLOCKS: (save_blocks, ints(blocks)),
-            program_keys.RESTORE_BLOCKS: (restore_blocks, ints(blocks), piece),
+            program_keys.LOAD_HISTORY: (load_history, _ints(), _ints(self._state.history.shape[1])),
+            program_keys.SAVE_BLOCKS: (save_blocks, _ints(blocks)),
+            program_keys.RESTORE_BLOCKS: (restore_blocks, _ints(blocks), piece),
         }
 
     def _options(self, key: ProgramKey) -> dict[str, Any]:
         options = dict(self._plan.config.compiler_options or {})
         if self._on_gpu:
-            options[AUTOTUNE_LEVEL] = autotune_level(
-                options, key.size if key.kind in STEP_KINDS else 0
-            )
+            options[AUTOTUNE_LEVEL] = autotune_level(options, key.size if key.kind in STEPS else 0)
         return options
 
     def _is_autotuned(self, key: ProgramKey) -> bool:
@@ -288,6 +331,10 @@ def working_bytes(compiled: Any) -> int:
     return max(
         x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in analyses
     )
+
+
+def _ints(*shape: int) -> Any:
+    return Shape(shape, jnp.int32)
 
 
 def _parts(compiled: Any) -> list[Any]:

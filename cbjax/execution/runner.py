@@ -16,7 +16,7 @@ from cbjax.execution.prompt_logprobs import PromptScores
 from cbjax.execution.sampler import options
 from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import State
-from cbjax.execution.steps import LastHidden
+from cbjax.execution.steps import LastHidden, StepResult
 from cbjax.execution.weights import Weights
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
@@ -25,7 +25,7 @@ from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.request import Logprobs, Sample
-from cbjax.scheduling.sequence import STEP_KINDS, PromptChunk, ScheduledStep, StepKind
+from cbjax.scheduling.sequence import STEP_KINDS, PromptChunk, ScheduledStep
 from cbjax.text.constraints.constraint import Constraint, allowed_tokens
 from cbjax.utils.allocator import keep_free, sparing_the_driver
 from cbjax.utils.stopwatch import Stopwatch
@@ -54,20 +54,25 @@ class ForwardPass:
     """A step whose forward pass has been dispatched. `slots` are those of the rows that sample."""
 
     step: ScheduledStep[Sample]
-    last_hidden: LastHidden
+    key: ProgramKey
+    result: StepResult
     slots: np.ndarray
     routes: StepRoutes | None
 
 
 @dataclasses.dataclass(frozen=True)
 class LaunchedStep:
-    """A step that has been dispatched in full. `result` holds tokens if any row samples."""
+    """A step that has been dispatched in full. `result` holds tokens if any row samples.
+
+    `predicted` has a draft layer's tokens for each row.
+    """
 
     step: ScheduledStep[Sample]
     result: jax.Array
     logprobs: Logprobs | None
     scores: PromptScores | None
     routes: StepRoutes | None
+    predicted: jax.Array | None
 
 
 class Runner:
@@ -105,34 +110,42 @@ class Runner:
 
         kind, tokens = self._kind(step), step.tokens
         key = self._usable(program_keys.step_key(kind, tokens, self._plan.buckets))
-        self.steps[kind] += 1
+        self.steps["decode" if kind == "verify" else kind] += 1
         self.computed_tokens += tokens
         self.padding_tokens += key.size - tokens
 
-        last_hidden, experts = self._run(key, self._pack(self.programs.batch_shape(key), step))
+        self._copy_states(step.state_loads)
+        result = self._run(key, self._pack(self.programs.batch_shape(key), step))
+        self._copy_states(step.state_saves)
         slots = step.slots
         if prompts := step.sampling[len(step.decodes) :]:
             slots = np.append(slots, [sample.slot for sample in prompts])
-        return ForwardPass(step, last_hidden, slots, self._launch_routes(step, experts))
+        return ForwardPass(step, key, result, slots, self._launch_routes(step, result.experts))
 
     def launch_sampler(self, forward: ForwardPass) -> LaunchedStep:
         """Dispatches the rest of a step. Constrained samples need their earlier tokens by now."""
         step, slots = forward.step, forward.slots
-        result, logprobs, scores = forward.last_hidden.slots, None, None
+        last_hidden, uncommitted = forward.result.last_hidden, forward.result.uncommitted
+        result, logprobs, scores = last_hidden.slots, None, None
         if step.sampling:
             self._upload_masks(step.sampling, slots)
             ranks = self._ranks[slots].max()
             needed = self._options[slots, options.VARIANT]
             variant = Variant.RANKED if ranks > 0 else Variant.serving(needed)
-            size = smallest_holding(self._plan.buckets.sampled, len(slots))
+            size = smallest_holding(self._plan.buckets.sampled, len(slots) + step.num_drafts)
             key = self._usable(ProgramKey(variant, size))
-            result, logprobs = self._sample(key, forward.last_hidden, with_logprobs=ranks >= 0)
+            result, logprobs = self._sample(key, last_hidden, with_logprobs=ranks >= 0)
+        if uncommitted:
+            self._run(forward.key._replace(kind="commit"), uncommitted)
         if step.scored:
             scores = PromptScores.launch(step, self._plan.buckets.scored_rows, self._score)
-        return LaunchedStep(step, result, logprobs, scores, forward.routes)
+        return LaunchedStep(
+            step, result, logprobs, scores, forward.routes, self._launch_draft_layer(forward)
+        )
 
     def wait(self, launched: LaunchedStep) -> tuple[list[int], Logprobs | None]:
-        """The tokens of the rows that sample, and their logprobs if any of them asked."""
+        """The tokens of the rows that sample and of their drafts, and any logprobs."""
+        step = launched.step
         with self.stopwatch("wait"):
             result = np.asarray(launched.result)
             logprobs = launched.logprobs and jax.device_get(launched.logprobs)
@@ -140,7 +153,11 @@ class Runner:
                 launched.scores.deliver()
             if launched.routes:
                 launched.routes.deliver()
-        return result[: len(launched.step.sampling)].tolist(), logprobs
+            if launched.predicted is not None:
+                predicted = np.asarray(launched.predicted)[:, : step.depth].tolist()
+                for sample, own in zip(step.sampling, predicted, strict=False):
+                    sample.predicted = own
+        return result[: len(step.sampling) + step.num_drafts].tolist(), logprobs
 
     def free_state(self) -> None:
         for array in jax.tree.leaves(jax.block_until_ready(self.state)):
@@ -167,6 +184,33 @@ class Runner:
         with self.stopwatch("wait"):
             self.state.pool.block_until_ready()
 
+    def save_state(self, slot: int) -> Any:
+        own = self._run(program_keys.SAVE_STATE, np.int32(slot))
+        host = self.programs.recurrent_sharding.with_memory_kind("pinned_host")
+        with self.stopwatch("wait"):
+            return jax.block_until_ready(jax.device_put(own, host))
+
+    def restore_state(self, state: Any, slot: int) -> None:
+        own = jax.device_put(state, self.programs.recurrent_sharding)
+        self._run(program_keys.RESTORE_STATE, np.int32(slot), own)
+        with self.stopwatch("wait"):
+            self.state.pool.block_until_ready()
+
+    def _copy_states(self, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self._run(program_keys.COPY_STATE, np.int32(source), np.int32(target))
+
+    def _launch_draft_layer(self, forward: ForwardPass) -> jax.Array | None:
+        step, computed = forward.step, forward.result.computed
+        if computed is None:
+            return None
+        following, reserved = np.zeros((2, len(computed.placement.samples)), np.int32)
+        reserved[: len(step.sampling)] = [sample.num_reserved for sample in step.sampling]
+        for row, (sample, _, end) in enumerate(step.chunks, len(step.decodes)):
+            following[row] = sample.token_ids[min(end, len(sample.token_ids) - 1)]
+        inputs = computed, following, reserved, np.int32(step.depth)
+        return jax.copy_to_host_async(self._run(forward.key._replace(kind="draft"), *inputs))
+
     def _pack(self, shape: BatchShape, step: ScheduledStep[Sample]) -> np.ndarray:
         """Table entries that the step has no room for, as after a cache hit, go up ahead of it."""
         entries = table_entries(step, len(self._plan.layout.groups))
@@ -179,7 +223,9 @@ class Runner:
             entries = [x[ahead.pages :] for x in entries]
         return shape.pack(step, entries)
 
-    def _kind(self, step: ScheduledStep[Sample]) -> StepKind:
+    def _kind(self, step: ScheduledStep[Sample]) -> str:
+        if step.drafts is not None:
+            return "verify"
         if not step.decodes and all(chunk.start == 0 for chunk in step.chunks):
             return "prefill"
         is_decode = step.tokens == step.rows and self._plan.config.decode_fast_path
@@ -189,9 +235,12 @@ class Runner:
         if experts is None:
             return None
         wanted, places = [], []
+        drafts = np.zeros(len(step.slots), int) if step.drafts is None else step.drafts
         for row in np.flatnonzero(self._records_routes[step.slots]).tolist():
             length = step.lengths.item(row)
-            wanted.append((row, PromptChunk(step.decodes[row], length - 1, length)))
+            wanted.append(
+                (row + drafts[:row].sum(), PromptChunk(step.decodes[row], length - 1, length))
+            )
         starts = itertools.accumulate(
             (x.end - x.start for x in step.chunks), initial=len(step.decodes)
         )

@@ -56,7 +56,8 @@ def trials(model: DecoderConfig, plan: Plan, mesh: Mesh, of: str = "mosaic") -> 
     groups = {HeadSplit.of(model, i, mesh).local: layout.places[i].group for i in model.attentions}
     for spec, group in groups.items():
         one_block = layout.groups[group].blocks_per_page == 1
-        cases = attention_cases(spec, dtype, model.sinks, layout.page_size, layout.lanes, one_block)
+        pool = layout.page_size, layout.lanes, one_block
+        cases = attention_cases(spec, dtype, model.sinks, *pool, plan.drafting.width)
         for case in cases if kernels.attention[group] == of else ():
             kind = f"windowed {case.kind}" if spec.window else case.kind
             name = f"{kind} attention with heads of {spec.head_dim}"

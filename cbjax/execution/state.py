@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -17,9 +18,12 @@ class State(NamedTuple):
     """The KV pool, and per-request arrays indexed by slot.
 
     Attributes:
-        recurrent: The state of the recurrent layers, if there are any.
+        recurrent: The state of the recurrent layers, if there are any. After the slots of
+            requests, it has those of the states that are kept for prefixes.
         tables: The block table of each layer group.
         last_tokens: Each decode's input, which may not have reached the host yet.
+        lengths: Each request's tokens, that one included. With drafts, only the device knows them.
+        drafts: What a draft layer predicts after that token.
         token_stats, bias: For requests with penalties, a bias or a minimum length; see `sampler`.
         masks: For constrained requests, a bit for each token that may come next.
         history: Each request's tokens, for `logits_processors`. Without any it has no columns.
@@ -30,6 +34,8 @@ class State(NamedTuple):
     recurrent: States | None
     tables: tuple[Int[Array, "slots pages blocks_per_page"], ...]
     last_tokens: Int[Array, "slots"]
+    lengths: Int[Array, "slots"]
+    drafts: Int[Array, "slots drafts"]
     token_stats: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
     masks: Int[Array, "slots words"]
@@ -47,9 +53,13 @@ class State(NamedTuple):
         specs = list(model.recurrences.values())
         return cls(
             pool=jnp.zeros(pool_shape, jnp.uint16 if as_bits else plan.dtype),
-            recurrent=States.zeros(specs[0], len(specs), slots) if specs else None,
+            recurrent=States.zeros(specs[0], len(specs), plan.cached_state_slots.stop)
+            if specs
+            else None,
             tables=tuple(jnp.zeros((slots, *row), jnp.int32) for row in rows),
             last_tokens=jnp.zeros(slots, jnp.int32),
+            lengths=jnp.zeros(slots, jnp.int32),
+            drafts=jnp.zeros((slots, plan.drafting.max_drafts), jnp.int32),
             token_stats=jnp.zeros((slots, vocab_size), jnp.int32),
             bias=jnp.zeros((slots, vocab_size), jnp.float32),
             masks=jnp.zeros((slots, mask_words(vocab_size)), jnp.int32),
@@ -87,3 +97,21 @@ def save_blocks(state: State, blocks: Array) -> tuple[State, Array]:
 
 def restore_blocks(state: State, blocks: Array, piece: Array) -> tuple[State, None]:
     return state._replace(pool=put(state.pool, blocks, piece)), None
+
+
+def save_state(state: State, slot: Array) -> tuple[State, States]:
+    own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, slot, 1, 1), state.recurrent)
+    return state, own
+
+
+def restore_state(state: State, slot: Array, own: States) -> tuple[State, None]:
+    def restore(old: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, new, slot, 1)
+
+    return state._replace(recurrent=jax.tree.map(restore, state.recurrent, own)), None
+
+
+def copy_state(state: State, source: Array, target: Array) -> tuple[State, None]:
+    # Without this, XLA copies all the states, to read them beside writing one.
+    state, own = jax.lax.optimization_barrier(save_state(state, source))
+    return restore_state(state, target, own)

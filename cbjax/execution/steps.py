@@ -1,4 +1,4 @@
-"""A step: a pure function over one forward pass. Its three kinds differ in how tokens mix."""
+"""A step: a pure function over one forward pass. Its kinds differ in how tokens mix."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from cbjax.execution.batch import LAST_SAMPLED, NO_SLOT, Batch
+from cbjax.execution.batch import LAST_SAMPLED, NO_DRAFT, NO_SLOT, Batch
 from cbjax.execution.state import State
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import (
@@ -27,7 +27,7 @@ from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.planning.backends import Backends
 from cbjax.scheduling.kv_layout import Place
-from cbjax.scheduling.sequence import StepKind
+from cbjax.scheduling.sequence import ON_DEVICE
 from cbjax_kernels import (
     ExpertSpec,
     ExpertWeights,
@@ -42,35 +42,34 @@ from cbjax_kernels import (
     Values,
     mix_experts,
     plan_mixed,
+    plan_short,
     recur,
+    recur_drafts,
     write_kv,
 )
+from cbjax_kernels.indexing import take
 from cbjax_kernels.rows import spread_counts
 
 
 class LastHidden(NamedTuple):
-    """Each row's last hidden state, for the sampler. A row that does not sample has `NO_SLOT`."""
+    """The hidden states that the sampler takes: each row's last, and one for each draft.
+
+    One that is not to be sampled has `NO_SLOT`. `drafts` is None without speculation.
+    """
 
     hidden: Hidden
     slots: Int[Array, "rows"]
     lengths: Int[Array, "rows"]
+    drafts: Int[Array, "rows"] | None = None
 
     def padded(self, rows: int) -> "LastHidden":
         extra = 0, rows - len(self.slots)
-        slots = jnp.pad(self.slots, extra, constant_values=NO_SLOT)
         return LastHidden(
-            jnp.pad(self.hidden, (extra, (0, 0))), slots, jnp.pad(self.lengths, extra)
+            jnp.pad(self.hidden, (extra, (0, 0))),
+            jnp.pad(self.slots, extra, constant_values=NO_SLOT),
+            jnp.pad(self.lengths, extra),
+            None if self.drafts is None else jnp.pad(self.drafts, extra, constant_values=NO_DRAFT),
         )
-
-
-class StepResult(NamedTuple):
-    """What a step returns beside the state. A model without experts has none to report."""
-
-    last_hidden: LastHidden
-    experts: Int[Array, "tokens expert_layers chosen"] | None
-
-
-Chosen = list[Int[Array, "tokens chosen"]]  # The experts, for each layer that has them.
 
 
 class Placement(NamedTuple):
@@ -85,45 +84,83 @@ class Placement(NamedTuple):
     positions: Int[Array, "tokens"]
 
 
+class Computed(NamedTuple):
+    """A step's tokens and their hidden states, for a draft layer."""
+
+    placement: Placement
+    token_ids: Int[Array, "tokens"]
+    hidden: Hidden
+
+
+class Uncommitted(NamedTuple):
+    """The inputs of all recurrent layers, stacked, from a step that left their states alone."""
+
+    rows: Rows
+    signals: Signals
+    filters: Filters
+
+
+class Notes(NamedTuple):
+    """What some layers leave for the step's end: their chosen experts, and uncommitted inputs."""
+
+    experts: list[Int[Array, "tokens chosen"]]
+    recurrent: list[tuple[Signals, Filters]]
+
+    def add(self, other: "Notes") -> None:
+        self.experts.extend(other.experts)
+        self.recurrent.extend(other.recurrent)
+
+
+class StepResult(NamedTuple):
+    """What a step returns beside the state. What its model or its kind does not have is None."""
+
+    last_hidden: LastHidden
+    experts: Int[Array, "tokens expert_layers chosen"] | None = None
+    uncommitted: Uncommitted | None = None
+    computed: Computed | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """One kind of step for one model. It is `begin`, then `layer` for each layer, then `end`.
 
     In a prefill step, rows have no past, and attend to their own keys without reading the pool.
-    In a decode step, each row has one token. A mixed step takes any rows.
+    In a decode step, each row has one token, and in a verify step it has drafts too, up to `width`
+    in all. A mixed step takes any rows.
     """
 
-    kind: StepKind
+    kind: str
     config: DecoderConfig
     places: Mapping[int, Place]
     backends: Backends
     mesh: AnyMesh
     max_rows: int
+    width: int
 
     def __call__(self, model: Module, state: State, batch: Batch) -> tuple[State, StepResult]:
         """Writes the batch's KV and recurrent states, and returns what the head needs."""
         if type(model) is not Decoder:
             return self._call_own_module(model, state, batch)
-        state, (placement, embedded) = self.begin(model, state, batch)
+        state, (placement, token_ids, embedded) = self.begin(model, state, batch)
         # Layers of one kind are traced once, and only for this step, so no later edit is missed.
         jitted = jax.jit(functools.partial(self.layer), static_argnums=0)
-        chosen: Chosen = []
+        notes = Notes([], [])
 
         def run(index: int, layer: DecoderLayer, *inputs: Any) -> LayerOutputs:
             nonlocal state
             first, offset = self.first_like(index), self.offset(index)
             state, (outputs, own) = jitted(first, layer, state, placement, offset, *inputs)
-            chosen.extend(own)
+            notes.add(own)
             return outputs
 
         hidden = through_layers(self.config, model.layers, embedded, run)
-        return self.end(state, placement, hidden, chosen)
+        return self.end(state, Computed(placement, token_ids, hidden), notes)
 
     def begin(
         self, model: Decoder, state: State, batch: Batch
-    ) -> tuple[State, tuple[Placement, Embedded]]:
+    ) -> tuple[State, tuple[Placement, Array, Embedded]]:
         state, placement, token_ids = _place(state, batch)
-        return state, (placement, model.embed(token_ids, placement.positions))
+        return state, (placement, token_ids, model.embed(token_ids, placement.positions))
 
     def layer(
         self,
@@ -131,27 +168,64 @@ class Step:
         layer: DecoderLayer,
         state: State,
         placement: Placement,
-        offset: Array,
+        offset: Array | np.int32,
         x: Hidden,
         inputs: LayerInputs,
-    ) -> tuple[State, tuple[LayerOutputs, Chosen]]:
+    ) -> tuple[State, tuple[LayerOutputs, Notes]]:
         """Runs the layer that has this `offset`, and is of the same kind as layer `index`."""
         ops = _Ops(self, state, placement)
         attend = functools.partial(ops.recur if layer.is_recurrent else ops.attend, offset, index)
         outputs = layer(x, inputs, attend, ops.mix)
-        return ops.state, (outputs, ops.chosen)
+        return ops.state, (outputs, ops.notes)
 
-    def end(
-        self, state: State, placement: Placement, hidden: Hidden, chosen: Chosen
-    ) -> tuple[State, StepResult]:
-        rows, hidden = placement.rows, hidden.astype(state.hidden.dtype)
-        if self.kind != "decode":
+    def end(self, state: State, computed: Computed, notes: Notes) -> tuple[State, StepResult]:
+        placement, hidden = computed.placement, computed.hidden.astype(state.hidden.dtype)
+        if self.kind in ("prefill", "mixed"):
             state = state._replace(hidden=state.hidden.at[: len(hidden)].set(hidden))
-        slots = jnp.where(placement.samples, rows.slots, NO_SLOT)
-        last_hidden = LastHidden(hidden[rows.q_starts + rows.q_lens - 1], slots, rows.kv_lens)
-        experts = jnp.stack(chosen, axis=1).astype(jnp.int16) if chosen else None
         # One shape for all buckets, so that head programs add to the steps and do not multiply.
-        return state, StepResult(last_hidden.padded(self.max_rows), experts)
+        result = StepResult(self._to_sample(computed._replace(hidden=hidden)).padded(self.max_rows))
+        if notes.experts:
+            result = result._replace(experts=jnp.stack(notes.experts, axis=1).astype(jnp.int16))
+        if notes.recurrent:
+            stacked = jax.tree.map(lambda *each: jnp.stack(each), *notes.recurrent)
+            result = result._replace(uncommitted=Uncommitted(placement.rows, *stacked))
+        if len(self.config.layers) in self.places:  # It is the draft layer's place.
+            # A draft program serves every kind of step, of which a verify step has fewer rows.
+            extra = min(len(hidden), self.max_rows) - len(placement.samples)
+            rows, samples = jax.tree.map(lambda x: jnp.pad(x, (0, extra)), placement[:2])
+            placement = placement._replace(rows=rows, samples=samples)
+            result = result._replace(computed=Computed(placement, computed.token_ids, hidden))
+        return state, result
+
+    def commit(self, state: State, uncommitted: Uncommitted) -> tuple[State, None]:
+        """After the sampler of a verify step, runs the tokens that stand into their states."""
+        rows, signals, filters = uncommitted
+        rejected = rows.kv_lens + 1 - take(state.lengths, rows.slots)
+        rows = rows._replace(q_lens=jnp.where(rows.q_lens > 0, rows.q_lens - rejected, 0))
+        split = RecurrenceSplit.of(next(iter(self.config.recurrences.values())), self.mesh)
+        rule = split.on_each_device(functools.partial(recur_drafts, split.local, self.width, True))
+
+        def commit_layer(states: Any, layer: tuple[Any, ...]) -> tuple[Any, None]:
+            nth, *inputs = layer
+            return rule(rows, *inputs, states, nth)[1], None
+
+        layers = jnp.arange(len(filters)), signals, filters
+        return state._replace(
+            recurrent=jax.lax.scan(commit_layer, state.recurrent, layers)[0]
+        ), None
+
+    def _to_sample(self, computed: Computed) -> LastHidden:
+        (rows, samples, slots, positions), token_ids, hidden = computed
+        if self.kind == "verify":
+            _, nth, used = spread_counts(rows.q_lens, len(hidden))
+            drafts = jnp.where(used & (nth > 0), token_ids, NO_DRAFT)
+            return LastHidden(hidden, jnp.where(used, slots, NO_SLOT), positions + 1, drafts)
+        return LastHidden(
+            hidden[rows.q_starts + rows.q_lens - 1],
+            jnp.where(samples, rows.slots, NO_SLOT),
+            rows.kv_lens,
+            jnp.full_like(rows.slots, NO_DRAFT) if self.width > 1 else None,
+        )
 
     def first_like(self, index: int) -> int:
         """The first layer that has this one's config, and so its layer group."""
@@ -177,7 +251,7 @@ class Step:
 
         dtype = state.hidden.dtype
         hidden = forward(model, token_ids, placement.positions, attend, dtype, recur, ops.mix)
-        return self.end(ops.state, placement, hidden, ops.chosen)
+        return self.end(ops.state, Computed(placement, token_ids, hidden), ops.notes)
 
 
 class _Ops:
@@ -185,7 +259,7 @@ class _Ops:
 
     def __init__(self, step: Step, state: State, placement: Placement) -> None:
         self.state = state
-        self.chosen: Chosen = []
+        self.notes = Notes([], [])
         self._step, self._placement = step, placement
 
     def attend(
@@ -214,6 +288,9 @@ class _Ops:
                 return cache.pool, backend.plan_prefill(spec, rows, len(q))(q, k, v, sinks)
             if step.kind == "decode":
                 return cache.pool, backend.plan_decode(spec, rows)(q, cache, sinks)
+            if step.kind == "verify":
+                short = plan_short(backend, spec, rows, len(q), step.width)
+                return cache.pool, short(q, cache, sinks)
             return cache.pool, plan_mixed(backend, spec, rows, len(q))(q, cache, sinks)
 
         qkv = (x.astype(self.state.hidden.dtype) for x in (q, k, v))
@@ -225,7 +302,11 @@ class _Ops:
     def recur(self, nth: Any, index: int, signals: Signals, filters: Filters) -> Values:
         step = self._step
         split = RecurrenceSplit.of(step.config.recurrences[index], step.mesh)
-        rule = functools.partial(recur, step.backends.recurrence, split.local, step.kind)
+        if step.kind == "verify":
+            rule = functools.partial(recur_drafts, split.local, step.width, False)
+            self.notes.recurrent.append((signals, filters))
+        else:
+            rule = functools.partial(recur, step.backends.recurrence, split.local, step.kind)
         inputs = self._placement.rows, signals, filters, self.state.recurrent, jnp.asarray(nth)
         values, states = split.on_each_device(rule)(*inputs)
         self.state = self.state._replace(recurrent=states)
@@ -233,7 +314,7 @@ class _Ops:
 
     def mix(self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
         """Padding goes to no expert, or a step would read more weights for it."""
-        self.chosen.append(routes.experts)
+        self.notes.experts.append(routes.experts)
         split, is_real = ExpertSplit.of(spec, self._step.mesh), self._placement.positions >= 0
         routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
         mix = functools.partial(mix_experts, self._step.backends.experts, split.local)
@@ -242,10 +323,21 @@ class _Ops:
 
 def _place(state: State, batch: Batch) -> tuple[State, Placement, Int[Array, "tokens"]]:
     """The state with the batch's new pages, where its tokens belong, and their ids."""
-    rows = Rows(batch.slots, jnp.cumsum(batch.q_lens) - batch.q_lens, batch.q_lens, batch.kv_lens)
-    row, nth, used = spread_counts(rows.q_lens, len(batch.token_ids))
+    q_starts, given = jnp.cumsum(batch.q_lens) - batch.q_lens, batch.token_ids
+    is_decode = (batch.q_lens > 0) & (take(given, q_starts) == LAST_SAMPLED)
+    lengths = take(state.lengths, batch.slots)
+    kv_lens = jnp.where(is_decode, lengths + batch.q_lens - 1, batch.kv_lens)
+    rows = Rows(batch.slots, q_starts, batch.q_lens, kv_lens)
+    row, nth, used = spread_counts(rows.q_lens, len(given))
     slots, positions = rows.slots[row], jnp.where(used, (rows.kv_lens - rows.q_lens)[row] + nth, -1)
-    given = batch.token_ids
     token_ids = jnp.where(given == LAST_SAMPLED, state.last_tokens[slots], given)
+    if batch.guesses.size:
+        is_draft = used & (nth > 0)
+        guessed = take(batch.guesses, (row, positions - batch.kv_lens[row]))
+        drafts = jnp.where(guessed == ON_DEVICE, take(state.drafts, (slots, nth - 1)), guessed)
+        token_ids = jnp.where(is_draft, drafts, token_ids)
+        if state.history.size:  # A logits processor reads the drafts ahead of its position.
+            where = jnp.where(is_draft, slots, NO_SLOT), positions
+            state = state._replace(history=state.history.at[where].set(drafts, mode="drop"))
     placement = Placement(rows, batch.samples, slots, positions)
     return state.with_pages(batch.new_pages), placement, token_ids

@@ -86,6 +86,7 @@ class DecoderConfig:
         layer_scalar: Each layer's result is multiplied by a stored number.
         learned_positions: An embedding of each position is added to its token's.
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
+        draft_layer: The layer that predicts further tokens, if it is loaded. Some layer is like it.
         logit_cap: Logits become `logit_cap * tanh(logits / logit_cap)`.
     """
 
@@ -113,6 +114,7 @@ class DecoderConfig:
     embedding_scale: float = 1
     learned_positions: bool = False
     per_layer_table: tuple[int, int] | None = None
+    draft_layer: LayerConfig | None = None
     logit_cap: float | None = None
     storage: Storage = dataclasses.field(default_factory=Storage)
 
@@ -140,6 +142,12 @@ class DecoderConfig:
     @property
     def expert_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.experts]
+
+    def with_draft_layer(self) -> Self:
+        """Qwen3.5's is like its layers of full attention. No other family has one."""
+        if not self.recurrences:
+            raise ValueError("only Qwen3.5's models have a draft layer; use speculation='ngram'")
+        return dataclasses.replace(self, draft_layer=self.layers[min(self.attentions)])
 
     def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
         layers = itertools.starmap(change, enumerate(self.layers))

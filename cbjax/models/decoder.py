@@ -114,6 +114,25 @@ class DecoderLayer(nnx.Module):
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
 
 
+class DraftLayer(nnx.Module):
+    """Qwen3.5's layer for multi-token prediction. It shares the model's embedding and head."""
+
+    def __init__(
+        self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        hidden = config.hidden_size
+        self.pre_fc_norm_embedding = hidden_norm(config, dtype)
+        self.pre_fc_norm_hidden = hidden_norm(config, dtype)
+        self.fc = Linear((hidden, 2 * hidden), WHOLE, dtype, rngs)
+        self.layers = nnx.List([DecoderLayer(config, layer, dtype, rngs)])
+        self.norm = hidden_norm(config, dtype)
+
+    def join(self, embedded: Hidden, hidden: Hidden) -> Hidden:
+        """The layer's input, from the next token's embedding and a normalized hidden state."""
+        both = self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)
+        return self.fc(jnp.concatenate(both, axis=1))
+
+
 class Decoder(nnx.Module):
     """A decoder-only transformer of any family. It starts with random weights.
 
@@ -129,6 +148,8 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([DecoderLayer(config, x, dtype, rngs) for x in config.layers])
         self.norm = hidden_norm(config, dtype)
         self.lm_head = None if config.tied_head else Linear(table, ("vocab",), dtype, rngs)
+        if config.draft_layer:
+            self.mtp = DraftLayer(config, config.draft_layer, dtype, rngs)
         if config.learned_positions:
             self.embed_positions = Linear((config.max_positions, hidden), WHOLE, dtype, rngs)
         if config.per_layer_table:
@@ -175,7 +196,10 @@ class Decoder(nnx.Module):
         return Embedded(x, phases, self._per_layer_inputs(token_ids, x))
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-        logits = (self.lm_head or self.embed_tokens)(self.norm(hidden), jnp.float32)
+        return self.head(self.norm(hidden))
+
+    def head(self, normalized: Hidden) -> Float[Array, "tokens vocab"]:
+        logits = (self.lm_head or self.embed_tokens)(normalized, jnp.float32)
         cap = self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 

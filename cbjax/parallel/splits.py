@@ -47,7 +47,8 @@ def per_device(config: DecoderConfig, devices: int) -> DecoderConfig:
         mlp_size = axes_for(layer.mlp_size, mesh)[1]
         return dataclasses.replace(layer, attention=spec, experts=experts, mlp_size=mlp_size)
 
-    return config.with_layers(part)
+    draft_layer = config.draft_layer and part(-1, config.draft_layer)
+    return dataclasses.replace(config.with_layers(part), draft_layer=draft_layer)
 
 
 def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
@@ -81,6 +82,8 @@ def _declared_specs(model: Decoder, mesh: AnyMesh) -> dict[str, P]:
     for path, weight in _params(model):
         if hasattr(weight, "split_axes"):
             layer = path[1] if path[0] == "layers" else -1
+            if path[0] == "mtp" and model.config.draft_layer:
+                layer = model.config.layers.index(model.config.draft_layer)
             sized = zip(weight.split_axes, weight.shape, strict=False)
             specs[_name(path)] = P(*(_mesh_axes(model.config, layer, *x, mesh) for x in sized))
     return specs

@@ -44,6 +44,7 @@ def choose_kernels(
     dtype: str,
     layout: KVLayout,
     faults: Faults,
+    width: int,
 ) -> Kernels:
     """The `attention` option decides for recurrent layers too."""
     for_all = mosaic_obstacle(device, dtype)
@@ -55,7 +56,7 @@ def choose_kernels(
     specs = {layout.places[layer].group: spec for layer, spec in model.attentions.items()}
     for group, spec in sorted(specs.items()):
         layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
-        found = obstacle(attention_backend, spec, layout.page_size, layout.lanes)
+        found = obstacle(attention_backend, spec, layout.page_size, layout.lanes, width)
         mixers.append((layers, found or faults.get(group)))
     for recurrence in set(model.recurrences.values()):
         found = obstacle(recurrence_backend, recurrence)

@@ -80,7 +80,9 @@ class Budget:
 
         def allowed(limits: Limits) -> int:
             """A pool that these requests would not fill is no reason for fewer of them."""
-            due = min(pool_share(self.size, least), self._wanted_blocks(limits) * block_bytes)
+            # Kept states are a cache, as the pool is, and take from its share.
+            share = pool_share(self.size, least) - self.footprint.cached_state_bytes(limits)
+            due = min(max(share, 0), self._wanted_blocks(limits) * block_bytes)
             kept = max(round_up(-(-due // block_bytes), FITTED_BITS), needed)
             return self.size - kept * block_bytes
 
@@ -131,7 +133,13 @@ class Budget:
         return max(blocks, self._needed_blocks())
 
     def _shortfall(self, pool: int, least: Overhead) -> str:
-        sizes = "kv_cache_bytes", "max_model_len", "max_batch_tokens", "token_buckets"
+        sizes = (
+            "kv_cache_bytes",
+            "max_model_len",
+            "max_batch_tokens",
+            "token_buckets",
+            "max_cached_states",
+        )
         given = [name for name in (*sizes, "max_batch_requests") if getattr(self.user, name)]
         total, largest = self.free
         is_share = self.size == int(total * self.share)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from cbjax.planning import buckets
+from cbjax.planning.plan import Drafting
 from cbjax.utils.units import GIB
 
 COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
@@ -37,6 +38,7 @@ class Defaults:
     compiler_options: Mapping[str, Any]
     async_batching: bool
     pays_for_each_row: bool
+    drafting: Drafting
     modest_pool: int | None
     flops_per_copied_byte: int
 
@@ -51,6 +53,7 @@ CPU = Defaults(
     compiler_options={},
     async_batching=False,
     pays_for_each_row=True,
+    drafting=Drafting(max_drafts=7, max_rows=32, free_tokens=8),
     modest_pool=2 * GIB,
     flops_per_copied_byte=20,  # 100 GFLOP/s and 5 GB/s.
 )
@@ -73,6 +76,7 @@ GPU = Defaults(
     },
     async_batching=True,
     pays_for_each_row=False,
+    drafting=Drafting(max_drafts=3, max_rows=128, free_tokens=200),  # No card has measured them.
     modest_pool=None,
     flops_per_copied_byte=28_000,  # 700 TFLOP/s and 25 GB/s.
 )

@@ -12,7 +12,7 @@ from cbjax.models.recurrent import projected_widths
 from cbjax.planning import buckets, peaks
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
-from cbjax.planning.plan import Limits, Overhead
+from cbjax.planning.plan import Drafting, Limits, Overhead
 from cbjax.scheduling import swap
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax_kernels import Load, RecurrenceSpec
@@ -25,7 +25,11 @@ def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
         own = KVShape(spec.kv_heads, spec.head_dim, spec.window)
         return own if layer.kv_from is None else layer.kv_from
 
-    return KVLayout.build(list(map(kept, model.layers)), page_size, jnp.dtype(dtype).itemsize)
+    return KVLayout.build(
+        [kept(x) for x in (*model.layers, model.draft_layer) if x],
+        page_size,
+        jnp.dtype(dtype).itemsize,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,28 +43,43 @@ class Footprint:
     layout: KVLayout
     backends: Backends
     max_len: int
+    drafting: Drafting
 
     @property
     def on_gpu(self) -> bool:
         return self.platform == "gpu"
 
+    def cached_states(self, limits: Limits) -> int:
+        if self.user.max_cached_states is not None:
+            return self.user.max_cached_states
+        return max(limits.requests // 4, 2) if self.model.recurrences else 0
+
+    def cached_state_bytes(self, limits: Limits) -> int:
+        return self.cached_states(limits) * self._state_bytes
+
     def overhead(self, limits: Limits) -> Overhead:
         layout, model, compiler = self.layout, self._widths, self._compiler
         ladder = self.user.token_buckets or buckets.up_to((), limits.tokens)
-        sizes = buckets.Buckets.build(ladder, *limits)
+        sizes = buckets.Buckets.build(ladder, limits.tokens, self.drafting.sampled(limits.requests))
         tokens, rows = sizes.tokens[-1], sizes.max_rows
-        load = Load(tokens, rows, compiler.itemsize)
+        drafting_rows = min(rows, self.drafting.max_rows)
+        load = Load(tokens, max(rows, drafting_rows * self.drafting.width), compiler.itemsize)
         workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
-        recurrent = limits.requests * sum(x.state_bytes for x in self.model.recurrences.values())
+        state = self._state_bytes
+        recurrent = limits.requests * state + self.cached_state_bytes(limits)
         history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
         entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
         # A piece on its way to or from the host is gathered, and may be copied once more.
         piece = swap.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
         slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
+        slots += limits.requests * peaks.WORD * self.drafting.max_drafts
+        piece = piece and max(piece, state)
+        beside, verifying = self._for_drafts(tokens, rows)
         return Overhead(
             slots=slots + recurrent + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
-            layer_peak=peaks.layer_peak(model, compiler, tokens, workspaces),
-            head_peak=peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
+            layer_peak=beside
+            + max(peaks.layer_peak(model, compiler, tokens, workspaces), verifying),
+            head_peak=beside + peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
             recurrent=recurrent,
         )
 
@@ -90,6 +109,8 @@ class Footprint:
             key_cost += 0 if window else 4 * widths.queries
         for experts in (layer.experts for layer in self.model.layers if layer.experts):
             token_cost += 2 * 3 * self.model.hidden_size * experts.chosen * experts.inner
+        for index in self.model.recurrences:
+            token_cost += 2 * self._widths.layers[index].weights(self.model.hidden_size)
         piece = swap.piece_blocks(block_bytes, blocks, host_bytes)
         return swap.SwapPlan(
             piece_blocks=piece,
@@ -97,7 +118,23 @@ class Footprint:
             piece_cost=piece * block_bytes * flops_per_copied_byte,
             token_cost=token_cost,
             key_cost=key_cost,
+            state_pieces=math.ceil(self._state_bytes / (piece * block_bytes)),
         )
+
+    @property
+    def _state_bytes(self) -> int:
+        return sum(spec.state_bytes for spec in self.model.recurrences.values())
+
+    def _for_drafts(self, tokens: int, rows: int) -> tuple[int, int]:
+        """What a step leaves for the programs after its sampler, and a recurrent layer's peak."""
+        specs, compiler = list(self.model.recurrences.values()), self._compiler
+        if not (self.drafting.max_drafts and specs):
+            return 0, 0
+        hidden = 3 * tokens * self.model.hidden_size * bool(self.model.draft_layer)
+        signals = 2 * rows * sum(x.key_heads * (x.channels + 4 * x.group) for x in specs)
+        inputs = 4 * peaks.WORD * self.drafting.width * specs[0].key_heads * specs[0].channels
+        verifying = min(rows, self.drafting.max_rows) * (3 * specs[0].state_bytes + inputs)
+        return compiler.itemsize * (hidden + signals), compiler.with_margin(verifying)
 
     def _workspaces(self, load: Load, index: int, layer: LayerConfig) -> tuple[int, int]:
         backends, spec, hidden = self.backends, layer.attention, self.model.hidden_size

@@ -116,11 +116,11 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
 
 
 def slot_bytes(vocab: int, table_entries: int, history: int) -> int:
-    """A request's block tables, last token, penalty counts, bias, token ids and mask.
+    """A request's block tables, last token, length, penalty counts, bias, token ids and mask.
 
     The second mask that is counted covers those on their way to the device.
     """
-    return WORD * (table_entries + 1 + 2 * vocab + history + 2 * mask_words(vocab))
+    return WORD * (table_entries + 2 + 2 * vocab + history + 2 * mask_words(vocab))
 
 
 def mask_words(vocab: int) -> int:

@@ -45,6 +45,28 @@ class Overhead:
         return "layer" if self.layer_peak >= self.head_peak else "head"
 
 
+class Drafting(NamedTuple):
+    """The limits of speculation.
+
+    Attributes:
+        max_drafts: For one row. It is 0 if speculation is off.
+        max_rows: A step with more has no drafts.
+        free_tokens: A step costs as much as its bucket's tokens plus these, for reading weights.
+    """
+
+    max_drafts: int
+    max_rows: int
+    free_tokens: int
+
+    @property
+    def width(self) -> int:
+        return self.max_drafts + 1
+
+    def sampled(self, requests: int) -> int:
+        """The most positions that a step samples."""
+        return max(requests, min(requests * self.width, 2 * self.max_rows))
+
+
 class Kernels(NamedTuple):
     """The back end of each layer group's attention, and of what else the model has, by name."""
 
@@ -111,6 +133,7 @@ class Plan:
     max_tokens: int
     max_requests: int
     buckets: Buckets
+    drafting: Drafting
     layout: KVLayout
     blocks: int
     kernels: Kernels
@@ -126,6 +149,11 @@ class Plan:
     @property
     def backends(self) -> tuple[str, ...]:
         return self.kernels.attention
+
+    @property
+    def cached_state_slots(self) -> range:
+        """They follow the requests' own in the recurrent layers' arrays."""
+        return range(self.max_requests, self.max_requests + (self.config.max_cached_states or 0))
 
     @property
     def pool_bytes(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from cbjax.config import EngineConfig
 from cbjax.planning.buckets import Buckets, smallest_holding
 from cbjax.planning.plan import Plan, WorkloadBounds
-from cbjax.scheduling.sequence import StepKind
+from cbjax.scheduling.sequence import STEP_KINDS
 
 
 class Variant(enum.IntEnum):
@@ -41,11 +41,19 @@ SCORE = ProgramKey("score")  # Prompt logprobs.
 LOAD_TOKEN_TABLES, LOAD_HISTORY = ProgramKey("load_token_tables"), ProgramKey("load_history")
 LOAD_MASKS = ProgramKey("load_masks")
 SAVE_BLOCKS, RESTORE_BLOCKS = ProgramKey("save_blocks"), ProgramKey("restore_blocks")
+COPY_STATE = ProgramKey("copy_state")  # A recurrent state, between a request and the cache.
+SAVE_STATE, RESTORE_STATE = ProgramKey("save_state"), ProgramKey("restore_state")
+
+# A decode step with drafts is "verify". After its sampler, "commit" brings recurrent states up to
+# date. "draft" runs the draft layer after any step.
+STEPS = *STEP_KINDS, "verify"
 
 
-def step_key(kind: StepKind, tokens: int, buckets: Buckets) -> ProgramKey:
+def step_key(kind: str, tokens: int, buckets: Buckets) -> ProgramKey:
     """The program for a step. Mixed ones take any rows, so only the top size has a prefill one."""
-    size = smallest_holding(buckets.decodes if kind == "decode" else buckets.tokens, tokens)
+    size = smallest_holding(
+        buckets.decodes if kind in ("decode", "verify") else buckets.tokens, tokens
+    )
     return ProgramKey("mixed" if kind == "prefill" and size < buckets.tokens[-1] else kind, size)
 
 
@@ -57,11 +65,18 @@ def first_keys(plan: Plan, workload: WorkloadBounds) -> list[ProgramKey]:
     return keys
 
 
-def all_keys(config: EngineConfig, buckets: Buckets) -> list[ProgramKey]:
+def all_keys(
+    config: EngineConfig, buckets: Buckets, is_recurrent: bool = False
+) -> list[ProgramKey]:
+    verified = [size for size in buckets.decodes if size > 1 and config.speculation != "off"]
+    drafted = sorted({*buckets.tokens, *buckets.decodes}) if config.speculation == "mtp" else []
     return [
         *(ProgramKey("mixed", size) for size in buckets.tokens),
         ProgramKey("prefill", buckets.tokens[-1]),
         *(ProgramKey("decode", size) for size in buckets.decodes if config.decode_fast_path),
+        *(ProgramKey("verify", size) for size in verified),
+        *(ProgramKey("commit", size) for size in verified if is_recurrent),
+        *(ProgramKey("draft", size) for size in drafted),
         *(ProgramKey(variant, size) for variant in Variant for size in buckets.sampled),
         SCORE,
         SET_PAGES,
@@ -69,4 +84,6 @@ def all_keys(config: EngineConfig, buckets: Buckets) -> list[ProgramKey]:
         LOAD_MASKS,
         *([LOAD_HISTORY] if config.logits_processors else []),
         *([SAVE_BLOCKS, RESTORE_BLOCKS] if config.host_cache_bytes else []),
+        *([COPY_STATE] if is_recurrent else []),
+        *([SAVE_STATE, RESTORE_STATE] if is_recurrent and config.host_cache_bytes else []),
     ]

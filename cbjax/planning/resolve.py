@@ -1,5 +1,6 @@
 """Fills in a config, choice by choice. An explicit value wins, or is refused with the reason."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -12,12 +13,13 @@ from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
 from cbjax.planning.footprint import Footprint, kv_layout
-from cbjax.planning.plan import Limits, Plan, WorkloadBounds
+from cbjax.planning.plan import Drafting, Limits, Plan, WorkloadBounds
 from cbjax.planning.program_keys import all_keys
 from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.device import default_dtype
 from cbjax.utils.units import format_bytes
 
+MTP_DRAFTS = 3  # Each one reads the head's weight.
 SHORTEST_TABLE = 256  # Tokens. Shorter workloads share its programs.
 
 
@@ -34,24 +36,29 @@ def resolve(
     usual = f"the default on {defaults.name}"
 
     model = per_device(model, choices.choose("tensor_parallel", 1, "the default"))
+    is_recurrent = bool(model.recurrences)
     max_len = _length(choices, model, workload)
     start = _batch_limits(choices, defaults, workload)
     dtype = choices.choose("dtype", default_dtype(device), usual)
+    drafting = _speculation(choices, model, defaults)
+    if user.speculation != "mtp":
+        model = dataclasses.replace(model, draft_layer=None)  # It needs no KV.
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
-    _reuse(choices, model)
+    choices.choose("host_cache_bytes", 0, "preempted requests are computed again")
+    choices.choose("prefix_cache", True, "the default")
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
     choices.choose("processor_args", {}, "the default")
-    kernels = choose_kernels(choices, model, device, dtype, layout, faults or {})
+    kernels = choose_kernels(choices, model, device, dtype, layout, faults or {}, drafting.width)
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
-    _buckets(choices, defaults, start)  # Settled again below, in case the limits shrink.
+    _buckets(choices, defaults, start, drafting, is_recurrent)  # Again below, if the limits shrink.
     _cuda_graphs(choices, device, options)
     choices.choose("async_batching", defaults.async_batching, usual)
     share = _memory_share(choices)
 
     backends = Backends.of(kernels, device)
-    footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len)
+    footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len, drafting)
     autotuning = footprint.autotuning(start.tokens)
     budget = Budget(user, footprint, free, share, autotuning, workload, defaults.modest_pool)
     division = budget.divide(start)
@@ -63,7 +70,7 @@ def resolve(
         length_limit = _way_to_a_larger_pool(device, division)
     if held < max_len:
         choices.settle("max_model_len", held, f"the pool holds no more; for more, {length_limit}")
-    sizes = _buckets(choices, defaults, division.limits)
+    sizes = _buckets(choices, defaults, division.limits, drafting, is_recurrent)
     state = division.blocks * layout.block_bytes + division.overhead.slots
     return Plan(
         config=choices.config,
@@ -72,6 +79,7 @@ def resolve(
         max_tokens=division.limits.tokens,
         max_requests=division.limits.requests,
         buckets=sizes,
+        drafting=drafting,
         layout=layout,
         blocks=division.blocks,
         kernels=kernels,
@@ -140,28 +148,31 @@ def _batch_limits(choices: Choices, defaults: Defaults, workload: WorkloadBounds
     return Limits(tokens, requests)
 
 
-def _reuse(choices: Choices, model: DecoderConfig) -> None:
-    """Both ways to reuse KV would start a request part way, where it has no recurrent state."""
-    obstacle = "KV alone cannot restore the state of recurrent layers" if model.recurrences else ""
-    wanted = {
-        "host_cache_bytes": choices.choose(
-            "host_cache_bytes", 0, "preempted requests are computed again"
-        ),
-        "prefix_cache": choices.choose("prefix_cache", not obstacle, obstacle or "the default"),
-    }
-    for name, value in wanted.items():
-        if value and obstacle:
-            raise ValueError(f"{name} is set, but {obstacle}; leave it unset")
+def _speculation(choices: Choices, model: DecoderConfig, defaults: Defaults) -> Drafting:
+    choices.keep("speculation")
+    source, usual = choices.user.speculation, defaults.drafting.max_drafts
+    if source == "mtp" and model.draft_layer is None:
+        raise ValueError(
+            "speculation is mtp, but the model has no draft layer; load it with mtp=True"
+        )
+    usual = min(usual, MTP_DRAFTS) if source == "mtp" else usual
+    most = choices.choose("max_draft_tokens", usual, f"the default on {defaults.name}")
+    return defaults.drafting._replace(max_drafts=0 if source == "off" else most)
 
 
-def _buckets(choices: Choices, defaults: Defaults, limits: Limits) -> buckets.Buckets:
+def _buckets(
+    choices: Choices, defaults: Defaults, limits: Limits, drafting: Drafting, is_recurrent: bool
+) -> buckets.Buckets:
     user, bound = choices.user, choices.user.max_cached_programs
 
     def build(ladder: tuple[int, ...]) -> buckets.Buckets:
-        return buckets.Buckets.build(ladder, *limits, small_heads=defaults.pays_for_each_row)
+        rows = drafting.sampled(limits.requests)
+        return buckets.Buckets.build(
+            ladder, limits.tokens, rows, small_heads=defaults.pays_for_each_row
+        )
 
     def programs(sizes: buckets.Buckets) -> int:
-        return len(all_keys(user, sizes))
+        return len(all_keys(user, sizes, is_recurrent))
 
     usual = buckets.up_to(defaults.token_buckets, limits.tokens)
     ladder = choices.choose("token_buckets", usual, f"the default on {defaults.name}")
@@ -205,6 +216,9 @@ def _record(choices: Choices, budget: Budget, start: Limits, division: Division)
     for name, before, after in zip(Limits._fields, start, division.limits, strict=True):
         if after < before:
             choices.settle(f"max_batch_{name}", after, f"down from {before}, to spare the pool")
+    states = budget.footprint.cached_states(division.limits)
+    why = "for sharing prompts" if states else "no state of a recurrent layer is kept"
+    choices.choose("max_cached_states", states, why)
     overhead = division.overhead
     if choices.user.kv_cache_bytes:
         why = "as configured, in whole blocks"

@@ -12,15 +12,25 @@ from cbjax.scheduling.kv_layout import KVLayout, LayerGroup
 from cbjax.scheduling.page_pool import PagePool
 from cbjax.scheduling.prefix_cache import Page, Prefix
 from cbjax.scheduling.sequence import Sequence
+from cbjax.scheduling.state_cache import StateCache
 from cbjax.scheduling.swap import HostCache
 
 
 class CacheHit(NamedTuple):
-    """The tokens that a sequence need not compute, and the pages for them that the cache has."""
+    """The tokens that a sequence need not compute, and the pages for them that the cache has.
+
+    Attributes:
+        cached: By group and number. Host memory has the others.
+        path: That of all the sequence's tokens, as far as the tree has it.
+        state_slot: Where the recurrent state after the tokens is kept, unless host memory has it.
+        has_better_soon: Whether the step that is being scheduled keeps a state further on.
+    """
 
     tokens: int
-    cached: dict[tuple[int, int], Page]  # By group and number. Host memory has the others.
-    path: list[Prefix]  # That of the tokens, as far as the tree has it.
+    cached: dict[tuple[int, int], Page]
+    path: list[Prefix]
+    state_slot: int | None = None
+    has_better_soon: bool = False
 
     @property
     def shared_blocks(self) -> int:
@@ -31,10 +41,12 @@ class CacheHit(NamedTuple):
 class KVCacheManager:
     """The KV cache manager, which gives sequences their pages and takes them back."""
 
-    def __init__(self, layout: KVLayout, blocks: int, host: HostCache | None, shares: bool) -> None:
-        """Unless it `shares` pages, every start and restart is from a sequence's first token."""
-        self._shares = shares
+    def __init__(
+        self, layout: KVLayout, blocks: int, host: HostCache | None, state_slots: range | None
+    ) -> None:
+        """With `state_slots`, a sequence can start only where its recurrent state was kept."""
         self.pool = PagePool(layout, blocks)
+        self.states = None if state_slots is None else StateCache(self.pool.tree, state_slots)
         self.host = host
         self._page_size, self._groups = layout.page_size, layout.groups
         self._windowed = [(i, group) for i, group in enumerate(layout.groups) if group.shape.window]
@@ -46,8 +58,8 @@ class KVCacheManager:
         self._blocks_a_page = sum(group.blocks_per_page for group in layout.groups)
 
     def register(self, sequence: Sequence) -> None:
-        """Tells those ahead of a new sequence which of their windows it will need."""
-        if self._windowed:
+        """Tells those ahead of a new sequence which of their windows or states it will need."""
+        if self._windowed or self.states:
             sequence.registered_prefix = self.pool.tree.register(sequence.scope, sequence.token_ids)
 
     def unregister(self, sequence: Sequence) -> None:
@@ -64,7 +76,13 @@ class KVCacheManager:
             # The pages that it shared were not saved, and may have been evicted since.
             if {*self._pages_for(start.tokens)} <= start.cached.keys() | swapped.offsets.keys():
                 return start
-        return self._start_at(hit, path)
+        start, pages = self._start_at(hit, path), hit // self._page_size
+        if self.states is None:
+            return start
+        return start._replace(
+            state_slot=self.states.use(path[pages - 1]) if hit else None,
+            has_better_soon=not self.states.unwritten.isdisjoint(path[pages:]),
+        )
 
     def allocate(self, sequence: Sequence, start: CacheHit) -> None:
         for page in start.cached.values():  # First, so that no new page evicts them.
@@ -76,13 +94,37 @@ class KVCacheManager:
             self._hold(sequence, start.cached.get(key) or restored[-1])
         if self.host and sequence.swapped:
             self.host.restore(sequence.swapped, restored)
+            if start.tokens and start.state_slot is None:
+                self.host.restore_state(sequence.swapped, sequence.slot)
             self.discard_swapped(sequence)
         if sequence.routes:
-            known = itertools.takewhile(lambda x: x is not None, (x.routes for x in start.path))
+            routes = (prefix.routes for prefix in start.path[: start.tokens // self._page_size])
+            known = itertools.takewhile(lambda x: x is not None, routes)
             sequence.routes.restart(list(known), start.tokens)
         sequence.num_scheduled, sequence.forks = start.tokens, [start.tokens]
         sequence.num_reserved = start.tokens + -start.tokens % self._page_size
         sequence.had_cache_hit |= bool(start.cached)
+        if self.states:
+            sequence.state_stops = self._state_stops(sequence, start)
+
+    def state_stop(self, sequence: Sequence, reached: int) -> int | None:
+        """Where its next chunk has to end, up to `reached`, so that its state can be kept there."""
+        stops = sequence.state_stops
+        while self.states and stops and stops[-1] <= reached:
+            stop = stops.pop()
+            if self.states.has_room:
+                return stop
+        return None
+
+    def keep_state(self, sequence: Sequence) -> int:
+        """The slot for the state after a chunk that ended at a `state_stop`."""
+        assert self.states and sequence.prefix
+        return self.states.keep(sequence.prefix)
+
+    def clear_cache(self) -> None:
+        self.pool.clear_cache()
+        if self.states:
+            self.states.clear()
 
     def extend(self, sequence: Sequence, tokens: int) -> int:
         """Adds pages up to `tokens` tokens, as far as the pool allows, and returns how far."""
@@ -99,8 +141,6 @@ class KVCacheManager:
         A scheduled step always runs, and each layer writes all its KV before it reads any. So a
         sequence can share pages that are computed in its own first step.
         """
-        if not self._shares:
-            return
         size, ids = self._page_size, sequence.token_ids
         for start in range(
             sequence.num_cached, min(sequence.num_scheduled, len(ids)) - size + 1, size
@@ -134,7 +174,9 @@ class KVCacheManager:
             written = (p for pages in sequence.pages for p in pages if p.number * size < tokens)
             own = [page for page in written if page.ref_count == 1]
             shared = size * sum(page.ref_count > 1 for page in max(sequence.pages, key=len))
-            sequence.swapped = self.host.save(own, shared, tokens)
+            sequence.swapped = self.host.save(
+                own, 0 if self.states else shared, tokens, sequence.slot
+            )
 
     def discard_swapped(self, sequence: Sequence) -> None:
         if self.host and sequence.swapped:
@@ -153,9 +195,20 @@ class KVCacheManager:
 
     def evict(self, sequence: Sequence) -> None:
         """Takes all the pages for its tokens out of the cache."""
-        path = self.pool.tree.path(sequence.scope, sequence.token_ids, len(sequence.token_ids))
+        path = [*self.pool.tree.path(sequence.scope, sequence.token_ids, len(sequence.token_ids))]
         for page in [page for prefix in path for page in prefix.pages.values()]:
             self.pool.evict(page)
+        if self.states:
+            for prefix in path:
+                self.states.drop(prefix)
+
+    def _state_stops(self, sequence: Sequence, start: CacheHit) -> list[int]:
+        """Where other prompts part from it, and the last pages of its prompt and its tokens."""
+        size = self._page_size
+        forks = [size * count for count, prefix in enumerate(start.path, 1) if prefix.branches > 1]
+        ends = sequence.skippable, sequence.prompt_length - 1, sequence.length - 1
+        stops = {*forks, *(end - end % size for end in ends)}
+        return sorted((stop for stop in stops if stop > start.tokens), reverse=True)
 
     def _hold(self, sequence: Sequence, page: Page) -> None:
         sequence.pages[page.group].append(page)
@@ -174,7 +227,7 @@ class KVCacheManager:
             for prefix in path[group.first_page(tokens) : tokens // self._page_size]
             if (page := prefix.pages.get(index))
         }
-        return CacheHit(tokens, cached, path[: tokens // self._page_size])
+        return CacheHit(tokens, cached, path)
 
     def _serves_a_likely_hit(self, page: Page, group: LayerGroup, sequence: Sequence) -> bool:
         """Hits end at a fork, or within a window of the prompt's end."""
@@ -185,12 +238,13 @@ class KVCacheManager:
         )
 
     def _longest_hit(self, path: list[Prefix]) -> int:
-        """The most tokens after which every group finds all the pages in its window."""
+        """The most tokens that have a kept state if they need one, and each group's window."""
         longest, unbroken_from = 0, [0] * len(self._groups)
         for count, prefix in enumerate(path, 1):
             tokens = count * self._page_size
             unbroken_from = [n if i in prefix.pages else count for i, n in enumerate(unbroken_from)]
             starts = zip(unbroken_from, self._groups, strict=True)
-            if all(start <= group.first_page(tokens) for start, group in starts):
+            has_state = self.states is None or prefix in self.states
+            if has_state and all(start <= group.first_page(tokens) for start, group in starts):
                 longest = tokens
         return longest

@@ -14,6 +14,8 @@ from cbjax.scheduling.swap import Swapped
 StepKind = Literal["prefill", "decode", "mixed"]
 STEP_KINDS: tuple[StepKind, ...] = "prefill", "decode", "mixed"
 
+ON_DEVICE = -2  # As a guess, it stands for the drafts that the device has.
+
 _NONE = np.empty(0, np.intp)
 
 
@@ -36,12 +38,13 @@ class Sequence:
             it first runs, this list may be another sequence's too.
         scope: It shares pages with the sequences of an equal scope.
         routes: Its routed experts, if it records them. So do all others of its scope then.
-        length: Counts `token_ids`, and the tokens that are sampled but still in flight.
+        length: Counts `token_ids`, and the tokens in flight. Of those, it leaves out drafts.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
         num_reserved: The tokens that `pages` reach to.
         num_cached: The tokens of `prefix`, whose pages others can find.
         registered_prefix: Its prompt's place in the tree of prefixes, for a model with windows.
         forks: The lengths at which other prompts part from its own.
+        state_stops: The lengths ahead at which its recurrent state is worth keeping, last first.
         slot: Its row in the device's tables while it runs, and -1 otherwise.
         pages: For each layer group, the consecutive pages that it holds.
         new_pages: Those that the device's tables do not have yet.
@@ -63,6 +66,7 @@ class Sequence:
     prefix: Prefix | None = None
     registered_prefix: Hashable = None
     forks: list[int] = dataclasses.field(default_factory=list)
+    state_stops: list[int] = dataclasses.field(default_factory=list)
     slot: int = -1
     pages: list[deque[Page]] = dataclasses.field(default_factory=list)
     new_pages: list[Page] = dataclasses.field(default_factory=list)
@@ -101,25 +105,39 @@ class ScheduledStep(Generic[S]):
     one that its slot sampled last.
 
     Attributes:
-        slots, lengths: Of the decodes, the latter with this step's token.
-        sampling: The rows that reach their last token, so that the next is sampled: all of them,
-            or all but the last.
+        slots, lengths: Of the decodes, the latter with this step's token. The device has the true
+            lengths, which are greater if drafts that were in flight are accepted.
+        unconfirmed, drafts: Each decode's drafts that are in flight, and those in this step.
+        guesses: For each decode, the tokens that may come from position `lengths` on.
+        depth: The tokens that a draft layer is to predict after this step.
+        sampling: The first rows, which reach their last token, so that the next is sampled.
         ending: Those that sample the last token they have room for.
         scored: For chunks with prompt logprobs, the positions whose logits are needed.
         newcomers: Those that have just taken their slots.
         new_pages: Each has to enter the device's table, at this slot, before the step runs.
+        state_loads, state_saves: Recurrent states to copy before and after it, as (from, to) slots.
     """
 
     number: int
     decodes: list[S] = dataclasses.field(default_factory=list)
     slots: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
     lengths: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
+    unconfirmed: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
+    drafts: np.ndarray | None = None
+    guesses: np.ndarray | None = None
+    depth: int = 0
     chunks: list[PromptChunk[S]] = dataclasses.field(default_factory=list)
     sampling: list[S] = dataclasses.field(default_factory=list)
     ending: list[S] = dataclasses.field(default_factory=list)
     scored: dict[S, range] = dataclasses.field(default_factory=dict)
     newcomers: list[S] = dataclasses.field(default_factory=list)
     new_pages: list[tuple[int, Page]] = dataclasses.field(default_factory=list)
+    state_loads: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    state_saves: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+
+    @property
+    def num_drafts(self) -> int:
+        return 0 if self.drafts is None else int(self.drafts.sum())
 
     @property
     def rows(self) -> int:
@@ -127,4 +145,5 @@ class ScheduledStep(Generic[S]):
 
     @property
     def tokens(self) -> int:
-        return len(self.decodes) + sum([chunk.end - chunk.start for chunk in self.chunks])
+        prompts = sum([chunk.end - chunk.start for chunk in self.chunks])
+        return len(self.decodes) + self.num_drafts + prompts

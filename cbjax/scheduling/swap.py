@@ -36,6 +36,7 @@ class SwapPlan:
         piece_cost: Of copying a piece one way.
         token_cost: Of one token's matmuls, and its attention in windowed layers.
         key_cost: Of one token's attention to one key, in all full layers.
+        state_pieces: What a sequence's recurrent state counts as, if it has one.
     """
 
     piece_blocks: int
@@ -43,6 +44,7 @@ class SwapPlan:
     piece_cost: int
     token_cost: int
     key_cost: int
+    state_pieces: int = 0
 
     def pays(self, pieces: int, start: int, end: int) -> bool:
         """Whether copying `pieces` there and back beats computing tokens [start, end)."""
@@ -51,11 +53,15 @@ class SwapPlan:
 
 
 class Mover(Protocol):
-    """Copies one piece of blocks, after the steps launched so far and before any later one."""
+    """Copies a piece of blocks or a state, after the steps launched so far and before any other."""
 
     def save(self, blocks: list[int]) -> Any: ...
 
     def restore(self, piece: Any, blocks: list[int]) -> None: ...
+
+    def save_state(self, slot: int) -> Any: ...
+
+    def restore_state(self, state: Any, slot: int) -> None: ...
 
 
 class Swapped(NamedTuple):
@@ -64,6 +70,7 @@ class Swapped(NamedTuple):
     tokens: int
     pieces: list[Any]
     offsets: dict[tuple[int, int], int]
+    state: Any = None
 
 
 @dataclasses.dataclass
@@ -74,19 +81,21 @@ class HostCache:
     mover: Mover
     used_pieces: int = 0
 
-    def save(self, pages: Sequence[Page], shared: int, tokens: int) -> Swapped | None:
+    def save(self, pages: Sequence[Page], shared: int, tokens: int, slot: int) -> Swapped | None:
         """None if there is no room, or if computing tokens [shared, tokens) again is quicker."""
         blocks: list[int] = []
         offsets = {}
         for page in pages:
             offsets[page.group, page.number] = len(blocks)
             blocks += page.blocks
-        count = math.ceil(len(blocks) / self.plan.piece_blocks)
+        count = math.ceil(len(blocks) / self.plan.piece_blocks) + self.plan.state_pieces
         if self.used_pieces + count > self.plan.pieces or not self.plan.pays(count, shared, tokens):
             return None
         self.used_pieces += count
         blocks += [NO_BLOCK] * (-len(blocks) % self.plan.piece_blocks)
-        return Swapped(tokens, [self.mover.save(piece) for piece in self._split(blocks)], offsets)
+        pieces = [self.mover.save(piece) for piece in self._split(blocks)]
+        state = self.mover.save_state(slot) if self.plan.state_pieces else None
+        return Swapped(tokens, pieces, offsets, state)
 
     def restore(self, swapped: Swapped, pages: Iterable[Page]) -> None:
         """Fills these pages, which may be only some of those that were saved."""
@@ -98,8 +107,12 @@ class HostCache:
             if min(blocks) < NO_BLOCK:
                 self.mover.restore(piece, blocks)
 
+    def restore_state(self, swapped: Swapped, slot: int) -> None:
+        if self.plan.state_pieces:
+            self.mover.restore_state(swapped.state, slot)
+
     def discard(self, swapped: Swapped) -> None:
-        self.used_pieces -= len(swapped.pieces)
+        self.used_pieces -= len(swapped.pieces) + self.plan.state_pieces
 
     def _split(self, blocks: list[int]) -> list[list[int]]:
         size = self.plan.piece_blocks

@@ -1,6 +1,6 @@
 """Matmuls; and paged attention, experts and recurrent layers, in XLA and in Mosaic GPU."""
 
-from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed
+from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed, plan_short
 from cbjax_kernels.attention.blockwise import blockwise_attention
 from cbjax_kernels.attention.pool import PagedKV, write_kv
 from cbjax_kernels.attention.reference import dense_attention
@@ -12,6 +12,7 @@ from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
 from cbjax_kernels.matmul import matmul
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
 from cbjax_kernels.recurrence.chunks import dense_recurrence
+from cbjax_kernels.recurrence.drafts import recur_drafts
 from cbjax_kernels.recurrence.reference import stepwise_recurrence
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec, Signals, States, Values
 from cbjax_kernels.rows import Load, Rows
@@ -45,7 +46,9 @@ __all__ = [
     "mix_experts",
     "mosaic_obstacle",
     "plan_mixed",
+    "plan_short",
     "recur",
+    "recur_drafts",
     "recurrence_backend",
     "stepwise_recurrence",
     "write_kv",

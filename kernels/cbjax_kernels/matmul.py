@@ -27,6 +27,8 @@ def matmul(
 
 
 def _on_cpu(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
+    if len(x) == 1 and x.dtype != jnp.float32:  # For a single row, XLA would widen the weight.
+        return _on_cpu(optimization_barrier(jnp.tile(x, (2, 1))), matrix, dtype)[:1]
     # Any other form of a bfloat16 product makes jax 0.10 copy every weight to float32.
     if len(x) > FEW_TOKENS or x.dtype != jnp.float32:
         return _einsum("ti,oi->to", x, matrix, jnp.float32).astype(dtype)

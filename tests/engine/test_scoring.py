@@ -38,6 +38,7 @@ def test_a_recurrent_model_has_the_right_values(tmp_path):
     tiny = Tiny(tmp_path, "qwen3_5_text", **QWEN_3_5)
     with tiny.engine() as engine:
         check(engine.score([CONTEXT[:50]] * 4, CHOICES), [CONTEXT[:50]] * 4, tiny)
+        assert engine.stats().cached_prompt_tokens == 3 * 48
 
 
 def test_texts_and_chats(llama, engine):

@@ -4,11 +4,13 @@ import contextlib
 import threading
 from unittest import mock
 
+import jax
 import pytest
 
 import cbjax
 from cbjax.execution.programs import Programs
 from cbjax.planning.program_keys import LOAD_MASKS, ProgramKey
+from cbjax_kernels import matmul
 from tests.helpers import compilations, exactly, random_prompts, runner_of
 from tests.programs import unshared
 from tests.tiny import ENGINE, GEMMA_4, Tiny
@@ -101,3 +103,10 @@ def _unshared_masks(shared):
     with unshared():
         own = Programs.lower
     return lambda programs, key: (own if key == LOAD_MASKS else shared)(programs, key)
+
+
+@pytest.mark.newest_jax
+def test_a_single_row_in_bfloat16_makes_no_copy_of_a_weight():
+    x, weight = (jax.ShapeDtypeStruct((n, 512), "bfloat16") for n in (1, 2048))
+    program = jax.jit(matmul, static_argnums=2).lower(x, weight, "float32").compile()
+    assert program.memory_analysis().temp_size_in_bytes < weight.size / 8

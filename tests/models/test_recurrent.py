@@ -1,8 +1,8 @@
 """A recurrent layer's state: whose it is, what it costs, and what rebuilds it."""
 
 import json
-import logging
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +39,32 @@ def test_a_slots_next_request_sees_nothing_of_its_last(hybrid, engine):
         runner.state = runner.state._replace(recurrent=spoiled)
 
 
-def test_neither_a_repeated_prompt_nor_a_second_sample_starts_part_way(hybrid, engine):
-    options = {"n": 3, "temperature": 1.0, "seed": 0, "max_new_tokens": 4, "logprobs": 0}
-    hybrid.check_logprobs(engine.generate([PROMPTS[0]] * 2, **options))
-    assert engine.stats().cached_prompt_tokens == 0
+def test_samples_and_later_turns_start_from_a_kept_state(hybrid, engine):
+    options = {
+        "temperature": 1.0,
+        "seed": 0,
+        "max_new_tokens": 4,
+        "ignore_eos": True,
+        "logprobs": 0,
+    }
+    (prompt,), before = random_prompts([43], seed=9), engine.stats().computed_tokens
+    first = engine.generate(prompt, n=3, **options)
+    assert engine.stats().computed_tokens - before == 40 + 3 * (3 + 3)
+    before = engine.stats().computed_tokens
+    second = engine.generate([*prompt, *first[0].token_ids, 5, 6], **options)
+    assert engine.stats().computed_tokens - before == 49 - 40 + 3
+    hybrid.check_logprobs(first + second)
+
+
+def test_a_preempted_request_takes_its_state_to_the_host_and_back(hybrid):
+    sizes = {"kv_cache_bytes": 56 * 2 * 2 * 16 * 4, "host_cache_bytes": 2**20}
+    with (
+        hybrid.engine(max_cached_states=0, **sizes) as engine,
+        mock.patch("cbjax.scheduling.swap.SwapPlan.pays", return_value=True),
+    ):
+        hybrid.check_greedy(engine.generate(PROMPTS[1:3], exactly([40, 40])), [40, 40])
+        assert engine.stats().swaps > 0
+        assert engine.stats().computed_tokens == 1 + 2 + 2 * 39
 
 
 def test_the_state_is_rebuilt_after_sleep_and_from_new_weights(hybrid, engine, tmp_path):
@@ -67,7 +89,7 @@ def test_the_state_is_rebuilt_after_sleep_and_from_new_weights(hybrid, engine, t
 
 def test_the_state_takes_the_bytes_worked_out_by_hand(engine):
     matrices, tails = 6 * 12 * 8, 2 * (2 * 2 * 8 + 6 * 12)
-    assert nbytes(runner_of(engine).state.recurrent) == SLOTS * 2 * 4 * (matrices + tails)
+    assert nbytes(runner_of(engine).state.recurrent) == (SLOTS + 2) * 2 * 4 * (matrices + tails)
 
 
 def test_the_plan_counts_it(tmp_path):
@@ -78,22 +100,13 @@ def test_the_plan_counts_it(tmp_path):
         requests = int(re.search(r"and (\d+) requests", text)[1])
         return requests, re.search(r"recurrent .* ([\d.]+ .iB)", text)[1]
 
-    # 24 layers have 2 MiB of matrices and 96 KiB of tails each.
-    assert planned("--memory=80GiB", "--max-batch-requests=4") == (4, "201.0 MiB")
+    # 24 layers have 2 MiB of matrices and 96 KiB of tails each, for 4 requests and 2 kept states.
+    assert planned("--memory=80GiB", "--max-batch-requests=4") == (4, "301.5 MiB")
     assert (
-        planned("--memory=80GiB", "--max-batch-requests=4", "--tensor-parallel=2")[1] == "100.5 MiB"
+        planned("--memory=80GiB", "--max-batch-requests=4", "--tensor-parallel=2")[1] == "150.8 MiB"
     )
-    assert planned("--memory=80GiB") == (256, "12.6 GiB")
+    assert planned("--memory=80GiB") == (256, "15.7 GiB")
     assert planned("--memory=24GiB")[0] == 16
-
-
-def test_reusing_kv_is_off_with_its_reason_and_cannot_be_forced(hybrid, caplog):
-    with caplog.at_level(logging.INFO, "cbjax"), hybrid.engine() as engine:
-        assert engine.config.prefix_cache is False
-    assert "prefix_cache is False: KV alone cannot restore the state of recurrent" in caplog.text
-    for name, value in ("prefix_cache", True), ("host_cache_bytes", 2**20):
-        with pytest.raises(ValueError, match=f"{name} is set, but KV alone cannot"):
-            hybrid.engine(**{name: value})
 
 
 @pytest.mark.parametrize(

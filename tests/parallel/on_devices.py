@@ -17,6 +17,7 @@ from cbjax.parallel.splits import device_bytes
 from cbjax.planning.program_keys import ProgramKey
 from cbjax.utils.allocator import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
+from tests.speculation.scripted import eagerly
 
 PROMPTS, LENGTHS = random_prompts([5, 1, 30, 17]), [34, 36, 6, 12]
 OPTIONS = {"page_size": 4, "token_buckets": (16,), "max_batch_requests": 8}
@@ -32,8 +33,7 @@ def cramped(folder, **options):
     """Room for one and a half requests, whatever a device's share of a token is."""
     probe = cbjax.engine.startup.prepare(folder, None, **OPTIONS, **options).forecast()
     pool = probe.layout.blocks_for(56) * probe.layout.block_bytes
-    swap = 0 if probe.overhead.recurrent else 2**20
-    sizes = {"kv_cache_bytes": pool, "host_cache_bytes": swap, "async_batching": True}
+    sizes = {"kv_cache_bytes": pool, "host_cache_bytes": 2**20, "async_batching": True}
     return cbjax.Engine(folder, **OPTIONS, **options, **sizes)
 
 
@@ -49,6 +49,12 @@ def sharded(folder, devices):
             "pool": device_bytes(runner.state.pool) == engine.config.kv_cache_bytes,
             "program": runner.programs[ProgramKey("decode", 8)].as_text(),
         }
+
+
+def drafting(folder):
+    model = cbjax.load_model(folder, mtp=True)
+    with eagerly(), cramped(model, tensor_parallel=2, speculation="mtp") as engine:
+        return {"rollouts": rollouts(engine), "drafted": engine.stats().drafted_tokens}
 
 
 def trainer(folder, trained):

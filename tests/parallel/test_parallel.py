@@ -15,6 +15,7 @@ import pytest
 from cbjax.bench.shapes import SHAPES
 from tests.helpers import collectives, command, tokens
 from tests.parallel.on_devices import PROMPTS, rollouts
+from tests.speculation.test_mtp import Drafting
 from tests.tiny import GEMMA_4, GPT_OSS, QWEN_3_5_EXPERTS, Reference, Tiny
 
 pytestmark = pytest.mark.usefixtures("quick_processes")
@@ -157,3 +158,11 @@ def test_adapters_train_sample_and_save_on_a_mesh(llama, tmp_path):
     alone, *sharded = result["results"]
     np.testing.assert_allclose(sharded, [alone] * 2, rtol=1e-4, atol=1e-4)
     Reference(tmp_path / "saved").check_logprobs(as_completions(result["rollouts"]))
+
+
+@slow
+def test_a_recurrent_model_drafts_on_two_devices(tmp_path):
+    qwen = Drafting(tmp_path)
+    result = result_of(start("drafting", tmp_path))
+    assert result["drafted"] > 20
+    qwen.check_logprobs(as_completions(result["rollouts"]))

@@ -1,7 +1,10 @@
 """A pretend device for the scheduler, which remembers what each block holds."""
 
 import itertools
+import random
 from collections import Counter, deque
+
+import numpy as np
 
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.scheduling.scheduler import Scheduler
@@ -14,16 +17,11 @@ NARROW = KVShape(kv_heads=1, head_dim=24, window=3)
 FREE_COPIES = {"piece_cost": 0, "token_cost": 1, "key_cost": 0}
 
 
-def chunks_of(step):
-    """Every row of a step, decodes included."""
-    decodes = zip(step.decodes, step.lengths, strict=True)
-    return [PromptChunk(sequence, length - 1, length) for sequence, length in decodes] + step.chunks
-
-
 class Simulation:
     """A token's KV stands for all the tokens up to it, and has to be there whenever it is read.
 
-    Like the device, it finds pages only through tables that the chunks update.
+    Like the device, it finds pages only through tables that the chunks update, and it alone
+    knows how many drafts were right. With `states`, it has a recurrent state for each slot too.
     """
 
     def __init__(
@@ -37,10 +35,21 @@ class Simulation:
         late=False,
         swap=None,
         max_len=1024,
+        states=None,
+        drafts=0,
         **policy,
     ):
         self.layout, self.late = KVLayout.build(layers, page, itemsize=2), late
-        self.host = HostCache(SwapPlan(**FREE_COPIES | swap), self) if swap else None
+        self.is_recurrent, self.most_drafts, self.random = (
+            states is not None,
+            drafts,
+            random.Random(0),
+        )
+        swap = swap and FREE_COPIES | swap | {"state_pieces": int(self.is_recurrent)}
+        self.host = HostCache(SwapPlan(**swap), self) if swap else None
+        if self.is_recurrent:
+            policy["state_slots"] = range(requests, requests + states)
+        self.states = {}
         policy = {"prefill_first": False, "mixed": True, "host": self.host} | policy
         self.scheduler = Scheduler(
             self.layout, blocks=blocks, max_tokens=tokens, max_requests=requests, **policy
@@ -55,7 +64,7 @@ class Simulation:
         story = [len(self.live) + len(self.ended)] * (prompt + new) if story is None else story
         sequence = Sequence(token_ids=story[:prompt], max_length=prompt + new, scope=scope)
         text = story[: prompt + min(new, stop_after or new)]
-        self.live[sequence] = text, list(itertools.accumulate(text, lambda *pair: hash(pair)))
+        self.live[sequence] = text, list(itertools.accumulate(story, lambda *pair: hash(pair)))
         self.scheduler.add(sequence)
         return sequence
 
@@ -68,29 +77,53 @@ class Simulation:
     def step(self):
         """Returns each chunk's (start, end)."""
         oldest = next(iter(self.scheduler.running), None)
-        step = self.scheduler.schedule()
-        chunks = chunks_of(step)
+        step = self.scheduler.schedule(self.speculate if self.most_drafts else None)
+        chunks, accepted = self.rows_of(step)
         assert not oldest or oldest is next(iter(self.scheduler.running)), "the oldest gave way"
-        assert chunks or any(x.sampling for x in self.in_flight) or not self.live, "nothing runs"
+        assert chunks or any(x.sampling for x, *_ in self.in_flight) or not self.live, (
+            "nothing runs"
+        )
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
-        self.compute(step)
-        self.in_flight.append(step)
+        self.compute(step, chunks, accepted)
+        self.in_flight.append((step, chunks, accepted))
         if len(self.in_flight) > self.late:
-            self.confirm(self.in_flight.popleft())
+            self.confirm(*self.in_flight.popleft())
         self.check_pages()
         return [(chunk.start, chunk.end) for chunk in chunks]
 
-    def confirm(self, step):
-        for sequence, chunk in zip(step.sampling, chunks_of(step), strict=False):
+    def speculate(self, step):
+        wanted = [self.random.randint(0, self.most_drafts) for _ in step.decodes]
+        return None if step.chunks else np.array(wanted)
+
+    def rows_of(self, step):
+        """Every row of a step, with the device's lengths, and the drafts that each gets right."""
+        drafts = [0] * len(step.decodes) if step.drafts is None else step.drafts.tolist()
+        rows = []
+        for row, (slot, sequence) in enumerate(zip(step.slots, step.decodes, strict=True)):
+            owner, length = self.last_sampled[slot]
+            assert owner is sequence, "the device has another token"
+            assert 0 <= length - step.lengths[row] <= step.unconfirmed[row]
+            rows.append(PromptChunk(sequence, length - 1, length + drafts[row]))
+        return rows + step.chunks, [
+            self.random.randint(0, n) for n in drafts + [0] * len(step.chunks)
+        ]
+
+    def confirm(self, step, chunks, accepted):
+        for row, (sequence, chunk) in enumerate(zip(step.sampling, chunks, strict=False)):
             assert sequence is chunk.sequence
-            if step.number > sequence.discarded_through:
-                text, _ = self.live[sequence]
-                assert chunk.end == len(sequence.token_ids)
-                sequence.token_ids.append(text[chunk.end])
-                assert (sequence in step.ending) == (chunk.end + 1 == sequence.max_length)
-                if chunk.end + 1 == len(text):
-                    self.end(sequence)
+            first = chunk.start + 1 if row < len(step.decodes) else chunk.end
+            for position in range(first, first + accepted[row] + 1):
+                if step.number > sequence.discarded_through:
+                    text, _ = self.live[sequence]
+                    assert position == len(sequence.token_ids)
+                    sequence.token_ids.append(text[position])
+                    is_last = position + 1 == sequence.max_length
+                    assert (sequence in step.ending) == is_last or (self.most_drafts and is_last)
+                    if position + 1 == len(text):
+                        self.end(sequence)
+        if step.drafts is not None:
+            self.scheduler.confirm(step, accepted[: len(step.decodes)])
 
     def finish(self):
         for _ in range(3 * sum(sequence.max_length + 1 for sequence in self.live) ** 2):
@@ -107,6 +140,12 @@ class Simulation:
     def restore(self, piece, blocks):
         self.contents |= {b: kv for b, kv in zip(blocks, piece, strict=True) if b != NO_BLOCK}
 
+    def save_state(self, slot):
+        return self.states.get(slot)
+
+    def restore_state(self, state, slot):
+        self.states[slot] = state
+
     def cells(self, sequence, group, positions):
         """Each place in the pool for these positions, and what belongs there."""
         _, kvs = self.live[sequence]
@@ -116,12 +155,16 @@ class Simulation:
             for column, block in enumerate(blocks):
                 yield block, offset, (group, column, position, kvs[position])
 
-    def compute(self, step):
-        chunks = chunks_of(step)
-        for decode in zip(step.slots, step.decodes, step.lengths, strict=True):
-            assert self.last_sampled[decode[0]] == decode[1:], "the device has another token"
-        for sequence, _, end in chunks[: len(step.sampling)]:
+    def compute(self, step, chunks, accepted):
+        # Where each row's right tokens end. What a wrong draft leaves has to be written again.
+        right = [
+            x.start + 1 + n for x, n in zip(chunks[: len(step.decodes)], accepted, strict=False)
+        ]
+        right += [chunk.end for chunk in step.chunks]
+        for sequence, end in zip(step.sampling, right, strict=False):
             self.last_sampled[sequence.slot] = sequence, end + 1
+        if self.is_recurrent:
+            self.recur(step, chunks, right)
         assert all(end <= len(sequence.token_ids) for sequence, _, end in step.chunks)
         for chunk in chunks:
             assert chunk.start < chunk.end < chunk.sequence.max_length
@@ -132,14 +175,24 @@ class Simulation:
             if page.number * self.layout.page_size >= starts[slot]:
                 self.contents |= {block: {} for block in page.blocks}
         for index, group in enumerate(self.layout.groups):
-            for sequence, start, end in chunks:
+            for (sequence, start, end), stop in zip(chunks, right, strict=True):
                 for block, offset, kv in self.cells(sequence, index, range(start, end)):
-                    assert offset not in self.contents[block], "a page was written twice"
-                    self.contents[block][offset] = kv
-            for sequence, start, end in chunks:
+                    assert self.contents[block].get(offset) is None, "a page was written twice"
+                    self.contents[block][offset] = kv if kv[2] < stop else None
+            for (sequence, start, _), end in zip(chunks, right, strict=True):
                 seen = range(max(start + 1 - (group.shape.window or end), 0), end)
                 for block, offset, kv in self.cells(sequence, index, seen):
                     assert self.contents[block][offset] == kv
+
+    def recur(self, step, chunks, right):
+        for source, target in step.state_loads:
+            self.states[target] = self.states[source]
+        for (sequence, start, _), end in zip(chunks, right, strict=True):
+            _, kvs = self.live[sequence]
+            assert not start or self.states[sequence.slot] == (start, kvs[start - 1])
+            self.states[sequence.slot] = end, kvs[end - 1]
+        for source, target in step.state_saves:
+            self.states[target] = self.states[source]
 
     def check_pages(self):
         running = self.scheduler.running
@@ -151,5 +204,5 @@ class Simulation:
         assert len({sequence.slot for sequence in running}) == len(running)
         assert {*running, *self.scheduler.waiting} == set(self.live)
         if self.host:
-            pieces = sum(len(s.swapped.pieces) for s in self.live if s.swapped)
+            pieces = sum(len(s.swapped.pieces) + self.is_recurrent for s in self.live if s.swapped)
             assert pieces == self.host.used_pieces <= self.host.plan.pieces

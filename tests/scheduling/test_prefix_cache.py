@@ -20,7 +20,6 @@ from tests.helpers import (
     random_prompts,
     tokens,
 )
-from tests.scheduling.simulation import chunks_of
 from tests.tiny import ENGINE, SHAPE, VOCAB, Tiny
 
 PAGE = ENGINE["page_size"]
@@ -49,7 +48,8 @@ def computed_positions():
     positions, launch = [], Runner.launch_forward
 
     def record(self, step):
-        positions.extend(p for chunk in chunks_of(step) for p in range(chunk.start, chunk.end))
+        positions.extend((step.lengths - 1).tolist())
+        positions.extend(p for chunk in step.chunks for p in range(chunk.start, chunk.end))
         return launch(self, step)
 
     with mock.patch.object(Runner, "launch_forward", record):

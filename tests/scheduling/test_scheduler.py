@@ -13,7 +13,7 @@ from tests.scheduling.simulation import FULL, NARROW, WINDOWED, Simulation
 
 AMPLE_HOST = {"piece_blocks": 2, "pieces": 1000}
 MODELS = [(FULL,), (WINDOWED,), (FULL, WINDOWED, WINDOWED), (WINDOWED, NARROW, 0, FULL, FULL)]
-FEATURES = "preemptions", "swaps", "cached_prompt_tokens"
+FEATURES = "preemptions", "swaps", "cached_prompt_tokens", "accepted_tokens"
 LONGEST = 64
 
 
@@ -35,6 +35,8 @@ def random_traffic(seed):
         tokens=rng.randint(1, 24),
         max_len=LONGEST,
         swap=rng.choice([None, host, host]),
+        states=rng.choice([None, None, None, 0, 1, 4]),
+        drafts=rng.choice([0, 0, 1, 5]),
         **{option: rng.random() < 0.5 for option in ("prefill_first", "mixed", "late")},
     )
     for event in rng.choices(
@@ -54,8 +56,7 @@ def random_traffic(seed):
         run.check_pages()
     run.finish()
     assert run.scheduler.slots.available == requests
-    for cached in list(run.pool._idle):
-        run.pool.evict(cached)
+    run.scheduler.kv_cache.clear_cache()
     assert len(run.pool.tree) == 0
     return run.scheduler
 
@@ -63,7 +64,7 @@ def random_traffic(seed):
 @pytest.mark.parametrize(
     "seeds", [range(300), pytest.param(range(300, 900), marks=pytest.mark.slow)], ids=str
 )
-def test_random_traffic_with_windows_sharing_and_swapping(seeds):
+def test_random_traffic_with_windows_states_drafts_sharing_and_swapping(seeds):
     seen = Counter()
     for seed in seeds:
         print("seed", seed)
@@ -269,3 +270,18 @@ def test_a_victim_is_swapped_only_where_that_fits_and_pays(host, swaps):
     run.arrive(3, 30)
     run.finish()
     assert (run.scheduler.preemptions, run.scheduler.swaps) == (1, swaps)
+
+
+def test_a_recurrent_model_keeps_states_where_prompts_end_and_part():
+    run = Simulation(states=4, tokens=64)
+    for branch in 1, 1, 2:
+        run.arrive(30, 2, story=story(9, branch))
+    run.finish()
+    assert run.scheduler.cached_prompt_tokens == 28 + 8
+
+
+def test_prompts_that_stop_to_keep_a_state_still_share_their_steps():
+    run = Simulation(states=8, tokens=64)
+    for _ in range(6):
+        run.arrive(10, 1)
+    assert [run.step(), run.step()] == [[(0, 8)] * 6, [(8, 10)] * 6]

@@ -12,11 +12,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from cbjax.config import LogitsProcessor
+from cbjax.execution.batch import NO_SLOT
 from cbjax.execution.sampler.draws import Noise, draw
 from cbjax.execution.sampler.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
 from cbjax.execution.sampler.logprobs import as_sampled, log_total, logprobs_of
 from cbjax.execution.sampler.options import IN_PROMPT, ONE_OCCURRENCE, STOPS, Options
 from cbjax.execution.sampler.processors import ProcessorRows, call_processor
+from cbjax.execution.sampler.verification import verify, with_drafts
 from cbjax.execution.state import State
 from cbjax.planning.program_keys import Variant
 from cbjax.request import Logprobs
@@ -25,6 +27,7 @@ Logits = Float[Array, "rows vocab"]
 
 # In place of a token, for a row whose logits hold NaN or +inf, and for one in which all are -inf.
 NO_TOKEN, ALL_BANNED = -1, -2
+REJECTED = -3  # For a row that follows a wrong draft.
 FILTERS = {Variant.TOP_P: draw_by_rejection, Variant.TOP_K: draw_from_shortlist}
 
 
@@ -33,6 +36,7 @@ def sample(
     logits: Logits,
     slots: Int[Array, "rows"],
     lengths: Int[Array, "rows"],
+    drafts: Int[Array, "rows"] | None,
     option_table: Int[Array, "slots fields"],
     variant: Variant,
     processors: Sequence[LogitsProcessor] = (),
@@ -53,6 +57,8 @@ def sample(
         token_stats, bias = (
             table.at[slots].get(mode="clip") for table in (state.token_stats, state.bias)
         )
+        if drafts is not None:
+            token_stats = with_drafts(token_stats, drafts, state.drafts.shape[1])
         # Other requests' slots still hold some earlier request's tables.
         wanted = options.variant == Variant.PENALTIES
         logits = jnp.where(wanted, _adjust(logits, token_stats, bias, options), logits)
@@ -81,14 +87,22 @@ def sample(
         reported = raw
     logprobs = logprobs_of(reported, tokens, ranked=variant >= Variant.RANKED)
 
-    state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
+    results, last = jnp.where(failure, failure, tokens), slots
+    if drafts is not None:
+        stands, is_last = verify(results, drafts)
+        results = jnp.where(stands, results, REJECTED)
+        slots, last = (jnp.where(which, slots, NO_SLOT) for which in (stands, is_last))
+    state = state._replace(
+        last_tokens=state.last_tokens.at[last].set(tokens, mode="drop"),
+        lengths=state.lengths.at[last].set(lengths + 1, mode="drop"),
+    )
     if variant >= Variant.PENALTIES:
         state = state._replace(
             token_stats=state.token_stats.at[slots, tokens].add(ONE_OCCURRENCE, mode="drop")
         )
     if processors:
         state = state._replace(history=state.history.at[slots, lengths].set(tokens, mode="drop"))
-    return state, (jnp.where(failure, failure, tokens), logprobs)
+    return state, (results, logprobs)
 
 
 def _bits(words: Int[Array, "rows words"], count: int) -> Array:

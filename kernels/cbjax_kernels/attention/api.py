@@ -33,8 +33,10 @@ class AttentionBackend(Protocol):
     belong to no row. No sequence's values, not even NaN, reach another's result.
     """
 
-    def obstacle(self, spec: AttentionSpec, page_size: int, lanes: int) -> str | None:
-        """Why it cannot serve a layer, or None if it can."""
+    def obstacle(
+        self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
+    ) -> str | None:
+        """Why it cannot serve a layer, with decodes up to this wide, or None if it can."""
 
     def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:
         """The bytes that it needs beside its inputs and its result, whatever the pool's size."""
@@ -63,6 +65,21 @@ def plan_mixed(
     def attend(q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
         decoded = decode(take(q, at), kv, sinks)
         return put(ragged(q, kv, sinks), at, decoded)
+
+    return attend
+
+
+def plan_short(
+    backend: AttentionBackend, spec: AttentionSpec, rows: Rows, tokens: int, width: int
+) -> PagedAttention:
+    """Sends rows of up to `width` new tokens, which lie end to end, to the decode kernel."""
+    nth = jnp.arange(width)
+    at = jnp.where(nth < rows.q_lens[:, None], rows.q_starts[:, None] + nth, tokens).ravel()
+    spaced = rows._replace(q_starts=jnp.arange(len(rows.slots)) * width)
+    decode = backend.plan_decode(spec, spaced, width)
+
+    def attend(q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
+        return put(q, at, decode(jnp.take(q, at, axis=0, fill_value=0), kv, sinks))
 
     return attend
 

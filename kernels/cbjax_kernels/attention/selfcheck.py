@@ -122,12 +122,19 @@ class AttentionCase(Case):
 
 
 def attention_cases(
-    spec: AttentionSpec, dtype: str, sinks: bool, page_size: int, lanes: int, one_block: bool
+    spec: AttentionSpec,
+    dtype: str,
+    sinks: bool,
+    page_size: int,
+    lanes: int,
+    one_block: bool,
+    width: int = 1,
 ) -> list[AttentionCase]:
     """Small batches that take every path through a layer's kernels.
 
     Only the number of KV heads and the window shrink, on which no kernel's structure depends.
-    `one_block` says whether a page of the layer's group is one block of the pool.
+    `one_block` says whether a page of the layer's group is one block of the pool. `width` is that
+    of a step that verifies drafts.
     """
     window = spec.window and min(spec.window, 300)
     spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), window=window)
@@ -137,7 +144,10 @@ def attention_cases(
     # A decode in several splits and one in one, and chunks with whole and partial tiles.
     mixed = (1, 700), (1, 5), (9, 9), (140, 530), (0, 0)
     prompts = (5, 5), (270, 270), (9, 9)
+    drafts = (width, 700), (1, 5), (0, 0), (2, 66)
+    wide = AttentionCase("decode", spec, drafts, dtype, sinks, page_size, lanes, tiles, width)
     return [
+        *[wide] * (width > 1),
         AttentionCase("mixed", spec, mixed, dtype, sinks, page_size, lanes, tiles, poisoned=(2,)),
         AttentionCase("prefill", spec, prompts, dtype, sinks, poisoned=(0, 2)),
     ]

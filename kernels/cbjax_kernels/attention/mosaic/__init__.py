@@ -21,7 +21,9 @@ class MosaicAttention:
     card: Card
     decode_stages: int = 2
 
-    def obstacle(self, spec: AttentionSpec, page_size: int, lanes: int) -> str | None:
+    def obstacle(
+        self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
+    ) -> str | None:
         """Why these kernels cannot serve a layer, or None if they can."""
         if spec.head_dim not in HEAD_SIZES or lanes % 64:
             sizes = ", ".join(map(str, HEAD_SIZES[:-1])) + f" or {HEAD_SIZES[-1]}"
@@ -30,6 +32,10 @@ class MosaicAttention:
             return f"they need pages in multiples of 16 tokens, and page_size is {page_size}"
         if not self._decode_tiling(spec, 1).resident or not Pipelined(self.card, spec).depth:
             return f"{spec.group} heads of {spec.head_dim} do not fit this card's shared memory"
+        if not self._decode_tiling(spec, width).resident:
+            return (
+                f"{width - 1} drafts do not fit this card's shared memory; lower max_draft_tokens"
+            )
         return None
 
     def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:

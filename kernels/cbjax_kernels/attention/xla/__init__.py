@@ -28,7 +28,7 @@ class XlaAttention:
             return cls(Tiling(8, 1, 64), Tiling(2, 64, 64))
         return cls(Tiling(128, 1, 256), Tiling(8, 128, 512))
 
-    def obstacle(self, spec: AttentionSpec, page_size: int, lanes: int) -> None:
+    def obstacle(self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1) -> None:
         return None
 
     def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:

@@ -1,0 +1,1 @@
+"""Speculation on the host: the drafters, and the choice of how much each sample drafts."""

@@ -1,0 +1,107 @@
+"""Chooses how many tokens each row of a step drafts. It reads no clock."""
+
+import dataclasses
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from cbjax.planning.buckets import smallest_holding
+from cbjax.planning.plan import Plan
+from cbjax.request import Sample
+from cbjax.scheduling.sequence import ON_DEVICE, ScheduledStep
+from cbjax.speculation.drafter import Drafter, Guess, Siblings
+from cbjax.speculation.mtp import MtpDrafter
+from cbjax.speculation.ngram import NgramDrafter
+
+DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": NgramDrafter, "mtp": MtpDrafter}
+MEMORY = 0.98  # The weight that a guessed token keeps with each later one.
+LEAST_GAIN = 1.1  # For what the estimate of a step's cost leaves out.
+
+
+@dataclasses.dataclass
+class Acceptance:
+    """How often the recent guesses of one kind were right, token by token."""
+
+    right: float = 1
+    tried: float = 2
+
+    @property
+    def chance(self) -> float:
+        return self.right / self.tried
+
+    def add(self, is_right: bool) -> None:
+        self.right = self.right * MEMORY + is_right
+        self.tried = self.tried * MEMORY + 1
+
+
+class Speculator:
+    """The chooser of drafts, which aims at the most tokens for a step's cost.
+
+    Each guess is held to the tokens that came, whether or not a step verified it. So drafting that
+    has stopped starts again when it would pay.
+    """
+
+    def __init__(self, plan: Plan, siblings: Siblings) -> None:
+        self._drafter = DRAFTERS[plan.config.speculation]()
+        self._siblings = siblings
+        self._limits, self._buckets = plan.drafting, plan.buckets
+        self._most_tokens = min(plan.max_tokens, plan.buckets.max_rows)
+        self._acceptance: dict[Hashable, Acceptance] = defaultdict(Acceptance)
+        self._earlier: list[tuple[Sample, int, Guess]] = []  # Each with its position.
+
+    def __call__(self, step: ScheduledStep[Sample]) -> np.ndarray | None:
+        """The number of drafts for each decode. It sets the step's `guesses` and `depth`."""
+        self._learn()
+        most = self._limits.max_drafts
+        if step.rows > self._limits.max_rows:
+            return None
+        step.depth = 1
+        if step.chunks:
+            return None
+        # A constraint's masks and a record of routes need each position on the host.
+        rows = [i for i, x in enumerate(step.decodes) if not (x.request.constraint or x.routes)]
+        samples = [step.decodes[row] for row in rows]
+        guesses = self._drafter.propose(samples, self._siblings, 2 * most + 1)
+
+        step.guesses = np.zeros((step.rows, 2 * most), np.int32)
+        chances = np.zeros((step.rows, most))
+        for row, sample, guess in zip(rows, samples, guesses, strict=True):
+            if guess is None:
+                continue
+            self._earlier.append((sample, len(sample.token_ids), guess))
+            if guess.on_device:
+                step.guesses[row], ahead, count = ON_DEVICE, 0, len(guess.token_ids)
+            else:  # It has to be right about the tokens that are in flight too.
+                in_flight = step.lengths.item(row) - len(sample.token_ids)
+                ids = guess.token_ids[in_flight:][: 2 * most]
+                step.guesses[row, : len(ids)] = ids
+                ahead = in_flight + step.unconfirmed.item(row)
+                count = max(min(len(guess.token_ids) - ahead, most), 0)
+            chance = self._acceptance[guess.kind].chance
+            chances[row, :count] = chance ** (ahead + 1 + np.arange(count))
+        counts = self._choose(chances)
+        step.depth = min(counts.max(initial=0) + 1, most)
+        return counts
+
+    def _choose(self, chances: np.ndarray) -> np.ndarray:
+        """Fills the best bucket with the likeliest drafts, if that beats a step without any."""
+        rows, free = len(chances), self._limits.free_tokens
+        likeliest = np.argsort(-chances, axis=None, kind="stable")[: np.count_nonzero(chances)]
+        expected = rows + np.cumsum(chances.ravel()[likeliest])
+        best, taken = LEAST_GAIN * rows / (free + smallest_holding(self._buckets.decodes, rows)), 0
+        for size in self._buckets.decodes:
+            count = min(min(size, self._most_tokens) - rows, len(likeliest))
+            if count > 0 and (rate := expected[count - 1] / (free + size)) > best:
+                best, taken = rate, count
+        return np.bincount(likeliest[:taken] // chances.shape[1], minlength=rows)
+
+    def _learn(self) -> None:
+        for sample, position, guess in self._earlier:
+            came = sample.token_ids[position : position + len(guess.token_ids)]
+            right = sum(itertools.takewhile(bool, map(operator.eq, came, guess.token_ids)))
+            for nth in range(min(right + 1, len(came))):
+                self._acceptance[guess.kind].add(nth < right)
+        self._earlier.clear()
