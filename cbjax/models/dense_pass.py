@@ -80,7 +80,6 @@ class DensePass:
             padded = jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)])
             return padded.reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
 
-        @jax.checkpoint
         def score(wide: Module, chunk: tuple[Array, Array], temperature: Array) -> list[Array]:
             hidden, ids = (jax.lax.collapse(x, 0, 2) for x in chunk)
             as_stored = jax.tree.map(lambda x, dtype: x.astype(dtype), wide, dtypes)
@@ -95,7 +94,8 @@ class DensePass:
         @jax.jit  # So that only the head's weights are widened.
         def score_all(model: Module, chunks: tuple[Array, Array], temperature: Array) -> Any:
             wide = _cast(model, self.stored, jnp.float32)  # The chunks' gradients add up in it.
-            return jax.lax.map(lambda chunk: score(wide, chunk, temperature), chunks)
+            run = jax.checkpoint(score) if count > 1 else score
+            return jax.lax.map(lambda chunk: run(wide, chunk, temperature), chunks)
 
         results = score_all(model, (in_chunks(hidden), in_chunks(next_ids)), temperature)
         return [x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in results]

@@ -80,10 +80,11 @@ class Budget:
 
         def allowed(limits: Limits) -> int:
             """A pool that these requests would not fill is no reason for fewer of them."""
+            wanted = round_up(self._wanted_blocks(limits), FITTED_BITS)
+            share = round_up(-(-pool_share(self.size, least) // block_bytes), FITTED_BITS)
             # Kept states are a cache, as the pool is, and take from its share.
-            share = pool_share(self.size, least) - self.footprint.cached_state_bytes(limits)
-            due = min(max(share, 0), self._wanted_blocks(limits) * block_bytes)
-            kept = max(round_up(-(-due // block_bytes), FITTED_BITS), needed)
+            share -= self.footprint.cached_state_bytes(limits) // block_bytes
+            kept = max(min(share, wanted), needed)
             return self.size - kept * block_bytes
 
         limits = fit_limits(overhead, start, floor, allowed)

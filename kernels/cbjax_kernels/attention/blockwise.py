@@ -117,10 +117,10 @@ def _backward(spec: AttentionSpec, kept: Any, of_heads: Queries) -> tuple[Any, .
         of_queries, of_k, of_v = lax.fori_loop(first, i + 1, add_keys, (zeros, *of_kv))
         return (of_k, of_v), of_queries.astype(q.dtype)
 
-    # Made from an input, or XLA would allocate every layer's array of zeros up front.
-    zeros = jnp.zeros(k.shape, jnp.float32) + lax.optimization_barrier((0.0, means))[0]
+    # Made from inputs, or XLA would allocate every layer's arrays of zeros up front.
+    zeros = 0 * k.astype(jnp.float32), 0 * v.astype(jnp.float32)
     blocks = jnp.arange(len(q)), _first_blocks(starts), q, starts, of_heads, log_totals, means
-    (of_k, of_v), of_q = lax.scan(pull_back_block, (zeros, zeros), blocks)
+    (of_k, of_v), of_q = lax.scan(pull_back_block, zeros, blocks)
     of_sinks = None
     if sinks is not None:
         of_sinks = -(jnp.exp(sinks[:, :, None, None] - log_totals) * means).sum(axis=(0, 1, 4, 5))
