@@ -61,8 +61,10 @@ def _forward(
 ) -> tuple[Queries, Any]:
     """The results, and what the gradient needs: the inputs, and the logs of the softmax's sums."""
 
-    def attend_block(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        i, first, queries, own_starts = inputs
+    # Results replace their queries. XLA would allocate every layer's array of zeros up front.
+    def attend_block(heads: Queries, inputs: tuple[Array, ...]) -> tuple[Queries, Array]:
+        i, first, own_starts = inputs
+        queries = heads[i]
 
         def add_keys(j: Array, softmax: tuple[Array, ...]) -> tuple[Array, ...]:
             values, old_top, total = softmax
@@ -79,11 +81,10 @@ def _forward(
             top, total = zeros + sinks[:, :, None, None], zeros + 1
         empty = jnp.zeros(queries.shape, jnp.float32), top, total
         values, top, total = lax.fori_loop(first, i + 1, add_keys, empty)
-        return (values / total).astype(q.dtype), top + jnp.log(total)
+        return _with_block(heads, i, values / total), top + jnp.log(total)
 
-    heads, log_totals = lax.map(
-        attend_block, (jnp.arange(len(q)), _first_blocks(starts), q, starts)
-    )
+    blocks = jnp.arange(len(q)), _first_blocks(starts), starts
+    heads, log_totals = lax.scan(attend_block, q, blocks)
     return heads, (q, k, v, sinks, starts, heads, log_totals)
 
 
@@ -93,8 +94,10 @@ def _backward(spec: AttentionSpec, kept: Any, of_heads: Queries) -> tuple[Any, .
     # What a softmax subtracts from the gradient of each of its weights.
     means = (of_heads.astype(jnp.float32) * heads).sum(axis=-1, keepdims=True)
 
-    def pull_back_block(of_kv: Any, inputs: tuple[Array, ...]) -> tuple[Any, Array]:
-        i, first, queries, own_starts, of_own, log_total, mean = inputs
+    def pull_back_block(carry: Any, inputs: tuple[Array, ...]) -> tuple[Any, None]:
+        i, first, own_starts, of_own, log_total, mean = inputs
+        of_q, *of_kv = carry
+        queries = of_q[i]
 
         def add_keys(j: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             of_queries, of_k, of_v = sums
@@ -109,18 +112,18 @@ def _backward(spec: AttentionSpec, kept: Any, of_heads: Queries) -> tuple[Any, .
             of_values = _product("bhgqk,bhgqd->bhkd", weights.astype(q.dtype), of_own)
             return (
                 of_queries + _product("bhgqk,bhkd->bhgqd", of_products, k[j]),
-                lax.dynamic_update_index_in_dim(of_k, of_k[j] + of_keys, j, 0),
-                lax.dynamic_update_index_in_dim(of_v, of_v[j] + of_values, j, 0),
+                _with_block(of_k, j, of_k[j] + of_keys),
+                _with_block(of_v, j, of_v[j] + of_values),
             )
 
         zeros = jnp.zeros(queries.shape, jnp.float32)
         of_queries, of_k, of_v = lax.fori_loop(first, i + 1, add_keys, (zeros, *of_kv))
-        return (of_k, of_v), of_queries.astype(q.dtype)
+        return (_with_block(of_q, i, of_queries), of_k, of_v), None
 
-    # Made from inputs, or XLA would allocate every layer's arrays of zeros up front.
-    zeros = 0 * k.astype(jnp.float32), 0 * v.astype(jnp.float32)
-    blocks = jnp.arange(len(q)), _first_blocks(starts), q, starts, of_heads, log_totals, means
-    (of_k, of_v), of_q = lax.scan(pull_back_block, zeros, blocks)
+    # As above, the gradient replaces the queries, and the zeros are made from inputs.
+    empty = q, 0 * k.astype(jnp.float32), 0 * v.astype(jnp.float32)
+    blocks = jnp.arange(len(q)), _first_blocks(starts), starts, of_heads, log_totals, means
+    (of_q, of_k, of_v), _ = lax.scan(pull_back_block, empty, blocks)
     of_sinks = None
     if sinks is not None:
         of_sinks = -(jnp.exp(sinks[:, :, None, None] - log_totals) * means).sum(axis=(0, 1, 4, 5))
@@ -128,6 +131,10 @@ def _backward(spec: AttentionSpec, kept: Any, of_heads: Queries) -> tuple[Any, .
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def _with_block(x: Array, i: Array, block: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(x, block.astype(x.dtype), i, 0)
 
 
 def _first_blocks(starts: Starts) -> Int[Array, "blocks"]:
