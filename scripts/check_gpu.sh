@@ -48,6 +48,7 @@ decodes() { script 140 time_steps.py --only decodes; }
 steps() { script 290 time_steps.py; }
 tuning() { script 290 time_steps.py --only tuning; }
 experts() { script 290 time_experts.py step; }
+speculation() { script 290 time_speculation.py; }
 
 bench() { # The seconds allowed, the report's name, then flags.
     timeout -k 2 "$1" "$python" -m cbjax bench Llama-3.1-8B --json "$out/$2.json" "${@:3}"
@@ -64,7 +65,7 @@ startup() ( # Cold, then warm: with the programs that a workload needs, then wit
 )
 suite() { bench 3600 suite --workload suite --compare transformers; }
 
-parts=(tests decodes headline kernels engine memory steps tuning experts attention targets startup suite)
+parts=(tests decodes headline kernels engine memory steps tuning experts speculation attention targets startup suite)
 [ $# -gt 0 ] || set -- "${parts[@]:0:3}"
 status=0
 for part in "$@"; do

@@ -59,6 +59,8 @@ class EngineCore:
 
     def _step(self) -> None:
         with self.runner.stopwatch("host"):
+            if self._speculator and self._speculator.needs_last_tokens:
+                self._collect()
             step = self.scheduler.schedule(self._speculator)
             forward = self.runner.launch_forward(step) if step.rows else None
             # The device is busy now, and a constraint's mask will need the last step's tokens.

@@ -23,10 +23,10 @@ class Batch(NamedTuple):
 
     Attributes:
         token_ids: The rows' new tokens, end to end.
-        slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length. A
-            decode has the host's count in place of that, without any drafts.
+        slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length. The
+            device has a decode's length, so that is left out.
         samples: For each row, whether its next token is sampled.
-        guesses: For each row of a step that verifies drafts, the tokens from that count on.
+        guesses: For each row of a step that verifies drafts, its drafts, or `ON_DEVICE`.
         new_pages: For each layer group, the entries that its table gains.
     """
 
@@ -74,7 +74,7 @@ class BatchShape:
         batch, count = self.unpack(packed), len(step.decodes)
         at = count + step.num_drafts
         batch.token_ids[:at], batch.q_lens[:count] = LAST_SAMPLED, 1
-        batch.slots[:count], batch.kv_lens[:count] = step.slots, step.lengths
+        batch.slots[:count] = step.slots
         if step.drafts is not None:
             batch.q_lens[:count] += step.drafts
             batch.guesses[:count] = step.guesses

@@ -157,7 +157,7 @@ class Programs:
             self._shapes[key] = BatchShape(key.size, rows, pages, layout)
             if key.kind == "verify":
                 drafting = self._plan.drafting
-                rows, guesses = min(rows, drafting.max_rows), 2 * drafting.max_drafts
+                rows, guesses = min(rows, drafting.max_rows), drafting.max_drafts
                 self._shapes[key] = BatchShape(key.size, rows, pages, layout, guesses)
         return self._shapes[key]
 

@@ -333,7 +333,7 @@ def _place(state: State, batch: Batch) -> tuple[State, Placement, Int[Array, "to
     token_ids = jnp.where(given == LAST_SAMPLED, state.last_tokens[slots], given)
     if batch.guesses.size:
         is_draft = used & (nth > 0)
-        guessed = take(batch.guesses, (row, positions - batch.kv_lens[row]))
+        guessed = take(batch.guesses, (row, nth - 1))
         drafts = jnp.where(guessed == ON_DEVICE, take(state.drafts, (slots, nth - 1)), guessed)
         token_ids = jnp.where(is_draft, drafts, token_ids)
         if state.history.size:  # A logits processor reads the drafts ahead of its position.

@@ -108,7 +108,7 @@ class ScheduledStep(Generic[S]):
         slots, lengths: Of the decodes, the latter with this step's token. The device has the true
             lengths, which are greater if drafts that were in flight are accepted.
         unconfirmed, drafts: Each decode's drafts that are in flight, and those in this step.
-        guesses: For each decode, the tokens that may come from position `lengths` on.
+        guesses: For each decode, the tokens to take its drafts from.
         depth: The tokens that a draft layer is to predict after this step.
         sampling: The first rows, which reach their last token, so that the next is sampled.
         ending: Those that sample the last token they have room for.

@@ -42,11 +42,16 @@ class Speculator:
 
     Each guess is held to the tokens that came, whether or not a step verified it. So drafting that
     has stopped starts again when it would pay.
+
+    Attributes:
+        needs_last_tokens: Whether the next step should wait for the last one's tokens. It should if
+            that had drafts from the host, since a guess past them would mostly be wrong.
     """
 
     def __init__(self, plan: Plan, siblings: Siblings) -> None:
         self._drafter = DRAFTERS[plan.config.speculation]()
         self._siblings = siblings
+        self.needs_last_tokens = False
         self._limits, self._buckets = plan.drafting, plan.buckets
         self._most_tokens = min(plan.max_tokens, plan.buckets.max_rows)
         self._acceptance: dict[Hashable, Acceptance] = defaultdict(Acceptance)
@@ -55,6 +60,7 @@ class Speculator:
     def __call__(self, step: ScheduledStep[Sample]) -> np.ndarray | None:
         """The number of drafts for each decode. It sets the step's `guesses` and `depth`."""
         self._learn()
+        self.needs_last_tokens = False
         most = self._limits.max_drafts
         if step.rows > self._limits.max_rows:
             return None
@@ -64,9 +70,9 @@ class Speculator:
         # A constraint's masks and a record of routes need each position on the host.
         rows = [i for i, x in enumerate(step.decodes) if not (x.request.constraint or x.routes)]
         samples = [step.decodes[row] for row in rows]
-        guesses = self._drafter.propose(samples, self._siblings, 2 * most + 1)
+        guesses = self._drafter.propose(samples, self._siblings, most + 1)
 
-        step.guesses = np.zeros((step.rows, 2 * most), np.int32)
+        step.guesses = np.zeros((step.rows, most), np.int32)
         chances = np.zeros((step.rows, most))
         for row, sample, guess in zip(rows, samples, guesses, strict=True):
             if guess is None:
@@ -74,15 +80,14 @@ class Speculator:
             self._earlier.append((sample, len(sample.token_ids), guess))
             if guess.on_device:
                 step.guesses[row], ahead, count = ON_DEVICE, 0, len(guess.token_ids)
-            else:  # It has to be right about the tokens that are in flight too.
-                in_flight = step.lengths.item(row) - len(sample.token_ids)
-                ids = guess.token_ids[in_flight:][: 2 * most]
-                step.guesses[row, : len(ids)] = ids
-                ahead = in_flight + step.unconfirmed.item(row)
-                count = max(min(len(guess.token_ids) - ahead, most), 0)
+            else:  # It has to be right about a token that is in flight too.
+                ahead = step.lengths.item(row) - len(sample.token_ids)
+                count = len(ids := guess.token_ids[ahead:][:most])
+                step.guesses[row, :count] = ids
             chance = self._acceptance[guess.kind].chance
             chances[row, :count] = chance ** (ahead + 1 + np.arange(count))
         counts = self._choose(chances)
+        self.needs_last_tokens = bool((step.guesses[counts > 0] != ON_DEVICE).any())
         step.depth = min(counts.max(initial=0) + 1, most)
         return counts
 

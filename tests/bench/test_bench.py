@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import cbjax
 from cbjax.bench import kernels
 from cbjax.bench.results import Output, summarize
 from cbjax.bench.roofline import Machine
@@ -185,3 +186,18 @@ def test_a_model_is_timed_on_several_devices(llama, quick_processes, weights):
     two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     report = json.loads(subprocess.check_output(line, env=two_devices))
     assert (report["machine"]["devices"], report["rows"][0]["output_tokens"]) == (2, 15)
+
+
+def test_a_workload_of_real_text_reports_tokens_a_step(llama, tmp_path):
+    model = cbjax.load_model(llama.folder)
+    model.lm_head.weight[...] *= 0  # So that it repeats itself.
+    cbjax.save_model(model, tmp_path)
+    flags = "--workload=rollouts", "--requests=1", "--n=1", "--new-tokens=100", "--temperature=0"
+    report = json.loads(
+        bench(tmp_path, *flags, *LIMITS, *SMALL[:3], "--speculation=ngram", "--json=-")
+    )
+    (prompt,) = report["workloads"]["rollouts"]["prompts"]
+    assert "Write a story about the tides." in llama.tokenizer.decode(prompt)
+    assert report["rows"][0]["tokens_per_step"] > 1.5
+    with pytest.raises(ValueError, match="needs real weights"):
+        bench("tiny", *flags)

@@ -109,3 +109,11 @@ condition:
 022: kCustomKernel [sink]
 """
     assert Launches.parse(dump) == (1, 2, 2)
+
+
+@slow
+@compiles
+def test_the_programs_for_drafts_are_cuda_graphs_too():
+    report = checked("Qwen3.5-9B", "sm_90", "--speculation=mtp", "--max-batch-tokens=64")
+    assert (report["ok"], report["host_waits"], report["pool_in_place"]) == (True, 0, True)
+    assert [report["programs"][x]["cuda_graphs"] for x in ("verify", "commit", "draft")] == [1] * 3
