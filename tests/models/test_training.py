@@ -164,7 +164,9 @@ def temporaries(model, batch, length, mesh=None):
 @pytest.mark.slow
 def test_memory_is_linear_in_the_length():
     model = shape("Qwen3-0.6B", num_hidden_layers=2)
-    assert temporaries(model, 2, 16384) < 2.2 * temporaries(model, 2, 8192) < 16 * GIB
+    short, long = (temporaries(model, 2, length) for length in (8192, 16384))
+    print(f"twice the length takes {long / short:.2f} times the memory")
+    assert long < 2.2 * short < 16 * GIB
 
 
 @pytest.mark.slow
