@@ -167,7 +167,7 @@ class Tiny(Reference):
                 if name.endswith("A_log"):  # So that a recurrent state outlasts many chunks.
                     weight.copy_(torch.linspace(-5, 1, len(weight)))
             for name, buffer in model.named_buffers():
-                if name.endswith("layer_scalar"):
+                if name.endswith(("layer_scalar", "e_score_correction_bias")):
                     buffer.uniform_(0.5, 1.5)
         model.save_pretrained(folder)
         vocabularies.byte_level().save_pretrained(folder)

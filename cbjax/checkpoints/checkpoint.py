@@ -13,6 +13,7 @@ from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.names import DRAFT_ROOT
 from cbjax.checkpoints.orbax_format import OrbaxTensors
+from cbjax.checkpoints.quantized import check_config, check_unquantized
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
 from cbjax.checkpoints.tokenizer_files import load_tokenizer
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
@@ -69,6 +70,10 @@ class Checkpoint:
         assert self.files is not None
         return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
 
+    def for_length(self, max_model_len: int | None) -> Self:
+        config = self.config.for_length(max_model_len)
+        return self if config is self.config else dataclasses.replace(self, config=config)
+
     def with_draft_layer(self) -> Self:
         """With the layer for multi-token prediction in its config, if its tensors have one."""
         config = self.config.with_draft_layer()
@@ -116,6 +121,7 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"{files.name}: config.json: {error}") from error
 
+        check_unquantized(files)
         config, settings = described.config, described.settings
         generation = files.read_json("generation_config.json") or {}
         sources = generation, settings.to_dict(), settings.get_text_config().to_dict()
@@ -141,28 +147,24 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     if kind in MULTIMODAL:
         text = _overridden(stored.get("text_config") or {}, overrides, known)
         fields: dict[str, Any] = stored | {"text_config": text}
+    elif stored.get("text_config"):
+        raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")
     else:
         fields = _overridden(stored, overrides, known)
 
     classes: list[str] = fields.get("architectures") or []
     if classes and not any(name.endswith(GENERATORS) for name in classes):
         raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
-    _refuse_quantized(fields)
-    _refuse_quantized(fields.get("text_config") or {})
+    check_config(fields)
+    check_config(fields.get("text_config") or {})
     settings = auto_config.for_model(**fields)
     if TIED in overrides or TIED not in stored:  # The outer default may not suit the text model.
-        setattr(settings, TIED, getattr(settings.get_text_config(), TIED))
+        setattr(
+            settings,
+            TIED,
+            getattr(settings.get_text_config(), TIED, getattr(settings, TIED, False)),
+        )
     return settings
-
-
-def _refuse_quantized(fields: Mapping[str, Any]) -> None:
-    for field in "quantization_config", "compression_config", "quantization":
-        if details := fields.get(field):
-            method = details.get("quant_method", field) if isinstance(details, dict) else details
-            if (method, fields.get("model_type")) != ("mxfp4", "gpt_oss"):
-                raise ValueError(
-                    f"quantized checkpoints ({method}) are not supported; use the unquantized one"
-                )
 
 
 def _overridden(

@@ -19,6 +19,7 @@ from cbjax.checkpoints.tensors import FLOATS, Piece, divide
 from cbjax.checkpoints.verify import verify as verify_logits
 from cbjax.checkpoints.weights import Loader
 from cbjax.config import dtype_name
+from cbjax.models.layers import stays_float32
 from cbjax.utils import checks
 from cbjax.utils.progress import byte_progress
 
@@ -99,7 +100,7 @@ def _pieces(
 
 
 def cast_tensor(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
-    if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS:
+    if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS or stays_float32(name):
         return tensor
     with np.errstate(over="ignore"):
         cast = tensor.astype(dtype)

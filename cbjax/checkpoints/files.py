@@ -34,7 +34,12 @@ COMPANIONS = (
 )
 EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-SMALL_FILES = *COMPANIONS, *EXTRAS, INDEX, FORMAT_FILE, ADAPTER
+QUANTIZERS_FILES = {
+    "hf_quant_config.json": "ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+}
+SMALL_FILES = *COMPANIONS, *EXTRAS, *QUANTIZERS_FILES, INDEX, FORMAT_FILE, ADAPTER
 # Without one of these, a model that has it would run, and give other results.
 DECISIVE_FILES = "config.json", "generation_config.json", FORMAT_FILE, ADAPTER
 

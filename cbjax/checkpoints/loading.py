@@ -15,6 +15,7 @@ from cbjax.checkpoints.weights import Loader, make_room_for
 from cbjax.config import dtype_name
 from cbjax.models.decoder import Decoder
 from cbjax.parallel.meshes import check_mesh, outside_any_mesh
+from cbjax.utils import checks
 from cbjax.utils.device import default_device, default_dtype
 
 
@@ -28,6 +29,7 @@ def load_model(
     config_overrides: Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
     mtp: bool = False,
+    max_model_len: int | None = None,
 ) -> Decoder:
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
 
@@ -39,17 +41,19 @@ def load_model(
         config_overrides: Replace fields of config.json, such as `rope_parameters`.
         mesh: Shards the weights over all its devices, for tensor parallelism.
         mtp: Loads the checkpoint's draft layer too, for `speculation="mtp"`.
+        max_model_len: For a model with `longrope`, such as Phi-3, chooses the rotary factors.
     """
     if mesh is not None:
         check_mesh(mesh)
     device = default_device() if mesh is None else mesh.local_devices[0]
     dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
+    length = max_model_len and checks.integer(2)("max_model_len", max_model_len)
     files = Files.find(source, revision)
     peft = None if adapter is None else PeftFolder.open(Files.find(adapter))
     if peft is None and files.matching([ADAPTER]):
         peft = PeftFolder.open(files)
         files = peft.base()
-    checkpoint = Checkpoint.of_files(files, config_overrides)
+    checkpoint = Checkpoint.of_files(files, config_overrides).for_length(length)
     checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
     if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
         checkpoint = dataclasses.replace(checkpoint, tokenizer_files=peft.files)

@@ -109,6 +109,9 @@ class Names:
                 if module == "conv1d":
                     return {module: side_by_side(shape[0], qkv)}
                 widths = projected_widths(spec)
+                if self.config.storage.in_proj_by_head:
+                    qkvz, ba = side_by_side(shape[0], [shape[1] - 2 * spec.group, 2 * spec.group])
+                    return {"in_proj_qkvz": [qkvz], "in_proj_ba": [ba]}
                 own = zip(widths, side_by_side(shape[0], widths.values()), strict=True)
                 return {name: [x] for name, x in own} | {"in_proj_qkv": side_by_side(shape[0], qkv)}
             case *_, "experts", "gate_up_proj", _:
@@ -119,7 +122,7 @@ class Names:
                 }
             case *_, "experts", "down_proj", _:
                 return {f"{n}.down_proj": [(range(n, n + 1),)] for n in range(shape[0])}
-            case *_, "gate_up_proj", _:
+            case *_, "gate_up_proj", _ if not self.config.storage.stacked_gate_up:
                 return {name: [(range(half, half + 1),)] for half, name in enumerate(HALVES)}
         return {path[-2]: [()]}
 

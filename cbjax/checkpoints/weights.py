@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.quantized import check_names
 from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
 from cbjax.checkpoints.tensors import FLOATS
 from cbjax.models.config import DecoderConfig
@@ -25,9 +25,6 @@ from cbjax.utils.allocator import make_room
 from cbjax.utils.device import default_device
 
 logger = logging.getLogger("cbjax")
-
-# Tensors that change what the weight beside them means.
-MODIFIERS = re.compile(r"\.(qweight|scales|weight_scale|scale_weight|weight_packed|SCB|lora_A)")
 
 
 @outside_any_mesh
@@ -56,11 +53,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
         self._name, self._tensors = checkpoint.name, Expanded(checkpoint.tensors)
         config, stored = checkpoint.config, self._tensors.headers.keys()
-        if modifier := next(filter(MODIFIERS.search, stored), None):
-            raise ValueError(
-                f"{self._name} has {modifier}, so it is quantized or holds an adapter; "
-                "use an unquantized checkpoint with its adapters merged"
-            )
+        check_names(self._name, stored)
         names = Names.find(config, stored)
         # As in transformers, what is stored decides: a head unlike the embedding unties them.
         if config.tied_head and names.head in stored - {names.embedding}:

@@ -66,7 +66,10 @@ def plan(
 ) -> None:
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
-    decoder, described = Checkpoint.open(model).config, DEVICES[device]
+    decoder, described = (
+        Checkpoint.open(model).config.for_length(config.max_model_len),
+        DEVICES[device],
+    )
     decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1
     weights = device_bytes(shapes_on(described_mesh(devices), abstract_decoder(decoder, dtype)))

@@ -182,8 +182,9 @@ def prepare(
     if mesh.size > 1:
         config = dataclasses.replace(config, tensor_parallel=mesh.size)
     checkpoint = _describe(model)
-    if config.speculation == "mtp" and not isinstance(model, nnx.Module):
-        checkpoint = checkpoint.with_draft_layer()
+    if not isinstance(model, nnx.Module):  # A module has to stay the one that its user trains.
+        checkpoint = checkpoint.for_length(config.max_model_len)
+        checkpoint = checkpoint.with_draft_layer() if config.speculation == "mtp" else checkpoint
     vocab_size = checkpoint.config.vocab_size
     check_processors(config, vocab_size)
     loaded: Any = model if isinstance(model, nnx.Module) else None

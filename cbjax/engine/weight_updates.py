@@ -155,7 +155,7 @@ def _check_config(model: Module, checkpoint: Checkpoint) -> None:
     if isinstance(model, Decoder):
         # The stored tensors decide whether a head is tied, and whether there is a draft layer.
         config = dataclasses.replace(
-            checkpoint.config,
+            checkpoint.config.for_length(model.config.max_positions),
             tied_head=model.config.tied_head,
             draft_layer=model.config.draft_layer,
         )

@@ -33,8 +33,10 @@ class Attention(nnx.Module):
         )
         self.sinks = param(jnp.zeros(heads, dtype), WHOLE) if config.sinks else None
         self.q_norm, self.k_norm = (
-            RMSNorm(config, spec.head_dim, dtype) if config.qk_norm and present else None
-            for present in (True, self.has_kv)
+            RMSNorm(config, spec.head_dim * (count if config.qk_norm == "projection" else 1), dtype)
+            if config.qk_norm and present
+            else None
+            for count, present in ((heads, True), (spec.kv_heads, self.has_kv))
         )
         self.v_norm_eps = config.norm_eps if config.v_norm else None
 
@@ -52,11 +54,16 @@ class Attention(nnx.Module):
         """Q, then K and V and the gate if it has them."""
 
         def prepare(heads: Array, norm: RMSNorm | None) -> Array:
-            heads = norm(heads) if norm else heads
+            if norm and (size := norm.weight.shape[0]) > heads.shape[-1]:
+                heads = norm(heads.reshape(-1, size)).reshape(heads.shape)
+            elif norm:
+                heads = norm(heads)
             return phases.rotate(heads) if phases else heads
 
         qkv, own = self.qkv_proj(x), self.group * (1 + self.has_gate)
         q = prepare(qkv[:, :, : own : 1 + self.has_gate], self.q_norm)
+        if phases and phases.query_scale is not None:
+            q = (q * phases.query_scale[:, None, None, None]).astype(q.dtype)
         gate = qkv[:, :, 1:own:2] if self.has_gate else None
         if not self.has_kv:
             return q, None, gate

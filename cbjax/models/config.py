@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from cbjax.models.rotary import Rotary
 from cbjax_kernels import AttentionSpec, ExpertSpec, RecurrenceSpec
@@ -27,6 +27,8 @@ class Storage:
         renames: Pairs of a module's name here and in the checkpoint.
         older_names: More such pairs, which only some checkpoints have.
         stacked_qkv: One tensor holds Q, K and V, one after the other.
+        stacked_gate_up: So does one for an MLP's gate and up projections.
+        in_proj_by_head: A recurrent layer's projections are two tensors, in order of key head.
         transposed: A layer's matrices are `[inputs, outputs]`.
         interleaved_experts: Fused experts are transposed, with gate and up's outputs in turn.
         idle: A pattern for tensors that are stored to no purpose.
@@ -36,6 +38,8 @@ class Storage:
     renames: tuple[tuple[str, str], ...] = ()
     older_names: tuple[tuple[str, str], ...] = ()
     stacked_qkv: bool = False
+    stacked_gate_up: bool = False
+    in_proj_by_head: bool = False
     transposed: bool = False
     interleaved_experts: bool = False
     idle: str = "inv_freq"
@@ -70,6 +74,26 @@ class LayerConfig:
         return ("q_proj", "k_proj") if self.k_projects_v else ("q_proj", "k_proj", "v_proj")
 
 
+@dataclasses.dataclass(frozen=True)
+class GroupedRouting:
+    """DeepSeek's way to route: by sigmoids plus a bias, within the best groups of experts.
+
+    The shares are the sigmoids alone, times `scale`. A shared expert then has no gate.
+    """
+
+    groups: int
+    chosen_groups: int
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LongContext:
+    """The rotary embedding that a model has for lengths past its usual limit, up to a second."""
+
+    rotary: Rotary
+    max_positions: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A decoder's shape, and the features in which its family departs from Llama.
@@ -82,7 +106,8 @@ class DecoderConfig:
         attention_gate: Each head of Q has a second beside it, which gates the head's result.
         layer_norm: Norms subtract the mean, and have a bias.
         norm_offset: Is added to the weights of every norm.
-        output_norms: The results of attention and the MLP are normalized, as well as their inputs.
+        qk_norm: What Q and K are normalized over: each head, or the whole projection.
+        norm_places: Whether attention and the MLP have a norm before them, after them, or both.
         layer_scalar: Each layer's result is multiplied by a stored number.
         learned_positions: An embedding of each position is added to its token's.
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
@@ -102,18 +127,20 @@ class DecoderConfig:
     mlp_bias: bool = False
     mlp_gate: bool = True
     normalized_shares: bool = True
+    grouped_routing: GroupedRouting | None = None
     parallel_experts: bool = False
     sinks: bool = False
     attention_gate: bool = False
     layer_norm: bool = False
-    qk_norm: bool = False
+    qk_norm: Literal["head", "projection"] | None = None
     v_norm: bool = False
     norm_offset: float = 0
-    output_norms: bool = False
+    norm_places: Literal["before", "after", "around"] = "before"
     layer_scalar: bool = False
     embedding_scale: float = 1
     learned_positions: bool = False
     per_layer_table: tuple[int, int] | None = None
+    long_context: LongContext | None = None
     draft_layer: LayerConfig | None = None
     logit_cap: float | None = None
     storage: Storage = dataclasses.field(default_factory=Storage)
@@ -143,10 +170,18 @@ class DecoderConfig:
     def expert_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.experts]
 
+    def for_length(self, max_model_len: int | None) -> Self:
+        """With its `long_context` in force, if it has one and the length needs it."""
+        long = self.long_context
+        if long is None or (max_model_len or 0) <= self.max_positions:
+            return self
+        stretched = self.with_layers(lambda _, x: dataclasses.replace(x, rotary=long.rotary))
+        return dataclasses.replace(stretched, max_positions=long.max_positions, long_context=None)
+
     def with_draft_layer(self) -> Self:
-        """Qwen3.5's is like its layers of full attention. No other family has one."""
+        """That of Qwen3.5 or Qwen3-Next is like the model's layers of full attention."""
         if not self.recurrences:
-            raise ValueError("only Qwen3.5's models have a draft layer; use speculation='ngram'")
+            raise ValueError("only Qwen3.5 and Qwen3-Next have mtp; use speculation='ngram'")
         return dataclasses.replace(self, draft_layer=self.layers[min(self.attentions)])
 
     def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
@@ -208,7 +243,7 @@ class DecoderConfig:
             layers=tuple(layer(config.per_layer_config[i], kind) for i, kind in enumerate(kinds)),
             max_positions=min(_max_positions(config, rope) for rope in ropes.values()),
             norm_eps=config.rms_norm_eps,
-            tied_head=config.tie_word_embeddings,
+            tied_head=getattr(config, "tie_word_embeddings", False),
             activation=activation_named(activation),
             **features,
         )
@@ -222,13 +257,15 @@ def activation_named(name: str) -> str:
 
 def _rope_parameters(config: Any, layer_type: str) -> dict[str, Any]:
     rope = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
-    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+    if rope["rope_type"] in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
     return rope
 
 
 def _max_positions(config: Any, rope: dict[str, Any]) -> int:
     """Qwen's way to switch on YaRN leaves `max_position_embeddings` at the unstretched length."""
+    if rope["rope_type"] == "longrope":  # Its short factors apply.
+        return min(config.max_position_embeddings, rope["original_max_position_embeddings"])
     if rope["rope_type"] != "yarn":
         return config.max_position_embeddings
     stretched = int(rope["factor"] * rope["original_max_position_embeddings"])

@@ -55,7 +55,8 @@ class DecoderLayer(nnx.Module):
         hidden = config.hidden_size
         norm = functools.partial(hidden_norm, config, dtype)
         self.config, self.is_recurrent = config, isinstance(layer.attention, RecurrenceSpec)
-        self.input_layernorm = norm()
+        if config.norm_places != "after":
+            self.input_layernorm = norm()
         if isinstance(layer.attention, RecurrenceSpec):
             self.linear_attn = GatedDeltaNet(config, layer.attention, dtype, rngs)
         else:
@@ -71,8 +72,10 @@ class DecoderLayer(nnx.Module):
             self.experts = Experts(config, layer.experts, dtype, rngs)
             self.pre_feedforward_layernorm_2 = norm()
             self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
-        if config.output_norms:
-            self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
+        if config.norm_places == "around":
+            self.pre_feedforward_layernorm = norm()
+        if config.norm_places != "before":
+            self.post_feedforward_layernorm = norm()
         if config.per_layer_table:
             _, width = config.per_layer_table
             self.per_layer_input_gate = Linear((width, hidden), WHOLE, dtype, rngs)
@@ -85,29 +88,28 @@ class DecoderLayer(nnx.Module):
         self, x: Hidden, inputs: LayerInputs, attend: Callable[..., Array], mix: Mix
     ) -> LayerOutputs:
         """`attend` is an `Attend`, or for a recurrent layer a `Recur`, with its layer bound."""
-        normed, kv = self.input_layernorm(x), None
+        places, kv = self.config.norm_places, None
+        normed = x if places == "after" else self.input_layernorm(x)
         if self.is_recurrent:
             attended = self.linear_attn(normed, attend)
         else:
             attended, kv = self.self_attn(normed, inputs.phases, inputs.kv, attend)
-        if self.config.output_norms:
-            x += self.post_attention_layernorm(attended)
-            fed = self._feed_forward(self.pre_feedforward_layernorm, x, mix, inputs.experts)
-            x += self.post_feedforward_layernorm(fed)
-        else:
+        if places == "before":
             x += attended
-            x += self._feed_forward(self.post_attention_layernorm, x, mix, inputs.experts)
+            x += self._feed_forward(x, self.post_attention_layernorm(x), mix, inputs.experts)
+        else:
+            x += self.post_attention_layernorm(attended)
+            normed = x if places == "after" else self.pre_feedforward_layernorm(x)
+            x += self.post_feedforward_layernorm(self._feed_forward(x, normed, mix, inputs.experts))
         if inputs.own_input is not None:
             admitted = gated(self.config.activation, self.per_layer_input_gate(x), inputs.own_input)
             x += self.post_per_layer_input_norm(self.per_layer_projection(admitted))
         return x * self.layer_scalar[...] if self.config.layer_scalar else x, kv
 
-    def _feed_forward(
-        self, norm: Callable[[Hidden], Hidden], x: Hidden, mix: Mix, forced: Forced
-    ) -> Hidden:
+    def _feed_forward(self, x: Hidden, normed: Hidden, mix: Mix, forced: Forced) -> Hidden:
         if isinstance(self.mlp, SparseMLP):
-            return self.mlp(norm(x), mix, forced)
-        dense = self.mlp(norm(x))
+            return self.mlp(normed, mix, forced)
+        dense = self.mlp(normed)
         if not hasattr(self, "experts"):
             return dense
         sparse = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x, forced), mix)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder, DecoderLayer, LayerInputs, LayerOutputs, through_layers
 from cbjax.models.experts import mix_in_xla
-from cbjax.models.layers import Hidden, Linear
+from cbjax.models.layers import Hidden, Linear, stays_float32
 from cbjax.models.protocol import Module, config_of, forward, logits_of
 from cbjax_kernels import RecurrenceSpec, Signals, blockwise_attention, dense_recurrence
 
@@ -186,4 +186,8 @@ def _by_layer(config: DecoderConfig, experts: Array | None) -> dict[int, Array]:
 
 
 def _cast(tree: M, old: DTypeLike, new: DTypeLike) -> M:
-    return jax.tree.map(lambda x: x.astype(new) if x.dtype == old != new else x, tree)
+    def cast(path: Any, x: Array) -> Array:
+        is_due = x.dtype == old != new and not stays_float32(jax.tree_util.keystr(path))
+        return x.astype(new) if is_due else x
+
+    return jax.tree.map_with_path(cast, tree)

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from cbjax.models.config import DecoderConfig, LayerConfig
+from cbjax.models.config import DecoderConfig, GroupedRouting, LayerConfig
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, WeightAxes, normalize, param
 from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
 from cbjax_kernels.experts.xla import XlaExperts
@@ -33,6 +33,17 @@ def route(
     if normalized:
         return Routes(experts, jax.nn.softmax(best))
     return Routes(experts, jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)))
+
+
+def route_in_groups(
+    scores: Float[Array, "tokens experts"], routing: GroupedRouting, chosen: int
+) -> Int[Array, "tokens chosen"]:
+    """The best experts of the best groups. A group's score is the sum of its two best."""
+    by_group = scores.reshape(len(scores), routing.groups, -1)
+    _, groups = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(axis=2), routing.chosen_groups)
+    is_open = (groups[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
+    allowed = jnp.where(is_open[:, :, None], by_group, -jnp.inf)
+    return jax.lax.top_k(allowed.reshape(scores.shape), chosen)[1]
 
 
 class Experts(nnx.Module):
@@ -74,15 +85,31 @@ class SparseMLP(nnx.Module):
         self.normalized, self.has_shared = config.normalized_shares, bool(layer.mlp_size)
         if self.has_shared:
             self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
+        self.grouped = config.grouped_routing
+        if self.grouped:
+            bias = param(jnp.zeros(layer.experts.count, jnp.float32), WHOLE)
+            self.gate.e_score_correction_bias = bias
+        elif self.has_shared:
             self.shared_expert_gate = Linear((1, hidden), WHOLE, dtype, rngs)
 
     def __call__(self, x: Hidden, mix: Mix, forced: Forced = None) -> Hidden:
-        routes = route(self.gate(x, jnp.float32), self.experts.spec.chosen, self.normalized, forced)
-        y = self.experts(x, routes, mix)
+        y = self.experts(x, self._route(self.gate(x, jnp.float32), forced), mix)
         if not self.has_shared:
             return y
-        share = jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
+        share = 1 if self.grouped else jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
         return (y + share * self.shared_expert(x)).astype(y.dtype)
+
+    def _route(self, logits: Float[Array, "tokens experts"], forced: Forced) -> Routes:
+        chosen = self.experts.spec.chosen
+        if self.grouped is None:
+            return route(logits, chosen, self.normalized, forced)
+        scores, bias = jax.nn.sigmoid(logits), self.gate.e_score_correction_bias[...]
+        experts = route_in_groups(scores + bias, self.grouped, chosen)
+        experts = experts if forced is None else jnp.where(forced[:, :1] < 0, experts, forced)
+        shares = jnp.take_along_axis(scores, experts, axis=1)
+        if self.normalized:
+            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+        return Routes(experts, shares * self.grouped.scale)
 
 
 class ScaledRouter(nnx.Module):

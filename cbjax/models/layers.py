@@ -26,6 +26,11 @@ WeightAxes = tuple[Axis | None, ...]
 WHOLE: WeightAxes = ()
 
 
+def stays_float32(name: str) -> bool:
+    """Whether a weight is never cast. A router's bias is large, and its last digits decide."""
+    return "e_score_correction_bias" in name
+
+
 def param(value: Array, axes: WeightAxes) -> nnx.Param:
     """A weight, with the axes along which tensor parallelism splits it."""
     return nnx.Param(value, split_axes=axes)
@@ -35,6 +40,7 @@ class Linear(nnx.Module):
     """A linear map. Its weight is `[*outputs, inputs]`, which a CPU multiplies fastest."""
 
     lora: nnx.Dict
+    e_score_correction_bias: nnx.Param  # Only some routers have it.
 
     def __init__(
         self,

@@ -15,10 +15,11 @@ Parameters = Mapping[str, Any]
 
 
 class Phases(NamedTuple):
-    """The cosines and sines that rotate a step's queries and keys."""
+    """The cosines and sines that rotate a step's queries and keys, and any factor for queries."""
 
     cos: Float[Array, "tokens half_head"]
     sin: Float[Array, "tokens half_head"]
+    query_scale: Float[Array, "tokens"] | None = None
 
     def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
         """With no concatenation of halves, which a CPU does not vectorize."""
@@ -30,19 +31,27 @@ class Phases(NamedTuple):
         return turned.reshape(x.shape).astype(x.dtype)
 
 
+class QueryGrowth(NamedTuple):
+    """A query is multiplied by `1 + rate * log(1 + position // period)`."""
+
+    rate: float
+    period: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Rotary:
     """A rotary embedding's frequencies. As constants, they stay float32 in any model."""
 
     frequencies: tuple[float, ...]
     amplitude: float
+    query_growth: QueryGrowth | None = None
 
     @classmethod
     def from_parameters(cls, rope: Parameters, head_dim: int) -> Self:
         """From one layer type's `rope_parameters`, as transformers standardizes them."""
         kind = rope["rope_type"]
-        if kind not in _STRETCHES:
-            raise ValueError(f"rope_type {kind!r} is not supported; use {', '.join(_STRETCHES)}")
+        if kind not in (kinds := [*_STRETCHES, "longrope"]):
+            raise ValueError(f"rope_type {kind!r} is not supported; use {', '.join(kinds)}")
         rotated = rope.get("partial_rotary_factor", 1)
         if rotated != 1 and kind != "proportional":
             raise ValueError(f"a partial_rotary_factor is not supported with rope_type {kind!r}")
@@ -50,6 +59,9 @@ class Rotary:
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
         frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
         frequencies[int(rotated * head_dim // 2) :] = 0
+        if kind == "longrope":
+            slowed = frequencies / np.array(rope["short_factor"], np.float32)
+            return cls(tuple(slowed.tolist()), _longrope_amplitude(rope))
         kept = _STRETCHES[kind](rope, frequencies)
         stretched = frequencies * kept + frequencies / rope.get("factor", 1) * (1 - kept)
         return cls(tuple(stretched.tolist()), _yarn_amplitude(rope) if kind == "yarn" else 1.0)
@@ -61,7 +73,11 @@ class Rotary:
 
         # Only a loop stops a CPU from computing them again for every head of every layer.
         looped = functools.partial(jax.lax.map, at)
-        return jax.lax.platform_dependent(positions, cpu=looped, default=jax.vmap(at))
+        phases = jax.lax.platform_dependent(positions, cpu=looped, default=jax.vmap(at))
+        if self.query_growth is None:
+            return phases
+        rate, period = self.query_growth
+        return phases._replace(query_scale=1 + rate * jnp.log1p(positions.clip(0) // period))
 
 
 def _llama3(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:
@@ -94,6 +110,12 @@ def _yarn_amplitude(rope: Parameters) -> float:
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
     return gain(1)
+
+
+def _longrope_amplitude(rope: Parameters) -> float:
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    return math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))
 
 
 # Each gives the share of every frequency that is kept; the rest is slowed by `factor`.

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
-from cbjax.models.layers import Axis
+from cbjax.models.layers import Axis, stays_float32
 from cbjax.models.protocol import main_dtype, named_weights
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.parallel.meshes import AnyMesh, Axes, axes_for, described_mesh, spec_on
@@ -61,7 +61,7 @@ def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
     specs = _declared_specs(model, mesh) if isinstance(model, Decoder) else {}
     for name, weight in named_weights(model).items():
         spec = specs[name] if name in specs else spec_on(mesh, getattr(weight, "sharding", None))
-        own = dtype if dtype and weight.dtype == main else weight.dtype
+        own = dtype if dtype and weight.dtype == main and not stays_float32(name) else weight.dtype
         shapes.append(jax.ShapeDtypeStruct(weight.shape, own, sharding=NamedSharding(mesh, spec)))
     return jax.tree.unflatten(jax.tree.structure(model), shapes)
 

@@ -97,6 +97,8 @@ def resolve(
 def way_to_a_longer_limit(user: EngineConfig, model: DecoderConfig) -> str:
     if user.max_model_len and user.max_model_len < model.max_positions:
         return "raise max_model_len"
+    if model.long_context:
+        return "give a greater max_model_len, to load_model too if you call that"
     if model.learned_positions:
         return "use a model with more positions"
     return "stretch the model's positions with load_model(config_overrides=...)"

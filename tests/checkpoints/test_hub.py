@@ -127,3 +127,21 @@ def test_a_bad_prompt_costs_no_download_of_weights(hub):
 def test_a_refusal_is_one_line_with_the_fix(hub, name, message):
     with pytest.raises(OSError, match=f"^{name} {message}.*hf auth login.*$"):
         cbjax.load_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"\(NVFP4\)"),
+        ("quantize_config.json", {"bits": 4}, r"\(GPTQ\)"),
+        ("model.safetensors.index.json", {"weight_map": {"a.qweight": "x"}}, r"has a\.qweight"),
+    ],
+)
+def test_a_format_that_config_json_does_not_declare_costs_no_download(
+    hub, tmp_path, name, content, message
+):
+    (tmp_path / "copy" / name).write_text(json.dumps(content))
+    for run in cbjax.load_model, lambda source: command("plan", source, "--memory=80GiB"):
+        with pytest.raises(ValueError, match=f"{message}.* unquantized"):
+            run("lab/tiny")
+    assert not any(fetched.endswith(".safetensors") for fetched in hub[0])

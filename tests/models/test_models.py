@@ -18,6 +18,7 @@ from tests.helpers import (
     exactly,
     random_prompts,
     recorded_logits,
+    runner_of,
     stacked,
 )
 from tests.tiny import (
@@ -55,6 +56,32 @@ GEMMA = {
     "query_pre_attn_scalar": 9,
     "final_logit_softcapping": 5.0,
     "tie_word_embeddings": False,
+}
+
+PHI_3 = {
+    "pad_token_id": 0,
+    "sliding_window": 41,
+    "original_max_position_embeddings": 128,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 90.0,
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": 128,
+        "short_factor": [1.0, 1.2, 1.5],
+        "long_factor": [1.3, 2.0, 5.0],
+    },
+}
+GLM_4 = {
+    "head_dim": 16,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 2.5,
 }
 
 FAMILIES = {
@@ -103,6 +130,21 @@ FAMILIES = {
     "gpt_oss": GPT_OSS,
     "qwen3_5_text": QWEN_3_5 | {"attention_bias": True, "tie_word_embeddings": True},
     "qwen3_5_moe_text": QWEN_3_5_EXPERTS,
+    "qwen3_next": QWEN_3_5_EXPERTS | {"mlp_only_layers": [2], "norm_topk_prob": False},
+    "qwen2_moe": EXPERTS
+    | WINDOWS
+    | {"shared_expert_intermediate_size": 40, "decoder_sparse_step": 2},
+    "gemma": {"head_dim": 16, "attention_bias": True, "num_key_value_heads": 1},
+    "smollm3": {"no_rope_layers": [1, 0], "mlp_bias": True, "pad_token_id": 0},
+    "olmo2": {"attention_bias": True},
+    "olmo3": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 10,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | OLD_LENGTH,
+    },
+    "ministral3": {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.7}},
+    "phi3": PHI_3,
+    "glm4_moe": GLM_4,
 }
 UNIFIED = {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
 IDS = random_prompts([90])[0]
@@ -132,7 +174,11 @@ def test_logits_directly_and_after_conversion(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "tiny", ["gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "ministral3"], indirect=True
+)
 def test_a_step_by_layer_gives_the_whole_steps_logits(tiny):
+    """Between them, these have everything that passes from one program to the next."""
     model, runs = cbjax.load_model(tiny.folder), []
     for by_layer in False, True:
         with (
@@ -201,6 +247,8 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_head
         ("gemma4", "gemma4_text"),
         ("gemma4_unified", "gemma4_unified_text"),
         ("mistral3", "mistral"),
+        ("mistral3", "ministral3"),
+        ("qwen3_vl", "qwen3_vl_text"),
         ("qwen3_5", "qwen3_5_text"),
         ("qwen3_5_moe", "qwen3_5_moe_text"),
     ],
@@ -213,8 +261,8 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, caplog, kind, famil
         assert any(".vis" in f".{name}" for name in stored.keys())  # noqa: SIM118
     check_logits(cbjax.load_model(tmp_path), tiny)
     assert "unused" not in caplog.text
-    shorter = cbjax.load_model(tmp_path, config_overrides={"max_position_embeddings": 99})
-    assert shorter.config.max_positions == 99
+    longer = cbjax.load_model(tmp_path, config_overrides={"max_position_embeddings": 300})
+    assert longer.config.max_positions == 300
     if kind == "gemma4":
         check_conversion(tiny, tmp_path)
 
@@ -318,3 +366,25 @@ def test_rotary_phases_stay_float32_in_a_bfloat16_model(tmp_path):
     np.testing.assert_allclose(
         rotary.phases(positions), np.stack([cos, sin])[:, 0, :, :64], atol=2e-3
     )
+
+
+def test_phi_3s_length_limit_chooses_its_rotary_factors(tmp_path):
+    tiny, (ids,) = Tiny(tmp_path, "phi3", **PHI_3), random_prompts([140])
+    with pytest.raises(ValueError, match=r"has 128 positions.*to load_model too"):
+        cbjax.Engine(cbjax.load_model(tmp_path), max_model_len=200)
+    with tiny.engine(max_model_len=200) as engine:
+        engine.update_weights(tmp_path)
+        engine.update_weights(cbjax.load_model(tmp_path, max_model_len=200))
+        tiny.check_logprobs(engine.generate(ids, max_new_tokens=0))
+
+
+def test_a_routers_bias_is_never_rounded(tmp_path):
+    tiny, name = (
+        Tiny(tmp_path / "a", "glm4_moe", **GLM_4),
+        "layers.1.mlp.gate.e_score_correction_bias",
+    )
+    cbjax.convert(tiny.folder, tmp_path / "b", dtype="bfloat16")
+    cbjax.save_model(cbjax.load_model(tmp_path / "b", dtype="bfloat16"), tmp_path / "c")
+    with cbjax.Engine(cbjax.load_model(tmp_path / "c"), **ENGINE | {"dtype": "bfloat16"}) as engine:
+        (found,) = [x for x in runner_of(engine).weights.arrays if x.dtype == np.float32]
+    np.testing.assert_array_equal(found, stored_tensors(tiny.folder)[f"model.{name}"])

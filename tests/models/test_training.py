@@ -77,7 +77,7 @@ def test_packed_sequences_have_transformers_logprobs_entropies_and_gradients(nam
     gradients = {n: x.grad.numpy() for n, x in tiny.model.named_parameters() if x.grad is not None}
     names = Names.find(model.config, gradients)
     for name, ours in named_weights(gradient).items():
-        if not name.endswith("layer_scalar"):  # transformers does not train it.
+        if not name.endswith(("layer_scalar", "correction_bias")):  # transformers trains neither.
             sources = names.sources(name, ours.shape)
             own = fuse_on_host(sources, (gradients[x.name] for x in sources), ours)
             assert np.linalg.norm(ours - own) < 1e-3 * np.linalg.norm(own), name

@@ -106,7 +106,7 @@ def test_the_longest_ngram_wins_wherever_it_was():
 
 
 def test_a_setting_that_cannot_work_is_refused(llama):
-    with pytest.raises(ValueError, match=r"only Qwen3\.5's models have a draft layer"):
+    with pytest.raises(ValueError, match=r"only Qwen3\.5 and Qwen3-Next have mtp"):
         llama.engine(speculation="mtp")
     with pytest.raises(ValueError, match="max_draft_tokens must be from 1 to 15"):
         llama.engine(speculation="ngram", max_draft_tokens=0)

@@ -6,40 +6,59 @@ from typing import Any
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.families import (
+    gemma,
     gemma2,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt2,
     gpt_oss,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo2,
+    phi3,
     qwen2,
+    qwen2_moe,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_next,
+    qwen3_vl,
+    smollm3,
 )
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
+    "gemma": gemma.decoder_config,
     "gemma2": gemma2.decoder_config,
     "gemma3_text": gemma3.decoder_config,
     "gemma4_text": gemma4.decoder_config,
     "gemma4_unified_text": gemma4.decoder_config,
+    "glm4_moe": glm4_moe.decoder_config,
     "gpt2": gpt2.decoder_config,
     "gpt_oss": gpt_oss.decoder_config,
     "llama": llama.decoder_config,
     "ministral": mistral.decoder_config,
+    "ministral3": ministral3.decoder_config,
     "mistral": mistral.decoder_config,
     "mixtral": mixtral.decoder_config,
+    "olmo2": olmo2.decoder_config,
+    "olmo3": olmo2.decoder_config,
+    "phi3": phi3.decoder_config,
     "qwen2": qwen2.decoder_config,
+    "qwen2_moe": qwen2_moe.decoder_config,
     "qwen3": qwen3.decoder_config,
     "qwen3_5_moe_text": qwen3_5.decoder_config,
     "qwen3_5_text": qwen3_5.decoder_config,
     "qwen3_moe": qwen3_moe.decoder_config,
+    "qwen3_next": qwen3_next.decoder_config,
+    "qwen3_vl_text": qwen3_vl.decoder_config,
+    "smollm3": smollm3.decoder_config,
 }
 # Types that hold one of those under `text_config`, beside encoders for images or sound.
-MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"
+MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
 
 
 def check_model_type(kind: Any) -> None:

@@ -16,15 +16,19 @@ def decoder_config(config: Any) -> DecoderConfig:
 
 def gemma(config: Any, **features: Any) -> DecoderConfig:
     """What Gemma 2, 3 and 4 have in common."""
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        raise ValueError("use_bidirectional_attention is set, so this model does not generate text")
+    check_is_causal(config)
     return DecoderConfig.from_transformers(
         config,
         config.layer_types,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
-        output_norms=True,
+        norm_places="around",
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
         **features,
     )
+
+
+def check_is_causal(config: Any) -> None:
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise ValueError("use_bidirectional_attention is set, so this model does not generate text")

@@ -7,4 +7,4 @@ from cbjax.models.families.gemma2 import gemma
 
 
 def decoder_config(config: Any) -> DecoderConfig:
-    return gemma(config, scale=config.query_pre_attn_scalar**-0.5, qk_norm=True, norm_offset=1)
+    return gemma(config, scale=config.query_pre_attn_scalar**-0.5, qk_norm="head", norm_offset=1)

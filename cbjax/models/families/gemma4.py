@@ -11,7 +11,7 @@ def decoder_config(config: Any) -> DecoderConfig:
     decoder = gemma(
         config,
         scale=1.0,
-        qk_norm=True,
+        qk_norm="head",
         v_norm=True,
         layer_scalar=True,
         parallel_experts=True,

@@ -9,7 +9,7 @@ def decoder_config(config: Any) -> DecoderConfig:
     return DecoderConfig.from_transformers(
         config,
         config.layer_types,
-        qk_norm=True,
+        qk_norm="head",
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
     )

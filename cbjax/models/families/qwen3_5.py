@@ -17,7 +17,7 @@ def decoder_config(config: Any) -> DecoderConfig:
         config,
         [FULL if kind == RECURRENT else kind for kind in config.layer_types],
         partial_rotary=True,
-        qk_norm=True,
+        qk_norm="head",
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         attention_gate=True,
