@@ -131,6 +131,7 @@ def merge_lora(model: Decoder) -> None:
         old = linear.weight[...]
         linear.weight.set_value(put(merged_weight(linear).astype(old.dtype), old.sharding))
         del linear.lora
+    model.checkpoint = model.checkpoint and model.checkpoint.merged_into()
 
 
 def untie_head(model: Decoder) -> Linear:

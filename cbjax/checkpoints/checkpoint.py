@@ -32,7 +32,8 @@ class Checkpoint:
     """A model's config and generation settings, with its tokenizer and tensors on demand.
 
     `settings` is transformers' config. A model built in memory has neither that nor `files`.
-    `tokenizer_files` are an adapter's, if it has a tokenizer of its own.
+    `tokenizer_files` are an adapter's, if it has a tokenizer of its own. `is_merged_into` says that
+    the module which was loaded from it has had adapters merged since.
     """
 
     config: DecoderConfig
@@ -41,6 +42,7 @@ class Checkpoint:
     eos_ids: tuple[int, ...] = ()
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=GREEDY.copy)
     tokenizer_files: Files | None = None
+    is_merged_into: bool = False
 
     @property
     def name(self) -> str:
@@ -69,6 +71,12 @@ class Checkpoint:
         """For a Hub model, this is what downloads the weights."""
         assert self.files is not None
         return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
+
+    def merged_into(self) -> Self:
+        """It keeps what has been read, since the files may be gone by now."""
+        other = copy.copy(self)
+        vars(other)["is_merged_into"] = True
+        return other
 
     def for_length(self, max_model_len: int | None) -> Self:
         config = self.config.for_length(max_model_len)

@@ -71,10 +71,17 @@ def save_model(
     _check_model(model)
     source: Checkpoint = model.checkpoint
     assert source.files is not None
-    if format == "peft" and not nnx.state(model, nnx.LoRAParam):
+    has_adapters = bool(nnx.state(model, nnx.LoRAParam))
+    if format == "peft" and has_adapters and source.is_merged_into:
+        raise ValueError(
+            f"since merge_lora, {source.name} is not the base of these adapters; save the model "
+            "in another format, or load a merged one before add_lora"
+        )
+    if format == "peft" and not has_adapters:
         raise ValueError("the model has no adapters; call add_lora, or save it in another format")
     target = local_folder(folder)
-    check_target(target, overwrite, source=source.files.folder if format == "peft" else None)
+    # Adapters name their base, which so has to stay as it is.
+    check_target(target, overwrite, source=source.files.folder if has_adapters else None)
     cast = functools.partial(cast_tensor, dtype=dtype)
     with staged(target, overwrite) as stage:
         for name, content in source.companions.items():

@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from cbjax.engine.input_processor import InputProcessor, Sampling, Settings, naming
 from cbjax.outputs import Completion
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams, sample_key
+from cbjax.utils import checks
 
 UNFINISHED = "cancelled", "length"
 
@@ -36,8 +39,10 @@ class Resumption:
             if done.finish_reason not in UNFINISHED:
                 continue
             with naming(f"completion {place}"):
-                request = self._request(place, done, params)
-            if len(done.prompt_ids) + len(done.token_ids) < request.max_length:
+                request = self._request(place, _checked(done), params)
+            is_unscored = request.only_scores and done.finish_reason == "cancelled"
+            has_room = len(done.prompt_ids) + len(done.token_ids) < request.max_length
+            if has_room or (is_unscored and not len(done.token_ids)):
                 self.requests.append(request)
             else:
                 self._given[place] = dataclasses.replace(done, finish_reason="length")
@@ -54,7 +59,7 @@ class Resumption:
         inputs = self._inputs
         inputs.check_vocabulary("token id", done.token_ids)
         settings = self._settings_for(done, params)
-        request = inputs.request(place, list(done.prompt_ids), settings, shared_seed=False)
+        request = inputs.request(place, done.prompt_ids, settings, shared_seed=False)
         if (
             done.routed_experts is not None
             and done.routed_experts.shape[1:] != request.routes_shape
@@ -68,16 +73,16 @@ class Resumption:
 
     def _settings_for(self, done: Completion, params: SamplingParams) -> Settings:
         """Logprobs and routed experts that a completion has go on, even if nobody asks again."""
-        ranks, prompt_ranks = params.logprobs, params.prompt_logprobs
-        if done.token_ids and ranks is not None:
-            if done.logprobs is None or bool(ranks) != (done.top_logprobs is not None):
-                raise ValueError(
-                    f"logprobs is {ranks}, but its tokens so far were made with another"
-                )
-        elif ranks is None and done.logprobs is not None:
-            ranks = max(map(len, done.top_logprobs or []), default=0)
-        if prompt_ranks is None and done.prompt_logprobs is not None:
-            prompt_ranks = max((len(x or ()) for x in done.prompt_top_logprobs or []), default=0)
+        ranks = _ranks("logprobs", params.logprobs, done.logprobs, done.top_logprobs)
+        prompt_ranks = _ranks(
+            "prompt_logprobs",
+            params.prompt_logprobs,
+            done.prompt_logprobs,
+            done.prompt_top_logprobs,
+        )
+        has_the_same = done.logprobs is not None and bool(ranks) == (done.top_logprobs is not None)
+        if done.token_ids and ranks is not None and not has_the_same:
+            raise ValueError(f"logprobs is {ranks}, but its tokens so far were made with another")
         has_routes = params.return_routed_experts or done.routed_experts is not None
         key = id(params), ranks, prompt_ranks, has_routes
         if key not in self._settings:
@@ -85,3 +90,36 @@ class Resumption:
             own = dataclasses.replace(params, n=1, return_routed_experts=has_routes, **kept)  # type: ignore[arg-type]
             self._settings[key] = self._inputs.settings(own)
         return self._settings[key]
+
+
+def _ranks(name: str, given: int | None, chosen: Any, best: Any) -> int | None:
+    """The value of an option for logprobs. A completion does not say how many it ranked."""
+    if given is None and best is not None:
+        raise ValueError(f"it has top logprobs; pass {name} again")
+    return 0 if given is None and chosen is not None else given
+
+
+def _checked(done: Completion) -> Completion:
+    """With plain lists of ids. Its user may have edited it, and its fields have to agree."""
+    lists: dict[str, Any] = {
+        name: list(checks.several(checks.integer(0))(name, getattr(done, name)))
+        for name in ("prompt_ids", "token_ids", "weight_versions", "version_starts")
+    }
+    routes = None if done.routed_experts is None else np.asarray(done.routed_experts, np.int16)
+    key = (
+        None
+        if done.draw_key is None
+        else checks.integer(-(2**63), 2**63 - 1)("draw_key", done.draw_key)
+    )
+    done = dataclasses.replace(done, **lists, routed_experts=routes, draw_key=key)
+    prompt, output = len(done.prompt_ids), len(done.token_ids)
+    due = {"logprobs": output, "top_logprobs": output, "version_starts": len(done.weight_versions)}
+    if output:  # Otherwise it starts afresh.
+        due |= dict.fromkeys(["prompt_logprobs", "prompt_top_logprobs"], prompt)
+        due["routed_experts"] = prompt + output - 1
+    for name, length in due.items():
+        if (found := getattr(done, name)) is not None and len(found) != length:
+            raise ValueError(f"its {name} has {len(found)} entries, where {length} are due")
+    if max(done.version_starts, default=0) > output:
+        raise ValueError(f"its version_starts go past its {output} tokens")
+    return done

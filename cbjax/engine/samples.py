@@ -73,7 +73,9 @@ def _take_over(sample: Sample, done: Completion) -> None:
         sample.prompt_logprobs = LogprobRecord(ranks)
     elif ranks is not None:
         earlier: Any = done.prompt_logprobs, done.prompt_top_logprobs or []
-        sample.prompt_logprobs = LogprobRecord(bool(earlier[1]), earlier[0][1:], earlier[1][1:])
+        sample.prompt_logprobs = LogprobRecord(
+            bool(earlier[1]), [*earlier[0][1:]], [*earlier[1][1:]]
+        )
     # A stop string did not count within the minimum length, so that part is read by itself.
     unarmed = len(request.prompt_ids) + request.params.min_new_tokens
     text_of(sample).read(sample.token_ids, min(unarmed, len(sample.token_ids)))

@@ -25,6 +25,10 @@ from cbjax.parallel.meshes import put
 FORMS = "a model, its parameter pytree, a checkpoint folder, or (tensor name, array) pairs"
 HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face's.
 EMBEDDING = "embed_tokens.weight"
+ADAPTERS_WOULD_STAY = (
+    "the engine's model has adapters, which would stay on top of all these new weights; "
+    "give the adapters too, or after merge_lora build a new engine"
+)
 
 
 class WeightUpdate:
@@ -39,14 +43,14 @@ class WeightUpdate:
         self._shapes = named_weights(model)
         self._lone_head: str | None = None
         is_stored = isinstance(source, str | os.PathLike)
-        if is_stored and _names_of(nnx.LoRAParam, model):
-            raise ValueError(
-                "the engine's model has adapters, which would stay on top of a checkpoint's "
-                "weights; give it a model, or nnx.state(model, nnx.LoRAParam)"
-            )
+        adapters = _names_of(nnx.LoRAParam, model) if isinstance(model, Decoder) else set()
+        if adapters and is_stored:
+            raise ValueError(ADAPTERS_WOULD_STAY)
         checkpoint = Checkpoint.open(source) if is_stored else None
         self._tensors = Expanded(checkpoint.tensors if checkpoint else _in_memory(model, source))
         given = self._tensors.headers.keys()
+        if adapters and given >= _names_of(nnx.Param, model) - adapters and not given & adapters:
+            raise ValueError(ADAPTERS_WOULD_STAY)
         # The draft layer's tensors, like the head's, have names that may be ours too.
         ours = {name for name in self._shapes if name != HEAD and not name.startswith(DRAFT_ROOT)}
         ours |= self._shapes.keys() if isinstance(source, nnx.State) else set()

@@ -48,6 +48,8 @@ def token_logprobs(
         return_entropy: Returns the entropies of the tokens' distributions too, as a pair.
     """
     ids, dense = _checked_ids(token_ids), _dense_pass(model, dtype, adapters)
+    if jnp.ndim(temperature):
+        raise ValueError(f"temperature must be one number, not of shape {jnp.shape(temperature)}")
     if not isinstance(temperature, jax.core.Tracer):
         checks.real("finite and above 0", lambda x: 0 < x < math.inf)("temperature", temperature)
     segments = _checked_segments(model, ids, segment_ids)

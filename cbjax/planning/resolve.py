@@ -154,6 +154,7 @@ def _speculation(choices: Choices, model: DecoderConfig, defaults: Defaults) -> 
     choices.keep("speculation")
     source, usual = choices.user.speculation, defaults.drafting.max_drafts
     if source == "mtp" and model.draft_layer is None:
+        model.with_draft_layer()  # It refuses a family that never has one.
         raise ValueError(
             "speculation is mtp, but the model has no draft layer; load it with mtp=True"
         )

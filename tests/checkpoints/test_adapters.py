@@ -98,6 +98,9 @@ def test_an_engine_samples_the_policy_and_takes_the_adapters_alone(llama, tmp_pa
         completions = engine.generate([IDS, IDS[:3]], exactly([4, 4]), logprobs=0)
         with pytest.raises(ValueError, match="has adapters, which would stay"):
             engine.update_weights(llama.folder)
+        cbjax.merge_lora(merged := nnx.clone(model))
+        with pytest.raises(ValueError, match="after merge_lora build a new engine"):
+            engine.update_weights(nnx.state(merged, nnx.Param))
     cbjax.save_model(model, tmp_path, format="peft")
     in_peft(llama, tmp_path).check_logprobs(completions)
 
@@ -168,3 +171,14 @@ def test_an_adapter_for_another_base_is_refused(llama, tmp_path):
         cbjax.load_model(folder)
     with pytest.raises(ValueError, match=r"is a PEFT adapter; load it with cbjax\.load_model"):
         cbjax.Engine(folder)
+
+
+def test_adapters_are_never_saved_beside_a_base_that_is_not_theirs(llama, tmp_path):
+    model = cbjax.load_model(folder := llama.copy(tmp_path))
+    cbjax.add_lora(model, "q_proj", rank=2, alpha=2)
+    with pytest.raises(ValueError, match="holds the source"):
+        cbjax.save_model(model, folder, overwrite=True)
+    cbjax.merge_lora(model)
+    cbjax.add_lora(model, "q_proj", rank=2, alpha=2)
+    with pytest.raises(ValueError, match=r"since merge_lora, .* is not the base"):
+        cbjax.save_model(model, tmp_path / "adapter", format="peft")

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from cbjax.engine.input_processor import InputProcessor
@@ -127,3 +128,33 @@ def test_what_a_user_does_to_the_tokenizer_does_not_reach_the_engine(llama, engi
     engine.tokenizer.chat_template = "changed"
     (done,) = engine.generate([{"role": "user", "content": text}], max_new_tokens=1)
     assert text in llama.tokenizer.decode(done.prompt_ids)
+
+
+def test_a_prompt_that_was_cancelled_while_it_was_scored_is_scored_whole(llama, engine):
+    engine.add_request(random_prompts([80])[0], max_new_tokens=0)
+    engine.step()
+    engine.cancel_all()
+    (whole,) = engine.resume(completions_of(drain(engine)), max_new_tokens=0)
+    assert len(whole.prompt_logprobs) == 80
+    llama.check_logprobs([whole])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"token_ids": [5, 6]}, "its logprobs has 4 entries, where 2 are due"),
+        ({"prompt_ids": [5]}, "its prompt_logprobs has 9 entries, where 1 are due"),
+        ({"weight_versions": []}, "its version_starts has 1 entries"),
+        ({"token_ids": "abcd"}, "token_ids must be an integer"),
+        ({"draw_key": 2**64}, "draw_key must be from"),
+        ({"top_logprobs": [{}] * 4}, "it has top logprobs; pass logprobs again"),
+    ],
+)
+def test_an_edited_completion_whose_fields_disagree_is_refused(engine, edit, message):
+    (part,) = engine.generate(
+        PROMPTS[0], logprobs=0, prompt_logprobs=0, **SEEDED | {"max_new_tokens": 4}
+    )
+    with pytest.raises(ValueError, match=message):
+        engine.resume(dataclasses.replace(part, **edit), **SEEDED)
+    as_array = dataclasses.replace(part, token_ids=np.array(part.token_ids))
+    assert engine.resume(as_array, **SEEDED) == engine.resume(part, **SEEDED)

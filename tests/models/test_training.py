@@ -133,6 +133,7 @@ def test_a_users_own_module_gets_packing_and_gradients():
         ({"token_ids": np.zeros(300, int), "segment_ids": np.arange(300) // 257}, "257 tokens"),
         ({"segment_ids": np.zeros(20, int)}, r"segment_ids must be integers of shape \(2, 20\)"),
         ({"temperature": 0}, "temperature must be finite and above 0"),
+        ({"temperature": np.ones((2, 1))}, "temperature must be one number"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"routed_experts": np.zeros((2, 19, 2, 2), int)}, "needs a loaded model that has experts"),
     ],
