@@ -54,7 +54,9 @@ def test_a_prompt_is_a_users_message_unless_raw(llama, engine):
 def test_every_field_has_a_flag():
     fields = dataclasses.fields(cbjax.SamplingParams) + dataclasses.fields(cbjax.EngineConfig)
     assert [*flags.flags_of(cbjax.SamplingParams), *flags.flags_of(cbjax.EngineConfig)] == [
-        f.name for f in fields if f.name != "logits_processors"
+        f.name
+        for f in fields
+        if f.name not in ("logits_processors", "processor_args", "return_routed_experts")
     ]
 
 

@@ -71,7 +71,8 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
     def as_row(completion, **changes):
         row = dataclasses.asdict(completion) | changes
         row["input"] = LINES[row["prompt_index"]]
-        return {name: value for name, value in row.items() if name != "timing"}
+        left_out = "timing", "routed_experts", "draw_key"
+        return {name: value for name, value in row.items() if name not in left_out}
 
     def user(text):
         return [{"role": "user", "content": text}]
