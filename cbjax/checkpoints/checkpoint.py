@@ -155,8 +155,6 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     if kind in MULTIMODAL:
         text = _overridden(stored.get("text_config") or {}, overrides, known)
         fields: dict[str, Any] = stored | {"text_config": text}
-    elif stored.get("text_config"):
-        raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")
     else:
         fields = _overridden(stored, overrides, known)
 
@@ -165,6 +163,8 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
         raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
     check_config(fields)
     check_config(fields.get("text_config") or {})
+    if fields.get("text_config") and kind not in MULTIMODAL:
+        raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")
     settings = auto_config.for_model(**fields)
     if TIED in overrides or TIED not in stored:  # The outer default may not suit the text model.
         setattr(

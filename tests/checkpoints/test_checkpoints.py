@@ -164,11 +164,12 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; use one of gemma2, .* qwen3"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; use one of gemma, .* qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized .*\(awq\).* unquantized"),
         ({"quantization": {"bits": 4}}, "quantized"),
         ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"text_config": {"hidden_size": 8}}, "has a text_config, but 'llama' is"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "needs an encoder"),
         (
             {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},

@@ -88,7 +88,8 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         *(as_row(c) for c in plain[6:] if c.sample_index < LINES[c.prompt_index]["n"]),
     ]
     first = json.loads((finished / "out.jsonl").read_text().splitlines()[0])
-    assert list(first) == [*(field.name for field in dataclasses.fields(Completion)), "input"]
+    *stored, _, _ = dataclasses.fields(Completion)  # Not its routed experts, nor its draw key.
+    assert list(first) == [*(field.name for field in stored), "input"]
 
 
 def test_raw_text_in_another_encoding(llama, tmp_path):

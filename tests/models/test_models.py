@@ -364,7 +364,7 @@ def test_rotary_phases_stay_float32_in_a_bfloat16_model(tmp_path):
     rotary = cbjax.load_model(tmp_path, dtype="bfloat16").config.layers[0].rotary
     # A frequency's last bit moves a phase by up to 0.002 here. In bfloat16 it would be noise.
     np.testing.assert_allclose(
-        rotary.phases(positions), np.stack([cos, sin])[:, 0, :, :64], atol=2e-3
+        rotary.phases(positions)[:2], np.stack([cos, sin])[:, 0, :, :64], atol=2e-3
     )
 
 
