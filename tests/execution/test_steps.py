@@ -140,7 +140,9 @@ def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(h100, key, kerne
     whole, _ = programs_for(h100, model, 76 * 10**9 - weights)
     assert whole.pool_bytes > 8 * GIB
     plan, programs = programs_of(h100, "Qwen3-30B-A3B", layers=3)
-    assert working_bytes(programs[key]) < plan.overhead.layer_peak == whole.overhead.layer_peak
+    assert working_bytes(programs[key]) < plan.overhead.layer_peak
+    # Further layers add only the experts that their tokens chose.
+    assert 0 < whole.overhead.layer_peak - plan.overhead.layer_peak < 45 * 4096 * 8 * 7
     assert programs[key].as_text().count('custom_call_target="mosaic_gpu') == 3 * kernels_a_layer
 
 
@@ -237,7 +239,7 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
         ):
             engine.generate(prompts, sampling)
             assert all(engine.stats().steps.values())
-            assert engine.stats().cached_prompt_tokens == (0 if config.recurrences else 16)
+            assert engine.stats().cached_prompt_tokens == 16
         return stacked(recorded)
 
     exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
