@@ -64,6 +64,7 @@ def test_packed_sequences_have_transformers_logprobs_entropies_and_gradients(nam
         return ((logprobs + 0.3 * entropies) * is_scored).sum(), (logprobs, entropies)
 
     gradient, (logprobs, entropies) = jitted(jax.grad(loss, has_aux=True))(model)
+    tiny.model.get_input_embeddings().padding_idx = None  # It would drop that row's gradient.
     ids = [torch.tensor(x) for x in SEQUENCES]
     logits = torch.cat([tiny.model(x[None]).logits[0, :-1] for x in ids])
     theirs = torch.distributions.Categorical(logits=logits / 0.7)
