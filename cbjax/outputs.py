@@ -95,7 +95,7 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
-# It is not frozen, since a stream makes one for each token, and that would take four times as long.
+# It is not frozen, since a stream makes one for each token, and frozen ones are slower to make.
 @dataclasses.dataclass(kw_only=True)
 class Delta:
     """A sample's new tokens, text and logprobs. The last one carries the whole `completion`."""

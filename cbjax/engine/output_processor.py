@@ -20,7 +20,7 @@ from cbjax.request import Logprobs, Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import ScheduledStep
 
-# Readers share the GIL with the engine, and the server takes about 0.15 ms to send a delta.
+# Readers share the GIL with the engine, so the time that they spend on deltas slows it.
 MERGED_DELTAS_A_SECOND = 2000
 
 BAD_LOGITS = (

@@ -140,7 +140,7 @@ def completion_of(
         weight_versions=list(versions.values()),
         version_starts=list(versions),
         timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
-        routed_experts=routes.result(len(request.prompt_ids + output) - 1) if routes else None,
+        routed_experts=routes.result(len(request.prompt_ids) + len(output) - 1) if routes else None,
         draw_key=sample.key,
     )
 

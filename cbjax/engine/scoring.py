@@ -45,7 +45,7 @@ def scores_of(requests: list[Request], completions: list[Completion]) -> list[Sc
     for index, (request, done) in enumerate(zip(requests, completions, strict=True)):
         if done.finish_reason != "length":
             raise RuntimeError(f"pair {index} has no score: {done.error or 'it was cancelled'}")
-        # The first entries stand for the context, and are None.
+        # The first entry stands for the context, and is None.
         logprobs: Any = (done.prompt_logprobs or [])[1:]
         best: Any = (done.prompt_top_logprobs or [])[1:]
         is_greedy = all(x >= max(top.values()) for x, top in zip(logprobs, best, strict=True))

@@ -172,27 +172,29 @@ class Runner:
             keep_free(device, self._plan.overhead.peak + self._plan.autotuning)
 
     def save(self, blocks: list[int]) -> jax.Array:
-        """Waits for the copy, as `restore` does, or the pieces would pile up on the device."""
         piece = self._run(program_keys.SAVE_BLOCKS, np.array(blocks, np.int32))
-        host = self.programs.pool_sharding.with_memory_kind("pinned_host")
-        with self.stopwatch("wait"):
-            return jax.device_put(piece, host).block_until_ready()
+        return self._to_host(piece, self.programs.pool_sharding)
 
     def restore(self, piece: jax.Array, blocks: list[int]) -> None:
         piece = jax.device_put(piece, self.programs.pool_sharding)
-        self._run(program_keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
-        with self.stopwatch("wait"):
-            self.state.pool.block_until_ready()
+        self._restore(program_keys.RESTORE_BLOCKS, np.array(blocks, np.int32), piece)
 
     def save_state(self, slot: int) -> Any:
         own = self._run(program_keys.SAVE_STATE, np.int32(slot))
-        host = self.programs.recurrent_sharding.with_memory_kind("pinned_host")
-        with self.stopwatch("wait"):
-            return jax.block_until_ready(jax.device_put(own, host))
+        return self._to_host(own, self.programs.recurrent_sharding)
 
     def restore_state(self, state: Any, slot: int) -> None:
         own = jax.device_put(state, self.programs.recurrent_sharding)
-        self._run(program_keys.RESTORE_STATE, np.int32(slot), own)
+        self._restore(program_keys.RESTORE_STATE, np.int32(slot), own)
+
+    def _to_host(self, arrays: Any, sharding: jax.sharding.Sharding) -> Any:
+        """Waits for the copy, as `_restore` does, or the pieces would pile up on the device."""
+        host = sharding.with_memory_kind("pinned_host")
+        with self.stopwatch("wait"):
+            return jax.block_until_ready(jax.device_put(arrays, host))
+
+    def _restore(self, key: ProgramKey, where: Any, arrays: Any) -> None:
+        self._run(key, where, arrays)
         with self.stopwatch("wait"):
             self.state.pool.block_until_ready()
 

@@ -48,9 +48,8 @@ class Tokenizer:
         self.plain_context = next((ids for ids in ordinary if self.decode(ids).isalnum()), [])
         self._fragments: dict[int, bytes] = {}
         self._added = frozenset(added)
-        self.whole_texts: dict[
-            int, str
-        ] = {}  # Of the tokens seen so far that are whole characters.
+        # The text of each token seen so far that is whole characters.
+        self.whole_texts: dict[int, str] = {}
         decoder = self._backend.decoder
         parts = set(DECODER_TYPE.findall(decoder.__getstate__().decode())) if decoder else {""}
         self._decodes_each_alone = parts <= DECODERS_OF_SINGLE_TOKENS

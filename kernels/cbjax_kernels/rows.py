@@ -21,6 +21,11 @@ class Rows(NamedTuple):
     q_lens: Int[Array, "rows"]
     kv_lens: Int[Array, "rows"]
 
+    def token_indices(self, width: int, padding: int) -> Int[Array, "rows width"]:
+        """Where each row's first `width` new tokens lie, with `padding` where it has fewer."""
+        nth = jnp.arange(width)
+        return jnp.where(nth < self.q_lens[:, None], self.q_starts[:, None] + nth, padding)
+
 
 class Load(NamedTuple):
     """The largest batch that a back end sizes its workspace for, and an activation's bytes."""

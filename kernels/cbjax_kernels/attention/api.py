@@ -73,8 +73,7 @@ def plan_short(
     backend: AttentionBackend, spec: AttentionSpec, rows: Rows, tokens: int, width: int
 ) -> PagedAttention:
     """Sends rows of up to `width` new tokens, which lie end to end, to the decode kernel."""
-    nth = jnp.arange(width)
-    at = jnp.where(nth < rows.q_lens[:, None], rows.q_starts[:, None] + nth, tokens).ravel()
+    at = rows.token_indices(width, padding=tokens).ravel()
     spaced = rows._replace(q_starts=jnp.arange(len(rows.slots)) * width)
     decode = backend.plan_decode(spec, spaced, width)
 

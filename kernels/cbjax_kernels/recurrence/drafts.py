@@ -41,8 +41,7 @@ def recur_drafts(
         matrix, values = chunk.apply(matrix, dtype)
         return values, matrix, take(known, count + jnp.arange(kept)).swapaxes(0, 1)
 
-    nth = jnp.arange(width)
-    token = jnp.where(nth < rows.q_lens[:, None], rows.q_starts[:, None] + nth, tokens)
+    token = rows.token_indices(width, padding=tokens)
     by_row = Signals(*(jnp.take(x, token, axis=0, fill_value=0) for x in signals))
     # Without this, XLA copies all the old matrices, to read them beside writing the new.
     matrices, tails = jax.lax.optimization_barrier([take(x, (layer, rows.slots)) for x in states])
