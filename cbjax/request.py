@@ -11,6 +11,7 @@ from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
 from cbjax.text.constraints.constraint import Constraint
 from cbjax.text.output_text import OutputText
+from cbjax.text.replies.markup import ReplyFormat
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 
@@ -58,6 +59,7 @@ class Request:
         params: With their defaults filled in.
         keys: The random key of each sample to make, by its index.
         constraint: Makes a new `Constraint` for a sample, if there is one.
+        reply_format: Parses a completion's text, if `InputProcessor.with_markup` has set it.
         resumed: The completion that its one sample goes on from.
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.
@@ -73,6 +75,7 @@ class Request:
     keys: dict[int, int]
     tokenizer: Tokenizer | None
     constraint: Callable[[], Constraint] | None = None
+    reply_format: ReplyFormat | None = None
     resumed: Completion | None = None
     first_scored: int = 1
     siblings: Hashable = None

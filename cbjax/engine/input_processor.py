@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.request import Request
 from cbjax.sampling import HUGE, SamplingParams, constraint_of, sample_key, with_defaults
+from cbjax.text.chats import tool_schemas
 from cbjax.text.constraints.constraint import Constraint
 from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
+from cbjax.text.replies.markup import Markup, ReplyFormat
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.device import check_not_forked
@@ -112,6 +115,23 @@ class InputProcessor:
             constraint=settings.constraint,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
         )
+
+    def with_markup(self, request: Request) -> Request:
+        """The request with its `reply_format`, and with that format's tokens kept in its text."""
+        if self.tokenizer is None:
+            return request
+        params, markup = request.params, self._markup
+        tools = tool_schemas(params.chat_template_kwargs or {})
+        tail = self.tokenizer.decode(request.prompt_ids[-16:])
+        reasoning = None if constraint_of(params) else markup.reasoning
+        form = ReplyFormat(reasoning, markup.calls if tools else None, tools, tail)
+        tokenizer = self.tokenizer.printing(form.tokens)
+        return dataclasses.replace(request, reply_format=form, tokenizer=tokenizer)
+
+    @functools.cached_property
+    def _markup(self) -> Markup:
+        assert self.tokenizer is not None
+        return Markup.of(self.tokenizer, eos_ids(self.checkpoint, self.tokenizer))
 
     def with_defaults(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
         """`params`, with `fields` over it and the checkpoint's defaults under it."""

@@ -14,10 +14,10 @@ from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS
 from cbjax.server.encoding import LazyList
 from cbjax.server.errors import ApiError, bad
-from cbjax.server.markup import Markup
 from cbjax.server.protocol import Body, Json
 from cbjax.server.tokens import TokenNames
 from cbjax.text.prompts import Prompt, TooLongError
+from cbjax.text.replies.markup import Markup
 from cbjax.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS_HELD = 2**25  # For one request. Each takes about 80 bytes.

@@ -12,9 +12,9 @@ from cbjax.request import Request
 from cbjax.server import messages
 from cbjax.server.calls import Call, Choice, Served
 from cbjax.server.errors import ApiError, bad
-from cbjax.server.markup import BARE_CALL
 from cbjax.server.protocol import ChatBody, Json, Tool
-from cbjax.server.replies import Reply, Section, ToolCall
+from cbjax.text.replies.markup import BARE_CALL
+from cbjax.text.replies.parser import Reply, Section, ToolCall
 
 PROMPT_TAIL = 16  # Tokens, enough to show whether the template has opened the reasoning.
 

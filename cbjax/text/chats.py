@@ -42,6 +42,13 @@ def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: Templa
     raise refusals[0]
 
 
+def tool_schemas(options: TemplateOptions) -> list[Mapping[str, Any]]:
+    """The tools on offer. transformers also takes a Python function for one."""
+    from transformers.utils import get_json_schema
+
+    return [get_json_schema(x) if callable(x) else x for x in options.get("tools") or ()]
+
+
 def _check_message(index: int, message: Any) -> None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"message {index} must be a dict with a 'role' and a 'content'")
@@ -63,8 +70,8 @@ def _check_nothing_is_dropped(
         return f"{TAG}x{len(parts) - 1}x"
 
     tagged_options = dict(options)
-    if tools := options.get("tools"):
-        tagged_options["tools"] = [_renamed(_as_schema(tool), tag("tools")) for tool in tools]
+    if tools := tool_schemas(options):
+        tagged_options["tools"] = [_renamed(tool, tag("tools")) for tool in tools]
     if documents := options.get("documents"):
         tagged_options["documents"] = [_with_tagged_text(x, tag("documents")) for x in documents]
     has_text_beside_calls = any(x.get("content") and x.get("tool_calls") for x in messages)
@@ -97,12 +104,6 @@ def _shows_text_beside_calls(tokenizer: Tokenizer) -> bool:
         return TAG in tokenizer.render_chat([{"role": "user", "content": "?"}, answer], {})
     except ValueError:
         return False
-
-
-def _as_schema(tool: Any) -> Mapping[str, Any]:
-    from transformers.utils import get_json_schema
-
-    return get_json_schema(tool) if callable(tool) else tool
 
 
 def _renamed(item: Mapping[str, Any], tag: str) -> dict[str, Any]:

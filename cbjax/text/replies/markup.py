@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import regex
 
-from cbjax.server.replies import Reply, Section, ToolCall
+from cbjax.text.replies.parser import Parts, Reply, Section, ToolCall
 from cbjax.text.tokenizer import Tokenizer
 
 Format = dict[str, Any]
@@ -69,6 +69,24 @@ PROBE = ToolCall("probe_tool", {"key": "value"})
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
 _TOOL = {"name": PROBE.name, "description": "Any.", "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": _TOOL}]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyFormat:
+    """The parts that the reply to one prompt can have."""
+
+    reasoning: Section | None
+    calls: Section | None
+    tools: list[Any]
+    prompt_tail: str
+
+    @property
+    def tokens(self) -> list[int]:
+        """The special tokens of its markup, which have to stay in the text."""
+        return [token for x in (self.reasoning, self.calls) if x for token in x.tokens]
+
+    def parse(self, text: str) -> Parts:
+        return Reply(self.reasoning, self.calls, self.tools, self.prompt_tail).push(text, True)
 
 
 @dataclasses.dataclass(frozen=True)

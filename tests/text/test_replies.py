@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbjax.server import messages
-from cbjax.server.markup import Markup
 from cbjax.server.protocol import ChatMessage
-from cbjax.server.replies import Reply
+from cbjax.text.replies.markup import Markup
+from cbjax.text.replies.parser import Reply
 from cbjax.text.tokenizer import Tokenizer
 from tests.server.serving import HERMES, tokenizer_that_calls
 from tests.vocabularies import EOS

@@ -1,0 +1,1 @@
+"""A model's reply as its reasoning, its content and its tool calls."""
