@@ -1,6 +1,7 @@
 """`EngineConfig`: the options that a user may fix."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -14,19 +15,22 @@ from cbjax.utils.checks import option
 
 DTYPES = "bfloat16", "float16", "float32"
 
+FP8 = "float8_e4m3fn"
+
 BACKENDS = "auto", "mosaic", "xla"
+QUANTIZATIONS = "stored", "fp8", "none"
 
 # From (logits, token_ids, lengths) to logits. Row i has its tokens in token_ids[i, :lengths[i]].
 # It may take a fourth parameter, `rows`.
 LogitsProcessor = Callable[..., Array]
 
 
-def dtype_name(name: str, value: Any) -> str:
-    """One of `DTYPES`, given as a string or a dtype."""
-    for choice in DTYPES:
+def dtype_name(name: str, value: Any, choices: Sequence[str] = DTYPES) -> str:
+    """One of the choices, given as a string or a dtype."""
+    for choice in choices:
         if value == choice or value == jnp.dtype(choice):
             return choice
-    raise ValueError(f"{name} must be one of {', '.join(DTYPES)}, not {value!r}")
+    raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def _token_buckets(name: str, value: Any) -> tuple[int, ...]:
@@ -60,8 +64,19 @@ class EngineConfig:
 
     dtype: DTypeLike | None = option(
         dtype_name,
-        "The dtype of weights, activations and KV. Unset, it is bfloat16 on a GPU, float16 on "
+        "The dtype of weights and activations. Unset, it is bfloat16 on a GPU, float16 on "
         "one before Ampere, and float32 on a CPU.",
+    )
+    kv_dtype: DTypeLike | None = option(
+        functools.partial(dtype_name, choices=(FP8, *DTYPES)),
+        "The dtype of the KV pool. Unset, it is dtype. With float8_e4m3fn, the pool holds twice as "
+        "many tokens as with 16 bits, and logprobs are less exact.",
+    )
+    quantization: Literal["stored", "fp8", "none"] = option(
+        checks.one_of(*QUANTIZATIONS),
+        "How weights are held: stored keeps a quantized checkpoint's packed, fp8 packs any on "
+        "loading and on each update, and none expands them to dtype.",
+        default="stored",
     )
     page_size: int | None = option(checks.integer(1), "The tokens in a page of the KV pool.")
     max_model_len: int | None = option(
@@ -92,6 +107,11 @@ class EngineConfig:
     experts: Literal["auto", "mosaic", "xla"] = option(
         checks.one_of(*BACKENDS),
         "The back end for a mixture of experts: mosaic, xla or auto.",
+        default="auto",
+    )
+    matmul: Literal["auto", "mosaic", "xla"] = option(
+        checks.one_of(*BACKENDS),
+        "The back end for packed weights outside the experts: mosaic, xla or auto.",
         default="auto",
     )
     decode_fast_path: bool = option(
@@ -170,6 +190,7 @@ class EngineConfig:
 
 _OUR_NAMES = {
     "torch_dtype": "dtype",
+    "kv_cache_dtype": "kv_dtype",
     "block_size": "page_size",
     "max_num_batched_tokens": "max_batch_tokens",
     "max_num_seqs": "max_batch_requests",

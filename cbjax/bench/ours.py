@@ -12,7 +12,7 @@ from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject, random_model
 from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
-from cbjax.checkpoints.weights import load_weights, make_room_for
+from cbjax.checkpoints.weights import declared_shapes, load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine.engine import Engine
 from cbjax.outputs import EngineStats
@@ -38,10 +38,10 @@ class CbjaxTimer:
         if config.speculation == "mtp":
             checkpoint = checkpoint.with_draft_layer()
         if subject.is_random:
-            self._model = random_model(checkpoint.config, machine.dtype, mesh)
+            self._model = random_model(checkpoint, machine.dtype, mesh, config.quantization)
         else:
-            make_room_for(checkpoint.config, machine.dtype, mesh)
-            self._model = load_weights(checkpoint, machine.dtype, mesh)
+            make_room_for(declared_shapes(checkpoint, machine.dtype, config.quantization), mesh)
+            self._model = load_weights(checkpoint, machine.dtype, mesh, config.quantization)
         if traces and machine.platform == "gpu":
             options = {**KEEP_GRAPHS, **(config.compiler_options or {})}
             config = dataclasses.replace(config, compiler_options=options)
@@ -83,7 +83,7 @@ class CbjaxTimer:
     def _fields(self, workload: Workload) -> dict[str, Any]:
         if not workload.pool_tokens:
             return dict(workload.engine)
-        size = self._machine.pool_bytes(self._model.config, workload.pool_tokens)
+        size = self._machine.pool_bytes(self._model.config, workload.pool_tokens, self._config)
         return {**workload.engine, "kv_cache_bytes": size}
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import timeit
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,12 @@ import numpy as np
 from flax import nnx
 
 from cbjax.bench.workloads import Workload
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.weights import declared_shapes
+from cbjax.config import EngineConfig
 from cbjax.models.config import DecoderConfig
-from cbjax.models.decoder import abstract_decoder
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.experts import Experts
 from cbjax.models.layers import WHOLE, Linear
 from cbjax.parallel.splits import per_device
 from cbjax.planning.footprint import kv_layout
@@ -50,26 +54,39 @@ class Machine:
         count = f"{self.devices} x " if self.devices > 1 else ""
         return f"{self.dtype} on {count}{self.device} ({limits})"
 
-    def pool_bytes(self, model: DecoderConfig, tokens: int) -> int:
+    def pool_bytes(
+        self, model: DecoderConfig, tokens: int, config: EngineConfig | None = None
+    ) -> int:
         """Each device's part of a KV pool that holds so many tokens."""
-        token = kv_layout(per_device(model, self.devices), page_size=1, dtype=self.dtype)
+        token = kv_layout(
+            per_device(model, self.devices), page_size=1, dtype=self._kv_dtype(config)
+        )
         return tokens * token.blocks_for(1) * token.block_bytes
 
-    def least_seconds(self, model: DecoderConfig, workload: Workload) -> float:
+    def least_seconds(
+        self,
+        subject: DecoderConfig | Checkpoint,
+        workload: Workload,
+        config: EngineConfig | None = None,
+    ) -> float:
         """Reading the weights or multiplying by them, whichever is slower, plus reading the KV.
 
         The weights are read once for each token of the longest output, and of the experts only
         those that a step's rows choose. A shared prefix and a prompt with several samples are
         computed once, but read by each sample. Each token reads and writes a recurrent state.
-        Several devices share all of it evenly, and communicate in no time.
+        Several devices share all of it evenly, and communicate in no time. Weights and KV take the
+        bytes that they have in an engine with this `config`.
         """
+        checkpoint = subject if isinstance(subject, Checkpoint) else Checkpoint(subject)
+        model, config = checkpoint.config, config or EngineConfig()
+        shapes = declared_shapes(checkpoint, self.dtype, config.quantization)
         itemsize, (prompts, outputs) = (
             jnp.dtype(self.dtype).itemsize,
             np.array(workload.lengths()).T,
         )
         head, new = model.vocab_size * model.hidden_size, workload.n * outputs.sum()
         rows = workload.n * (len(outputs) - np.bincount(outputs).cumsum()[:-1])  # In each step.
-        reading = (layer_weights(model, rows) + head).sum() * itemsize / self.bandwidth
+        reading = (layer_bytes(shapes, rows) + head * itemsize).sum() / self.bandwidth
         layers = layer_weights(model, np.ones(1)).item()
         operations = 2 * layers * (workload.shared_prefix + prompts.sum() + new) + 2 * head * new
 
@@ -80,17 +97,28 @@ class Machine:
             kv_numbers += 2 * keys * spec.kv_heads * spec.head_dim
         decodes = new - workload.n * len(outputs)
         states = 2 * decodes * sum(spec.state_bytes for spec in model.recurrences.values())
-        kv_seconds = (kv_numbers * itemsize + states) / self.bandwidth
+        kv_seconds = (
+            kv_numbers * jnp.dtype(self._kv_dtype(config)).itemsize + states
+        ) / self.bandwidth
         return float(max(reading, operations / self.matmul_rate) + kv_seconds) / self.devices
+
+    def _kv_dtype(self, config: EngineConfig | None) -> Any:
+        return (config and config.kv_dtype) or self.dtype
 
 
 def layer_weights(model: DecoderConfig, rows: np.ndarray) -> np.ndarray:
     """The numbers in all layers that steps of so many rows touch, if routing is even."""
-    weights = np.full(rows.shape, nbytes(abstract_decoder(model, "float32").layers) / 4)
-    for spec in (layer.experts for layer in model.layers if layer.experts):
-        idle = spec.count * (1 - spec.chosen / spec.count) ** rows
-        weights -= idle * 3 * model.hidden_size * spec.inner
-    return weights
+    return layer_bytes(abstract_decoder(model, "float32"), rows) / 4
+
+
+def layer_bytes(shapes: Decoder, rows: np.ndarray) -> np.ndarray:
+    """The same in bytes."""
+    total = np.full(rows.shape, float(nbytes(shapes.layers)))
+    for _, node in nnx.iter_graph(shapes.layers):
+        if isinstance(node, Experts):
+            idle = (1 - node.spec.chosen / node.spec.count) ** rows
+            total -= idle * nbytes((node.gate_up_proj.weight, node.down_proj.weight))
+    return total
 
 
 def _bandwidth(size: int) -> float:

@@ -5,16 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.weights import make_room_for
+from cbjax.checkpoints.weights import declared_shapes, make_room_for
 from cbjax.models import families
 from cbjax.models.config import FULL, SLIDING, DecoderConfig, LayerConfig
-from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.decoder import Decoder
+from cbjax.models.protocol import named_weights, with_weights
+from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import shapes_on
 from cbjax.utils.transformers_import import import_transformers
+from cbjax_kernels import Packed, Packing, Weight
+from cbjax_kernels.packed import MXFP4, packing_of, quantize
 
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -44,7 +49,8 @@ SHAPES = {
     },
     "Qwen3.5-9B": _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256)
     | {"max_position_embeddings": 262144},
-    "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64) | {"num_local_experts": 32},
+    "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64)
+    | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
     "Gemma 3 27B": _shape("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 128)
     | {"sliding_window": 1024},
     "Gemma 4 31B": _shape("gemma4_text", 262144, 5376, 21504, 60, 32, 16, 256)
@@ -75,18 +81,39 @@ def shape(name: str, **changes: Any) -> DecoderConfig:
     return families.decoder_config(config)
 
 
-def random_model(config: DecoderConfig, dtype: str, mesh: Mesh | None = None) -> Decoder:
+def random_model(
+    model: DecoderConfig | Checkpoint,
+    dtype: str,
+    mesh: Mesh | None = None,
+    quantization: str = "stored",
+) -> Decoder:
     """A decoder with random weights, which lie in memory as `load_model` would lay them."""
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    shapes = declared_shapes(checkpoint, dtype, quantization)
+    packings = [packing_of(like) for like in named_weights(shapes).values()]
 
     def make() -> Decoder:
-        return Decoder(config, dtype, nnx.Rngs(0))
+        floats = named_weights(Decoder(checkpoint.config, dtype, nnx.Rngs(0))).values()
+        return with_weights(shapes, list(map(_packed, floats, packings)))
 
-    make_room_for(config, dtype, mesh)
-    if mesh is None or mesh.size == 1:
+    make_room_for(shapes, mesh)
+    if (mesh is None or mesh.size == 1) and not any(packings):
         return jax.block_until_ready(make())
-    # Each device makes its own part, since one may not hold the whole.
-    shardings = jax.tree.map(lambda x: x.sharding, shapes_on(mesh, abstract_decoder(config, dtype)))
+    # Each device makes only its own part, and only packed, since it may have no room for more.
+    shardings = jax.tree.map(lambda x: x.sharding, shapes_on(mesh or choose_mesh(None, 1), shapes))
     return jax.block_until_ready(jax.jit(make, out_shardings=shardings)())
+
+
+def _packed(weight: jax.Array, packing: Packing | None) -> Weight:
+    """Nothing quantizes to MXFP4, so that gets random bits of about the weight's size."""
+    if packing != MXFP4:
+        return quantize(weight, packing, weight.dtype) if packing else weight
+    like, exponent = (
+        Packed.abstract(weight.shape, MXFP4, weight.dtype),
+        weight.shape[-1].bit_length(),
+    )
+    pairs = jax.random.bits(jax.random.key(0), like.values.shape, jnp.uint8)
+    return Packed(pairs, jnp.full(like.scales.shape, 126 - exponent // 2, jnp.uint8))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Suite:
             raise ValueError(f"--compare {peer} needs PyTorch; install cbjax[bench]")
 
     def _empty_report(self, machine: Machine) -> Report:
-        model, libraries = self.subject.open().config, ["jax", "transformers"]
+        model, libraries = self.subject.open(), ["jax", "transformers"]
         if TORCH_PEERS.keys() & self.peers:
             libraries.append("torch")
         versions = {name: importlib.metadata.version(name) for name in libraries}
@@ -100,7 +100,10 @@ class Suite:
             machine=machine,
             versions=versions,
             workloads=self.workloads,
-            rooflines={name: machine.least_seconds(model, x) for name, x in self.workloads.items()},
+            rooflines={
+                name: machine.least_seconds(model, x, self.config)
+                for name, x in self.workloads.items()
+            },
         )
 
     def _add_rows(

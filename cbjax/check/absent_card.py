@@ -13,15 +13,17 @@ from cbjax.bench.shapes import Subject, one_of_each_kind
 from cbjax.check.dumps import Launches, recorded_spills
 from cbjax.check.report import Report
 from cbjax.check.targets import absent_cards
+from cbjax.checkpoints.weights import declared_shapes
 from cbjax.config import EngineConfig
 from cbjax.execution.programs import Programs, working_bytes
-from cbjax.models.decoder import abstract_decoder
+from cbjax.planning.backends import PackedWeights
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import ProgramKey, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
+from cbjax.utils.device import default_dtype
 from cbjax.utils.units import GIB, format_bytes
 from cbjax_kernels.cards import ARCHITECTURES
 
@@ -45,7 +47,8 @@ def check(subject: Subject, config: EngineConfig, target: str) -> Report:
 def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A hit would leave no dump.
-    report, model = Report(), one_of_each_kind(subject.open().config)
+    report, checkpoint = Report(), subject.open()
+    model = one_of_each_kind(checkpoint.config)
     model = model.with_draft_layer() if config.speculation == "mtp" else model
     report.add_versions()
     what = f"{subject.model}, one layer of each kind, compiled for {target}"
@@ -58,9 +61,12 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
         # Autotuning would need the card.
         options = {**(config.compiler_options or {}), "xla_dump_to": folder, AUTOTUNE_LEVEL: 0}
         config = dataclasses.replace(config, compiler_options=options)
-        plan = resolve(config, model, mesh.devices.flat[0], FREE)
+        device, checkpoint = mesh.devices.flat[0], dataclasses.replace(checkpoint, config=model)
+        dtype = config.dtype or default_dtype(device)
+        shapes = declared_shapes(checkpoint, dtype, config.quantization)
+        plan = resolve(config, model, device, FREE, packed=PackedWeights.of(shapes, mesh))
         report.add_kernels(plan)
-        programs, found = Programs(abstract_decoder(model, plan.dtype), plan, mesh), {}
+        programs, found = Programs(shapes, plan, mesh), {}
         for name, key in _keys(plan).items():
             with report.surviving(f"the {name} program"):
                 found[name] = _inspect(programs[key], Path(folder), plan)

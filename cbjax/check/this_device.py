@@ -4,32 +4,35 @@ All weights are random, so nothing but a model's config is read.
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from cbjax.bench.ours import CbjaxTimer
 from cbjax.bench.roofline import Machine
-from cbjax.bench.shapes import Subject, one_of_each_kind, with_vocabulary
+from cbjax.bench.shapes import Subject, one_of_each_kind, random_model, with_vocabulary
 from cbjax.bench.workloads import WORKLOADS
 from cbjax.check.report import Report
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.config import EngineConfig
+from cbjax.config import FP8, EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.engine import Engine
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.selfcheck import trials
-from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
+from cbjax.models.dense_pass import DensePass
 from cbjax.models.training import dense_logits
 from cbjax.utils.allocator import free_memory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB, format_bytes
+from cbjax_kernels import dense_attention, dense_recurrence
 from cbjax_kernels.cards import cuda_capability
+from cbjax_kernels.fp8 import from_fp8, to_fp8
 
 PROMPT_LENGTHS, NEW_TOKENS, VOCABULARY = (5, 1, 300, 64, 500, 129), 24, 4096
 # The engine's mean error in logprobs may be this many times that of a dense pass in its dtype,
@@ -47,9 +50,10 @@ def default_model() -> str:
 
 
 def check(subject: Subject, config: EngineConfig, speed: bool) -> Report:
-    report, model = Report(), subject.open().config
-    small = with_vocabulary(one_of_each_kind(model), VOCABULARY)
-    setup = startup.prepare(Checkpoint(small), config)
+    report, model = Report(), subject.open()
+    layers = with_vocabulary(one_of_each_kind(model.config), VOCABULARY)
+    small = Checkpoint(layers, quantization=model.quantization)
+    setup = startup.prepare(small, config)
     plan = setup.forecast()
     use_persistent_cache()
     report.add_versions()
@@ -59,7 +63,7 @@ def check(subject: Subject, config: EngineConfig, speed: bool) -> Report:
 
     errors = report.facts.setdefault("kernel_errors", {})
     for backend in "mosaic", "xla":
-        for trial in trials(small, plan, setup.mesh, backend):
+        for trial in trials(layers, plan, setup.mesh, backend):
             error, fault = trial.run(setup.device)
             report.add(f"  {backend}, {trial.name}: error {error:.1e}")
             errors[f"{backend}, {trial.name}"] = error if math.isfinite(error) else None
@@ -83,9 +87,10 @@ def _describe(report: Report, device: Any) -> None:
     report.add(f"device: {', '.join(dict.fromkeys(facts.values()))}", device=facts)
 
 
-def _compare_engine(report: Report, small: DecoderConfig, config: EngineConfig) -> None:
+def _compare_engine(report: Report, checkpoint: Checkpoint, config: EngineConfig) -> None:
     """Its logprobs, from chunked prompts and from decodes, against a dense pass in float32."""
-    model = Decoder(small, config.dtype or "float32", nnx.Rngs(0))
+    model = random_model(checkpoint, str(config.dtype), quantization=config.quantization)
+    small = checkpoint.config
     longest = min(max(PROMPT_LENGTHS) + NEW_TOKENS, config.max_model_len or small.max_positions)
     random = np.random.default_rng(0)
     lengths = [max(min(length, longest - NEW_TOKENS), 1) for length in PROMPT_LENGTHS]
@@ -106,8 +111,10 @@ def _compare_engine(report: Report, small: DecoderConfig, config: EngineConfig) 
         tokens = [*c.prompt_ids, *c.token_ids]
         ids[row, : len(tokens)] = tokens
         found[row, : len(tokens) - 1] = [*c.prompt_logprobs[1:], *c.logprobs]
-    exact = np.asarray(_logprobs(jax.tree.map(lambda x: x.astype(jnp.float32), model), ids))
-    rounded = np.asarray(_logprobs(model, ids))
+    wide = DensePass(model.dtype, jnp.float32).prepared(model)
+    exact = np.asarray(_logprobs(dense_logits, wide, ids))
+    forward = _logits_with_fp8_kv if config.kv_dtype == FP8 else dense_logits
+    rounded = np.asarray(_logprobs(forward, model, ids))
     position, prompt_end = np.arange(1, longest), np.array(lengths)[:, None]
     is_output = (position >= prompt_end) & (position < prompt_end + NEW_TOKENS)
 
@@ -122,22 +129,34 @@ def _compare_engine(report: Report, small: DecoderConfig, config: EngineConfig) 
             report.problems.append(f"the engine: {line}")
 
 
-@jax.jit
-def _logprobs(model: Decoder, ids: jax.Array) -> jax.Array:
+def _logits_with_fp8_kv(model: Decoder, ids: jax.Array) -> jax.Array:
+    def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array, *sinks: Any) -> jax.Array:
+        k, v = from_fp8(to_fp8(k)), from_fp8(to_fp8(v))
+        return dense_attention(model.config.attentions[layer], q, k, v, *sinks)
+
+    def recur(layer: int, *inputs: Any) -> jax.Array:
+        return dense_recurrence(model.config.recurrences[layer], *inputs)
+
+    positions = jnp.arange(ids.shape[1])
+    return jax.lax.map(lambda row: model.logits(model(row, positions, attend, recur)), ids)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logprobs(forward: Callable[..., jax.Array], model: Decoder, ids: jax.Array) -> jax.Array:
     """Of each token but the first, given those before it."""
-    logprobs = jax.nn.log_softmax(dense_logits(model, ids)[:, :-1])
+    logprobs = jax.nn.log_softmax(forward(model, ids)[:, :-1])
     return jnp.take_along_axis(logprobs, ids[:, 1:, None], axis=2)[..., 0]
 
 
 def _time(
-    report: Report, subject: Subject, model: DecoderConfig, config: EngineConfig, dtype: str
+    report: Report, subject: Subject, model: Checkpoint, config: EngineConfig, dtype: str
 ) -> None:
     machine = Machine.measure(dtype, None, None)
     name = "laptop" if machine.platform == "cpu" else "few"
     workload = WORKLOADS[name]
     result = CbjaxTimer(subject, machine, config, warmup=False, traces=None).run(name, workload)
     rate = result.output_tokens / result.seconds
-    share = machine.least_seconds(model, workload) / result.seconds
+    share = machine.least_seconds(model, workload, config) / result.seconds
     report.add(
         f"speed: {rate:,.0f} tok/s on `{name}`, {share:.0%} of the roofline for {machine}",
         speed={"workload": name, "tokens_per_second": rate, "roofline_share": share},

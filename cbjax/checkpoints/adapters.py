@@ -15,8 +15,10 @@ from cbjax.checkpoints.sources import Part
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Linear
 from cbjax.models.lora import Adapter
+from cbjax.models.packing import replace_weight
 from cbjax.parallel.meshes import outside_any_mesh, put
 from cbjax.utils import checks
+from cbjax_kernels.packed import expand, is_packed
 
 ALL_LINEAR = "all-linear"  # PEFT's word for every projection but the head.
 HEAD = "lm_head"
@@ -53,7 +55,7 @@ class Projection(NamedTuple):
 
     def attach(self, a: np.ndarray, b: np.ndarray, alpha: float) -> None:
         """Adapters are float32, whatever the base is, and every device has all of them."""
-        sharding = self.linear.weight[...].sharding
+        sharding = jax.tree.leaves(self.linear.matrix)[0].sharding
         if isinstance(sharding, jax.NamedSharding):
             sharding = sharding.update(spec=jax.P())
         own_a, own_b = (put(np.array(x, np.float32), sharding) for x in (a, b))
@@ -118,7 +120,7 @@ def add_lora(
 def merge_lora(model: Decoder) -> None:
     """Adds the adapters to their weights and removes them, in place.
 
-    A tied head that has an adapter becomes a weight of its own.
+    A tied head that has an adapter becomes a weight of its own, and a packed weight floats.
     """
     check_decoder("merge_lora", model)
     adapted = [x for _, x in nnx.iter_graph(model) if isinstance(x, Linear) and x.adapters]
@@ -128,8 +130,11 @@ def merge_lora(model: Decoder) -> None:
         adapted.remove(model.embed_tokens)
         adapted.append(untie_head(model))
     for linear in adapted:
-        old = linear.weight[...]
-        linear.weight.set_value(put(merged_weight(linear).astype(old.dtype), old.sharding))
+        old = jax.tree.leaves(linear.matrix)[0]
+        if is_packed(linear.matrix):  # Packing it again would round the adapters' change away.
+            replace_weight(linear, put(merged_weight(linear).astype(model.dtype), old.sharding))
+        else:
+            linear.weight.set_value(put(merged_weight(linear).astype(old.dtype), old.sharding))
         del linear.lora
     model.checkpoint = model.checkpoint and model.checkpoint.merged_into()
 
@@ -146,8 +151,9 @@ def untie_head(model: Decoder) -> Linear:
 
 
 def merged_weight(linear: Linear) -> np.ndarray:
-    """Its weight with its adapters added, on the host. If it has any, that is in float32."""
-    weight = on_host(linear.weight[...])
+    """Its weight with its adapters added, on the host. If it has any or is packed, in float32."""
+    matrix = linear.matrix
+    weight = on_host(expand(matrix, jnp.float32) if is_packed(matrix) else matrix)
     weight = weight.astype(np.float32) if linear.adapters else weight
     for adapter in linear.adapters.values():
         a, b = (on_host(x[...]).astype(np.float32) for x in (adapter.a, adapter.b))

@@ -11,9 +11,11 @@ from huggingface_hub.errors import StrictDataclassError
 
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.hf_format import Safetensors
+from cbjax.checkpoints.kv_scales import KVScales, read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT
 from cbjax.checkpoints.orbax_format import OrbaxTensors
-from cbjax.checkpoints.quantized import check_config, check_unquantized
+from cbjax.checkpoints.packed_tensors import PackedTensors
+from cbjax.checkpoints.quantized import Quantization, declared_in_config, declared_in_files
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
 from cbjax.checkpoints.tokenizer_files import load_tokenizer
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
@@ -41,6 +43,7 @@ class Checkpoint:
     settings: Any = None
     eos_ids: tuple[int, ...] = ()
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=GREEDY.copy)
+    quantization: Quantization | None = None
     tokenizer_files: Files | None = None
     is_merged_into: bool = False
 
@@ -72,6 +75,15 @@ class Checkpoint:
         assert self.files is not None
         return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
 
+    @functools.cached_property
+    def kv_scales(self) -> KVScales:
+        return read_kv_scales(self.tensors, self.config) if self.files else {}
+
+    def packed(self, tensors: Tensors | None = None) -> PackedTensors:
+        """Its tensors, or others in its format, with each quantized one as a packed weight."""
+        blocks = self.quantization.blocks if self.quantization else ()
+        return PackedTensors(tensors or self.tensors, blocks)
+
     def merged_into(self) -> Self:
         """It keeps what has been read, since the files may be gone by now."""
         other = copy.copy(self)
@@ -96,8 +108,8 @@ class Checkpoint:
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:
         """A model with no files, from the fields of a config.json."""
         try:
-            settings = _read_settings(copy.deepcopy(dict(fields)), overrides or {})
-            return cls(decoder_config(settings), settings=settings)
+            settings, quantization = _read_settings(copy.deepcopy(dict(fields)), overrides or {})
+            return cls(decoder_config(settings), settings=settings, quantization=quantization)
         except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
             raise ValueError(" ".join(str(error).split())) from error
 
@@ -129,7 +141,7 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"{files.name}: config.json: {error}") from error
 
-        check_unquantized(files)
+        quantization = declared_in_files(files, described.quantization)
         config, settings = described.config, described.settings
         generation = files.read_json("generation_config.json") or {}
         sources = generation, settings.to_dict(), settings.get_text_config().to_dict()
@@ -143,10 +155,12 @@ class Checkpoint:
             checked = SamplingParams(stop_token_ids=eos, **defaults)
         except ValueError as error:
             raise ValueError(f"{files.name}: generation_config.json: {error}") from error
-        return cls(config, files, settings, tuple(checked.stop_token_ids), defaults)
+        return cls(config, files, settings, tuple(checked.stop_token_ids), defaults, quantization)
 
 
-def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
+def _read_settings(
+    stored: dict[str, Any], overrides: Mapping[str, Any]
+) -> tuple[Any, Quantization | None]:
     """transformers' config object, which fills in defaults and unifies the spellings of RoPE."""
     kind = overrides.get("model_type", stored.get("model_type"))
     check_model_type(kind)
@@ -161,8 +175,7 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     classes: list[str] = fields.get("architectures") or []
     if classes and not any(name.endswith(GENERATORS) for name in classes):
         raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
-    check_config(fields)
-    check_config(fields.get("text_config") or {})
+    quantization = declared_in_config(fields)
     if fields.get("text_config") and kind not in MULTIMODAL:
         raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")
     settings = auto_config.for_model(**fields)
@@ -172,7 +185,7 @@ def _read_settings(stored: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
             TIED,
             getattr(settings.get_text_config(), TIED, getattr(settings, TIED, False)),
         )
-    return settings
+    return settings, quantization
 
 
 def _overridden(

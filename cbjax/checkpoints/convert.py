@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from cbjax.checkpoints import hf_format, orbax_format
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.files import COMPANIONS, EXTRAS, Files
+from cbjax.checkpoints.files import COMPANIONS, EXTRAS, MODELOPT_FILE, Files
+from cbjax.checkpoints.packed_tensors import is_scale
 from cbjax.checkpoints.staging import check_target, local_folder, staged
 from cbjax.checkpoints.tensors import FLOATS, Piece, divide
 from cbjax.checkpoints.verify import verify as verify_logits
@@ -43,7 +44,7 @@ def convert(
     Args:
         source: A Hub id, a Hugging Face folder or a converted one.
         to: The format to write: `orbax`, or `hf` for safetensors.
-        dtype: Casts the weights.
+        dtype: Casts the float weights. Quantized ones and their scales stay as they are.
         revision: A branch, tag or commit of a Hub model.
         verify: Compares the result's logits with the source's, and returns a report.
         overwrite: Replaces a checkpoint that is at `target`.
@@ -62,7 +63,7 @@ def _convert(
     loader.warn_of_unused()
     headers = source.tensors.headers
     for name, header in headers.items():
-        if re.fullmatch(r"F[468](_.*)?", header.dtype):
+        if re.fullmatch(r"F[468](_.*)?", header.dtype):  # Of such floats, only e4m3 can be read.
             raise ValueError(f"{name} is {header.dtype}; use an unquantized checkpoint")
     total = sum(header.nbytes for header in headers.values())
     runs = divide(sorted(headers, key=_by_number), headers, total // len(source.config.layers))
@@ -100,7 +101,9 @@ def _pieces(
 
 
 def cast_tensor(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
-    if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS or stays_float32(name):
+    if dtype in (None, tensor.dtype.name) or tensor.dtype.name not in FLOATS:
+        return tensor
+    if stays_float32(name) or is_scale(name):
         return tensor
     with np.errstate(over="ignore"):
         cast = tensor.astype(dtype)
@@ -110,7 +113,7 @@ def cast_tensor(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
 
 
 def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
-    for path in files.matching([*COMPANIONS, *EXTRAS]):
+    for path in files.matching([*COMPANIONS, *EXTRAS, MODELOPT_FILE]):
         copy = folder / path.relative_to(files.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

@@ -34,8 +34,9 @@ COMPANIONS = (
 )
 EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZERS_FILES = {
-    "hf_quant_config.json": "ModelOpt",
+    MODELOPT_FILE: "ModelOpt",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
 }
@@ -79,6 +80,17 @@ class Files:
         missing = [name for name in names if not (self.folder / name).exists()]
         if self.on_hub and missing:
             _download(self.name, self.folder.name, missing)  # A snapshot is named after its commit.
+
+    def remote_tensor_names(self, name: str) -> Iterable[str]:
+        """Those in a safetensors file on the Hub, from its header alone."""
+        if not self.on_hub:
+            return ()
+        try:
+            return huggingface_hub.parse_safetensors_file_metadata(
+                self.name, name, revision=self.folder.name
+            ).tensors
+        except Exception:  # Whatever is wrong with the file or the Hub, its download will report.
+            return ()
 
     def matching(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for x in patterns for path in self.folder.glob(x) if path.is_file()})

@@ -9,15 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
+import ml_dtypes  # noqa: F401  (gives NumPy bfloat16 and 8-bit floats)
 import numpy as np
 import safetensors.numpy
 
 from cbjax.checkpoints.files import INDEX, Files
 from cbjax.checkpoints.tensors import Header, Piece
+from cbjax_kernels.fp8 import FP8
 
 SINGLE_FILE = "model.safetensors"
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+DTYPES |= {"F8_E4M3": FP8.name, "U8": "uint8"}
 
 
 class Safetensors:
@@ -39,6 +41,7 @@ class Safetensors:
         else:
             raise ValueError(f"{files.folder / INDEX} has no weight_map")
         self._path_of = {name: files.folder / shard for name, shard in shards.items()}
+        self._offsets: dict[Path, dict[str, int]] = {}
         self.headers: dict[str, Header] = {}
         for path in sorted(set(self._path_of.values())):
             with _open(path) as file:
@@ -49,7 +52,19 @@ class Safetensors:
         # Opening a shard parses its whole header, which may list thousands of experts' tensors.
         for path, run in itertools.groupby(names, self._path_of.__getitem__):
             with _open(path) as file:
-                yield from map(file.get_tensor, run)
+                for name in run:
+                    is_fp8 = self.headers[name].dtype == FP8.name
+                    yield self._read_fp8(name) if is_fp8 else file.get_tensor(name)
+
+    def _read_fp8(self, name: str) -> np.ndarray:
+        """safetensors writes such NumPy arrays, but does not read them."""
+        path, header = self._path_of[name], self.headers[name]
+        if path not in self._offsets:
+            self._offsets[path] = _offsets(path)
+        start = self._offsets[path][name]
+        return (
+            np.fromfile(path, np.uint8, header.nbytes, offset=start).view(FP8).reshape(header.shape)
+        )
 
 
 def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:
@@ -74,6 +89,14 @@ def save_file(path: Path, piece: Piece) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # It makes files that only their owner can read.
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts in a file: after the header's length, the header, and the others."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + x["data_offsets"][0] for name, x in header.items()}
 
 
 def _header(tensor: Any) -> Header:

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import ADAPTER, VOCABULARY_FILES, Files
 from cbjax.checkpoints.peft_format import PeftFolder
-from cbjax.checkpoints.weights import Loader, make_room_for
-from cbjax.config import dtype_name
+from cbjax.checkpoints.weights import Loader, declared_shapes, make_room_for
+from cbjax.config import QUANTIZATIONS, dtype_name
 from cbjax.models.decoder import Decoder
 from cbjax.parallel.meshes import check_mesh, outside_any_mesh
 from cbjax.utils import checks
@@ -28,6 +28,7 @@ def load_model(
     dtype: DTypeLike | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
+    quantization: str = "none",
     mtp: bool = False,
     max_model_len: int | None = None,
 ) -> Decoder:
@@ -40,9 +41,12 @@ def load_model(
         dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
         config_overrides: Replace fields of config.json, such as `rope_parameters`.
         mesh: Shards the weights over all its devices, for tensor parallelism.
+        quantization: `none` gives float weights, `stored` keeps a quantized checkpoint's packed,
+            and `fp8` packs any. Packed weights are not trained, but take LoRA adapters.
         mtp: Loads the checkpoint's draft layer too, for `speculation="mtp"`.
         max_model_len: For a model with `longrope`, such as Phi-3, chooses the rotary factors.
     """
+    checks.one_of(*QUANTIZATIONS)("quantization", quantization)
     if mesh is not None:
         check_mesh(mesh)
     device = default_device() if mesh is None else mesh.local_devices[0]
@@ -59,8 +63,9 @@ def load_model(
         checkpoint = dataclasses.replace(checkpoint, tokenizer_files=peft.files)
     _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
 
-    make_room_for(checkpoint.config, dtype, mesh)
-    loader = Loader(checkpoint, dtype, mesh)
+    make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)
+    loader = Loader(checkpoint, dtype, mesh, quantization)
+    _ = checkpoint.kv_scales  # Likewise, for an engine.
     adapters = peft.read(loader.model) if peft else []  # A misfit should not cost a load.
     loader.warn_of_unused()
     loader.load()

@@ -1,43 +1,177 @@
-"""Recognizes the quantized checkpoints that cbjax cannot read, before their weights are fetched."""
+"""What a checkpoint declares of its quantization, known before its weights are fetched.
 
+It decides what is refused, and how an engine is planned. The tensors decide what is loaded.
+"""
+
+import dataclasses
+import fnmatch
 import re
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from cbjax.checkpoints.files import INDEX, QUANTIZERS_FILES, Files
+from cbjax.checkpoints.files import INDEX, MODELOPT_FILE, QUANTIZERS_FILES, Files
 from cbjax.checkpoints.hf_format import SINGLE_FILE
+from cbjax.checkpoints.packed_tensors import fp8_packing
+from cbjax_kernels import Packing
+from cbjax_kernels.packed import MXFP4
 
-# Tensors that change what the weight beside them means.
-MODIFIERS = re.compile(r"\.(qweight|scales|weight_scale|scale_weight|weight_packed|SCB|lora_A)")
+# Tensors that change what the weight beside them means. cbjax reads only FP8's, if declared.
+FOREIGN = re.compile(
+    r"\.(qweight|scales|scale_weight|weight_packed|weight_scale_2|weight_global_scale"
+    r"|weight_zero_point|pre_quant_scale|SCB|lora_A)"
+)
+MODIFIERS = re.compile(rf"{FOREIGN.pattern}|\.weight_scale")
+ALL = sys.maxsize  # For a block that spans an axis.
+EVERY_MODULE = re.compile("")
 
 
-def check_config(fields: Mapping[str, Any]) -> None:
-    for field in "quantization_config", "compression_config", "quantization":
-        if details := fields.get(field):
-            method = details.get("quant_method", field) if isinstance(details, dict) else details
-            if (method, fields.get("model_type")) != ("mxfp4", "gpt_oss"):
-                raise ValueError(_unsupported(method))
+class Target(NamedTuple):
+    """Modules in FP8, and the rows and inputs that share a scale in them."""
+
+    modules: re.Pattern[str]
+    block: tuple[int, int]
 
 
-def check_unquantized(files: Files) -> None:
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """The FP8 `targets` of a checkpoint, less the `ignored` modules. With none, it is MXFP4."""
+
+    targets: tuple[Target, ...] = ()
+    ignored: re.Pattern[str] | None = None
+
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        return [target.block for target in self.targets]
+
+    def packing(self, spellings: list[str], inputs: int) -> Packing | None:
+        """That of a projection, given the names that its module may have in the checkpoint."""
+        if not self.targets:
+            return MXFP4 if ".experts." in spellings[0] else None
+        if self.ignored and any(map(self.ignored.match, spellings)):
+            return None
+        blocks = (block for modules, block in self.targets if any(map(modules.match, spellings)))
+        return next((fp8_packing(block[1], inputs) for block in blocks), None)
+
+
+def declared_in_config(fields: Mapping[str, Any]) -> Quantization | None:
+    """Raises if the fields of a config.json declare a format that cbjax does not read."""
+    for own in fields, fields.get("text_config") or {}:
+        for field in "quantization_config", "compression_config", "quantization":
+            if details := own.get(field):
+                return _read(details if isinstance(details, dict) else {}, field, fields)
+    return None
+
+
+def declared_in_files(files: Files, in_config: Quantization | None) -> Quantization | None:
     """Some tools say nothing in config.json, but leave a file of their own, and tensors' names."""
+    declared = in_config
     for name, tool in QUANTIZERS_FILES.items():
         if (settings := files.read_json(name)) is not None:
-            details = settings.get("quantization")
-            method = details.get("quant_algo") if isinstance(details, dict) else None
-            raise ValueError(f"{files.name} has {name}, and {_unsupported(method or tool)}")
-    if not (files.folder / SINGLE_FILE).exists():  # It would win over the index.
-        names = (files.read_json(INDEX) or {}).get("weight_map")
-        check_names(files.name, names if isinstance(names, dict) else ())
+            try:
+                details = settings.get("quantization") if name == MODELOPT_FILE else None
+                declared = _read({**(details or {}), "quant_method": tool}, name, {})
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{files.name} has {name}, and {error}") from error
+    check_names(files.name, _tensor_names(files), declared)
+    return declared
 
 
-def check_names(checkpoint: str, tensors: Iterable[str]) -> None:
-    if modifier := next(filter(MODIFIERS.search, tensors), None):
+def check_names(checkpoint: str, tensors: Iterable[str], declared: Quantization | None) -> None:
+    unread = FOREIGN if declared and declared.targets else MODIFIERS
+    if modifier := next(filter(unread.search, tensors), None):
         raise ValueError(
-            f"{checkpoint} has {modifier}, so it is quantized or holds an adapter; "
-            "use an unquantized checkpoint with its adapters merged"
+            f"{checkpoint} has {modifier}, so it holds an adapter, or is quantized in a way that "
+            "is not supported or not declared; use an unquantized checkpoint with adapters merged"
         )
 
 
-def _unsupported(method: Any) -> str:
-    return f"quantized checkpoints ({method}) are not supported; use the unquantized one"
+def _tensor_names(files: Files) -> Iterable[str]:
+    """As far as they are known without the weights. Loading checks them all."""
+    if (files.folder / SINGLE_FILE).exists() or files.is_converted():
+        return ()
+    if (index := files.read_json(INDEX)) is None:
+        return files.remote_tensor_names(SINGLE_FILE)
+    return names if isinstance(names := index.get("weight_map"), dict) else ()
+
+
+def _read(details: Mapping[str, Any], field: str, config: Mapping[str, Any]) -> Quantization:
+    try:
+        return _read_method(details, details.get("quant_method", field), config)
+    except AttributeError as error:
+        raise ValueError(f"{field} is malformed: {error}") from error
+
+
+def _read_method(
+    details: Mapping[str, Any], method: Any, config: Mapping[str, Any]
+) -> Quantization:
+    match str(method).lower():
+        case "mxfp4" if config.get("model_type") == "gpt_oss":
+            return Quantization()
+        case "fp8":
+            return _block_fp8(details)
+        case "compressed-tensors":
+            return _compressed_tensors(details)
+        case "modelopt" if details.get("quant_algo") == "FP8":
+            ignored = details.get("exclude_modules") or details.get("ignore")
+            return Quantization((Target(EVERY_MODULE, (ALL, ALL)),), _pattern(ignored))
+    raise _unsupported(details.get("quant_algo") or method)
+
+
+def _block_fp8(details: Mapping[str, Any]) -> Quantization:
+    for field, known in ("fmt", "e4m3"), ("scale_fmt", "float"), ("expert_dtype", "fp8"):
+        if details.get(field) not in (None, known):
+            raise _unsupported(f"fp8 with {field} {details[field]}")
+    block = _block(details.get("weight_block_size") or (ALL, ALL))
+    ignored = details.get("modules_to_not_convert") or details.get("ignored_layers")
+    return Quantization((Target(EVERY_MODULE, block),), _pattern(ignored))
+
+
+def _compressed_tensors(details: Mapping[str, Any]) -> Quantization:
+    sparsity = (details.get("sparsity_config") or {}).get("format", "dense")
+    if details.get("transform_config") or sparsity != "dense":
+        raise _unsupported("compressed-tensors with transforms or sparse storage")
+    targets = []
+    for group in (details.get("config_groups") or {}).values():
+        if weights := group.get("weights"):
+            kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+            blocks = {
+                "tensor": (ALL, ALL),
+                "channel": (1, ALL),
+                "group": (1, weights.get("group_size")),
+                "block": weights.get("block_structure"),
+            }
+            strategy = weights.get("strategy") or "tensor"
+            if kind != "float8" or strategy not in blocks or weights.get("symmetric") is False:
+                raise _unsupported(f"compressed-tensors in {kind} by {strategy}")
+            names = group.get("targets") or ["Linear"]
+            modules = EVERY_MODULE if "Linear" in names else _pattern(names)
+            targets.append(Target(modules, _block(blocks[strategy])))
+    if not targets:  # It may still have scales for K and V.
+        targets.append(Target(_pattern([]), (ALL, ALL)))
+    return Quantization(tuple(targets), _pattern(details.get("ignore")))
+
+
+def _block(sizes: Any) -> tuple[int, int]:
+    match sizes:
+        case [int(rows), int(inputs)] if rows > 0 and inputs > 0:
+            return rows, inputs
+    raise ValueError(f"a block of FP8 must be two positive integers, not {sizes!r}")
+
+
+def _pattern(modules: Iterable[str] | None) -> re.Pattern[str]:
+    """Each is `re:` and a regex, or a glob for a module's name, its end, or a module around it."""
+    patterns = [
+        x[3:] if x.startswith("re:") else rf"(.*\.)?{fnmatch.translate(x.rstrip('.'))[:-2]}(\.|$)"
+        for x in map(str, modules or ())
+    ]
+    try:
+        return re.compile("|".join(f"(?:{x})" for x in patterns) or "(?!)")
+    except re.error as error:
+        raise ValueError(f"a pattern for quantized modules is not a regex: {error}") from error
+
+
+def _unsupported(method: Any) -> ValueError:
+    return ValueError(
+        f"quantized checkpoints ({method}) are not supported; use FP8 or unquantized weights"
+    )

@@ -1,6 +1,7 @@
 """Saves a decoder as a checkpoint, under the names that its source had."""
 
 import copy
+import dataclasses
 import functools
 import logging
 import os
@@ -17,7 +18,6 @@ from cbjax.checkpoints import peft_format
 from cbjax.checkpoints.adapters import check_decoder, merged_weight, on_host, untie_head
 from cbjax.checkpoints.checkpoint import TIED, Checkpoint
 from cbjax.checkpoints.convert import WRITERS, cast_tensor, check_written, keep_tokenizer_class
-from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.staging import check_target, local_folder, staged
@@ -25,10 +25,11 @@ from cbjax.checkpoints.tensors import Header, Piece, divide
 from cbjax.config import dtype_name
 from cbjax.models.attributes import first_difference, static_attributes
 from cbjax.models.decoder import Decoder
-from cbjax.models.layers import Linear
+from cbjax.models.layers import Frozen, Linear
 from cbjax.models.protocol import named_weights
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.utils import checks
+from cbjax_kernels.packed import expand, is_packed
 
 logger = logging.getLogger("cbjax")
 
@@ -38,7 +39,7 @@ Cast = Callable[[str, np.ndarray], np.ndarray]
 class Weight(NamedTuple):
     """One of a decoder's weights, the module that has it, and the tensors that it is stored as."""
 
-    param: nnx.Param
+    param: nnx.Variable
     owner: Any
     sources: list[StoredTensor]
 
@@ -59,6 +60,8 @@ def save_model(
     overwrite: bool = False,
 ) -> None:
     """Saves a loaded model with its config and tokenizer. The folder appears only once it is whole.
+
+    Packed weights are saved as floats.
 
     Args:
         format: `hf` for transformers, `orbax` as `convert` writes it, or `peft` for the adapters
@@ -99,6 +102,7 @@ def _check_model(model: Any) -> None:
     if model.checkpoint is None or model.checkpoint.files is None:
         raise ValueError("the model was not loaded from a checkpoint, so it has no config.json")
     for name, weight in named_weights(model).items():
+        weight = weight.values if is_packed(weight) else weight
         if isinstance(weight, jax.Array) and weight.is_deleted():
             raise ValueError(f"{name} has been donated or deleted")
         if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
@@ -121,7 +125,7 @@ def _write_whole(
     _settings(source, model.config.tied_head, dtype).to_json_file(folder / "config.json")
     keep_tokenizer_class(source, folder)
 
-    stored = Expanded(source.tensors).headers
+    stored = source.packed().headers
     names = Names.find(model.config, stored)
     weights = _weights(model, names)
     written = {x.name for weight in weights.values() for x in weight.sources}
@@ -130,7 +134,10 @@ def _write_whole(
     others -= {*names.unexpected(others)}
     kept = _still_stored(source, sorted(others))
 
-    sizes = {name: Header((), dtype, x.param[...].nbytes) for name, x in weights.items()}
+    sizes = {
+        name: Header((), dtype, x.param.size * np.dtype(dtype).itemsize)
+        for name, x in weights.items()
+    }
     limit = sum(x.nbytes for x in sizes.values()) // len(model.config.layers)
     own_runs = divide(sizes, sizes, limit)
     kept_runs = divide(sorted(others), kept.headers, limit) if kept else []
@@ -139,7 +146,8 @@ def _write_whole(
         for run in own_runs:
             yield {n: cast_tensor(n, x, dtype) for name in run for n, x in weights[name].tensors()}
         for run in kept_runs:
-            yield {n: cast(n, x) for n, x in zip(run, kept.read(run), strict=True)}
+            floats = (np.asarray(expand(x, dtype)) if is_packed(x) else x for x in kept.read(run))
+            yield {n: cast(n, x) for n, x in zip(run, floats, strict=True)}
 
     write(folder, pieces(), len(own_runs) + len(kept_runs))
     check_written(folder, written)
@@ -148,7 +156,7 @@ def _write_whole(
 def _weights(model: Decoder, names: Names) -> dict[str, Weight]:
     nodes, weights = dict(nnx.iter_graph(model)), {}
     for path, node in nodes.items():
-        if isinstance(node, nnx.Param) and not isinstance(node, nnx.LoRAParam):
+        if isinstance(node, nnx.Param | Frozen) and not isinstance(node, nnx.LoRAParam):
             name = ".".join(map(str, path))
             weights[name] = Weight(node, nodes[path[:-1]], names.sources(name, node.shape))
     return weights
@@ -159,7 +167,7 @@ def _still_stored(source: Checkpoint, names: list[str]) -> Any:
     if not names:
         return None
     try:
-        tensors = Checkpoint(source.config, source.files).tensors
+        tensors = dataclasses.replace(source).packed()
     except FileNotFoundError:
         tensors = None
     if tensors and tensors.headers.keys() >= set(names):
@@ -172,10 +180,11 @@ def _still_stored(source: Checkpoint, names: list[str]) -> Any:
 
 
 def _settings(source: Checkpoint, tied_head: bool, dtype: str) -> Any:
-    """transformers' config, with any overrides. Packed experts are saved expanded."""
+    """transformers' config, with any overrides. Packed weights are saved expanded."""
     settings = copy.deepcopy(source.settings)
     for own in settings, settings.get_text_config():
         setattr(own, TIED, tied_head)
         own.dtype = dtype
-        vars(own).pop("quantization_config", None)
+        for field in "quantization_config", "compression_config":
+            vars(own).pop(field, None)
     return settings

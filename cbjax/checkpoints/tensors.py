@@ -1,10 +1,13 @@
 """A checkpoint's stored tensors, whatever their format."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from cbjax_kernels import Packing
 
 FLOATS = "bfloat16", "float16", "float32", "float64"
 
@@ -19,12 +22,18 @@ Piece = dict[str, np.ndarray]
 class Header(NamedTuple):
     """A stored tensor's shape, dtype and size.
 
-    `dtype` is NumPy's name for one of `FLOATS`, and the format's own for any other.
+    `dtype` is NumPy's name for one that cbjax reads, and the format's own for any other. A
+    tensor with a `packing` is read as `Packed`, and described as its expansion to float32.
     """
 
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
+    packing: Packing | None = None
+
+
+def packed_header(shape: tuple[int, ...], packing: Packing) -> Header:
+    return Header(shape, "float32", 4 * math.prod(shape), packing)
 
 
 class Tensors(Protocol):

@@ -41,7 +41,7 @@ def _main_dtype(checkpoint: Checkpoint) -> str:
 
 def _logits(checkpoint: Checkpoint, dtype: str) -> np.ndarray:
     """Layers are loaded just ahead of the forward pass, so the model need not fit in memory."""
-    loader = Loader(checkpoint, dtype)
+    loader = Loader(checkpoint, dtype, quantization="stored")
     model, config = loader.model, checkpoint.config
 
     def attend(layer: int, *inputs: Any) -> jax.Array:

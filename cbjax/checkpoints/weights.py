@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,34 +12,55 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cbjax.checkpoints.assembly import assemble, is_in_tail, place, row_packing
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.mxfp4 import Expanded
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.quantized import check_names
-from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
+from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS
-from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder, abstract_decoder, initial_state
-from cbjax.parallel.meshes import choose_mesh, outside_any_mesh, put
+from cbjax.models.layers import Frozen
+from cbjax.models.packing import Packings, packable, repacked
+from cbjax.parallel.meshes import choose_mesh, outside_any_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.utils.allocator import make_room
 from cbjax.utils.device import default_device
+from cbjax_kernels import Packing
+from cbjax_kernels.packed import expand, is_packed
 
 logger = logging.getLogger("cbjax")
 
 
+def declared_shapes(checkpoint: Checkpoint, dtype: DTypeLike, quantization: str) -> Decoder:
+    """The shapes that a checkpoint's decoder will have, by its config alone."""
+    model, declared = abstract_decoder(checkpoint.config, dtype), checkpoint.quantization
+    if declared is None:
+        return repacked(model, quantization)
+    names = Names.find(model.config, ())
+
+    def packing(source: StoredTensor, inputs: int) -> Packing | None:
+        module = source.name.removeprefix(names.root).removesuffix(".weight")
+        return declared.packing(
+            [root + module for root in ("", *model.config.storage.roots)], inputs
+        )
+
+    return repacked(model, quantization, _stored_packings(model, names, packing))
+
+
 @outside_any_mesh
-def make_room_for(config: DecoderConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
+def make_room_for(shapes: Decoder, mesh: Mesh | None = None) -> None:
     """Keeps a decoder's weights from splitting the memory that an engine's pool will need."""
     mesh = choose_mesh(mesh, None)
-    size = device_bytes(shapes_on(mesh, abstract_decoder(config, dtype)))
+    size = device_bytes(shapes_on(mesh, shapes))
     for device in mesh.local_devices:
         make_room(device, size)
 
 
 @outside_any_mesh
-def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> Decoder:
-    loader = Loader(checkpoint, dtype, mesh)
+def load_weights(
+    checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None, quantization: str = "none"
+) -> Decoder:
+    loader = Loader(checkpoint, dtype, mesh, quantization)
     loader.warn_of_unused()
     loader.load()
     return loader.model
@@ -50,33 +72,45 @@ class Loader:
     `model` has only shapes, until its weights are loaded.
     """
 
-    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None) -> None:
-        self._name, self._tensors = checkpoint.name, Expanded(checkpoint.tensors)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: DTypeLike,
+        mesh: Mesh | None = None,
+        quantization: str = "none",
+    ) -> None:
+        self._name = checkpoint.name
+        check_names(self._name, checkpoint.tensors.headers, checkpoint.quantization)
+        self._tensors = checkpoint.packed()
         config, stored = checkpoint.config, self._tensors.headers.keys()
-        check_names(self._name, stored)
+        check_names(self._name, stored, declared=None)  # Scales of what is not FP8 are left.
         names = Names.find(config, stored)
         # As in transformers, what is stored decides: a head unlike the embedding unties them.
         if config.tied_head and names.head in stored - {names.embedding}:
             self._check(names.head, (config.vocab_size, config.hidden_size))
-            head, embedding = self._tensors.read([names.head, names.embedding])
+            both = self._tensors.read([names.head, names.embedding])
+            head, embedding = (expand(x, np.float32) if is_packed(x) else x for x in both)
             config = dataclasses.replace(config, tied_head=np.array_equal(head, embedding))
 
-        self.model = abstract_decoder(config, dtype)
-        if mesh is not None:
-            self.model = shapes_on(mesh, self.model)
-        if others := nnx.state(self.model, nnx.Not(nnx.Param)):
-            values = initial_state(config, dtype)
-            nnx.update(self.model, jax.tree.map(_like, values, others))
-        self.model.checkpoint = checkpoint
-        self._weights: dict[tuple[Any, ...], tuple[nnx.Param, list[StoredTensor]]] = {
-            path: (weight, names.sources(".".join(map(str, path)), weight.shape))
-            for path, weight in nnx.iter_graph(self.model)
+        floats = abstract_decoder(config, dtype)
+        self._sources = {
+            path: names.sources(".".join(map(str, path)), weight.shape)
+            for path, weight in nnx.iter_graph(floats)
             if isinstance(weight, nnx.Param)
         }
-        needed = {x.name: x.shape for _, sources in self._weights.values() for x in sources}
+        needed = {x.name: x.shape for sources in self._sources.values() for x in sources}
         for name, shape in needed.items():
             self._check(name, shape)
         self._unused = names.unexpected(stored - needed.keys())
+
+        packings = _stored_packings(
+            floats, names, lambda x, _: self._tensors.headers[x.name].packing
+        )
+        self.model = _located(repacked(floats, quantization, packings), mesh)
+        if others := nnx.state(self.model, nnx.Not(nnx.Any(nnx.Param, Frozen))):
+            nnx.update(self.model, jax.tree.map(place, initial_state(config, dtype), others))
+        self.model.checkpoint = checkpoint
+        self._weights = {path: x for path, x in nnx.iter_graph(self.model) if path in self._sources}
 
     def warn_of_unused(self) -> None:
         if self._unused:
@@ -84,12 +118,13 @@ class Loader:
             logger.warning("%s: %d tensors are unused, such as %s", *details)
 
     def load(self, wanted: Callable[[tuple[Any, ...]], bool] = any) -> None:
-        """Loads the weights whose paths are `wanted`, fusing one at a time on the host."""
-        weights = [entry for path, entry in self._weights.items() if wanted(path)]
-        tensors = self._tensors.read([x.name for _, sources in weights for x in sources])
-        for weight, sources in weights:
-            value = fuse_on_host(sources, tensors, weight)
-            weight.set_value(_like(value, weight).block_until_ready())
+        """Loads the weights whose paths are `wanted`, one at a time."""
+        paths = [path for path in self._sources if wanted(path)]
+        stream = self._tensors.read([x.name for path in paths for x in self._sources[path]])
+        for path in paths:
+            weight, sources = self._weights[path], self._sources[path]
+            value = assemble(sources, [next(stream) for _ in sources], weight.get_value())
+            weight.set_value(jax.block_until_ready(value))
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         header = self._tensors.headers.get(name)
@@ -97,7 +132,8 @@ class Loader:
             raise ValueError(f"{self._name} lacks the tensor {name}, which config.json calls for")
         if header.dtype not in FLOATS:
             raise ValueError(
-                f"{self._name}: {name} is {header.dtype}; use an unquantized checkpoint"
+                f"{self._name}: {name} is {header.dtype}, and not FP8 with scales; "
+                "use an unquantized checkpoint"
             )
         if header.shape != shape:
             raise ValueError(
@@ -105,6 +141,24 @@ class Loader:
             )
 
 
-def _like(value: Any, shape: Any) -> jax.Array:
-    """Puts it where the abstract `shape` says."""
-    return put(value, shape.sharding or jax.sharding.SingleDeviceSharding(default_device()))
+def _stored_packings(
+    model: Decoder, names: Names, packing: Callable[[StoredTensor, int], Packing | None]
+) -> Packings:
+    """A weight stays packed if all its tensors are, other than its tail's, by `packing`."""
+    packings: dict[str, Packing | None] = {}
+    for name, linear in packable(model).items():
+        *_, rows, inputs = shape = linear.weight.shape
+        sources, tail = names.sources(name, shape), linear.float_tail
+        body = [x for x in sources if not (tail and is_in_tail(x, rows - tail))]
+        own = [found for x in body if (found := row_packing(x, packing(x, inputs)))]
+        packings[name] = None
+        if len(own) == len(body):
+            packings[name] = Packing(own[0].format, math.gcd(*(x.group for x in own)), tail)
+    return packings
+
+
+def _located(shapes: Decoder, mesh: Mesh | None) -> Decoder:
+    if mesh is not None:
+        return shapes_on(mesh, shapes)
+    sharding = jax.sharding.SingleDeviceSharding(default_device())
+    return jax.tree.map(lambda x: x.update(sharding=sharding), shapes)

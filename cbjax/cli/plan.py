@@ -1,5 +1,6 @@
 """`cbjax plan`: how an engine would divide a device's memory, from the model's config alone."""
 
+import dataclasses
 import enum
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -7,11 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.weights import declared_shapes
 from cbjax.cli.flags import from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
-from cbjax.models.decoder import abstract_decoder
 from cbjax.parallel.meshes import described_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
+from cbjax.planning.backends import PackedWeights
 from cbjax.planning.plan import Plan
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory, memory_fraction
@@ -66,26 +68,31 @@ def plan(
 ) -> None:
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
-    decoder, described = (
-        Checkpoint.open(model).config.for_length(config.max_model_len),
-        DEVICES[device],
-    )
+    checkpoint, described = Checkpoint.open(model), DEVICES[device]
+    decoder = checkpoint.config.for_length(config.max_model_len)
     decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1
-    weights = device_bytes(shapes_on(described_mesh(devices), abstract_decoder(decoder, dtype)))
+    shapes = declared_shapes(
+        dataclasses.replace(checkpoint, config=decoder), dtype, config.quantization
+    )
+    mesh = described_mesh(devices)
+    weights, packed = device_bytes(shapes_on(mesh, shapes)), PackedWeights.of(shapes, mesh)
     if weights >= total:
         raise ValueError(
             f"--memory is {format_bytes(total)}, but the weights alone take {format_bytes(weights)}"
         )
-    planned = resolve(config, decoder, described, FreeMemory.unsplit(total - weights))
+    planned = resolve(
+        config, decoder, described, FreeMemory.unsplit(total - weights), packed=packed
+    )
 
     kernels = planned.kernels
     backends = " and ".join(
         sorted({*kernels.attention, kernels.recurrence or kernels.attention[0]})
     )
     backends += " attention" + f" and {kernels.experts} experts" * bool(kernels.experts)
+    backends += f" and {kernels.summary.get('matmul')} matmuls" * bool(kernels.matmul)
     room = format_bytes(total) + f" on each of {devices} devices" * (devices > 1)
-    print(f"{model} in {planned.dtype}, with {backends}, in {room}\n")
+    print(f"{model} in {_formats(planned)}, with {backends}, in {room}\n")
     print(*_bars(planned, weights, total), sep="\n")
     print(
         f"\nThe {planned.overhead.binding_peak} peak binds. A step takes up to "
@@ -99,6 +106,13 @@ def plan(
         print("", *planned.reasons, sep="\n")
     elif device != Device.CPU and "xla" in backends:
         print("--verbose says why XLA runs in place of a kernel.")
+
+
+def _formats(planned: Plan) -> str:
+    experts = (packing for both in planned.expert_packings for packing in both if packing)
+    packings = [*(spec.packing for spec in planned.kernels.matmul), *experts]
+    narrow = sorted({f"{packing.format.upper()} weights" for packing in packings})
+    return " and ".join([planned.dtype, *narrow, *["FP8 KV"] * planned.has_fp8_pool])
 
 
 def _running(planned: Plan) -> int:

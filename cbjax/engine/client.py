@@ -57,6 +57,7 @@ class EngineClient:
         self.failure: Exception | None = None
         self._core: EngineCore | None = core
         self._model = runner.programs.model
+        self._has_fp8_pool = plan.has_fp8_pool
         self._attributes = static_attributes(self._model)
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
@@ -151,7 +152,7 @@ class EngineClient:
 
     @outside_any_mesh
     def update_weights(self, source: Any) -> int:
-        update = WeightUpdate(self._model, self._attributes, source)
+        update = WeightUpdate(self._model, self._attributes, source, self._has_fp8_pool)
         update.check_tie(self.call(lambda core: core.runner.weights.arrays))
         return self.call(lambda core: core.update_weights(update))
 

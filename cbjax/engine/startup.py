@@ -17,22 +17,32 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from cbjax.checkpoints.assembly import place
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.kv_scales import with_kv_scales
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
-from cbjax.checkpoints.weights import load_weights
+from cbjax.checkpoints.weights import declared_shapes, load_weights
 from cbjax.config import EngineConfig
 from cbjax.engine.input_processor import InputProcessor, eos_ids
-from cbjax.engine.weight_updates import check_arrays, place
+from cbjax.engine.weight_updates import check_arrays
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.processors import check_processors
 from cbjax.execution.selfcheck import SelfCheck
-from cbjax.models.decoder import Decoder, abstract_decoder
-from cbjax.models.protocol import Module, check_module, config_of, main_dtype
+from cbjax.models.decoder import Decoder
+from cbjax.models.packing import repacked
+from cbjax.models.protocol import (
+    Module,
+    check_module,
+    config_of,
+    main_dtype,
+    named_weights,
+    with_weights,
+)
 from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on, undeclared_weights
-from cbjax.planning.backends import Faults
+from cbjax.planning.backends import Faults, PackedWeights
 from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, WorkloadBounds
 from cbjax.planning.program_keys import first_keys
@@ -42,6 +52,7 @@ from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.allocator import FreeMemory, free_memory, make_room, memory_fraction
 from cbjax.utils.device import check_host_cache, default_dtype
 from cbjax.utils.units import format_bytes
+from cbjax_kernels.packed import packing_of
 
 Model = str | os.PathLike[str] | Module | Checkpoint
 
@@ -89,21 +100,21 @@ class Setup:
     @outside_any_mesh
     def forecast(self) -> Plan:
         """The plan as it will be, if the weights take what their shapes say."""
-        return self._plan(self._incoming_bytes)
+        return self._plan(self._shapes, self._incoming_bytes)
 
     @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
         incoming = self._incoming_bytes
-        forecast = self._plan(incoming)
+        forecast = self._plan(self._shapes, incoming)
         use_persistent_cache()
         for device in self.mesh.local_devices:
             make_room(device, incoming)
         check = SelfCheck(self.checkpoint.config, self.mesh)
         with _meanwhile(functools.partial(self._work_ahead, check, forecast)) as ahead:
-            model = self._load(forecast.dtype)
-        plan = self._plan(incoming=0)
+            model = self._load(forecast)
+        plan = self._plan(model, incoming=0)
         if faults := check.faults(plan):
-            plan = self._plan(incoming=0, faults=faults)
+            plan = self._plan(model, incoming=0, faults=faults)
             for fault in faults.values():
                 logger.warning(f"XLA replaces a Mosaic GPU kernel, since {fault}; {REPORT_IT}")
         report(plan, self.device)
@@ -133,32 +144,46 @@ class Setup:
 
     @functools.cached_property
     def _shapes(self) -> Module:
-        """The user's module, or the shapes of the checkpoint's."""
-        if self.loaded is not None:
-            return self.loaded
-        return abstract_decoder(self.checkpoint.config, self._dtype)
+        """Those of the engine's model. For a checkpoint, they are what its config declares."""
+        model, quantization = self.loaded, self.config.quantization
+        if model is None:
+            model = declared_shapes(self.checkpoint, self._dtype, quantization)
+        elif isinstance(model, Decoder):
+            model = repacked(model, quantization)
+        return shapes_on(self.mesh, model, self._dtype)
 
     @functools.cached_property
     def _incoming_bytes(self) -> int:
         """What each device has yet to receive of the weights."""
-        model, dtype = self._shapes, self._dtype
-        pairs = zip(*map(jax.tree.leaves, (model, shapes_on(self.mesh, model, dtype))), strict=True)
-        return device_bytes([like for x, like in pairs if not _is_placed(x, like)])
-
-    def _load(self, dtype: str) -> Module:
         if self.loaded is None:
-            return load_weights(self.checkpoint, dtype, self.mesh)
-        check_arrays(self.loaded)
-        shapes = shapes_on(self.mesh, self.loaded, dtype)
-        return jax.block_until_ready(jax.tree.map(place, self.loaded, shapes))
+            return device_bytes(self._shapes)
+        return device_bytes([like for x, like in self._given() if not _is_placed(x, like)])
 
-    def _plan(self, incoming: int, faults: Faults | None = None) -> Plan:
+    def _given(self) -> Iterator[tuple[Any, Any]]:
+        """Each weight of the user's module, and its shapes in the engine."""
+        weights, shapes = named_weights(self.loaded), named_weights(self._shapes)
+        return zip(weights.values(), shapes.values(), strict=True)
+
+    def _load(self, plan: Plan) -> Module:
+        model: Module
+        if self.loaded is None:
+            model = load_weights(self.checkpoint, plan.dtype, self.mesh, self.config.quantization)
+        else:
+            check_arrays(self.loaded)
+            placed = [jax.block_until_ready(place(x, like)) for x, like in self._given()]
+            model = with_weights(self._shapes, placed)
+        if plan.has_fp8_pool and isinstance(model, Decoder) and self.checkpoint.kv_scales:
+            everywhere = jax.NamedSharding(self.mesh, jax.P())
+            return with_kv_scales(model, self.checkpoint.kv_scales, everywhere)
+        return model
+
+    def _plan(self, weights: Module, incoming: int, faults: Faults | None = None) -> Plan:
         # Every process has to arrive at the same plan.
         own = _free_memory(self.mesh, self.config).less(incoming)
         free = FreeMemory._make(min(from_all_processes(self.mesh, size)) for size in own)
-        model = self.checkpoint.config
+        model, packed = self.checkpoint.config, PackedWeights.of(weights, self.mesh)
         try:
-            return resolve(self.config, model, self.device, free, self.workload, faults)
+            return resolve(self.config, model, self.device, free, self.workload, faults, packed)
         except NoRoomError as error:
             others = (
                 f". The engine for {x} holds memory too; close() it" for x in _holders.values()
@@ -191,6 +216,11 @@ def prepare(
     if loaded is not None:
         dtype = config.dtype or main_dtype(loaded)
         config = dataclasses.replace(config, dtype=dtype)
+        if config.quantization == "fp8" and not isinstance(loaded, Decoder):
+            raise ValueError(
+                f"quantization is fp8, but cbjax does not know the projections of a "
+                f"{type(loaded).__name__}; leave it unset"
+            )
         if type(loaded) is not Decoder:
             check_module(shapes_on(mesh, loaded, dtype), dtype)
     tokenizer = checkpoint.tokenizer if tokenizer is None else given_tokenizer(tokenizer)
@@ -233,7 +263,10 @@ def _seeds(mesh: Mesh) -> random.Random:
     return random.Random(first) if mesh.is_multi_process else fresh
 
 
-def _is_placed(weight: Any, like: jax.ShapeDtypeStruct) -> bool:
+def _is_placed(weight: Any, like: Any) -> bool:
+    if packing_of(weight) or packing_of(like):
+        parts = map(_is_placed, jax.tree.leaves(weight), jax.tree.leaves(like))
+        return packing_of(weight) == packing_of(like) and all(parts)
     is_alike = isinstance(weight, jax.Array) and weight.dtype == like.dtype
     return is_alike and weight.sharding.is_equivalent_to(like.sharding, weight.ndim)
 

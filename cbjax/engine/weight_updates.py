@@ -1,29 +1,33 @@
-"""New weights for a live engine: checked, then fused, cast and resharded on its devices."""
+"""New weights for a live engine: checked, then fused, converted and resharded on its devices."""
 
 import dataclasses
-import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from cbjax.checkpoints.assembly import assemble, place, snapshot
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.mxfp4 import Expanded
+from cbjax.checkpoints.kv_scales import KVScales, neutral_kv_scales, read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT, Names
-from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
-from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
+from cbjax.checkpoints.packed_tensors import PackedTensors
+from cbjax.checkpoints.sources import StoredTensor
+from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped, packed_header
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
+from cbjax.models.layers import Frozen
 from cbjax.models.protocol import Module, named_weights
 from cbjax.parallel.meshes import put
+from cbjax_kernels import Packed
+from cbjax_kernels.packed import MXFP4, packing_of
 
 FORMS = "a model, its parameter pytree, a checkpoint folder, or (tensor name, array) pairs"
 HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face's.
+WEIGHTS = nnx.Param, Frozen
 EMBEDDING = "embed_tokens.weight"
 ADAPTERS_WOULD_STAY = (
     "the engine's model has adapters, which would stay on top of all these new weights; "
@@ -39,27 +43,36 @@ class WeightUpdate:
         attributes: Its static attributes, as they were when the engine was built.
     """
 
-    def __init__(self, model: Module, attributes: Attributes, source: Any) -> None:
-        self._shapes = named_weights(model)
+    def __init__(
+        self, model: Module, attributes: Attributes, source: Any, has_fp8_pool: bool
+    ) -> None:
+        self._structure, self._shapes = jax.tree.structure(model), named_weights(model)
+        self._num_leaves = len(jax.tree.leaves(model))
         self._lone_head: str | None = None
         is_stored = isinstance(source, str | os.PathLike)
         adapters = _names_of(nnx.LoRAParam, model) if isinstance(model, Decoder) else set()
         if adapters and is_stored:
             raise ValueError(ADAPTERS_WOULD_STAY)
         checkpoint = Checkpoint.open(source) if is_stored else None
-        self._tensors = Expanded(checkpoint.tensors if checkpoint else _in_memory(model, source))
-        given = self._tensors.headers.keys()
-        if adapters and given >= _names_of(nnx.Param, model) - adapters and not given & adapters:
+        tensors = checkpoint.tensors if checkpoint else _in_memory(model, source)
+        self._tensors, given = tensors, tensors.headers.keys()
+        kv_scales = neutral_kv_scales(model.config).keys() if isinstance(model, Decoder) else set()
+        base = _names_of(WEIGHTS, model) - adapters - kv_scales
+        if adapters and given >= base and not given & adapters:
             raise ValueError(ADAPTERS_WOULD_STAY)
         # The draft layer's tensors, like the head's, have names that may be ours too.
         ours = {name for name in self._shapes if name != HEAD and not name.startswith(DRAFT_ROOT)}
         ours |= self._shapes.keys() if isinstance(source, nnx.State) else set()
         if isinstance(model, Decoder) and not given & ours - {HEAD}:
-            wanted, strays = self._by_stored_names(model, is_stored)
+            described = checkpoint or model.checkpoint
+            self._tensors = described.packed(tensors) if described else PackedTensors(tensors)
+            given = self._tensors.headers.keys()
+            wanted, strays = self._by_stored_names(model, base, is_stored)
         else:
             sown = _names_of(nnx.Intermediate, model, source)
+            left_out = sown | kv_scales
             wanted = {
-                n: [StoredTensor(n, x.shape)] for n, x in self._shapes.items() if n not in sown
+                n: [StoredTensor(n, x.shape)] for n, x in self._shapes.items() if n not in left_out
             }
             strays = sorted(given - wanted.keys() - sown)
         if strays and ".lora." in strays[0]:
@@ -69,18 +82,21 @@ class WeightUpdate:
         if strays:
             raise ValueError(f"the engine's model has no weight for {strays[0]}")
 
-        self._sources: dict[int, list[StoredTensor]] = {}
-        self._partial: set[int] = set()
-        for index, name in enumerate(self._shapes):
+        self._sources: dict[str, list[StoredTensor]] = {}
+        self._partial: set[str] = set()
+        for name in self._shapes:
             sources = wanted.get(name, [])
             lacking = [x.name for x in sources if x.name not in given]
             if lacking and (is_stored or isinstance(source, nnx.Module)):
                 raise ValueError(f"the new weights lack {lacking[0]}")
             for found in (x for x in sources if x.name in given):
-                self._check(found, self._shapes[name].dtype)
-                self._sources.setdefault(index, []).append(found)
-                self._partial.update([index] if lacking else [])
-        if not self._sources:
+                self._check(found, self._shapes[name])
+                self._sources.setdefault(name, []).append(found)
+                self._partial.update([name] if lacking else [])
+        self._kv_scales: KVScales = {}
+        if has_fp8_pool and isinstance(model, Decoder):
+            self._kv_scales = _new_kv_scales(model, checkpoint or source, tensors)
+        if not self._sources and not self._kv_scales:
             raise ValueError("there are no weights in the update; was an iterator used up?")
         if checkpoint:
             _check_config(model, checkpoint)
@@ -90,14 +106,15 @@ class WeightUpdate:
     @property
     def indices(self) -> list[int]:
         """Those of the model's leaves that it changes."""
-        return list(self._sources)
+        numbers = self._by_name(range(self._num_leaves))
+        return jax.tree.leaves([numbers[name] for name in [*self._sources, *self._kv_scales]])
 
     def check_tie(self, old: Sequence[jax.Array]) -> None:
         """A tied head that comes without its embedding has to equal the one that the engine has."""
         if self._lone_head is None:
             return
-        embedding = old[list(self._shapes).index(EMBEDDING)]
-        head = _snapshot(next(self._tensors.read([self._lone_head])), embedding.dtype)
+        embedding = self._by_name(old)[EMBEDDING]
+        head = snapshot(next(self._tensors.read([self._lone_head])), embedding.dtype)
         if embedding.is_deleted() or not (put(head, embedding.sharding) == embedding).all():
             raise ValueError(
                 f"{self._lone_head} differs from the engine's embedding, but they are tied; "
@@ -105,29 +122,24 @@ class WeightUpdate:
             )
 
     def arrays(self, old: Sequence[jax.Array]) -> Iterator[jax.Array]:
-        """An array that needs no change is shared, and not copied."""
-        shapes = list(self._shapes.values())
+        """The new leaves, in the order of `indices`. One that needs no change is not copied."""
+        partial = {name: x for name, x in self._by_name(old).items() if name in self._partial}
         stream = self._tensors.read([x.name for own in self._sources.values() for x in own])
-        for index, sources in self._sources.items():
-            like, tensors = shapes[index], [next(stream) for _ in sources]
-            if sources == [StoredTensor("", like.shape)]:
-                yield place(tensors[0], like)
-            elif index in self._partial or any(isinstance(x, jax.Array) for x in tensors):
-                everywhere = like.sharding.update(spec=jax.P())
-                placed = [put(_snapshot(x, like.dtype), everywhere) for x in tensors]
-                yield _fused(
-                    old[index] if index in self._partial else None, placed, like, tuple(sources)
-                )
-            else:  # A device then needs room only for its shard of a layer's experts.
-                yield put(fuse_on_host(sources, iter(tensors), like), like.sharding)
+        for name, sources in self._sources.items():
+            like, tensors = self._shapes[name], [next(stream) for _ in sources]
+            yield from jax.tree.leaves(assemble(sources, tensors, like, partial.pop(name, None)))
+        for name, scales in self._kv_scales.items():
+            yield from jax.tree.leaves(place(scales, self._shapes[name]))
+
+    def _by_name(self, leaves: Iterable[Any]) -> dict[str, Any]:
+        return named_weights(jax.tree.unflatten(self._structure, leaves))
 
     def _by_stored_names(
-        self, model: Decoder, is_stored: bool
+        self, model: Decoder, weights: set[str], is_stored: bool
     ) -> tuple[dict[str, list[StoredTensor]], list[str]]:
         """Each weight's tensors, and the names that are none of theirs."""
         given = self._tensors.headers.keys()
         names = Names.find(model.config, given)
-        weights = _names_of(nnx.Param, model) - _names_of(nnx.LoRAParam, model)
         wanted = {n: names.sources(n, x.shape) for n, x in self._shapes.items() if n in weights}
         needed = {x.name for sources in wanted.values() for x in sources}
         unused = given - needed
@@ -147,12 +159,39 @@ class WeightUpdate:
         )
         return wanted, names.unexpected(unused) + outside
 
-    def _check(self, source: StoredTensor, dtype: Any) -> None:
+    def _check(self, source: StoredTensor, like: Any) -> None:
         header = self._tensors.headers[source.name]
+        dtype = "float32" if isinstance(like, Packed) else like.dtype
         if header.shape != source.shape:
             raise ValueError(f"{source.name} has shape {header.shape}, and must be {source.shape}")
         if header.dtype not in (FLOATS if str(dtype) in FLOATS else [str(dtype)]):
             raise ValueError(f"{source.name} is {header.dtype}, and must be like {dtype}")
+        if packing_of(like) == MXFP4 and header.packing != MXFP4:
+            raise ValueError(
+                f"{source.name} is not in MXFP4, in which the engine keeps that weight; "
+                'to update it with floats, build the engine with quantization="none"'
+            )
+
+
+def _new_kv_scales(model: Decoder, source: Any, tensors: Tensors) -> KVScales:
+    """Those that an engine with a pool in FP8 takes from an update.
+
+    A checkpoint, or a module from one, replaces them all. Other tensors replace those they name.
+    """
+    checkpoint = source.checkpoint if isinstance(source, Decoder) else source
+    neutral = neutral_kv_scales(model.config)
+    if isinstance(checkpoint, Checkpoint):
+        given, others = checkpoint.kv_scales, neutral
+    else:
+        given, others = read_kv_scales(tensors, model.config), {}
+    if neutral.keys() <= named_weights(model).keys():
+        return others | given
+    if given:
+        raise ValueError(
+            "the new weights have scales for K and V, and the engine was built without any; "
+            "build a new engine"
+        )
+    return {}
 
 
 def _check_config(model: Module, checkpoint: Checkpoint) -> None:
@@ -174,40 +213,19 @@ def _check_attributes(old: Attributes, new: Attributes) -> None:
         )
 
 
-def _names_of(kind: type[nnx.Variable], *trees: Any) -> set[str]:
+def _names_of(kind: Any, *trees: Any) -> set[str]:
     """The names of the arrays in variables of this kind."""
     modules = (tree for tree in trees if isinstance(tree, nnx.Module | nnx.State))
     return {name for tree in modules for name in named_weights(nnx.state(tree, kind))}
 
 
 def check_arrays(tree: Any) -> None:
-    for name, x in named_weights(tree).items():
+    parts = ((n, part) for n, x in named_weights(tree).items() for part in jax.tree.leaves(x))
+    for name, x in parts:
         if not isinstance(x, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"{name} must be a JAX or NumPy array, not {type(x).__name__}")
         if isinstance(x, jax.Array) and x.is_deleted():
             raise ValueError(f"{name} has been donated or deleted")
-
-
-def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return put(_snapshot(array, like.dtype), like.sharding)
-
-
-def _snapshot(array: Any, dtype: Any) -> Any:
-    """In `dtype`, and safe from later writes to `array`."""
-    if isinstance(array, jax.Array):
-        return array if array.dtype == dtype else array.astype(dtype)
-    return np.array(array, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _fused(
-    old: jax.Array | None, tensors: list[jax.Array], like: Any, sources: tuple[StoredTensor, ...]
-) -> Any:
-    weight = jnp.zeros(like.shape, like.dtype) if old is None else old
-    for source, tensor in zip(sources, tensors, strict=True):
-        for index, piece in source.pieces(tensor, like.shape):
-            weight = weight.at[index].set(piece)
-    return jax.lax.with_sharding_constraint(weight, like.sharding)
 
 
 def _in_memory(model: Module, source: Any) -> Tensors:
@@ -225,10 +243,16 @@ class _Arrays(Tensors):
             raise TypeError(f"update_weights takes {FORMS}, not {type(source).__name__}")
         check_arrays(source)
         self._arrays = named_weights(source)
-        self.headers = {n: Header(x.shape, str(x.dtype), x.nbytes) for n, x in self._arrays.items()}
+        self.headers = {n: _header(x) for n, x in self._arrays.items()}
 
     def read(self, names: Sequence[str]) -> Iterator[Any]:
         return map(self._arrays.__getitem__, names)
+
+
+def _header(weight: Any) -> Header:
+    if isinstance(weight, Packed):
+        return packed_header(weight.shape, weight.packing)
+    return Header(weight.shape, str(weight.dtype), weight.nbytes)
 
 
 def _from_pairs(pairs: list[Any]) -> dict[str, Any]:

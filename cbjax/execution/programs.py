@@ -33,8 +33,10 @@ from cbjax.execution.state import (
     save_state,
 )
 from cbjax.execution.steps import Computed, LastHidden, Placement, Step, StepResult, Uncommitted
+from cbjax.models.decoder import Decoder
+from cbjax.models.packing import packable
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
-from cbjax.parallel.layers import RecurrenceSplit, pool_spec
+from cbjax.parallel.layers import MatmulSplit, RecurrenceSplit, own_matrix, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
 from cbjax.planning import program_keys
 from cbjax.planning.backends import Backends
@@ -42,7 +44,7 @@ from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import SET_PAGES, STEPS, ProgramKey, Variant
 from cbjax.utils.units import format_bytes
-from cbjax_kernels import Rows, Signals
+from cbjax_kernels import Packed, Rows, Signals
 
 logger = logging.getLogger("cbjax")
 
@@ -63,7 +65,7 @@ class Programs:
     def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
         self._plan, self._config, self._mesh = plan, config_of(model), mesh
         device = mesh.devices.flat[0]
-        self._backends = Backends.of(plan.kernels, device)
+        self._backends = Backends.of(plan.kernels, device, plan.config)
         self.everywhere = NamedSharding(mesh, jax.P())
         self.pool_sharding = NamedSharding(mesh, pool_spec(mesh))
         fields: Any = dict.fromkeys(State._fields, self.everywhere) | {"pool": self.pool_sharding}
@@ -74,7 +76,7 @@ class Programs:
         self.empty_state = jax.jit(zeros, out_shardings=self._state_shardings)
         self.model = shapes_on(mesh, model)
         # Programs take a flat list of weights: flattening a module would slow every dispatch.
-        self._weights, self._structure = jax.tree.flatten(without_dropout(self.model))
+        self._weights, self._structure = jax.tree.flatten(self._for_steps(self.model))
         state = jax.eval_shape(zeros)
         shardings = jax.tree.broadcast(self._state_shardings, state)
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
@@ -85,6 +87,18 @@ class Programs:
         self._autotuning = threading.Lock()  # The plan has room to tune one program at a time.
         self._on_gpu = device.platform == "gpu"
         self._by_layer = device.platform == "cpu" and mesh.size == 1 and has_repeated_layers(model)
+
+    def _for_steps(self, model: Module) -> Module:
+        """A copy with no dropout, whose packed weights go to the plan's back ends."""
+        copy = without_dropout(model)
+        for name, linear in packable(copy).items() if isinstance(copy, Decoder) else ():
+            if isinstance(weight := linear.matrix, Packed) and ".experts." not in name:
+                backend, spec = (
+                    self._backends.matmul[own_matrix(weight)],
+                    weight.values.sharding.spec,
+                )
+                linear.product = MatmulSplit(self._mesh.abstract_mesh, spec, backend)
+        return copy
 
     @property
     def compiles(self) -> int:

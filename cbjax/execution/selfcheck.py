@@ -18,6 +18,7 @@ from cbjax.planning.plan import KernelPart, Plan
 from cbjax_kernels.attention.selfcheck import attention_cases
 from cbjax_kernels.comparison import TOLERANCE, Case
 from cbjax_kernels.experts.selfcheck import expert_cases
+from cbjax_kernels.matmuls.selfcheck import matmul_cases
 from cbjax_kernels.recurrence.selfcheck import recurrence_cases
 
 
@@ -52,12 +53,14 @@ class Trial(NamedTuple):
 def trials(model: DecoderConfig, plan: Plan, mesh: Mesh, of: str = "mosaic") -> Iterator[Trial]:
     """Those of the parts that the back end called `of` serves, as one device holds them."""
     kernels, layout, dtype = plan.kernels, plan.layout, plan.dtype
-    backends = Backends.of(kernels, mesh.devices.flat[0])
+    backends = Backends.of(kernels, mesh.devices.flat[0], plan.config)
     groups = {HeadSplit.of(model, i, mesh).local: layout.places[i].group for i in model.attentions}
     for spec, group in groups.items():
         one_block = layout.groups[group].blocks_per_page == 1
         pool = layout.page_size, layout.lanes, one_block
-        cases = attention_cases(spec, dtype, model.sinks, *pool, plan.drafting.width)
+        cases = attention_cases(
+            spec, dtype, model.sinks, *pool, plan.drafting.width, plan.has_fp8_pool
+        )
         for case in cases if kernels.attention[group] == of else ():
             kind = f"windowed {case.kind}" if spec.window else case.kind
             name = f"{kind} attention with heads of {spec.head_dim}"
@@ -70,9 +73,21 @@ def trials(model: DecoderConfig, plan: Plan, mesh: Mesh, of: str = "mosaic") -> 
     for mixture in model.mixtures if kernels.experts == of else ():
         local, buckets = ExpertSplit.of(mixture, mesh).local, plan.buckets
         sizes = {backends.experts.tile_size(local, n) for n in buckets.tokens + buckets.decodes}
-        for batch in expert_cases(local, model.hidden_size, dtype, model.mlp_bias, sizes):
-            name = f"the experts' matmul for {batch.tokens} tokens"
-            yield Trial("experts", name, batch, backends.experts)
+        for packing in plan.expert_packings:
+            kind = next((f" in {x.format.upper()}" for x in packing if x), "")
+            for batch in expert_cases(
+                local, model.hidden_size, dtype, model.mlp_bias, sizes, packing
+            ):
+                name = f"the experts' matmul{kind} for {batch.tokens} tokens"
+                yield Trial("experts", name, batch, backends.experts)
+
+    matrices = [matrix for matrix, name in kernels.matmul.items() if name == of]
+    products = {case: matrix for matrix in matrices for case in matmul_cases(matrix, dtype)}
+    for product, matrix in products.items():
+        name = (
+            f"the matmul in FP8 groups of {product.spec.packing.group} for {product.tokens} tokens"
+        )
+        yield Trial("matmul", name, product, backends.matmul[matrix])
 
 
 class SelfCheck:
@@ -95,6 +110,11 @@ class SelfCheck:
     def faults(self, plan: Plan) -> dict[KernelPart, str]:
         """Those of every process, since all have to run the same programs."""
         own = self.local_faults(plan)
-        parts: list[KernelPart] = [*range(len(plan.layout.groups)), "recurrence", "experts"]
+        parts: list[KernelPart] = [
+            *range(len(plan.layout.groups)),
+            "recurrence",
+            "experts",
+            "matmul",
+        ]
         anywhere = (part for part in parts if any(from_all_processes(self._mesh, part in own)))
         return dict.fromkeys(anywhere, "a kernel failed its self-check in another process") | own

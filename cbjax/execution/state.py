@@ -47,12 +47,13 @@ class State(NamedTuple):
         layout, slots, vocab_size = plan.layout, plan.max_requests, model.vocab_size
         # XLA on a CPU copies a whole array of 16-bit floats to scatter into it, so keep their bits.
         as_bits = platform == "cpu" and layout.itemsize == 2 and "mosaic" not in plan.backends
+        dtype = jnp.uint8 if plan.has_fp8_pool else jnp.uint16 if as_bits else plan.dtype
         pool_shape = plan.blocks, devices * layout.tiles, layout.page_size, layout.lanes
         rows = layout.table_rows(plan.max_len, plan.max_tokens)
         history = history_width(plan.max_len) if plan.config.logits_processors else 0
         specs = list(model.recurrences.values())
         return cls(
-            pool=jnp.zeros(pool_shape, jnp.uint16 if as_bits else plan.dtype),
+            pool=jnp.zeros(pool_shape, dtype),
             recurrent=States.zeros(specs[0], len(specs), plan.cached_state_slots.stop)
             if specs
             else None,

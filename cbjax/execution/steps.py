@@ -40,6 +40,7 @@ from cbjax_kernels import (
     Signals,
     Sinks,
     Values,
+    as_stored,
     mix_experts,
     plan_mixed,
     plan_short,
@@ -285,6 +286,8 @@ class _Ops:
             # Each layer plans its attention, and XLA merges the copies.
             backend, spec, rows = step.backends.attention[group], split.local, placement.rows
             if step.kind == "prefill":
+                # Rounded as in the pool, or results would depend on how prompts are cut.
+                k, v = as_stored(cache, k), as_stored(cache, v)
                 return cache.pool, backend.plan_prefill(spec, rows, len(q))(q, k, v, sinks)
             if step.kind == "decode":
                 return cache.pool, backend.plan_decode(spec, rows)(q, cache, sinks)

@@ -11,8 +11,9 @@ from typing import Any
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, TEKKEN, VOCABULARY_FILES
-from cbjax.checkpoints.mxfp4 import PACKED
+from cbjax.checkpoints.packed_tensors import MXFP4_PART
 from cbjax.checkpoints.tensors import FLOATS
+from cbjax.config import FP8
 from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.startup import Setup
 from cbjax.jobs.results import writing
@@ -44,6 +45,8 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
     settings |= {
         "raw": rules.raw or None,
         "dtype": setup.config.dtype or default_dtype(setup.device),
+        "kv_dtype": FP8 if setup.config.kv_dtype == FP8 else None,
+        "quantization": "fp8" if setup.config.quantization == "fp8" else None,
         "max_model_len": setup.config.max_model_len,
         "logprobs_mode": None if setup.config.logprobs_mode == "raw" else "processed",
     }
@@ -130,7 +133,9 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     for path in files.matching(x for x in COMPANIONS if x not in unread):
         digest.update(path.read_bytes())
     headers = tensors.headers
-    names = sorted(x for x in headers if headers[x].dtype in FLOATS or PACKED.fullmatch(x))
+    names = sorted(
+        x for x in headers if headers[x].dtype in (*FLOATS, FP8) or MXFP4_PART.fullmatch(x)
+    )
     with status("Reading the model"):
         for name, tensor in zip(names, tensors.read(names), strict=True):
             checksum = zlib.crc32(tensor.ravel().view("uint8").data)  # Faster than SHA-256.

@@ -1,5 +1,6 @@
 """The projections, norms and rotation around attention, which the decoder is handed."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm, gated, normalize, param
+from cbjax.models.layers import WHOLE, Frozen, Hidden, Linear, RMSNorm, gated, normalize, param
 from cbjax.models.rotary import Phases
 from cbjax_kernels import AttentionSpec, Heads, KeysOrValues
 
@@ -16,7 +17,13 @@ KV = tuple[KeysOrValues, KeysOrValues]
 
 
 class Attention(nnx.Module):
-    """The projections around attention. Each KV head's Q, K and V lie together, so they shard."""
+    """The projections around attention. Each KV head's Q, K and V lie together, so they shard.
+
+    For a pool in FP8, an engine gives it the checkpoint's `k_scale` and `v_scale` of each KV head.
+    """
+
+    k_scale: Frozen
+    v_scale: Frozen
 
     def __init__(
         self, config: DecoderConfig, layer: LayerConfig, dtype: DTypeLike, rngs: nnx.Rngs
@@ -46,9 +53,18 @@ class Attention(nnx.Module):
         """The result, and its own K and V, unless it attends to the `reused` ones."""
         q, own, gate = self._project(x, phases)
         sinks = [] if self.sinks is None else [self.sinks[...].reshape(q.shape[1:3])]
+        attend = functools.partial(self._scaled, attend) if hasattr(self, "k_scale") else attend
         heads = attend(q, *(own or reused or ()), *sinks)
         heads = heads if gate is None else gated("sigmoid", gate, heads)
         return self.o_proj(heads.reshape(len(heads), -1)), own
+
+    def _scaled(
+        self, attend: Callable[..., Heads], q: Heads, k: Array, v: Array, *sinks: Array
+    ) -> Heads:
+        """The same attention, with K and V divided by their scales on the way to the pool."""
+        k_scale, v_scale = self.k_scale[...][:, None], self.v_scale[...][:, None]
+        scaled = (x.astype(q.dtype) for x in (q * k_scale[..., None], k / k_scale, v / v_scale))
+        return (attend(*scaled, *sinks) * v_scale[..., None]).astype(q.dtype)
 
     def _project(self, x: Hidden, phases: Phases | None) -> tuple[Heads, KV | None, Heads | None]:
         """Q, then K and V and the gate if it has them."""

@@ -17,6 +17,7 @@ from cbjax.models.experts import mix_in_xla
 from cbjax.models.layers import Hidden, Linear, stays_float32
 from cbjax.models.protocol import Module, config_of, forward, logits_of
 from cbjax_kernels import RecurrenceSpec, Signals, blockwise_attention, dense_recurrence
+from cbjax_kernels.packed import is_packed
 
 M = TypeVar("M")
 
@@ -147,10 +148,10 @@ def keeping_writes(
     @transform
     def with_writes(module: Any, *inputs: Any) -> tuple[Any, nnx.State]:
         module = prepare(module)
-        before = {path: x.get_value() for path, x in nnx.to_flat_state(nnx.state(module))}
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(module))}
         result = function(module, *inputs)
         after = nnx.to_flat_state(nnx.state(module))
-        written = [(path, x) for path, x in after if x.get_value() is not before.get(path)]
+        written = [(path, x) for path, x in after if not _are_same(x, before.get(path))]
         return result, nnx.from_flat_state(written)
 
     def call(module: Any, *inputs: Any) -> Any:
@@ -160,6 +161,10 @@ def keeping_writes(
         return result
 
     return call
+
+
+def _are_same(variable: nnx.Variable, leaves: list[Any] | None) -> bool:
+    return leaves is not None and [*map(id, jax.tree.leaves(variable))] == [*map(id, leaves)]
 
 
 def _mix_tokens(layer: LayerConfig, positions: Int[Array, "batch length"], *inputs: Any) -> Array:
@@ -187,7 +192,11 @@ def _by_layer(config: DecoderConfig, experts: Array | None) -> dict[int, Array]:
 
 def _cast(tree: M, old: DTypeLike, new: DTypeLike) -> M:
     def cast(path: Any, x: Array) -> Array:
-        is_due = x.dtype == old != new and not stays_float32(jax.tree_util.keystr(path))
+        is_due = (
+            not is_packed(x)
+            and x.dtype == old != new
+            and not stays_float32(jax.tree_util.keystr(path))
+        )
         return x.astype(new) if is_due else x
 
-    return jax.tree.map_with_path(cast, tree)
+    return jax.tree.map_with_path(cast, tree, is_leaf=is_packed)

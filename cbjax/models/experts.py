@@ -63,7 +63,7 @@ class Experts(nnx.Module):
     def __call__(self, x: Hidden, routes: Routes, mix: Mix) -> Hidden:
         first, second = self.gate_up_proj, self.down_proj
         bias = None if first.bias is None else first.bias[...]
-        y = mix(self.spec, x, routes, ExpertWeights(first.weight[...], second.weight[...], bias))
+        y = mix(self.spec, x, routes, ExpertWeights(first.matrix, second.matrix, bias))
         if second.bias is None:
             return y
         # Only here, since devices that divide an expert's width would each add it.

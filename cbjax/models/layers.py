@@ -1,6 +1,6 @@
 """The parts of a decoder. Attributes are named as in Hugging Face checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.lora import Adapter
-from cbjax_kernels import matmul
+from cbjax_kernels import Weight, matmul
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -36,9 +36,21 @@ def param(value: Array, axes: WeightAxes) -> nnx.Param:
     return nnx.Param(value, split_axes=axes)
 
 
-class Linear(nnx.Module):
-    """A linear map. Its weight is `[*outputs, inputs]`, which a CPU multiplies fastest."""
+class Frozen(nnx.Variable):
+    """A weight that is not trained: a packed one, or a scale of K or V."""
 
+
+class Linear(nnx.Module):
+    """A linear map. Its weight is `[*outputs, inputs]`, which a CPU multiplies fastest.
+
+    Attributes:
+        float_tail: The outputs at the end of the last output axis that are never packed.
+        product: For a packed weight, an engine replaces it with its own back end's.
+    """
+
+    float_tail: int = 0
+    product: Callable[[Array, Weight, DTypeLike], Array] = staticmethod(matmul)
+    weight: nnx.Variable
     lora: nnx.Dict
     e_score_correction_bias: nnx.Param  # Only some routers have it.
 
@@ -55,10 +67,15 @@ class Linear(nnx.Module):
         self.bias = param(jnp.zeros(outputs, dtype), axes[: len(outputs)]) if bias else None
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: DTypeLike | None = None) -> Array:
-        y = matmul(x, self.weight[...], dtype or x.dtype)
+        y = self.product(x, self.matrix, dtype or x.dtype)
         for _, adapter in sorted(self.adapters.items()):
             y = adapter.add_to(y, x)
         return y if self.bias is None else y + self.bias[...]
+
+    @property
+    def matrix(self) -> Weight:
+        """The weight's value, which may be `Packed`."""
+        return self.weight.get_value()
 
     @property
     def adapters(self) -> Mapping[str, Adapter]:

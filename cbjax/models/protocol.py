@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from cbjax.models.decoder import Attend, Decoder, Recur
 from cbjax.models.experts import Mix, mix_in_xla
 from cbjax.models.layers import Hidden
 from cbjax.utils import checks
-from cbjax_kernels import AttentionSpec, Signals, Sinks, dense_recurrence
+from cbjax_kernels import AttentionSpec, Packed, Signals, Sinks, dense_recurrence
+from cbjax_kernels.packed import is_packed
+
+M = TypeVar("M")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,13 +87,20 @@ def config_of(model: Any) -> DecoderConfig:
 
 
 def named_weights(tree: Any) -> dict[str, Any]:
-    """The leaves in order, by dotted names that a module, its state and a plain dict share."""
-    nodes, _ = jax.tree.flatten_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+    """The arrays and `Packed` weights in order, by names that a module and its state share."""
+    nodes, _ = jax.tree.flatten_with_path(
+        tree, lambda node: isinstance(node, nnx.Variable | Packed)
+    )
     return {
         jax.tree_util.keystr((*path, *inner[1:]), simple=True, separator="."): leaf
         for path, node in nodes
-        for inner, leaf in jax.tree.flatten_with_path(node)[0]
+        for inner, leaf in jax.tree.flatten_with_path(node, is_packed)[0]
     }
+
+
+def with_weights(model: M, weights: Iterable[Any]) -> M:
+    """A copy of a model with others in place of its `named_weights`."""
+    return jax.tree.unflatten(jax.tree.structure(model, is_packed), weights)
 
 
 def without_dropout(model: Module) -> Module:
@@ -103,9 +113,11 @@ def without_dropout(model: Module) -> Module:
 
 
 def main_dtype(model: Module) -> jnp.dtype:
-    """That of most of its weights. Any others stay as they are when an engine casts it."""
+    """That of most of its float weights. Any others stay as they are when an engine casts it."""
     sizes: Counter[jnp.dtype] = Counter()
     for name, weight in named_weights(model).items():
+        if is_packed(weight):
+            continue
         if not hasattr(weight, "dtype"):
             raise TypeError(f"the leaves of a model must be arrays, and {name!r} is {weight!r:.60}")
         if jnp.issubdtype(weight.dtype, jnp.floating):

@@ -33,6 +33,7 @@ class GatedDeltaNet(nnx.Module):
         hidden, heads = config.hidden_size, spec.key_heads * spec.group
         fused = spec.key_heads, sum(projected_widths(spec).values())
         self.in_proj = Linear((*fused, hidden), ("key_heads",), dtype, rngs)
+        self.in_proj.float_tail = 2 * spec.group  # The gates, as in Qwen's own FP8 checkpoints.
         self.conv1d = Linear(
             (spec.key_heads, spec.channels, spec.taps), ("key_heads",), dtype, rngs
         )

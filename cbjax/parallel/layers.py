@@ -11,10 +11,21 @@ from typing import Any, NamedTuple, Self
 
 import jax
 from jax import P
+from jax.typing import DTypeLike
 
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.meshes import AnyMesh, Axes, axes_for
-from cbjax_kernels import AttentionSpec, ExpertSpec, ExpertWeights, RecurrenceSpec, Routes
+from cbjax_kernels import (
+    AttentionSpec,
+    ExpertSpec,
+    ExpertWeights,
+    MatmulBackend,
+    MatmulSpec,
+    Packed,
+    RecurrenceSpec,
+    Routes,
+    matmul,
+)
 
 
 def pool_spec(mesh: AnyMesh) -> P:
@@ -111,11 +122,71 @@ class ExpertSplit(NamedTuple):
 
         def own_part(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
             nth = jax.lax.axis_index(self.expert_axes) if self.expert_axes else 0
-            own = routes._replace(experts=routes.experts - nth * len(weights.down))
+            own = routes._replace(experts=routes.experts - nth * weights.held)
             part = mix(x, own, weights)
             return jax.lax.psum(part, self.inner_axes + self.expert_axes)
 
-        return _mapped(own_part, self.mesh, (P(), P(), self.weights), P())
+        def call(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
+            own, specs = zip(*(_to_split(w, self.weights, self.mesh) for w in weights), strict=True)
+            mapped = _mapped(own_part, self.mesh, (P(), P(), ExpertWeights(*specs)), P())
+            return mapped(x, routes, ExpertWeights(*own))
+
+        return call
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulSplit:
+    """The product with a packed weight, of which each device takes its own part to the back end.
+
+    XLA partitions a product of floats by itself, but not a kernel. `spec` is the weight's.
+    """
+
+    mesh: AnyMesh
+    spec: P
+    backend: MatmulBackend
+
+    def __call__(self, x: jax.Array, weight: Any, dtype: DTypeLike) -> jax.Array:
+        *outputs, inputs = _for_each_axis(self.spec, weight)
+
+        def own_part(x: jax.Array, weight: Packed) -> jax.Array:
+            part = matmul(x, weight, dtype, self.backend)
+            return jax.lax.psum(part, inputs) if inputs else part
+
+        weight, specs = _to_split(weight, self.spec, self.mesh)
+        return _mapped(own_part, self.mesh, (P(None, inputs), specs), P(None, *outputs))(x, weight)
+
+
+def own_matrix(weight: Packed) -> MatmulSpec:
+    """What a device's back end gets of a weight whose shapes have shardings."""
+    *outputs, columns = weight.values.sharding.shard_shape(weight.values.shape)
+    packing = weight.packing
+    inputs = columns * packing.per_byte
+    own = packing._replace(group=math.gcd(packing.group, inputs), tail=0)
+    return MatmulSpec(math.prod(outputs), inputs, own)
+
+
+def packed_specs(weight: Packed, spec: P, mesh: AnyMesh) -> Packed:
+    """How each part is split. If devices share a group of inputs, all have every scale of a row."""
+    *outputs, _ = _for_each_axis(spec, weight)
+    is_even = _own_inputs(weight, spec, mesh) % weight.packing.group == 0
+    return Packed(spec, spec if is_even else P(*outputs), None if weight.tail is None else spec)
+
+
+def _to_split(weight: Any, spec: P, mesh: AnyMesh) -> tuple[Any, Any]:
+    """A weight whose every shard has its own scales, and its specs."""
+    if not isinstance(weight, Packed):
+        return weight, spec
+    if weight.scales.shape[-1] > 1:  # A row's only scale serves each of its shards as it is.
+        weight = weight.regrouped(math.gcd(weight.packing.group, _own_inputs(weight, spec, mesh)))
+    return weight, packed_specs(weight, spec, mesh)
+
+
+def _own_inputs(weight: Packed, spec: P, mesh: AnyMesh) -> int:
+    return jax.NamedSharding(mesh, spec).shard_shape(weight.shape)[-1]
+
+
+def _for_each_axis(spec: P, weight: Packed) -> list[Any]:
+    return [*spec, *[None] * (len(weight.shape) - len(spec))]
 
 
 def _mapped(function: Callable[..., Any], mesh: AnyMesh, given: Any, made: Any) -> Any:

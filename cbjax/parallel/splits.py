@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
-from cbjax.models.layers import Axis, stays_float32
-from cbjax.models.protocol import main_dtype, named_weights
-from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
+from cbjax.models.layers import Axis, Frozen, stays_float32
+from cbjax.models.protocol import main_dtype, named_weights, with_weights
+from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit, packed_specs
 from cbjax.parallel.meshes import AnyMesh, Axes, axes_for, described_mesh, spec_on
-from cbjax_kernels import RecurrenceSpec
+from cbjax_kernels import Packed, Packing, RecurrenceSpec
+from cbjax_kernels.packed import packing_of
 
 M = TypeVar("M")
 
@@ -61,9 +62,26 @@ def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
     specs = _declared_specs(model, mesh) if isinstance(model, Decoder) else {}
     for name, weight in named_weights(model).items():
         spec = specs[name] if name in specs else spec_on(mesh, getattr(weight, "sharding", None))
-        own = dtype if dtype and weight.dtype == main and not stays_float32(name) else weight.dtype
-        shapes.append(jax.ShapeDtypeStruct(weight.shape, own, sharding=NamedSharding(mesh, spec)))
-    return jax.tree.unflatten(jax.tree.structure(model), shapes)
+        own = main if isinstance(weight, Packed) else weight.dtype
+        own = dtype if dtype and own == main and not stays_float32(name) else own
+        sharding = NamedSharding(mesh, spec)
+        shapes.append(weight_shapes(weight.shape, packing_of(weight), own, sharding))
+    return with_weights(model, shapes)
+
+
+def weight_shapes(
+    shape: tuple[int, ...], packing: Packing | None, dtype: DTypeLike, sharding: Any
+) -> Any:
+    """A weight's shape with its sharding, or those of its parts if it is packed."""
+    if packing is None:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    weight = Packed.abstract(shape, packing, dtype)
+    if not isinstance(sharding, NamedSharding):
+        return jax.tree.map(lambda x: x.update(sharding=sharding), weight)
+    specs = packed_specs(weight, sharding.spec, sharding.mesh)
+    return jax.tree.map(
+        lambda x, spec: x.update(sharding=sharding.update(spec=spec)), weight, specs
+    )
 
 
 def device_bytes(shapes: Any) -> int:
@@ -111,8 +129,10 @@ def _mesh_axes(
     raise ValueError(f"{axis!r} is not an axis that a weight can split along")
 
 
-def _params(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Param]]:
-    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+def _params(model: Decoder) -> list[tuple[tuple[Any, ...], nnx.Variable]]:
+    return [
+        (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param | Frozen)
+    ]
 
 
 def _name(path: tuple[Any, ...]) -> str:

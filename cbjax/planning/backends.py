@@ -1,24 +1,61 @@
 """Chooses between the Mosaic GPU kernels and XLA, for each kind of layer."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
+from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
+from cbjax.models.decoder import Decoder
+from cbjax.models.packing import packable
+from cbjax.parallel.layers import own_matrix
+from cbjax.parallel.meshes import AnyMesh
+from cbjax.parallel.splits import shapes_on
 from cbjax.planning.choices import Choices
 from cbjax.planning.plan import KernelPart, Kernels
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax_kernels import (
     AttentionBackend,
     ExpertBackend,
+    MatmulBackend,
+    MatmulSpec,
     RecurrenceBackend,
     attention_backend,
     expert_backend,
+    matmul_backend,
     mosaic_obstacle,
     recurrence_backend,
 )
+from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking
+from cbjax_kernels.packed import is_packed
 
 # For each part of a model, how its Mosaic GPU kernel failed the self-check, if it did.
 Faults = Mapping[KernelPart, str]
+
+
+class PackedWeights(NamedTuple):
+    """A model's packed weights as one device holds them, each kind once.
+
+    `experts` has each way in which some layer has its experts, and `matrices` the other weights.
+    """
+
+    matrices: tuple[MatmulSpec, ...] = ()
+    experts: tuple[ExpertPacking, ...] = (UNPACKED,)
+
+    @classmethod
+    def of(cls, model: Any, mesh: AnyMesh) -> Self:
+        if not isinstance(model, Decoder):
+            return cls()
+        matrices, experts = [], dict[str, list[Any]]()
+        for name, linear in packable(shapes_on(mesh, model)).items():
+            spec = own_matrix(linear.matrix) if is_packed(linear.matrix) else None
+            if ".experts." in name:
+                own = experts.setdefault(name.partition(".experts.")[0], [None, None])
+                own["down_proj" in name] = spec and spec.packing
+            elif spec:
+                matrices.append(spec)
+        kinds = dict.fromkeys((gate_up, down) for gate_up, down in experts.values()) or [UNPACKED]
+        return cls(tuple(dict.fromkeys(matrices)), tuple(kinds))
 
 
 class Backends(NamedTuple):
@@ -27,13 +64,17 @@ class Backends(NamedTuple):
     attention: tuple[AttentionBackend, ...]
     recurrence: RecurrenceBackend
     experts: ExpertBackend
+    matmul: Mapping[MatmulSpec, MatmulBackend]
 
     @classmethod
-    def of(cls, kernels: Kernels, device: Any) -> Self:
+    def of(cls, kernels: Kernels, device: Any, config: EngineConfig) -> Self:
+        """`config` has its `kv_dtype` and `max_batch_requests` filled in."""
+        fp8, decodes = config.kv_dtype == FP8, config.max_batch_requests or 0
         return cls(
-            tuple(attention_backend(name, device) for name in kernels.attention),
+            tuple(attention_backend(name, device, fp8) for name in kernels.attention),
             recurrence_backend(kernels.recurrence or "xla", device),
             expert_backend(kernels.experts or "xla", device),
+            {spec: matmul_backend(name, device, decodes) for spec, name in kernels.matmul.items()},
         )
 
 
@@ -45,6 +86,7 @@ def choose_kernels(
     layout: KVLayout,
     faults: Faults,
     width: int,
+    packed: PackedWeights,
 ) -> Kernels:
     """The `attention` option decides for recurrent layers too."""
     for_all = mosaic_obstacle(device, dtype)
@@ -56,7 +98,8 @@ def choose_kernels(
     specs = {layout.places[layer].group: spec for layer, spec in model.attentions.items()}
     for group, spec in sorted(specs.items()):
         layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
-        found = obstacle(attention_backend, spec, layout.page_size, layout.lanes, width)
+        backend = functools.partial(attention_backend, fp8=layout.itemsize == 1)
+        found = obstacle(backend, spec, layout.page_size, layout.lanes, width)
         mixers.append((layers, found or faults.get(group)))
     for recurrence in set(model.recurrences.values()):
         found = obstacle(recurrence_backend, recurrence)
@@ -66,9 +109,19 @@ def choose_kernels(
     experts = None
     choices.settle("experts", choices.user.experts, "the model has none")
     for mixture in model.mixtures:
-        found = obstacle(expert_backend, mixture, model.hidden_size)
+        each = (obstacle(expert_backend, mixture, model.hidden_size, x) for x in packed.experts)
+        found = next(filter(None, each), None)
         (experts,) = _choose(choices, "experts", [("the experts", found or faults.get("experts"))])
-    return Kernels(names[: len(layout.groups)], names[-1] if model.recurrences else None, experts)
+
+    choices.settle("matmul", choices.user.matmul, "the model has no such packed weights")
+    matrices = [
+        (str(x), obstacle(matmul_backend, x) or faults.get("matmul")) for x in packed.matrices
+    ]
+    matmul = zip(
+        packed.matrices, _choose(choices, "matmul", matrices) if matrices else (), strict=True
+    )
+    recurrent = names[-1] if model.recurrences else None
+    return Kernels(names[: len(layout.groups)], recurrent, experts, dict(matmul))
 
 
 def _choose(choices: Choices, field: str, parts: list[tuple[str, str | None]]) -> tuple[str, ...]:

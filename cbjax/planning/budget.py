@@ -148,7 +148,7 @@ class Budget:
         ways += ["raise max_memory_percent"] * (total > 0 and is_share)
         setting, _ = memory_fraction()
         ways += [f"raise JAX's share of the card with {setting}"] * self.footprint.on_gpu
-        ways += ["use bfloat16"] * (self.footprint.layout.itemsize > 2)
+        ways += ["use bfloat16"] * (self.footprint.dtype == "float32")
         advice = ", or ".join([*ways, "use a smaller model"])
         if total <= 0:
             return f"the weights need {format_bytes(-total)} more than is free; {advice}"

@@ -65,6 +65,7 @@ class Footprint:
         drafting_rows = min(rows, self.drafting.max_rows)
         load = Load(tokens, max(rows, drafting_rows * self.drafting.width), compiler.itemsize)
         workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
+        products = [x.workspace(spec, load) for spec, x in self.backends.matmul.items()]
         state = self._state_bytes
         recurrent = limits.requests * state + self.cached_state_bytes(limits)
         history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
@@ -73,11 +74,13 @@ class Footprint:
         piece = swap.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
         slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
         slots += limits.requests * peaks.WORD * self.drafting.max_drafts
+        itemsize = jnp.dtype(self.dtype).itemsize
         piece = piece and max(piece, state)
         beside, verifying = self._for_drafts(tokens, rows)
         return Overhead(
-            slots=slots + recurrent + sizes.kept_rows * model.hidden * layout.itemsize + 2 * piece,
+            slots=slots + recurrent + sizes.kept_rows * model.hidden * itemsize + 2 * piece,
             layer_peak=beside
+            + math.ceil(compiler.margin * max(products, default=0))
             + max(peaks.layer_peak(model, compiler, tokens, workspaces), verifying),
             head_peak=beside + peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
             recurrent=recurrent,

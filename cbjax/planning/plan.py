@@ -1,16 +1,19 @@
 """What planning starts from, besides the config, and what it arrives at."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self
 
-from cbjax.config import EngineConfig
+from cbjax.config import FP8, EngineConfig
 from cbjax.planning.buckets import Buckets
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
+from cbjax_kernels import MatmulSpec
+from cbjax_kernels.experts.spec import ExpertPacking
 
 # What has a back end: a layer group's attention, by its number, or one of these.
-KernelPart = int | Literal["recurrence", "experts"]
+KernelPart = int | Literal["recurrence", "experts", "matmul"]
 
 
 class Limits(NamedTuple):
@@ -68,16 +71,21 @@ class Drafting(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """The back end of each layer group's attention, and of what else the model has, by name."""
+    """The back end of each layer group's attention, and of what else the model has, by name.
+
+    `matmul` has one for each shape of packed weight, other than the experts'.
+    """
 
     attention: tuple[str, ...]
     recurrence: str | None
     experts: str | None
+    matmul: Mapping[MatmulSpec, str]
 
     @property
     def summary(self) -> dict[str, str]:
         """The back ends of each op that the model has."""
-        ops = self._asdict() | {"attention": " and ".join(sorted(set(self.attention)))}
+        several = {"attention": self.attention, "matmul": self.matmul.values()}
+        ops = self._asdict() | {op: " and ".join(sorted(set(x))) for op, x in several.items()}
         return {op: names for op, names in ops.items() if names}
 
 
@@ -119,6 +127,7 @@ class Plan:
 
     Attributes:
         kernels: The back ends, by name.
+        expert_packings: Each way in which some layer has its experts.
         budget: The bytes that the pool and the `overhead` have to fit in.
         autotuning: What compiling a step may take beside the budget.
         largest_program: The bytes beside the pool and the slots that a program can really get.
@@ -137,6 +146,7 @@ class Plan:
     layout: KVLayout
     blocks: int
     kernels: Kernels
+    expert_packings: tuple[ExpertPacking, ...]
     swap: SwapPlan | None
     budget: int
     overhead: Overhead
@@ -149,6 +159,10 @@ class Plan:
     @property
     def backends(self) -> tuple[str, ...]:
         return self.kernels.attention
+
+    @property
+    def has_fp8_pool(self) -> bool:
+        return self.config.kv_dtype == FP8
 
     @property
     def cached_state_slots(self) -> range:

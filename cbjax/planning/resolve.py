@@ -4,11 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-from cbjax.config import EngineConfig
+from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
 from cbjax.planning import buckets
-from cbjax.planning.backends import Backends, Faults, choose_kernels
+from cbjax.planning.backends import Backends, Faults, PackedWeights, choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
 from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
@@ -30,6 +30,7 @@ def resolve(
     free: FreeMemory,
     workload: WorkloadBounds | None = None,
     faults: Faults | None = None,
+    packed: PackedWeights | None = None,
 ) -> Plan:
     """`free` is a device's memory once the weights are on it."""
     choices, defaults = Choices(user), for_device(device)
@@ -40,15 +41,20 @@ def resolve(
     max_len = _length(choices, model, workload)
     start = _batch_limits(choices, defaults, workload)
     dtype = choices.choose("dtype", default_dtype(device), usual)
+    kv_dtype = _kv_dtype(choices, dtype)
+    choices.keep("quantization")
     drafting = _speculation(choices, model, defaults)
     if user.speculation != "mtp":
         model = dataclasses.replace(model, draft_layer=None)  # It needs no KV.
-    layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), dtype)
+    layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), kv_dtype)
     choices.choose("host_cache_bytes", 0, "preempted requests are computed again")
     choices.choose("prefix_cache", True, "the default")
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
     choices.choose("processor_args", {}, "the default")
-    kernels = choose_kernels(choices, model, device, dtype, layout, faults or {}, drafting.width)
+    packed = packed or PackedWeights()
+    kernels = choose_kernels(
+        choices, model, device, dtype, layout, faults or {}, drafting.width, packed
+    )
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
@@ -57,7 +63,7 @@ def resolve(
     choices.choose("async_batching", defaults.async_batching, usual)
     share = _memory_share(choices)
 
-    backends = Backends.of(kernels, device)
+    backends = Backends.of(kernels, device, choices.config)
     footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len, drafting)
     autotuning = footprint.autotuning(start.tokens)
     budget = Budget(user, footprint, free, share, autotuning, workload, defaults.modest_pool)
@@ -83,6 +89,7 @@ def resolve(
         layout=layout,
         blocks=division.blocks,
         kernels=kernels,
+        expert_packings=packed.experts,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         budget=budget.size,
         overhead=division.overhead,
@@ -128,6 +135,15 @@ def _length(choices: Choices, model: DecoderConfig, workload: WorkloadBounds | N
             f"positions; lower it, or {way_to_a_longer_limit(choices.user, model)}"
         )
     return length
+
+
+def _kv_dtype(choices: Choices, dtype: str) -> str:
+    kv_dtype = choices.choose("kv_dtype", dtype, "the same as dtype")
+    if kv_dtype not in (dtype, FP8):
+        raise ValueError(
+            f"kv_dtype is {kv_dtype}, but must be {FP8} or the engine's dtype, {dtype}"
+        )
+    return kv_dtype
 
 
 def _batch_limits(choices: Choices, defaults: Defaults, workload: WorkloadBounds | None) -> Limits:

@@ -2,14 +2,16 @@
 
 from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed, plan_short
 from cbjax_kernels.attention.blockwise import blockwise_attention
-from cbjax_kernels.attention.pool import PagedKV, write_kv
+from cbjax_kernels.attention.pool import PagedKV, as_stored, write_kv
 from cbjax_kernels.attention.reference import dense_attention
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.cards import mosaic_obstacle
 from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
-from cbjax_kernels.matmul import matmul
+from cbjax_kernels.matmuls.api import MatmulBackend, matmul, matmul_backend
+from cbjax_kernels.matmuls.spec import MatmulSpec
+from cbjax_kernels.packed import Packed, Packing, Weight
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
 from cbjax_kernels.recurrence.chunks import dense_recurrence
 from cbjax_kernels.recurrence.drafts import recur_drafts
@@ -27,6 +29,10 @@ __all__ = [
     "Heads",
     "KeysOrValues",
     "Load",
+    "MatmulBackend",
+    "MatmulSpec",
+    "Packed",
+    "Packing",
     "PagedKV",
     "RecurrenceBackend",
     "RecurrenceSpec",
@@ -36,6 +42,8 @@ __all__ = [
     "Sinks",
     "States",
     "Values",
+    "Weight",
+    "as_stored",
     "attention_backend",
     "blockwise_attention",
     "dense_attention",
@@ -43,6 +51,7 @@ __all__ = [
     "dense_recurrence",
     "expert_backend",
     "matmul",
+    "matmul_backend",
     "mix_experts",
     "mosaic_obstacle",
     "plan_mixed",

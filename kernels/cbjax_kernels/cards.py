@@ -35,6 +35,11 @@ class Card:
         """Whether products are wgmma's, which only Hopper has, and not mma's."""
         return self.capability[0] == 9
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it has an instruction that widens 8-bit floats."""
+        return self.capability >= (8, 9)
+
     def shared_memory_each(self, blocks: int) -> int:
         """The bytes for each of several thread blocks on one multiprocessor."""
         return (self.shared_memory + KIB) // blocks - KIB  # CUDA keeps 1 KiB for each block.

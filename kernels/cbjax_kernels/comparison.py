@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from cbjax_kernels.packed import MXFP4, Packed, Packing
 
 # The relative error that rounding explains, by dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
@@ -31,6 +34,17 @@ class Case(abc.ABC):
 
     def error(self, backend: Any) -> float:
         return float(self.program(backend)(*self.inputs()))
+
+
+def random_packed(random: np.random.Generator, shape: tuple[int, ...], packing: Packing) -> Packed:
+    """A weight in NumPy that keeps a vector's size, with scales that differ eightfold."""
+    like = Packed.abstract(shape, packing, jnp.float32)
+    powers = random.integers(-2, 2, like.scales.shape) - round(np.log2(shape[-1]) / 2)
+    if packing == MXFP4:
+        pairs = random.integers(256, size=like.values.shape, dtype=np.uint8)
+        return Packed(pairs, np.uint8(powers + 126))
+    values = 40 * random.standard_normal(like.values.shape, np.float32)
+    return Packed(values.astype(like.values.dtype), np.float32(2.0**powers / 40))
 
 
 def worst_error(found: Array, expected: Array) -> Array:

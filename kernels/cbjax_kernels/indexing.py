@@ -1,6 +1,5 @@
 """Gathers and scatters that stay within bounds, at the least cost to compile and run."""
 
-import jax.numpy as jnp
 from jaxtyping import Array
 
 
@@ -10,8 +9,8 @@ def take(x: Array, index: Array | tuple[Array | int, ...]) -> Array:
 
 
 def as_bits(x: Array) -> Array:
-    """To scatter into an array of 16-bit floats, XLA on a CPU copies all of it."""
-    return x.view(jnp.uint16) if x.dtype.itemsize == 2 else x
+    """To scatter into an array of narrow floats, XLA on a CPU copies all of it."""
+    return x if x.dtype.itemsize > 2 else x.view(f"uint{8 * x.dtype.itemsize}")
 
 
 def put(x: Array, index: Array | tuple[Array, ...], values: Array) -> Array:

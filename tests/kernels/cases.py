@@ -2,10 +2,12 @@
 
 import dataclasses
 
-from cbjax_kernels import AttentionSpec, ExpertSpec, RecurrenceSpec
+from cbjax_kernels import AttentionSpec, ExpertSpec, MatmulSpec, Packing, RecurrenceSpec
 from cbjax_kernels.attention.selfcheck import AttentionCase
 from cbjax_kernels.comparison import TOLERANCE
 from cbjax_kernels.experts.selfcheck import ExpertCase
+from cbjax_kernels.matmuls.selfcheck import MatmulCase
+from cbjax_kernels.packed import MXFP4
 from cbjax_kernels.recurrence.selfcheck import RecurrenceCase
 
 
@@ -73,6 +75,11 @@ ATTENTION = {
         "mixed", ((1, 300), (9, 9), (1, 1), (20, 70), (0, 0)), poisoned=(1,)
     ),
     "mixed-sinks": attention("mixed", ((1, 30), (20, 150)), 1, 8, 64, window=128, sinks=True),
+    "mixed-fp8": attention("mixed", ((1, 330), (9, 9), (1, 1), (20, 400)), poisoned=(1,), fp8=True),
+    "mixed-fp8-dim-64-window": attention(
+        "mixed", ((1, 200), (9, 150)), 1, 8, 64, "float16", window=100, page_size=16, fp8=True
+    ),
+    "mixed-fp8-dim-256": attention("mixed", ((1, 70), (11, 70)), 1, 2, 256, fp8=True),
 }
 EXPERTS = {
     "decode": experts(ExpertSpec(12, 2, 64), 8, 384),
@@ -80,6 +87,18 @@ EXPERTS = {
     "prompts": experts(ExpertSpec(3, 2, 128, "gelu"), 200, 256, skew=1),
     "gpt-oss": experts(ExpertSpec(4, 3, 64, "silu", 1.702, 2.0, 1), 24, 192, bias=True),
     "some-held-elsewhere": experts(ExpertSpec(6, 2, 64), 40, held=2),
+}
+BLOCKS = Packing("fp8", 128)
+EXPERTS |= {
+    "fp8": experts(ExpertSpec(4, 2, 192), 8, 256, idle=1, packing=(BLOCKS, Packing("fp8", 192))),
+    "fp8-prompts": experts(ExpertSpec(2, 2, 128), 100, packing=(None, BLOCKS), dtype="float16"),
+    "mxfp4": dataclasses.replace(EXPERTS["gpt-oss"], tokens=8, idle=1, packing=(MXFP4, MXFP4)),
+    "mxfp4-prompts": experts(ExpertSpec(2, 2, 64), 100, 256, packing=(MXFP4, MXFP4)),
+}
+MATMULS = {
+    "blocks-in-splits": MatmulCase(MatmulSpec(192, 1024, BLOCKS), 10, "bfloat16"),
+    "channels-in-tiles": MatmulCase(MatmulSpec(128, 320, Packing("fp8", 320)), 136, "float16"),
+    "mxfp4": MatmulCase(MatmulSpec(64, 512, MXFP4), 24, "bfloat16"),
 }
 STEPS = (
     ("prefill", ((0, 70), (1, 9), (2, 1))),
@@ -100,9 +119,17 @@ LARGE_ATTENTION = {
     "prefill-long": prefill([2048, 77, 1971], 8),
     "prefill-group-7": prefill([2048, 1001], 4, 7),
     "mixed-long": attention("mixed", (*[(1, 700)] * 30, (1500, 5596), (487, 487)), 8),
+    "mixed-long-fp8": attention("mixed", ((1, 32768), (1, 700), (1500, 5596)), 8, fp8=True),
 }
 LARGE_EXPERTS = {
     "qwen3-decode": experts(ExpertSpec(128, 8, 768), 64, 2048),
     "qwen3-prompts": experts(ExpertSpec(32, 8, 768), 1024, 2048, skew=0.05),
     "gpt-oss-20b": experts(ExpertSpec(8, 4, 2880, "silu", 1.702, 7.0, 1), 256, 2880, bias=True),
+}
+LARGE_EXPERTS["gpt-oss-20b-mxfp4"] = dataclasses.replace(
+    LARGE_EXPERTS["gpt-oss-20b"], packing=(MXFP4, MXFP4)
+)
+LARGE_MATMULS = {
+    "llama-down": MatmulCase(MatmulSpec(4096, 14336, BLOCKS), 16, "bfloat16"),
+    "llama-gate-up": MatmulCase(MatmulSpec(28672, 4096, Packing("fp8", 4096)), 512, "bfloat16"),
 }

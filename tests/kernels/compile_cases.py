@@ -4,21 +4,26 @@ Mosaic fixes its target for the life of a process.
 Usage: python -m tests.kernels.compile_cases TARGET NAME...
 """
 
+import functools
 import json
 import sys
 from unittest import mock
 
 from cbjax.check.dumps import recorded_spills
 from cbjax.check.targets import absent_cards, shapes_like
-from cbjax_kernels import attention_backend, expert_backend, recurrence_backend
+from cbjax_kernels import attention_backend, expert_backend, matmul_backend, recurrence_backend
 from cbjax_kernels.attention import selfcheck
 from cbjax_kernels.recurrence.selfcheck import recurrence_cases
 from tests.kernels.cards import UNPOLISHED
-from tests.kernels.cases import ATTENTION, EXPERTS, RECURRENCE
+from tests.kernels.cases import ATTENTION, EXPERTS, MATMULS, RECURRENCE
 
 CASES = {
-    **{name: (case, attention_backend) for name, case in ATTENTION.items()},
+    **{
+        name: (case, functools.partial(attention_backend, fp8=case.fp8))
+        for name, case in ATTENTION.items()
+    },
     **{f"experts-{name}": (case, expert_backend) for name, case in EXPERTS.items()},
+    **{f"matmul-{name}": (case, matmul_backend) for name, case in MATMULS.items()},
     **{
         f"recurrence-{name}": (*recurrence_cases(case.spec, case.dtype), recurrence_backend)
         for name, case in RECURRENCE.items()

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cbjax_kernels import AttentionSpec, PagedKV, Rows, attention_backend, dense_attention, write_kv
+from cbjax_kernels import (
+    AttentionSpec,
+    PagedKV,
+    Rows,
+    as_stored,
+    attention_backend,
+    dense_attention,
+    write_kv,
+)
 from cbjax_kernels.attention.mosaic import MosaicAttention, decode
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import ARCHITECTURES
@@ -62,7 +70,7 @@ def test_xla_as_tiled_for_a_gpu(name):
 )
 def test_mosaic_interpreted_without_races(card, name):
     with interpreted():
-        check(ATTENTION[name], MosaicAttention(small_card(card)))
+        check(ATTENTION[name], MosaicAttention(small_card(card), ATTENTION[name].fp8))
 
 
 @pytest.mark.slow
@@ -88,7 +96,8 @@ def test_mosaic_interpreted_with_wgmma_itself(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ATTENTION | LARGE_ATTENTION)
 def test_mosaic_on_the_card(name):
-    check((ATTENTION | LARGE_ATTENTION)[name], attention_backend("mosaic", jax.devices()[0]))
+    case = (ATTENTION | LARGE_ATTENTION)[name]
+    check(case, attention_backend("mosaic", jax.devices()[0], case.fp8))
 
 
 @pytest.mark.gpu
@@ -137,3 +146,14 @@ def test_write_kv_follows_the_documented_layout_and_skips_padding():
             values = (k, v)[side][token, head, part * 2 : part * 2 + 2]
             expected[table[1, page, tile // 4], tile % 4, offset] = values
     np.testing.assert_array_equal(pool, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_pool_in_fp8_saturates_and_keeps_nan(dtype):
+    kv = PagedKV(jnp.zeros((1, 2, 1, 8), jnp.uint8), np.zeros((1, 1, 1), np.int32), jnp.int32(0))
+    k = jnp.array([[[0.3, 2**-9, 448, 470, -6e4, np.inf, -np.inf, np.nan]]], dtype)
+    expected = np.float32([0.3125, 2**-9, 448, 448, -448, 448, -448, np.nan])
+    pool = np.asarray(write_kv(kv, k, -k, *np.zeros((2, 1), np.int32)).pool)
+    stored = pool.view(jnp.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(stored[0, :, 0], [expected, -expected])
+    np.testing.assert_array_equal(np.float32(jax.jit(as_stored)(kv, k))[0, 0], expected)

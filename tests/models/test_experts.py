@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.jobs.identity import _fingerprint
 from tests.helpers import command, exactly, random_prompts
 from tests.models.test_models import FAMILIES, check_logits
-from tests.tiny import EXPERTS, GPT_OSS, Tiny, check_same_tensors, edit_json, stored_tensors
+from tests.tiny import EXPERTS, Tiny, check_same_tensors, stored_tensors
 
 PROMPTS = random_prompts([21, 3])
 FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?")
@@ -71,55 +69,6 @@ def test_the_way_that_transformers_does_not_save(tmp_path, caplog, name):
     other = one_by_one if any(map(FUSED.fullmatch, stored_tensors(tiny.folder))) else fused
     check_both_conversions(saved(tiny, other(tiny), tmp_path), tiny)
     assert "unused" not in caplog.text
-
-
-@pytest.fixture
-def packed(tmp_path):
-    """A gpt-oss whose experts are what transformers expands from these MXFP4 tensors."""
-    tiny, rng = Tiny(tmp_path / "saved", "gpt_oss", **GPT_OSS), np.random.default_rng(0)
-    tensors = stored_tensors(tiny.folder)
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        parts = {
-            f"{name}_blocks": rng.integers(256, size=(experts, outputs, inputs // 32, 16)),
-            f"{name}_scales": rng.integers(121, 125, (experts, outputs, inputs // 32)),
-        }
-        tensors |= {part: np.uint8(x) for part, x in parts.items()}
-        expanded = convert_moe_packed_tensors(*map(torch.tensor, parts.values()))
-        tiny.model.load_state_dict({name: expanded.float()}, strict=False)
-    folder = saved(tiny, tensors, tmp_path)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    return tiny, folder
-
-
-def test_mxfp4_is_expanded_on_load_and_in_updates_and_converted_as_it_is(packed):
-    tiny, folder = packed
-    check_both_conversions(folder, tiny)
-    with tiny.engine() as engine:
-        engine.update_weights(folder)
-        tiny.check_logprobs(engine.generate(PROMPTS, max_new_tokens=0))
-
-
-def test_a_job_does_not_resume_with_other_packed_experts(packed):
-    _, folder = packed
-    before, tensors = _fingerprint(Checkpoint.open(folder)), stored_tensors(folder)
-    tensors["model.layers.1.mlp.experts.down_proj_blocks"][0, 0, 0, 0] ^= 1
-    save_file(tensors, folder / "model.safetensors")
-    assert _fingerprint(Checkpoint.open(folder)) != before
-
-
-def test_broken_mxfp4_is_refused_by_name(packed):
-    _, folder = packed
-    tensors, name = stored_tensors(folder), "model.layers.1.mlp.experts.down_proj"
-    scales = tensors.pop(f"{name}_scales")
-    for changes, message in (
-        ({}, f"{name} is in MXFP4, but lacks {name}_scales"),
-        ({f"{name}_scales": scales[1:]}, f"{name} is not in MXFP4"),
-        ({f"{name}_scales": np.float32(scales)}, f"{name} is not in MXFP4"),
-    ):
-        save_file(tensors | changes, folder / "model.safetensors")
-        with pytest.raises(ValueError, match=message):
-            cbjax.load_model(folder)
 
 
 def test_updates_in_both_ways_and_of_a_single_expert(tmp_path):

@@ -83,10 +83,10 @@ def plan_short(
     return attend
 
 
-def attention_backend(name: str, device: Any) -> AttentionBackend:
-    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+def attention_backend(name: str, device: Any, fp8: bool = False) -> AttentionBackend:
+    """The back end called "xla" or "mosaic", tuned for a JAX device, and for an `fp8` pool."""
     if name == "xla":
         return XlaAttention.for_platform(device.platform)
     from cbjax_kernels.attention.mosaic import MosaicAttention  # Pallas is slow to import.
 
-    return MosaicAttention(Card.of(device))
+    return MosaicAttention(Card.of(device), fp8)

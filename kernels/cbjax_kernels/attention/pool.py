@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
 from cbjax_kernels.attention.spec import KeysOrValues
+from cbjax_kernels.fp8 import from_fp8, to_fp8
 from cbjax_kernels.indexing import put, take
 
 
@@ -18,12 +19,17 @@ class PagedKV(NamedTuple):
     tiles start at `first_tile` and run in the order (KV head, K or V, part of the head).
 
     Whatever no live token owns may hold anything, NaN included. The XLA back end also takes a
-    pool of unsigned integers that hold the floats' bits.
+    pool of unsigned integers that hold the floats' bits. A pool of bytes holds those of 8-bit
+    floats, for every back end.
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
     table: Int[Array, "slots pages blocks_per_page"]
     first_tile: Int[Array, ""]
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.pool.dtype == jnp.uint8
 
     def tiles(self, kv_heads: int, head_dim: int) -> Int[Array, "kv_heads 2 parts"]:
         """The numbers of this layer's tiles."""
@@ -36,6 +42,11 @@ class PagedKV(NamedTuple):
         # With one block a page, the blocks do not depend on the layer, and XLA finds them once.
         column, within = jnp.divmod(tile, self.pool.shape[1]) if blocks_per_page > 1 else (0, tile)
         return take(self.table, (slot, page % ring, column)), within
+
+
+def as_stored(kv: PagedKV, x: KeysOrValues) -> KeysOrValues:
+    """K or V as a later step will read them from the pool."""
+    return from_fp8(to_fp8(x)).astype(x.dtype) if kv.is_fp8 else x
 
 
 @jax.jit
@@ -52,5 +63,6 @@ def write_kv(
     page, offset = jnp.divmod(positions[:, None], page_size)
     block, tile = kv.locate(slots[:, None], page, kv.tiles(kv_heads, head_dim).ravel())
     block = jnp.where(page < 0, blocks, block)
-    new = jnp.stack([k, v], axis=2).reshape(tokens, -1, lanes).view(kv.pool.dtype)
+    new = jnp.stack([k, v], axis=2).reshape(tokens, -1, lanes)
+    new = (to_fp8(new) if kv.is_fp8 else new).view(kv.pool.dtype)
     return kv._replace(pool=put(kv.pool, (block, tile, offset), new))

@@ -14,6 +14,7 @@ from cbjax_kernels.attention.pool import PagedKV
 from cbjax_kernels.attention.reference import dense_attention
 from cbjax_kernels.attention.spec import AttentionSpec, Heads
 from cbjax_kernels.comparison import Case, worst_error
+from cbjax_kernels.fp8 import FP8
 from cbjax_kernels.rows import Rows
 
 Sequence = list[np.ndarray]  # The new tokens' Q, and all tokens' K and V.
@@ -29,6 +30,7 @@ class AttentionCase(Case):
         tiles: In a block of the pool. Unset, a page is one block.
         width: Of a decode.
         poisoned: The sequences that are all NaN, and whose results do not count.
+        fp8: Whether the pool holds 8-bit floats. K and V are then drawn from those.
     """
 
     kind: Literal["prefill", "decode", "ragged", "mixed"]
@@ -41,6 +43,7 @@ class AttentionCase(Case):
     tiles: int | None = None
     width: int = 1
     poisoned: tuple[int, ...] = ()
+    fp8: bool = False
 
     def inputs(self) -> tuple[Any, ...]:
         """Random sequences and sinks, then the same as a back end takes them."""
@@ -48,7 +51,8 @@ class AttentionCase(Case):
 
         def draw(index: int, new: int, length: int) -> Sequence:
             q = 2 * random.standard_normal((new, spec.kv_heads, spec.group, spec.head_dim))
-            k, v = random.standard_normal((2, length, spec.kv_heads, spec.head_dim))
+            kv = random.standard_normal((2, length, spec.kv_heads, spec.head_dim))
+            k, v = kv.astype(FP8).astype(float) if self.fp8 else kv
             return [
                 (x * (np.nan if index in self.poisoned else 1)).astype(dtype) for x in (q, k, v)
             ]
@@ -118,6 +122,7 @@ class AttentionCase(Case):
                 entry = table[slot, page % table.shape[1]] = next(free)
                 content = by_tile[:, page * size : (page + 1) * size]
                 pool[entry[column], tile, : content.shape[1]] = content
+        pool = pool.astype(FP8).view(np.uint8) if self.fp8 else pool
         return PagedKV._make([pool, table, np.int32(layer_tiles)])
 
 
@@ -129,6 +134,7 @@ def attention_cases(
     lanes: int,
     one_block: bool,
     width: int = 1,
+    fp8: bool = False,
 ) -> list[AttentionCase]:
     """Small batches that take every path through a layer's kernels.
 
@@ -145,9 +151,10 @@ def attention_cases(
     mixed = (1, 700), (1, 5), (9, 9), (140, 530), (0, 0)
     prompts = (5, 5), (270, 270), (9, 9)
     drafts = (width, 700), (1, 5), (0, 0), (2, 66)
-    wide = AttentionCase("decode", spec, drafts, dtype, sinks, page_size, lanes, tiles, width)
+    pool: dict[str, Any] = {"page_size": page_size, "lanes": lanes, "tiles": tiles, "fp8": fp8}
+    wide = AttentionCase("decode", spec, drafts, dtype, sinks, width=width, **pool)
     return [
         *[wide] * (width > 1),
-        AttentionCase("mixed", spec, mixed, dtype, sinks, page_size, lanes, tiles, poisoned=(2,)),
+        AttentionCase("mixed", spec, mixed, dtype, sinks, poisoned=(2,), **pool),
         AttentionCase("prefill", spec, prompts, dtype, sinks, poisoned=(0, 2)),
     ]

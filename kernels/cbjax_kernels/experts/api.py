@@ -9,7 +9,14 @@ from jax import Array
 
 from cbjax_kernels.cards import Card
 from cbjax_kernels.experts.sorting import sort_by_expert
-from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Hidden, Routes
+from cbjax_kernels.experts.spec import (
+    UNPACKED,
+    ExpertPacking,
+    ExpertSpec,
+    ExpertWeights,
+    Hidden,
+    Routes,
+)
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 from cbjax_kernels.rows import Load
@@ -18,7 +25,9 @@ from cbjax_kernels.rows import Load
 class ExpertBackend(Protocol):
     """A back end for experts. It runs tiles of rows, each through one expert."""
 
-    def obstacle(self, spec: ExpertSpec, hidden: int) -> str | None:
+    def obstacle(
+        self, spec: ExpertSpec, hidden: int, packing: ExpertPacking = UNPACKED
+    ) -> str | None:
         """Why it cannot serve these experts, or None if it can."""
 
     def workspace(self, spec: ExpertSpec, hidden: int, load: Load) -> int:
@@ -39,7 +48,7 @@ def mix_experts(
 ) -> Hidden:
     """No token's values, not even NaN, reach another's result. In XLA, it has a gradient."""
     size = backend.tile_size(spec, len(x))
-    sorting = sort_by_expert(routes.experts, len(weights.down), size)
+    sorting = sort_by_expert(routes.experts, weights.held, size)
     results = backend.run(spec, size, sorting.tiles, take(x, sorting.tokens), weights)
     # A term for each choice. For a sum along an axis, a CPU would first copy all the results.
     terms = (

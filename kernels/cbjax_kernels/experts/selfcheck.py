@@ -1,17 +1,20 @@
 """Compares a back end of the experts with the reference, with NaN in every unused expert."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbjax_kernels.comparison import Case, worst_error
+from cbjax_kernels.comparison import Case, random_packed, worst_error
 from cbjax_kernels.experts.api import ExpertBackend, mix_experts
 from cbjax_kernels.experts.reference import dense_experts
-from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
+from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking, ExpertSpec, ExpertWeights, Routes
+from cbjax_kernels.packed import Packing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class ExpertCase(Case):
     skew: float = 0
     idle: int = 0
     held: int | None = None
+    packing: ExpertPacking = UNPACKED
 
     def inputs(self) -> tuple[Any, Routes, ExpertWeights]:
         random, count, inner = np.random.default_rng(0), self.spec.count, self.spec.inner
@@ -43,9 +47,13 @@ class ExpertCase(Case):
         scores = random.standard_normal((self.tokens, count)) + self.skew * np.arange(count)
         scores[:, : self.idle] = -np.inf
         experts = np.argsort(-scores)[:, : self.spec.chosen] - (count - held) // 2
+
+        def weight(shape: tuple[int, ...], packing: Packing | None, scale: float) -> Any:
+            return random_packed(random, shape, packing) if packing else normal(*shape, scale=scale)
+
         weights = ExpertWeights(
-            normal(held, 2, inner, self.hidden, scale=2 * self.hidden**-0.5),
-            normal(held, self.hidden, inner, scale=inner**-0.5),
+            weight((held, 2, inner, self.hidden), self.packing[0], 2 * self.hidden**-0.5),
+            weight((held, self.hidden, inner), self.packing[1], inner**-0.5),
             normal(held, 2, inner) if self.bias else None,
         )
         shares = random.uniform(0.2, 1, experts.shape)
@@ -56,20 +64,36 @@ class ExpertCase(Case):
         """The back end gets NaN for the first token, and for the experts that nobody chose."""
         x, routes, weights = inputs
         expected = dense_experts(self.spec, x.astype(jnp.float32), routes, weights)
-        is_chosen = jnp.isin(jnp.arange(len(weights.down)), routes.experts)
-        down = jnp.where(is_chosen[:, None, None], weights.down, jnp.nan)
+        is_chosen = jnp.isin(jnp.arange(weights.held), routes.experts)[:, None, None]
+        down = jax.tree.map(lambda w: jnp.where(is_chosen, w, _not_finite(w.dtype)), weights.down)
         spoiled = x.at[0].set(jnp.nan), routes, weights._replace(down=down)
         return worst_error(mix_experts(backend, self.spec, *spoiled)[1:], expected[1:])
 
 
+def _not_finite(dtype: Any) -> Array:
+    return jnp.array(255 if dtype == jnp.uint8 else jnp.nan, dtype)  # Bytes are MXFP4's.
+
+
 def expert_cases(
-    spec: ExpertSpec, hidden: int, dtype: str, bias: bool, tile_sizes: Iterable[int]
+    spec: ExpertSpec,
+    hidden: int,
+    dtype: str,
+    bias: bool,
+    tile_sizes: Iterable[int],
+    packing: ExpertPacking = UNPACKED,
 ) -> list[ExpertCase]:
     """A small batch for each size of tile that the Mosaic GPU kernel will use.
 
     The widths shrink to a few passes of the kernel's loop, and keep an odd last panel.
     """
     inner, hidden = (min(width, 384 + width % 128) for width in (spec.inner, hidden))
+    gate_up, down = (
+        own and own._replace(group=math.gcd(own.group, width))
+        for own, width in zip(packing, (hidden, inner), strict=True)
+    )
     spec = dataclasses.replace(spec, count=4, chosen=2, inner=inner)
     # With two of four experts a token, that kernel's tile is as large as the batch.
-    return [ExpertCase(spec, size, hidden, dtype, bias, idle=1) for size in sorted(tile_sizes)]
+    return [
+        ExpertCase(spec, size, hidden, dtype, bias, idle=1, packing=(gate_up, down))
+        for size in sorted(tile_sizes)
+    ]

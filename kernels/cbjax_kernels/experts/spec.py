@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from cbjax_kernels.packed import Packed, Packing
+
 Hidden: TypeAlias = Float[Array, "tokens hidden"]
+
+# Those of the gate and up projections, and of the down projection. None is for floats.
+ExpertPacking: TypeAlias = tuple[Packing | None, Packing | None]
+UNPACKED: ExpertPacking = None, None
 
 # On jax 0.11, Mosaic cannot lower `jax.nn.relu`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -45,12 +51,18 @@ class ExpertSpec:
 class ExpertWeights(NamedTuple):
     """The weights of a layer's experts.
 
-    A device may have only some of the experts, or a part of each one's width.
+    A device may have only some of the experts, or a part of each one's width. Either projection
+    may be packed.
     """
 
-    gate_up: Float[Array, "experts 2 inner hidden"]
-    down: Float[Array, "experts hidden inner"]
+    gate_up: Float[Array, "experts 2 inner hidden"] | Packed
+    down: Float[Array, "experts hidden inner"] | Packed
     gate_up_bias: Float[Array, "experts 2 inner"] | None = None
+
+    @property
+    def held(self) -> int:
+        """The number of experts whose weights these are."""
+        return self.down.shape[0]
 
 
 class Routes(NamedTuple):

@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from cbjax_kernels.experts.sorting import ALIGN, routing_bytes, row_capacity, tile_capacity
-from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights
+from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking, ExpertSpec, ExpertWeights
 from cbjax_kernels.indexing import as_bits, put, take
+from cbjax_kernels.packed import Packed, expand, is_packed
 from cbjax_kernels.rows import Load
 
 LARGEST_TILE = 256
@@ -28,7 +30,7 @@ class XlaExperts:
 
     platform: str
 
-    def obstacle(self, spec: ExpertSpec, hidden: int) -> None:
+    def obstacle(self, spec: ExpertSpec, hidden: int, packing: ExpertPacking = UNPACKED) -> None:
         return None
 
     def workspace(self, spec: ExpertSpec, hidden: int, load: Load) -> int:
@@ -52,7 +54,8 @@ class XlaExperts:
     def run(
         self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
     ) -> Array:
-        if self._reads_in_place(spec, len(tiles), size, rows.dtype.itemsize):
+        are_floats = not any(map(is_packed, weights))
+        if are_floats and self._reads_in_place(spec, len(tiles), size, rows.dtype.itemsize):
             tiles, rows = _run_first_tiles(spec, size, tiles, rows, weights)
         together = self._tiles_a_pass(spec, rows.shape[1], len(tiles))
         return _run(spec, together, size, tiles, rows, weights)
@@ -75,7 +78,7 @@ def _run_first_tiles(
 ) -> tuple[Array, Array]:
     """Runs each expert's first tile in one batched product, and returns the other tiles."""
     expert, _, count = tiles.T
-    experts = len(weights.down)
+    experts = weights.held
     is_first = (expert != jnp.roll(expert, 1).at[0].set(-1)) & (count > 0)
     firsts = put(jnp.zeros((experts, 3), jnp.int32), jnp.where(is_first, expert, experts), tiles)
     row = _rows_of(firsts, size)
@@ -98,7 +101,9 @@ def _run(
 ) -> Array:
     # Results replace their rows. XLA would allocate every layer's array of zeros up front.
     def run_pass(bits: Array, expert: Array, row: Array) -> Array:
-        results = _mlp(spec, take(bits, row).view(rows.dtype), _weights_of(expert, weights))
+        results = _mlp(
+            spec, take(bits, row).view(rows.dtype), _weights_of(expert, weights, rows.dtype)
+        )
         return put(bits, row, as_bits(results))
 
     return _each_pass(together, size, tiles, run_pass, as_bits(rows)).view(rows.dtype)
@@ -115,14 +120,17 @@ def _run_backward(spec: ExpertSpec, together: int, size: int, kept: Any, gradien
     def run_pass(carry: Any, expert: Array, row: Array) -> Any:
         of_rows, of_weights = carry
         x, of_results = (jnp.take(y, row, axis=0, fill_value=0) for y in (rows, of_rows))
-        _, pull_back = jax.vjp(functools.partial(_mlp, spec), x, _weights_of(expert, weights))
+        own = _weights_of(expert, weights, rows.dtype)
+        _, pull_back = jax.vjp(functools.partial(_mlp, spec), x, own)
         of_x, of_own = pull_back(of_results.astype(x.dtype))
-        of_weights = jax.tree.map(lambda total, y: total.at[expert].add(y), of_weights, of_own)
-        return put(of_rows, row, of_x.astype(jnp.float32)), of_weights
+        pairs = zip(of_weights, of_own, strict=True)
+        totals = (None if total is None else total.at[expert].add(y) for total, y in pairs)
+        return put(of_rows, row, of_x.astype(jnp.float32)), ExpertWeights._make(totals)
 
-    zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), weights)
+    trained = ExpertWeights._make(None if is_packed(w) else w for w in weights)
+    zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), trained)
     sums = _each_pass(together, size, tiles, run_pass, (gradient.astype(jnp.float32), zeros))
-    return None, *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, (rows, weights))
+    return None, *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, (rows, trained))
 
 
 _run.defvjp(_run_and_keep, _run_backward)
@@ -139,10 +147,12 @@ def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any],
     return lax.fori_loop(0, -(-(tiles[:, 2] > 0).sum() // together), run_pass, carry)
 
 
-def _weights_of(experts: Array, weights: ExpertWeights) -> ExpertWeights:
+def _weights_of(experts: Array, weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeights:
+    """Those of some experts, with packed ones expanded to `dtype`."""
     # On a CPU, jax 0.10 would widen all the experts' floats, or copy their bits, ahead of the loop.
     experts, weights = lax.optimization_barrier((experts, weights))
-    return jax.tree.map(lambda w: take(as_bits(w), experts).view(w.dtype), weights)
+    own = jax.tree.map(lambda w: take(as_bits(w), experts).view(w.dtype), weights)
+    return ExpertWeights._make(expand(w, dtype) if is_packed(w) else w for w in own)
 
 
 def _mlp(spec: ExpertSpec, x: Array, weights: ExpertWeights) -> Array:
@@ -152,6 +162,7 @@ def _mlp(spec: ExpertSpec, x: Array, weights: ExpertWeights) -> Array:
         preferred_element_type=jnp.float32,
         precision="highest" if x.dtype == jnp.float32 else None,
     )
+    assert not isinstance(weights.gate_up, Packed)
     tiles, _, inner, hidden = weights.gate_up.shape
     gate_up = weights.gate_up.reshape(tiles, 2 * inner, hidden)
     # As in a dense layer, the barriers keep the small operand on the right, which a CPU repacks.

@@ -26,7 +26,8 @@ BARRIER_BYTES = 256  # Of shared memory: room for all the barriers of any kernel
 
 def operand(card: Card, dtype: DTypeLike, *shape: int, strip: int | None = None) -> Any:
     """Shared memory in the layout that the tensor cores read, filled `strip` rows at a time."""
-    itemsize, swizzle = jnp.dtype(dtype).itemsize, 128
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = min(shape[-1] * itemsize, 128)
     # cp.async deals a strip's tiles out to four warps, so a small strip needs narrower ones.
     while not card.has_tma and (strip or shape[-2]) // 8 * (shape[-1] * itemsize // swizzle) % 4:
         swizzle //= 2
@@ -95,6 +96,7 @@ class Pipeline:
         copies: From (pass, part, slot) to the copies that bring it in: as many for every part.
             It is also asked about passes past the last, whose copies are never started.
         filled: One barrier a slot.
+        is_loaded: Whether slots are loaded into registers, even on a card with wgmma.
     """
 
     card: Card
@@ -104,6 +106,7 @@ class Pipeline:
     hi: Array
     copies: Callable[[Array, int, Array | int], list[Copy]]
     filled: Ref
+    is_loaded: bool = False
 
     def fill(self, first: Sequence[Copy] = (), barrier: Ref = None) -> None:
         """Starts the first parts. The copies in `first` are done once any part has been taken."""
@@ -130,8 +133,8 @@ class Pipeline:
                 ring_is_full, *(functools.partial(plgpu.wait_gmem_to_smem, n) for n in leaving)
             )
         yield slot
-        if not self.card.has_wgmma:
-            commit(self.card)  # mma has read the slot with plain loads.
+        if self.is_loaded or not self.card.has_wgmma:
+            commit(self.card)  # The slot has been read with plain loads.
         self._start(index + passes, refill, slot)
 
     def _start(self, index: Array, copies: list[Copy], slot: Array | int) -> None:

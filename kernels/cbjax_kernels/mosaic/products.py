@@ -4,6 +4,7 @@ Factors lie in shared memory, but a left one may also be what `left_factor` retu
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -47,6 +48,11 @@ def add_products(card: Card, accs: Sequence[Array], pair: Callable[[int], Pair])
             plgpu.wgmma(ref, *pair(i))  # Mosaic cannot carry constant indices in from outside.
 
     return pl.run_state(run)([plgpu.ACC.init(acc) for acc in accs])
+
+
+def left_layout(card: Card) -> Any:
+    """That of a left factor in registers, which is the same for both 16-bit dtypes."""
+    return plgpu.Layout.WGMMA if card.has_wgmma else plgpu.Layout.MMA_LHS(jnp.dtype("bfloat16"))
 
 
 def left_factor(card: Card, x: Array, buffer: Ref | None) -> Array:

@@ -10,6 +10,9 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from cbjax_kernels.cards import Card
+from cbjax_kernels.fp8 import FP8, from_fp8
+
 Ref: TypeAlias = Any
 WGMMA = plgpu.Layout.WGMMA
 WGMMA_ROWS = 64
@@ -25,17 +28,17 @@ def rem(a: Array, b: int) -> Array:
     return lax.rem(a, jnp.int32(b))
 
 
-def iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
 def full(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def spread(vector: Array, shape: tuple[int, int], axis: int) -> Array:
+def spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> Array:
     """Broadcasts a vector that runs along `axis` of a matrix."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), WGMMA)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
 
 
 def select(condition: Array, x: Array, otherwise: float, layout: Any = WGMMA) -> Array:
@@ -47,6 +50,11 @@ def select(condition: Array, x: Array, otherwise: float, layout: Any = WGMMA) ->
 def load_vector(ref: Ref, axis: int) -> Array:
     """Reads a vector from global memory, laid out to run along this axis of a matrix."""
     return plgpu.load(ref, layout=WGMMA.reduce(1 - axis), optimized=False)
+
+
+def widen_fp8(card: Card, x: Array) -> Array:
+    """`fp8.from_fp8`, with the card's own instruction if it has one."""
+    return lax.bitcast_convert_type(x, FP8).astype(jnp.float32) if card.has_fp8 else from_fp8(x)
 
 
 def for_transposed_store(x: Array, dtype: DTypeLike) -> Array:

@@ -28,7 +28,7 @@ from cbjax_kernels.attention.mosaic.softmax import (
     sink_scores,
     zero_rows_outside,
 )
-from cbjax_kernels.attention.mosaic.sources import VALUES, PoolSource, into
+from cbjax_kernels.attention.mosaic.sources import VALUES, PoolSource, into, widened
 from cbjax_kernels.attention.pool import PagedKV
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, Sinks, decode_keys
 from cbjax_kernels.cards import Card
@@ -50,6 +50,7 @@ class DecodeTiling:
     spec: AttentionSpec
     width: int
     stages: int
+    fp8: bool = False
 
     @property
     def columns(self) -> int:
@@ -63,7 +64,7 @@ class DecodeTiling:
 
     @property
     def depth(self) -> int:
-        return min(self._slots(self.resident), 2 * self.stages)
+        return min(self._slots(self.resident), (4 if self.fp8 else 2) * self.stages)
 
     @property
     def shares(self) -> int:
@@ -75,7 +76,8 @@ class DecodeTiling:
         fixed = 2 * self.columns * (2 * self.spec.head_dim + BLOCK)
         fixed += mosaic.REDUCTION_BYTES + copies.BARRIER_BYTES
         panel = 2 * BLOCK * math.gcd(self.spec.head_dim, 128)
-        return (self.card.shared_memory_each(resident) - fixed) // panel
+        room = self.card.shared_memory_each(resident) - fixed
+        return (room - panel) // (panel // 2) if self.fp8 else room // panel
 
 
 class Work(NamedTuple):
@@ -104,10 +106,14 @@ class Split(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Shared memory and barriers. `kv` is the pipeline's ring, and `p` has the weights."""
+    """Shared memory and barriers. `kv` is the pipeline's ring, and `p` has the weights.
+
+    With a pool in FP8, `wide` has the panel of V that is in use.
+    """
 
     q: Ref
     kv: Ref
+    wide: Ref | None
     p: Ref
     staging: Ref
     q_filled: Ref
@@ -147,7 +153,8 @@ def attention(
     count = spec.head_dim // panel
     scratch = Scratch(
         q=copies.operand(card, q.dtype, count, columns, panel),
-        kv=copies.operand(card, q.dtype, depth, BLOCK, panel, strip=strip),
+        kv=copies.operand(card, kv.pool.dtype, depth, BLOCK, panel, strip=strip),
+        wide=copies.operand(card, q.dtype, BLOCK, panel) if tiling.fp8 else None,
         p=copies.operand(card, q.dtype, columns, BLOCK, strip=BLOCK),
         staging=plgpu.SMEM((count, columns, panel), q.dtype),
         q_filled=copies.barriers(card, count),
@@ -206,7 +213,7 @@ def _decode_kernel(
         return into(smem.kv.at[slot], source.strips(index, *divmod(part, count)))
 
     ring = copies.Pipeline(
-        card, tiling.depth, 2 * count, split.lo, split.hi, panel_copies, smem.kv_filled
+        card, tiling.depth, 2 * count, split.lo, split.hi, panel_copies, smem.kv_filled, tiling.fp8
     )
 
     def per_key(x: Array) -> Array:
@@ -223,12 +230,19 @@ def _decode_kernel(
         seen = (key >= split.start) & (key < split.end) & (age >= 0)
         return seen if spec.window is None else seen & (age < spec.window)
 
+    def keys(slot: Array) -> Ref | Array:
+        if not tiling.fp8:
+            return smem.kv.at[slot]
+        # As a left factor, K can stay in registers.
+        bits = plgpu.load(smem.kv.at[slot], layout=products.left_layout(card))
+        return registers.widen_fp8(card, bits).astype(q.dtype)
+
     def absorb_block(index: Array, softmax: Softmax) -> Softmax:
         accs, top, totals = softmax
         terms = []
         for i in range(count):
             with ring.take(index, i) as slot:
-                terms.append(products.sum_of_products(card, [(smem.kv.at[slot], smem.q.at[i].T)]))
+                terms.append(products.sum_of_products(card, [(keys(slot), smem.q.at[i].T)]))
         scores, to_base2 = cap_scores(spec, functools.reduce(jnp.add, terms))
         scores = jnp.where(visible(index * BLOCK), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))
@@ -239,7 +253,7 @@ def _decode_kernel(
         new_accs = []
         for i, acc in enumerate(accs):
             with ring.take(index, VALUES * count + i) as slot:
-                v = smem.kv.at[slot]
+                v = widened(card, smem.kv.at[slot], smem.wide)
                 zero_rows_outside(card, v, split.start - index * BLOCK, split.end - index * BLOCK)
                 gain = products.sum_of_products(card, [(v.T, smem.p.T)])
             new_accs.append(acc * per_output(decay) + gain)

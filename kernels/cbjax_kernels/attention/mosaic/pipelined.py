@@ -1,4 +1,4 @@
-"""The ragged kernel's schedule for cards without wgmma, and for heads that are wider than 256.
+"""The ragged kernel's schedule for cards without wgmma, and for heads too wide for Hopper's own.
 
 One warpgroup streams K and V a panel at a time, and multiplies by them itself. Its softmax hides
 behind the products of the other thread blocks on its multiprocessor.
@@ -7,13 +7,14 @@ behind the products of the other thread blocks on its multiprocessor.
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels.attention.mosaic.ragged import Task, packed_heads, span
 from cbjax_kernels.attention.mosaic.softmax import zero_rows_outside
-from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into
+from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into, widened
 from cbjax_kernels.attention.spec import AttentionSpec
 from cbjax_kernels.cards import Card
 from cbjax_kernels.mosaic import copies, products
@@ -28,6 +29,7 @@ class Pipelined:
 
     card: Card
     spec: AttentionSpec
+    fp8: bool = False
     warpgroups = 1
     consumers = 1
     block = 64
@@ -37,6 +39,8 @@ class Pipelined:
         """The slots that fit with two thread blocks a multiprocessor, or else one, or else 0."""
         fixed = 2 * WGMMA_ROWS * (self.spec.head_dim + self.block) + copies.BARRIER_BYTES
         slot = 2 * self.block * self.panel(self.spec.head_dim)
+        if self.fp8:  # Slots are half the size, beside the one panel that is widened.
+            fixed, slot = fixed + slot, slot // 2
         fitting = ((self.card.shared_memory_each(n) - fixed) // slot for n in (2, 1))
         return min(next((slots for slots in fitting if slots >= FEWEST_SLOTS), 0), MOST_SLOTS)
 
@@ -54,10 +58,12 @@ class Pipelined:
     def run(self, task: Task, scratch: tuple[Ref, Ref]) -> None:
         card, dtype, panel = self.card, task.q.dtype, task.source.width
         query_shape = len(task.key_panels), WGMMA_ROWS, panel
+        stored = jnp.uint8 if self.fp8 else dtype
         results = pl.run_scoped(
             lambda *buffers: self._attend(task, *scratch, *buffers),
             copies.operand(card, dtype, *query_shape, strip=span(self.spec)),
-            copies.operand(card, dtype, self.depth, self.block, panel, strip=task.source.strip),
+            copies.operand(card, stored, self.depth, self.block, panel, strip=task.source.strip),
+            copies.operand(card, dtype, self.block, panel) if self.fp8 else None,
             None if card.has_wgmma else copies.operand(card, dtype, WGMMA_ROWS, self.block),
         )
         pl.run_scoped(
@@ -67,7 +73,14 @@ class Pipelined:
         )
 
     def _attend(
-        self, task: Task, q_filled: Ref, kv_filled: Ref, q: Ref, kv: Ref, p: Ref | None
+        self,
+        task: Task,
+        q_filled: Ref,
+        kv_filled: Ref,
+        q: Ref,
+        kv: Ref,
+        wide: Ref | None,
+        p: Ref | None,
     ) -> list[Array]:
         card = self.card
         parts = [(KEYS, i) for i in task.key_panels] + [(VALUES, i) for i in task.value_panels]
@@ -81,13 +94,14 @@ class Pipelined:
 
         def add_keys(index: Array, panel: int, scores: Array) -> Array:
             with ring.take(index, panel) as slot:
-                k = kv.at[slot].T
+                k = widened(card, kv.at[slot], wide).T
                 return products.add_products(card, [scores], lambda _: (q.at[panel], k))[0]
 
         def add_panel(index: Array, part: int, acc: Array, weights: Array) -> Array:
             with ring.take(index, part) as slot:
-                zero_rows_outside(card, kv.at[slot], *task.written_rows(index))
-                return products.add_products(card, [acc], lambda _: (weights, kv.at[slot]))[0]
+                v = widened(card, kv.at[slot], wide)
+                zero_rows_outside(card, v, *task.written_rows(index))
+                return products.add_products(card, [acc], lambda _: (weights, v))[0]
 
         def multiply_keys(index: Array) -> Array:
             scores = full((WGMMA_ROWS, self.block), 0)

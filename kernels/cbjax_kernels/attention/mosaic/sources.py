@@ -11,18 +11,39 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels.attention.spec import AttentionSpec
-from cbjax_kernels.mosaic.copies import Copy
-from cbjax_kernels.mosaic.registers import Ref, div, rem
+from cbjax_kernels.cards import Card
+from cbjax_kernels.mosaic.copies import Copy, commit
+from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, div, rem, widen_fp8
 
 KEYS, VALUES = range(2)
+EIGHT_A_THREAD = plgpu.Layout.WGMMA_UPCAST_4X  # Neighbours, so that loads and stores are wide.
 
 
 def into(buffer: Ref, strips: Sequence[Ref]) -> list[Copy]:
     """The copies that stack strips of rows in a buffer."""
     rows = strips[0].shape[0]
     return [(strip, buffer.at[pl.ds(i * rows, rows)]) for i, strip in enumerate(strips)]
+
+
+def widened(card: Card, panel: Ref, buffer: Ref | None) -> Ref:
+    """A panel as the tensor cores take it. One in FP8 is widened into `buffer`.
+
+    Their own FP8 products would need Q and the weights in FP8, and V transposed.
+    """
+    if buffer is None:
+        return panel
+
+    @pl.loop(0, panel.shape[0] // WGMMA_ROWS)
+    def _(nth: Array) -> None:  # Hopper's producer has few registers.
+        rows = pl.ds(pl.multiple_of(nth * WGMMA_ROWS, WGMMA_ROWS), WGMMA_ROWS)
+        bits = plgpu.load(panel.at[rows], layout=EIGHT_A_THREAD)
+        buffer[rows] = widen_fp8(card, bits).astype(buffer.dtype)
+
+    commit(card)
+    return buffer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The ragged kernel's schedule on Hopper, for heads of up to 256.
 
 One warpgroup, the producer, streams K and V into shared memory. Two consumers take turns on the
-tensor cores, so that the softmax of one hides behind the products of the other.
+tensor cores, so that the softmax of one hides behind the products of the other. If the pool is
+in FP8, the producer widens it too.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cbjax_kernels import mosaic
 from cbjax_kernels.attention.mosaic.ragged import Task, packed_heads, span
 from cbjax_kernels.attention.mosaic.softmax import zero_rows_outside
-from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into
+from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into, widened
 from cbjax_kernels.attention.spec import AttentionSpec
 from cbjax_kernels.cards import Card
 from cbjax_kernels.mosaic import copies, products
@@ -24,6 +25,7 @@ from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, rem
 
 CONSUMERS = 2
 STAGES = 2
+WIDEST_FP8_HEAD = 192  # With a wider one, shared memory has no room for the blocks in FP8.
 
 
 class Scratch(NamedTuple):
@@ -38,7 +40,8 @@ class Scratch(NamedTuple):
     v_filled: Ref
     k_free: Ref
     v_free: Ref
-    v_landed: Ref  # For a block of V that is cleaned before it counts as filled.
+    narrow: Ref | None  # A block of K and one of V in FP8.
+    landed: Ref  # For those, or else for a block of V that is cleaned before it counts as filled.
     turn: Ref
 
 
@@ -48,6 +51,7 @@ class WarpSpecialized:
 
     card: Card
     spec: AttentionSpec
+    fp8: bool = False
     warpgroups = CONSUMERS + 1
     consumers = CONSUMERS
 
@@ -64,17 +68,20 @@ class WarpSpecialized:
         block_copies = count * self.block // strip
         ring = copies.operand(card, dtype, STAGES, count, self.block, panel)
         free = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=STAGES)
+        narrow = copies.operand(card, jnp.uint8, 2, count, self.block, panel)
+        filled = copies.barriers(card, 1 if self.fp8 else block_copies, STAGES)
         return Scratch(
             q=copies.operand(card, dtype, CONSUMERS, count, WGMMA_ROWS, panel),
             k=ring,
             v=ring,
             rows=plgpu.SMEM((CONSUMERS, WGMMA_ROWS, panel), dtype),
             q_filled=copies.barriers(card, count * packed_heads(self.spec), CONSUMERS),
-            k_filled=copies.barriers(card, block_copies, STAGES),
-            v_filled=copies.barriers(card, block_copies, STAGES),
+            k_filled=filled,
+            v_filled=filled,
             k_free=free,
             v_free=free,
-            v_landed=copies.barriers(card, block_copies),
+            narrow=narrow if self.fp8 else None,
+            landed=copies.barriers(card, block_copies, 2 if self.fp8 else 1),
             turn=plgpu.Barrier(num_barriers=CONSUMERS),
         )
 
@@ -84,19 +91,35 @@ class WarpSpecialized:
         pl.when(me < CONSUMERS)(lambda: _consume(task, scratch, me))
 
 
-def _produce(task: Task, smem: Scratch) -> None:
-    plgpu.set_max_registers(56, action="decrease")
-    card, (lo, hi) = task.card, task.blocks()
+def _registers(smem: Scratch) -> tuple[int, int]:
+    """Those of a thread of the producer, and of a consumer."""
+    return (56, 224) if smem.narrow is None else (72, 216)
 
-    def block_copies(index: Array, side: int, buffer: Ref) -> list[copies.Copy]:
-        panels = (into(buffer.at[i], task.source.strips(index, side, i)) for i in task.key_panels)
-        return [copy for panel in panels for copy in panel]
+
+def _produce(task: Task, smem: Scratch) -> None:
+    plgpu.set_max_registers(_registers(smem)[0], action="decrease")
+    lo, hi = task.blocks()
+    (_copy_blocks if smem.narrow is None else _widen_blocks)(task, smem)
+
+    @pl.loop(jnp.maximum(hi - STAGES, lo), hi)
+    def _(index: Array) -> None:  # Every completed phase of a barrier has to be awaited.
+        plgpu.barrier_wait(smem.k_free.at[rem(index - lo, STAGES)])
+        plgpu.barrier_wait(smem.v_free.at[rem(index - lo, STAGES)])
+
+
+def _block_copies(task: Task, index: Array, side: int, buffer: Ref) -> list[copies.Copy]:
+    panels = (into(buffer.at[i], task.source.strips(index, side, i)) for i in task.key_panels)
+    return [copy for panel in panels for copy in panel]
+
+
+def _copy_blocks(task: Task, smem: Scratch) -> None:
+    card, (lo, hi) = task.card, task.blocks()
 
     @pl.loop(lo, hi)
     def _(index: Array) -> None:
         stage, if_reused = rem(index - lo, STAGES), pl.when(index - lo >= STAGES)
-        k = block_copies(index, KEYS, smem.k.at[stage])
-        v = block_copies(index, VALUES, smem.v.at[stage])
+        k = _block_copies(task, index, KEYS, smem.k.at[stage])
+        v = _block_copies(task, index, VALUES, smem.v.at[stage])
         if_reused(lambda: plgpu.barrier_wait(smem.k_free.at[stage]))
         copies.start(card, k, smem.k_filled, stage)
         if_reused(lambda: plgpu.barrier_wait(smem.v_free.at[stage]))
@@ -106,8 +129,8 @@ def _produce(task: Task, smem: Scratch) -> None:
 
         @pl.when(~clean)
         def _() -> None:
-            copies.start(card, v, smem.v_landed)
-            copies.wait(card, smem.v_landed)
+            copies.start(card, v, smem.landed)
+            copies.wait(card, smem.landed)
 
             @pl.loop(0, len(task.key_panels))
             def _(i: Array) -> None:
@@ -116,14 +139,39 @@ def _produce(task: Task, smem: Scratch) -> None:
             for _copy in v:
                 plgpu.barrier_arrive(smem.v_filled.at[stage])
 
-    @pl.loop(jnp.maximum(hi - STAGES, lo), hi)
-    def _(index: Array) -> None:  # Every completed phase of a barrier has to be awaited.
-        plgpu.barrier_wait(smem.k_free.at[rem(index - lo, STAGES)])
-        plgpu.barrier_wait(smem.v_free.at[rem(index - lo, STAGES)])
+
+def _widen_blocks(task: Task, smem: Scratch) -> None:
+    card, (lo, hi) = task.card, task.blocks()
+    narrow: Ref = smem.narrow
+
+    def narrow_copies(index: Array, side: int, slot: Array | int) -> list[copies.Copy]:
+        return _block_copies(task, index, side, narrow.at[slot])
+
+    ring = copies.Pipeline(card, 2, 2, lo, hi, narrow_copies, smem.landed)
+
+    def widen(index: Array, side: int, stages: Ref, free: Ref, filled: Ref) -> None:
+        stage = rem(index - lo, STAGES)
+        pl.when(index - lo >= STAGES)(lambda: plgpu.barrier_wait(free.at[stage]))
+        with ring.take(index, side) as slot:
+
+            @pl.loop(0, len(task.key_panels))
+            def _(i: Array) -> None:
+                panel = widened(card, narrow.at[slot, i], stages.at[stage, i])
+                if side == VALUES:
+                    zero_rows_outside(card, panel, *task.written_rows(index))
+
+            plgpu.barrier_arrive(filled.at[stage])
+
+    ring.fill()
+
+    @pl.loop(lo, hi)
+    def _(index: Array) -> None:
+        widen(index, KEYS, smem.k, smem.k_free, smem.k_filled)
+        widen(index, VALUES, smem.v, smem.v_free, smem.v_filled)
 
 
 def _consume(task: Task, smem: Scratch, me: Array) -> None:
-    plgpu.set_max_registers(224, action="increase")
+    plgpu.set_max_registers(_registers(smem)[1], action="increase")
     card, (lo, _) = task.card, task.blocks()
     token = task.tile.first + me * span(task.source.spec)
 

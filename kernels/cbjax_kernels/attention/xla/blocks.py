@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from cbjax_kernels.attention.pool import PagedKV
 from cbjax_kernels.attention.spec import AttentionSpec, KeysOrValues, Sinks
 from cbjax_kernels.attention.tiles import Tiles
+from cbjax_kernels.fp8 import from_fp8
 from cbjax_kernels.indexing import take
 
 Block = Float[Array, "tiles kv_heads block head_dim"]
@@ -57,7 +58,8 @@ class Source(NamedTuple):
             found = (kv.locate(slot, page, layer_tiles[:, side, None]) for side in range(2))
             shape = len(slot), spec.kv_heads, pages * page_size, spec.head_dim
             gathered = (take(kv.pool, index) for index in found)
-            return [x.view(dtype).swapaxes(3, 4).reshape(shape) for x in gathered]
+            floats = (from_fp8(x).astype(dtype) if kv.is_fp8 else x.view(dtype) for x in gathered)
+            return [x.swapaxes(3, 4).reshape(shape) for x in floats]
 
         return cls(pages * page_size, read)
 

@@ -1,0 +1,54 @@
+"""The matmul's API: one call for every kind of weight, and back ends for the packed ones."""
+
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from cbjax_kernels.cards import Card
+from cbjax_kernels.matmuls.spec import MatmulSpec
+from cbjax_kernels.matmuls.xla import XlaMatmul, float_matmul
+from cbjax_kernels.packed import Packed, Weight
+from cbjax_kernels.rows import Load
+
+
+class MatmulBackend(Protocol):
+    """A back end for packed weights."""
+
+    def obstacle(self, spec: MatmulSpec) -> str | None:
+        """Why it cannot serve such a weight, or None if it can."""
+
+    def workspace(self, spec: MatmulSpec, load: Load) -> int:
+        """The bytes that it needs beside its inputs and its result."""
+
+    def run(self, x: Array, weight: Packed, dtype: DTypeLike) -> Array:
+        """`matmul`, for a weight that has no tail."""
+
+
+def matmul(
+    x: Float[Array, "tokens inputs"],
+    weight: Weight,
+    dtype: DTypeLike,
+    backend: MatmulBackend | None = None,
+) -> Float[Array, "tokens *outputs"]:
+    """Contracts the last axes of both, with a result in `dtype`. float32 has full precision.
+
+    A packed weight counts as its expansion to the dtype of `x`. XLA does that, unless a `backend`
+    is given.
+    """
+    if not isinstance(weight, Packed):
+        return float_matmul(x, weight, dtype)
+    y = (backend or XlaMatmul()).run(x, Packed(weight.values, weight.scales), dtype)
+    if weight.tail is None:
+        return y
+    return jnp.concatenate([y, float_matmul(x, weight.tail.astype(x.dtype), dtype)], axis=-1)
+
+
+def matmul_backend(name: str, device: Any, decode_tokens: int = 0) -> MatmulBackend:
+    """The back end called "xla" or "mosaic", for a JAX device and decode steps up to a size."""
+    if name == "xla":
+        return XlaMatmul()
+    from cbjax_kernels.matmuls.mosaic import MosaicMatmul  # Pallas is slow to import.
+
+    return MosaicMatmul(Card.of(device), decode_tokens)

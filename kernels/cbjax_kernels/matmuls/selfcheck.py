@@ -1,0 +1,45 @@
+"""Compares a back end for packed weights with a product in float32."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cbjax_kernels.comparison import Case, random_packed, worst_error
+from cbjax_kernels.matmuls.api import MatmulBackend, matmul
+from cbjax_kernels.matmuls.spec import MatmulSpec
+from cbjax_kernels.packed import Packed, expand
+
+TILE_SIZES = 8, 32, 64, 136  # Tokens that take each size of the Mosaic GPU kernel's tile.
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulCase(Case):
+    """A batch for one packed weight."""
+
+    spec: MatmulSpec
+    tokens: int
+    dtype: str
+
+    def inputs(self) -> tuple[Any, Packed]:
+        random, (outputs, inputs, packing) = np.random.default_rng(0), self.spec
+        x = random.standard_normal((self.tokens, inputs), np.float32).astype(jnp.dtype(self.dtype))
+        return x, random_packed(random, (outputs, inputs), packing)
+
+    def compare(self, backend: MatmulBackend, /, *inputs: Any) -> Array:
+        """The back end gets NaN for the first token."""
+        x, weight = inputs
+        wide = x.astype(jnp.float32), expand(weight, jnp.float32)
+        expected = jnp.einsum("ti,oi->to", *wide, precision="highest")
+        found = matmul(x.at[0].set(jnp.nan), weight, x.dtype, backend)
+        return worst_error(found[1:], expected[1:])
+
+
+def matmul_cases(spec: MatmulSpec, dtype: str) -> list[MatmulCase]:
+    """Small batches with this packing: three panels, and inputs for several splits."""
+    inputs, packing = 1536, spec.packing
+    group = inputs if packing.group == spec.inputs else min(packing.group, 128)
+    small = MatmulSpec(192, inputs, packing._replace(group=group))
+    return [MatmulCase(small, n, dtype) for n in TILE_SIZES]
