@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from cbjax_kernels.experts.sorting import ALIGN, routing_bytes, row_capacity, tile_capacity
 from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking, ExpertSpec, ExpertWeights
-from cbjax_kernels.indexing import as_bits, put, take
+from cbjax_kernels.indexing import as_bits, put, take, take_weights
 from cbjax_kernels.packed import Packed, expand, is_packed
 from cbjax_kernels.rows import Load
 
@@ -149,9 +149,7 @@ def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any],
 
 def _weights_of(experts: Array, weights: ExpertWeights, dtype: DTypeLike) -> ExpertWeights:
     """Those of some experts, with packed ones expanded to `dtype`."""
-    # On a CPU, jax 0.10 would widen all the experts' floats, or copy their bits, ahead of the loop.
-    experts, weights = lax.optimization_barrier((experts, weights))
-    own = jax.tree.map(lambda w: take(as_bits(w), experts).view(w.dtype), weights)
+    own = take_weights(weights, experts)
     return ExpertWeights._make(expand(w, dtype) if is_packed(w) else w for w in own)
 
 

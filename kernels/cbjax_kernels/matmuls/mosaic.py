@@ -18,7 +18,7 @@ from cbjax_kernels import mosaic
 from cbjax_kernels.cards import Card
 from cbjax_kernels.matmuls.spec import MatmulSpec
 from cbjax_kernels.matmuls.xla import XlaMatmul
-from cbjax_kernels.mosaic import registers, weights
+from cbjax_kernels.mosaic import copies, registers, weights
 from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, div, full, rem
 from cbjax_kernels.mosaic.weights import PANELS, PIECE, WeightStream
 from cbjax_kernels.packed import Packed
@@ -53,8 +53,12 @@ class MosaicMatmul:
         stream, tiles, splits = self.tiling(MatmulSpec.of(weight), len(x))
         rows = jnp.pad(stream.arranged(x), ((0, tiles * stream.size - len(x)), (0, 0)))
         matrix = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), weight)
-        total = functools.reduce(jnp.add, _partial_sums(stream, splits, rows, matrix))
-        return total.T[: len(x)].reshape(len(x), *weight.shape[:-1]).astype(dtype)
+        parts = _partial_sums(stream, splits, jnp.float32 if splits > 1 else dtype, rows, matrix)
+        return (
+            functools.reduce(jnp.add, parts)[: len(x)]
+            .reshape(len(x), *weight.shape[:-1])
+            .astype(dtype)
+        )
 
     @property
     def _most_tokens(self) -> int:
@@ -72,14 +76,16 @@ class MosaicMatmul:
         return WeightStream(self.card, spec.packing, spec.inputs // splits, size), tiles, splits
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _partial_sums(stream: WeightStream, splits: int, rows: Array, weight: Packed) -> Array:
-    """`[splits, outputs, tokens]`."""
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _partial_sums(
+    stream: WeightStream, splits: int, dtype: DTypeLike, rows: Array, weight: Packed
+) -> Array:
+    """The result for each split of the inputs."""
     outputs = len(weight.values)
     return mosaic.kernel(
         _matmul_kernel,
         stream,
-        out_type=jax.ShapeDtypeStruct((splits, outputs, len(rows)), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((splits, len(rows), outputs), dtype),
         scratch=stream.barriers(),
         blocks=pl.cdiv(outputs, PANELS * WGMMA_ROWS) * splits * len(rows) // stream.size,
     )(rows, weight.values, weight.scales)
@@ -88,7 +94,7 @@ def _partial_sums(stream: WeightStream, splits: int, rows: Array, weight: Packed
 def _matmul_kernel(
     stream: WeightStream, rows: Ref, values: Ref, scales: Ref, out: Ref, filled: Ref
 ) -> None:
-    (splits, outputs, tokens), size = out.shape, stream.size
+    (splits, tokens, outputs), size = out.shape, stream.size
     # A panel's tiles are neighbours, so all but the first find its weights in the cache.
     rest, tile = (
         div(mosaic.block_index(), tokens // size),
@@ -104,6 +110,17 @@ def _matmul_kernel(
         filled,
         first_piece=split * (stream.inputs // PIECE),
     )
-    for column, panel, acc in zip(columns, panels, accs, strict=True):
-        store = functools.partial(registers.store_unoptimized, out.at[split, panel, own], acc)
-        pl.when(column < outputs)(store)
+
+    def store(staging: Ref) -> None:
+        for i, acc in enumerate(accs):
+            transposed = registers.for_transposed_store(acc, out.dtype)
+            registers.store_unoptimized(staging.at[i].T, transposed)
+        copies.commit(stream.card)
+        for i, (column, panel) in enumerate(zip(columns, panels, strict=True)):
+            target = out.at[split, own, panel]
+            pl.when(column < outputs)(
+                functools.partial(copies.store, stream.card, staging.at[i], target)
+            )
+        copies.finish_stores(stream.card)
+
+    pl.run_scoped(store, copies.operand(stream.card, out.dtype, PANELS, size, WGMMA_ROWS))

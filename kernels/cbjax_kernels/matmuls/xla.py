@@ -9,6 +9,7 @@ from jax.lax import optimization_barrier
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from cbjax_kernels.indexing import take_weights
 from cbjax_kernels.matmuls.spec import MatmulSpec
 from cbjax_kernels.packed import Packed, expand
 from cbjax_kernels.rows import Load
@@ -49,7 +50,10 @@ def _expanding_in_slices(x: Array, weight: Packed, dtype: DTypeLike) -> Array:
     fewest = min(max(weight.size // SLICE, 2), outputs)
     count = next(n for n in range(fewest, outputs + 1) if outputs % n == 0)
     slices = jax.tree.map(lambda part: part.reshape(count, -1, part.shape[-1]), weight)
-    y = jax.lax.map(lambda own: float_matmul(x, expand(own, x.dtype), dtype), slices)
+    y = jax.lax.map(
+        lambda nth: float_matmul(x, expand(take_weights(slices, nth), x.dtype), dtype),
+        jnp.arange(count),
+    )
     return y.swapaxes(0, 1).reshape(len(x), *weight.shape[:-1])
 
 
