@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from cbjax.jobs.entries import Entry
+from cbjax.jobs.entries import PROMPT_FIELDS, Columns, Entry
 from cbjax.jobs.identity import JobFile, rules_for
 from cbjax.jobs.inputs import read_records
 from cbjax.jobs.results import Results
@@ -113,8 +113,8 @@ def jobs(rng, folder):
         data = (JOB / name).read_bytes()
         path.write_bytes(damaged(rng, data) if path == victim else data)
     columns = None if rng.random() < 0.1 else ["n", "logit_bias", "choices"]
-    for _, record in read_records(source, "utf-8"):
-        Entry.parse(record, columns)
+    for _, record in read_records(source, "utf-8", PROMPT_FIELDS):
+        Entry.parse(record, Columns(sampling=columns))
     rules_for(output)
     JobFile(output, json.loads((JOB / "results.jsonl.job").read_text())).resume()
     results_before = output.read_bytes().count(b"}}\n")

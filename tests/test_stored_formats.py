@@ -46,6 +46,8 @@ USED_IN_VERSION_1 = (
     [
         ("format-1/job-with-other-rules", []),
         ("format-1/job-with-other-rules", [f"--sampling-columns={USED_IN_VERSION_1}"]),
+        ("format-1/job-with-chats", []),
+        ("format-2/job-with-chats", ["--sampling-columns=none"]),
         ("format-2/job", ["--sampling-columns=n,temperature,max_new_tokens"]),
     ],
 )

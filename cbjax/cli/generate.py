@@ -1,5 +1,6 @@
 """`cbjax generate`."""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import from_flags, log_to_stderr, parse_flag, with_flags
+from cbjax.cli.flags import from_flags, json_object, log_to_stderr, parse_flag, with_flags
 from cbjax.config import EngineConfig
 from cbjax.engine import engine
-from cbjax.jobs.entries import parse_sampling_columns
+from cbjax.jobs.entries import Columns, parse_chat_columns, parse_sampling_columns
 from cbjax.jobs.job import Job
+from cbjax.jobs.rules import LastAssistant
+from cbjax.jobs.spool import OnTooLong
 from cbjax.outputs import as_record
 from cbjax.sampling import SamplingParams
 from cbjax.text.prompts import as_user_message
@@ -37,30 +40,84 @@ def generate(
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Explain the engine's choices.")
     ] = False,
-    input: Annotated[Path | None, _for_jobs("Prompts, in a .jsonl, .json or .txt file.")] = None,
+    input: Annotated[
+        Path | None,
+        _for_jobs(
+            "Prompts, in a .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt file, "
+            "a data set's folder, or a pattern such as 'data/train-*'."
+        ),
+    ] = None,
     output: Annotated[
         Path | None, _for_jobs("The .jsonl file for their results. A job resumes from it.")
     ] = None,
     encoding: Annotated[str, _for_jobs("The input file's text encoding.")] = "utf-8",
+    prompt_column: Annotated[
+        str | None,
+        _for_jobs("The input's column with the prompt, if not prompt, messages or prompt_ids."),
+    ] = None,
     sampling_columns: Annotated[
         str | None,
         _for_jobs("The input's columns that are sampling fields, such as n,seed; or none."),
     ] = None,
+    chat_columns: Annotated[
+        str, _for_jobs("Which of the columns system and tools go into the chat; or none.")
+    ] = "system,tools",
+    last_assistant: Annotated[
+        LastAssistant | None,
+        _for_jobs("Whether to drop or continue an assistant's message that ends a conversation."),
+    ] = None,
+    on_too_long: Annotated[
+        OnTooLong, _for_jobs("Whether a prompt that is too long stops the job or is left out.")
+    ] = OnTooLong.ERROR,
     **flags: Any,
 ) -> None:
-    """Print a model's answer to a prompt, or run a file of prompts."""
-    sampling, config = from_flags(SamplingParams, flags), from_flags(EngineConfig, flags)
+    """Print a model's answer to a prompt, or run a file of prompts.
+
+    --json-schema takes a file too, as in --json-schema @schema.json.
+    """
+    sampling, config = _sampling(flags), from_flags(EngineConfig, flags)
     log_to_stderr(verbose)
     if prompt and not input and not output:
         _answer(Checkpoint.open(model), prompt, sampling, config, raw)
     elif input and output and not prompt:
-        columns = None
-        if sampling_columns is not None:
-            columns = parse_flag("sampling_columns", sampling_columns, parse_sampling_columns)
-        files = input.expanduser(), output.expanduser()
-        _run(Job(model, *files, sampling, config, columns, raw, encoding))
+        job = Job(
+            model=model,
+            input=input.expanduser(),
+            output=output.expanduser(),
+            sampling=sampling,
+            config=config,
+            columns=_columns(prompt_column, sampling_columns, chat_columns),
+            last_assistant=last_assistant,
+            on_too_long=on_too_long,
+            raw=raw,
+            encoding=encoding,
+        )
+        _run(job)
     else:
         raise ValueError("give either --prompt TEXT, or --input FILE with --output FILE.jsonl")
+
+
+def _sampling(flags: dict[str, Any]) -> SamplingParams:
+    if not (flags["json_schema"] or "").startswith("@"):
+        return from_flags(SamplingParams, flags)
+    schema = parse_flag("json_schema", flags["json_schema"], _read_schema)
+    others = from_flags(SamplingParams, flags | {"json_schema": None})
+    return dataclasses.replace(others, json_schema=schema)
+
+
+def _read_schema(value: str) -> dict[str, Any]:
+    try:
+        return json_object(Path(value.removeprefix("@")).expanduser().read_text("utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"the file could not be read ({error.strerror})") from error
+
+
+def _columns(prompt: str | None, sampling: str | None, chat: str) -> Columns:
+    columns = Columns(prompt, chat=parse_flag("chat_columns", chat, parse_chat_columns))
+    if sampling is None:
+        return columns
+    names = parse_flag("sampling_columns", sampling, parse_sampling_columns)
+    return dataclasses.replace(columns, sampling=names)
 
 
 def _answer(
@@ -78,8 +135,11 @@ def _answer(
 
 
 def _run(job: Job) -> None:
-    total, new, failures = job.run()
-    print(f"{job.output} is complete: {total:,} results, {new:,} of them new", file=sys.stderr)
+    total, new, failures, skipped = job.run()
+    report = f"{job.output} is complete: {total:,} results, {new:,} of them new"
+    if skipped:
+        report += f"; prompts skipped as too long: {skipped:,}"
+    print(report, file=sys.stderr)
     if failures:
         raise ValueError(
             f"{failures:,} of them failed; their `error` says why. To retry, delete their lines"

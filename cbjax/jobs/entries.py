@@ -1,22 +1,48 @@
 """Takes a record of a job's input apart: its prompt, its sampling fields, and its columns."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
+import json
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
+from cbjax.jobs.conversations import read_messages
+from cbjax.jobs.padding import schema_without_padding, without_nulls
+from cbjax.jobs.records import TextRow, column, folded, from_json
 from cbjax.sampling import FOREIGN_NAMES, PYTHON_ONLY, SamplingParams, with_integer_keys
 from cbjax.text.prompts import Prompt
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
+CHAT_COLUMNS = "system", "tools"
 SAMPLING_FIELDS = (
     frozenset(field.name for field in dataclasses.fields(SamplingParams)) - PYTHON_ONLY
 )
-OUR_NAMES = FOREIGN_NAMES | dict.fromkeys(
+OUR_NAMES = {theirs: ours for theirs, ours in FOREIGN_NAMES.items() if theirs not in CHAT_COLUMNS}
+OUR_NAMES |= dict.fromkeys(
     ("sampling", "sampling_params"), "fields such as temperature, beside the prompt"
 )
 LONGEST_NEAR_MISS = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """What the flags say about the input's columns. None stands for a flag that is not given."""
+
+    prompt: str | None = None
+    sampling: Collection[str] | None = None
+    chat: Collection[str] = CHAT_COLUMNS
+
+    @property
+    def prompt_names(self) -> tuple[str, ...]:
+        return PROMPT_FIELDS if self.prompt is None else (self.prompt,)
+
+    def chat_value(self, record: dict[str, Any], name: str) -> Any:
+        """The record's `system` or `tools`, unless that column is data or is the prompt."""
+        if name not in self.chat or name in map(folded, self.prompt_names):
+            return None
+        return column(record, name)
 
 
 class Entry(NamedTuple):
@@ -27,81 +53,151 @@ class Entry(NamedTuple):
     carried: dict[str, Any]
 
     @classmethod
-    def parse(cls, record: Any, sampling_columns: Collection[str] | None) -> Self:
+    def parse(cls, record: Any, columns: Columns) -> Self:
         """Tables write null where a row has no value, so null counts as absent."""
         if isinstance(record, str):
-            return cls(record, {}, {})
+            return cls(record, {}, {"prompt": record})
         if not isinstance(record, dict):
             raise ValueError(
                 f"it must be an object with prompt, prompt_ids or messages, not {record!r:.40}"
             )
-        prompt = _prompt(record)
-        given = {name: value for name, value in record.items() if value is not None}
-        if sampling_columns is None:
-            _check_unambiguous(given)
+        prompt = _prompt(record, columns.prompt_names)
+        taken = set(map(folded, columns.prompt_names))
+        others = [x for x, value in record.items() if value is not None and folded(x) not in taken]
+        if columns.sampling is None:
+            _check_unambiguous(others)
         else:
-            _check_spelling(given, set(sampling_columns) - record.keys())
-        names = (name for name in given if name in (sampling_columns or ()))
-        return cls(prompt, {name: _sampling_value(name, given[name]) for name in names}, record)
+            _check_spelling(others, set(columns.sampling).difference(map(folded, record)))
+        sampling = {
+            name: _sampling_value(name, value, isinstance(record, TextRow))
+            for name in columns.sampling or ()
+            if (value := column(record, name)) is not None
+        }
+        return cls(prompt, sampling, record)
 
 
 def parse_sampling_columns(text: str) -> list[str]:
     """The value of `--sampling-columns`."""
-    names = {name.strip() for name in text.split(",")}
-    if names == {"none"}:
-        return []
-    for name in sorted(names - SAMPLING_FIELDS):
+    names = _listed(text)
+    for name in sorted(set(names) - SAMPLING_FIELDS):
         advice = f"use {OUR_NAMES[name]}" if name in OUR_NAMES else "list those that are, or none"
         raise ValueError(f"{name!r} is not a sampling field; {advice}")
-    return sorted(names)
+    return names
 
 
-def _check_unambiguous(record: dict[str, Any]) -> None:
+def parse_chat_columns(text: str) -> list[str]:
+    """The value of `--chat-columns`."""
+    names = _listed(text)
+    if not set(names) <= set(CHAT_COLUMNS):
+        raise ValueError("list system, tools or both, or give none")
+    return names
+
+
+def plain_sampling_value(name: str, value: Any) -> Any:
+    """A sampling field's value, without what JSON and pandas do to it."""
+    if name == "logit_bias" and isinstance(value, dict):
+        return with_integer_keys(without_nulls(value))
+    # pandas writes a column of integers as floats, if it has gaps.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(text: str) -> list[str]:
+    names = set(map(folded, text.split(",")))
+    return [] if names == {"none"} else sorted(names)
+
+
+def _check_unambiguous(names: list[str]) -> None:
     """A data set may have a `temperature` or `choices` of its own, which no sampler should see."""
     as_data = "or pass --sampling-columns none if it is data"
-    for name in record:
-        if name in OUR_NAMES:
-            raise ValueError(f"{name} is not a field here: use {OUR_NAMES[name]}, {as_data}")
-    if names := [name for name in record if name in SAMPLING_FIELDS]:
+    for name in names:
+        if ours := OUR_NAMES.get(folded(name)):
+            raise ValueError(f"{name} is not a field here: use {ours}, {as_data}")
+    if fields := [name for name in map(folded, names) if name in SAMPLING_FIELDS]:
         raise ValueError(
-            f"its {' and '.join(names)} could be for sampling, or data; "
-            f"pass --sampling-columns {','.join(names)} to sample with it, {as_data}"
+            f"its {' and '.join(fields)} could be for sampling, or data; "
+            f"pass --sampling-columns {','.join(fields)} to sample with it, {as_data}"
         )
-    _check_spelling(record, SAMPLING_FIELDS)
+    _check_spelling(names, SAMPLING_FIELDS)
 
 
-def _check_spelling(record: dict[str, Any], expected: Collection[str]) -> None:
-    for name in record.keys() - SAMPLING_FIELDS:
-        if (meant := _near_miss(name[:LONGEST_NEAR_MISS])) in expected:
+def _check_spelling(names: list[str], expected: Collection[str]) -> None:
+    for name in names:
+        if (meant := _near_miss(folded(name)[:LONGEST_NEAR_MISS])) in expected:
             raise ValueError(
                 f"its {name!r:.60} looks like {meant}; rename it, "
                 f"or pass --sampling-columns without {meant} if it is data"
             )
 
 
-def _prompt(record: dict[str, Any]) -> Prompt:
-    given = [name for name in PROMPT_FIELDS if record.get(name) is not None]
+def _prompt(record: dict[str, Any], names: tuple[str, ...]) -> Prompt:
+    given = {
+        name: _prompt_value(folded(name), value)
+        for name in names
+        if (value := column(record, name)) is not None
+    }
+    if not given and (empty := [x for x in record if folded(x) in map(folded, names)]):
+        raise ValueError(f"its {' and '.join(empty)} has no value; fill it in, or delete the row")
     if not given:
-        raise ValueError(f"it needs prompt, prompt_ids or messages, and has {list(record)!r:.200}")
+        raise ValueError(
+            f"it needs {' or '.join(names)}, and has {list(record)!r:.200}; "
+            "name the prompt's column with --prompt-column"
+        )
+    if given.keys() == {"prompt", "messages"} and _repeats(given["prompt"], given["messages"]):
+        return given["messages"]
     if len(given) > 1:
-        raise ValueError(f"it has {' and '.join(given)}; keep one, and rename the others")
-    name, prompt = given[0], record[given[0]]
-    if name != "prompt":
-        kind, what = (int, "token ids") if name == "prompt_ids" else (dict, "chat messages")
-        if not isinstance(prompt, list) or not all(isinstance(item, kind) for item in prompt):
-            raise ValueError(f"{name} must be a list of {what}, not {prompt!r:.60}")
-    return prompt
+        raise ValueError(f"it has {' and '.join(given)}; choose one with --prompt-column")
+    return given.popitem()[1]
 
 
-def _sampling_value(name: str, value: Any) -> Any:
-    if name == "logit_bias" and isinstance(value, dict):
-        return with_integer_keys({token: x for token, x in value.items() if x is not None})
-    # pandas writes a column of integers as floats, if it has gaps.
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _prompt_value(name: str, value: Any) -> Any:
+    """Text stays text, except under the two names that call for a list."""
+    if name == "messages":
+        return read_messages(value)
+    if name == "prompt_ids":
+        ids = from_json(name, value)
+        if not isinstance(ids, list) or not all(isinstance(item, int) for item in ids):
+            raise ValueError(f"prompt_ids must be a list of token ids, not {value!r:.60}")
+        return ids
+    is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    return read_messages(value) if is_chat else value
+
+
+def _repeats(prompt: Prompt, messages: list[dict[str, Any]]) -> bool:
+    """Whether the prompt only copies a part of the conversation, as in many fine-tuning sets."""
+    if isinstance(prompt, str):
+        return prompt.strip() in (str(message.get("content")).strip() for message in messages)
+    return isinstance(prompt, list) and prompt == messages[: len(prompt)]
+
+
+def _sampling_value(name: str, value: Any, is_cell: bool) -> Any:
+    if is_cell:
+        value = _from_cell(name, value)
+    if name in ("json_schema", "chat_template_kwargs"):
+        value = schema_without_padding(from_json(name, value))
+    return plain_sampling_value(name, value)
+
+
+def _from_cell(name: str, text: str) -> Any:
+    """A spreadsheet's cell has a number, TRUE or FALSE, JSON, or the field's own text."""
+    if name == "regex":
+        return text
+    if name == "stop":
+        with contextlib.suppress(ValueError):
+            if isinstance(stops := json.loads(text), list):
+                return stops
+        return text
+    if folded(text) in ("true", "false"):
+        return folded(text) == "true"
+    for read in int, float, json.loads:
+        with contextlib.suppress(ValueError):
+            return read(text)
+    raise ValueError(
+        f"its {name} {text!r:.60} is not TRUE, FALSE, JSON or a number such as 0.7 or 1000"
+    )
 
 
 @functools.lru_cache(1024)
 def _near_miss(name: str) -> str | None:
     """The sampling field that this may be a misspelling of."""
-    close = difflib.get_close_matches(name.strip().lower(), SAMPLING_FIELDS, 1, 0.85)
-    return close[0] if close else None
+    close = difflib.get_close_matches(name, SAMPLING_FIELDS, 1, 0.85)
+    return close[0] if close and name not in SAMPLING_FIELDS else None

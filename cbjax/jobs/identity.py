@@ -44,6 +44,8 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
     }
     settings |= {
         "raw": rules.raw or None,
+        "prompt_column": rules.columns.prompt,
+        "last_assistant": rules.last_assistant,
         "dtype": setup.config.dtype or default_dtype(setup.device),
         "kv_dtype": FP8 if setup.config.kv_dtype == FP8 else None,
         "quantization": "fp8" if setup.config.quantization == "fp8" else None,
@@ -66,7 +68,7 @@ class JobFile:
         self._output, self._identity = output, identity
         self._path = _job_path(output)
         self._way_out = f"choose another --output, or delete {output} to start over"
-        self._length_limit = 0
+        self.length_limit = 0  # Until it is read or settled.
 
     def resume(self) -> None:
         if not self._path.exists():
@@ -83,27 +85,27 @@ class JobFile:
 
     def settle(self, inputs: InputProcessor, longest_request: int | None) -> InputProcessor:
         """A first run writes the file. A later one is held to the same length limit."""
-        if not self._length_limit:
-            self._length_limit = min(inputs.max_len, longest_request or inputs.max_len)
-            content = self._identity | {"length_limit": self._length_limit}
+        if not self.length_limit:
+            self.length_limit = min(inputs.max_len, longest_request or inputs.max_len)
+            content = self._identity | {"length_limit": self.length_limit}
             with writing(self._path), self._path.open("w") as file:
                 print(json.dumps(content, indent=2), file=file, flush=True)
                 os.fsync(file.fileno())
-        if inputs.max_len < self._length_limit:
+        if inputs.max_len < self.length_limit:
             raise self._refusal(
-                f"its requests had room for {self._length_limit} tokens and now have "
+                f"its requests had room for {self.length_limit} tokens and now have "
                 f"{inputs.max_len}; {inputs.length_limit}"
             )
-        return dataclasses.replace(inputs, max_len=self._length_limit)
+        return dataclasses.replace(inputs, max_len=self.length_limit)
 
     def _read_changes(self) -> list[str]:
         then, now = dict(json.loads(self._path.read_bytes())), self._identity
         if then["format_version"] != now["format_version"]:
             return ["the format's version"]
-        self._length_limit = int(then["length_limit"])
-        if self._length_limit < 1:
+        self.length_limit = int(then["length_limit"])
+        if self.length_limit < 1:
             raise ValueError("length_limit must be positive")
-        parts = {"model": "the model", "input": "--sampling-columns or the input"}
+        parts = {"model": "the model", "input": "--chat-columns, --sampling-columns or the input"}
         changes = [words for part, words in parts.items() if then[part] != now[part]]
         return changes + _changed_flags(dict(then["settings"]), now["settings"])
 

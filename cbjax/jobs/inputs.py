@@ -1,42 +1,62 @@
-"""Reads the records of a job's input: JSON Lines, a JSON array, or text with a prompt a line."""
+"""Finds a job's input files, and reads their records in whichever format they have."""
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from cbjax.jobs.records import Record
+from cbjax.jobs.shards import ARROW, PARQUET, files_in, files_matching
+from cbjax.jobs.spreadsheets import read_spreadsheet
+
 JSON_LINES, JSON, TEXT = (".jsonl", ".ndjson"), ".json", ".txt"
+SPREADSHEETS, TABLES = (".csv", ".tsv"), (PARQUET, ARROW)
 MAX_LINE = 2**26  # Characters. A context of ten million tokens is within it.
 BYTE_ORDER_MARK = "\ufeff"
 
-Record = tuple[str, Any]  # Its place, such as "prompts.jsonl, line 3", and its value.
 
-
-def check_input(path: Path, encoding: str) -> None:
-    formats = "JSON Lines (.jsonl), a JSON array (.json) or a prompt a line (.txt)"
-    if not path.suffix and not path.is_dir():
-        raise ValueError(f"{path} has no extension to tell its format; give a file of {formats}")
-    if not path.exists():
-        raise FileNotFoundError(f"there is no file {path}; check the path")
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give a file of {formats}")
-    if path.suffix.lower() not in (*JSON_LINES, JSON, TEXT):
-        raise ValueError(f"{path}: {path.suffix} files are not supported; give {formats}")
+def input_files(path: Path, encoding: str) -> list[Path]:
+    """The files that `--input` stands for, in the order in which they are read."""
     try:
         "".encode(encoding)
     except LookupError as error:
         raise ValueError(f"--encoding {encoding!r} is not a text encoding") from error
+    if path.is_dir():
+        return files_in(path)
+    if not path.exists() and "*" in str(path):
+        return files_matching(path)
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file or folder {path}; check the path")
+    formats = ".jsonl, .json, .parquet, .arrow, .csv, .tsv, or .txt with a prompt a line"
+    if not path.suffix:
+        raise ValueError(f"{path} has no extension to tell its format; give {formats}")
+    if path.suffix.lower() not in (*JSON_LINES, JSON, TEXT, *SPREADSHEETS, *TABLES):
+        raise ValueError(f"{path}: {path.suffix} files are not supported; save it as {formats}")
+    return [path]
 
 
-def read_records(path: Path, encoding: str) -> Iterator[Record]:
-    """Goes through the file once. Only a JSON array is held whole."""
+def read_records(path: Path, encoding: str, prompt_names: Collection[str]) -> Iterator[Record]:
+    """Goes through the file once. Only a JSON array is held whole.
+
+    Args:
+        prompt_names: The columns that may have the prompt, by which a header is recognized.
+    """
+    suffix = path.suffix.lower()
+    if suffix in TABLES:
+        from cbjax.jobs.arrow import read_table  # pyarrow is slow to import, and seldom needed.
+
+        yield from read_table(path)
+        return
     try:
         with path.open(encoding=encoding) as file:
-            if path.suffix.lower() == JSON:
+            if suffix == JSON:
                 yield from _json(path, file)
-            elif path.suffix.lower() == TEXT:
+            elif suffix == TEXT:
                 yield from _lines(path, _bounded(file))
+            elif suffix in SPREADSHEETS:
+                lines = _checked(path, _bounded(file))
+                yield from read_spreadsheet(path, lines, prompt_names, MAX_LINE)
             else:
                 yield from _json_lines(path, _bounded(file))
     except UnicodeError as error:
@@ -59,13 +79,18 @@ def _bounded(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:
+def _checked(path: Path, lines: Iterable[str]) -> Iterator[str]:
+    """Files that were joined have a byte-order mark at the start of a later line too."""
     for number, line in enumerate(lines, 1):
-        place, line = f"{path}, line {number}", line.removesuffix("\n")
-        if len(line) > MAX_LINE:
-            raise ValueError(f"{place}: it has over {MAX_LINE:,} characters")
-        if (line := line.removeprefix(BYTE_ORDER_MARK)).strip():
-            yield place, line
+        if len(line.removesuffix("\n")) > MAX_LINE:
+            raise ValueError(f"{path}, line {number}: it has over {MAX_LINE:,} characters")
+        yield line.removeprefix(BYTE_ORDER_MARK)
+
+
+def _lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(_checked(path, lines), 1):
+        if line.strip():
+            yield f"{path}, line {number}", line.removesuffix("\n")
 
 
 def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Record]:

@@ -1,7 +1,6 @@
 """Runs a file of prompts, or what an earlier run left of it."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +10,13 @@ from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.output_queue import OutputQueue
+from cbjax.jobs.entries import Columns, Entry
 from cbjax.jobs.identity import JobFile, identify, rules_for
-from cbjax.jobs.inputs import check_input, read_records
+from cbjax.jobs.inputs import input_files, read_records
+from cbjax.jobs.ordering import put_types_first
 from cbjax.jobs.results import Results, check_output
-from cbjax.jobs.spool import Item, Spool
+from cbjax.jobs.rules import LastAssistant, Rules
+from cbjax.jobs.spool import Item, OnTooLong, Spool
 from cbjax.outputs import in_order
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
@@ -24,14 +26,23 @@ BACKLOG = 4  # Batches of samples that the engine is given, so that it is full t
 
 
 class Summary(NamedTuple):
-    """Counts of results. `total` and `failures` include those of earlier runs."""
+    """Counts of results, and of `skipped` prompts. All but `new` include earlier runs."""
 
     total: int
     new: int
     failures: int
+    skipped: int
 
 
-@dataclasses.dataclass(frozen=True)
+class Running(NamedTuple):
+    """A prompt that the engine has been given, and its samples that have yet to finish."""
+
+    entry: Entry
+    request: Request
+    samples: set[int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     """One run of `cbjax generate --input`, with its flags."""
 
@@ -40,59 +51,78 @@ class Job:
     output: Path
     sampling: SamplingParams
     config: EngineConfig
-    sampling_columns: list[str] | None
+    columns: Columns
+    last_assistant: LastAssistant | None
+    on_too_long: OnTooLong
     raw: bool
     encoding: str
 
     def run(self) -> Summary:
-        check_input(self.input, self.encoding)
-        check_output(self.output, self.input)
+        files = input_files(self.input, self.encoding)
+        check_output(self.output, files)
         setup = startup.prepare(self.model, self.config)
         rules = rules_for(self.output)(
-            self.sampling, self.sampling_columns, self.raw, setup.tokenizer
+            self.sampling, self.columns, self.last_assistant, self.raw, setup.tokenizer
         )
-        with Spool(self.output, rules, setup.input_processor()) as spool:
+        inputs, names = setup.input_processor(), self.columns.prompt_names
+        with Spool(self.output, rules, inputs, self.on_too_long) as spool:
             with status("Checking the prompts"):
-                spool.fill(read_records(self.input, self.encoding))
-            if spool.longest is None:
-                raise ValueError(f"{self.input} has no prompts")
+                spool.fill(x for path in files for x in read_records(path, self.encoding, names))
+            self._check_any_left(spool)
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)
-            spool.request(spool.longest, setup.input_processor(setup.forecast()))
+            spool.check_longest(setup.input_processor(setup.forecast()))
             job_file = JobFile(self.output, identify(setup, rules, spool.digest))
             with Results(self.output) as results:
                 if not results.is_empty:
                     job_file.resume()
+                    spool.hold_to(dataclasses.replace(inputs, max_len=job_file.length_limit))
                 results.take_over(spool.samples)
                 earlier = results.count
-                _complete(setup, spool, results, job_file)
+                if any(_missing(spool, results)):
+                    _complete(setup, rules, spool, results, job_file)
+                self._check_any_left(spool)
                 results.check_untouched()
-        return Summary(results.count, results.count - earlier, results.failures)
+                with status("Ordering the results"):
+                    put_types_first(results)
+        return Summary(results.count, results.count - earlier, results.failures, spool.num_skipped)
+
+    def _check_any_left(self, spool: Spool) -> None:
+        if not spool.samples:
+            raise ValueError(f"{self.input} has no prompts")
+        if not any(spool.samples):
+            raise ValueError(f"every prompt in {self.input} is too long")
 
 
-def _complete(setup: startup.Setup, spool: Spool, results: Results, job_file: JobFile) -> None:
-    wanted = ((item, results.missing(item.index, spool.samples[item.index])) for item in spool)
-    missing = ((item, samples) for item, samples in wanted if samples)
-    first, workload = next(missing, None), spool.workload
-    if first is None or workload is None:
-        return
-    running: dict[int, tuple[Item, set[int]]] = {}
+def _missing(spool: Spool, results: Results) -> Iterator[tuple[Item, list[int]]]:
+    """Each prompt that earlier runs did not finish, with the samples that it lacks."""
+    for item in spool:
+        if samples := results.missing(item.index, spool.samples[item.index]):
+            yield item, samples
+
+
+def _complete(
+    setup: startup.Setup, rules: Rules, spool: Spool, results: Results, job_file: JobFile
+) -> None:
+    assert spool.workload is not None
+    running: dict[int, Running] = {}
 
     def requests(inputs: InputProcessor) -> Iterator[Request]:
-        inputs = job_file.settle(inputs, workload.longest)
-        for item, samples in itertools.chain([first], missing):
-            running[item.index] = item, set(samples)
-            request = spool.request(item, inputs)
+        for item, samples in _missing(spool, results):
+            request = rules.to_submit(spool.request(item, inputs), inputs)
+            running[item.index] = Running(item.entry, request, set(samples))
             yield dataclasses.replace(request, keys={i: request.keys[i] for i in samples})
 
     queue = OutputQueue(streaming=False)
-    with progress_bar(workload.samples, show=None) as update, EngineClient(setup) as client:
+    with progress_bar(sum(spool.samples), show=None) as update, EngineClient(setup) as client:
+        inputs = job_file.settle(client.inputs, spool.workload.longest)
+        spool.hold_to(inputs)
         backlog = BACKLOG * (client.config.max_batch_requests or 1)
-        for deltas in client.run(requests(client.inputs), queue, backlog):
+        for deltas in client.run(requests(inputs), queue, backlog):
             for completion in in_order(deltas):
-                item, samples = running[completion.prompt_index]
-                results.append(completion, item.entry.carried)
+                entry, request, samples = running[completion.prompt_index]
+                results.append(rules.result(completion, request, entry))
                 samples.remove(completion.sample_index)
                 if not samples:
-                    del running[item.index]
+                    del running[completion.prompt_index]
             update(results.count, queue.tokens)

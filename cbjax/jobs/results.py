@@ -12,7 +12,7 @@ import numpy as np
 
 from cbjax.engine.input_processor import naming
 from cbjax.jobs.inputs import JSON_LINES
-from cbjax.outputs import Completion, as_record
+from cbjax.jobs.records import as_text
 from cbjax.sampling import MAX_SAMPLES
 from cbjax.utils.locks import lock
 
@@ -22,10 +22,10 @@ LINE_START = '{"text": "'
 LONGEST_WORD = len("-Infinity")  # In JSON that is cut off, an error lies no further from the end.
 
 
-def check_output(path: Path, source: Path) -> None:
+def check_output(path: Path, sources: list[Path]) -> None:
     if path.parts and path.parts[0].endswith(":"):  # What `Path` makes of gs://bucket.
         raise ValueError(f"--output must be a local file, and {path.parts[0]}// is not")
-    if path.exists() and path.samefile(source):
+    if path.exists() and any(map(path.samefile, sources)):
         raise ValueError(f"{path} is the input; write the results to another file")
     if path.suffix.lower() not in JSON_LINES or (path.exists() and not path.is_file()):
         raise ValueError(f"results are written to a regular file named .jsonl, not to {path}")
@@ -40,6 +40,12 @@ def writing(path: Path) -> Iterator[None]:
             f"{path} could not be written ({error.strerror or error}); once that is mended, "
             "the same command goes on from the results that it has"
         ) from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """An output's lines, however an editor has saved it."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        yield from file
 
 
 class Results:
@@ -77,13 +83,12 @@ class Results:
         """
         keys, torn, line = array.array("q"), b"", "\n"
         self._size = os.fstat(self._file.fileno()).st_size
-        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if _is_torn(line):
-                    torn = line.encode(errors="surrogateescape")
-                elif line.strip():
-                    with naming(f"{self.path}, line {number}"):
-                        keys.append(self._note(line, samples))
+        for number, line in enumerate(read_lines(self.path), 1):
+            if _is_torn(line):
+                torn = line.encode(errors="surrogateescape")
+            elif line.strip():
+                with naming(f"{self.path}, line {number}"):
+                    keys.append(self._note(line, samples))
         self._earlier = np.sort(keys)
         if twice := self._earlier[1:][np.diff(self._earlier) == 0][:1].tolist():
             prompt, sample = divmod(twice[0], MAX_SAMPLES)
@@ -100,12 +105,11 @@ class Results:
         made = self._earlier[slice(*self._earlier.searchsorted([first, first + samples]))] - first
         return sorted(set(range(samples)).difference(made.tolist()))
 
-    def append(self, completion: Completion, carried: dict[str, Any]) -> None:
-        row = as_record(completion) | {"input": carried}
-        line = json.dumps(row, ensure_ascii=False).translate(SEPARATORS) + "\n"
+    def append(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row, ensure_ascii=False, default=as_text).translate(SEPARATORS) + "\n"
         self.check_untouched()
         self._write(line.encode(errors="backslashreplace"))  # For a lone surrogate, JSON's escape.
-        self._count(completion.finish_reason)
+        self._count(row["finish_reason"])
 
     def check_untouched(self) -> None:
         """Editors and `sed -i` put a new file at the path, which further lines would not reach."""

@@ -6,8 +6,10 @@ So each is tokenized once, and an edit to the input cannot reach a job that is r
 import array
 import contextlib
 import dataclasses
+import enum
 import hashlib
 import json
+import logging
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,11 +18,23 @@ from typing import Self
 
 from cbjax.engine.input_processor import InputProcessor, Settings, naming
 from cbjax.jobs.entries import Entry
-from cbjax.jobs.inputs import Record
+from cbjax.jobs.records import Record, as_text
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import Rules
 from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
+from cbjax.text.prompts import TooLongError
+
+logger = logging.getLogger("cbjax")
+
+SKIPS_NAMED = 10  # Further ones are only counted.
+
+
+class OnTooLong(enum.StrEnum):
+    """What to do with a prompt that does not fit the length limit."""
+
+    ERROR = "error"
+    SKIP = "skip"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +48,24 @@ class Item:
 
 
 class Spool:
-    """A job's prompts, in a temporary file. `samples` says how many each one has."""
+    """A job's prompts, in a temporary file.
 
-    def __init__(self, output: Path, rules: Rules, inputs: InputProcessor) -> None:
+    Attributes:
+        samples: How many each prompt has. One that is skipped has none.
+        workload: Bounds on the prompts that fit the model's limit.
+    """
+
+    def __init__(
+        self, output: Path, rules: Rules, inputs: InputProcessor, on_too_long: OnTooLong
+    ) -> None:
         self._output, self._rules, self._inputs = output, rules, inputs
+        self._on_too_long = on_too_long
         self._last_settings: tuple[str, Settings] | None = None
         self._digest = hashlib.sha256()
         self.workload: WorkloadBounds | None = None
-        self.longest: Item | None = None
+        self._longest: Item | None = None
+        self._num_items = 0
+        self.num_skipped = 0
         self.samples = array.array("i")
 
     def __enter__(self) -> Self:
@@ -61,38 +85,70 @@ class Spool:
 
     def fill(self, records: Iterable[Record]) -> None:
         for index, (place, record) in enumerate(records):
+            self.samples.append(0)
             with naming(place), _refusing_deep_nesting():
                 entry = self._rules.entry(record)
-                self._digest.update(json.dumps(entry, sort_keys=True).encode())
-                ids = self._inputs.encode(self._rules.prompt(entry), self._settings(entry).params)
-                item = Item(index, place, entry, ids)
-                with writing(self._output):
-                    pickle.dump(item, self._file)
-                    self._file.flush()
-            request = self.request(item, self._inputs)
-            own = WorkloadBounds.of(request)
-            if not self.workload or own.longest_prompt > self.workload.longest_prompt:
-                self.longest = item
-            self.workload = self.workload + own if self.workload else own
-            self.samples.append(request.params.n)
+                self._digest.update(json.dumps(entry, sort_keys=True, default=as_text).encode())
+                with self._unless_too_long(index, place):
+                    params = self._settings(entry).params
+                    ids = self._inputs.encode(self._rules.prompt(entry), params)
+                    self._add(Item(index, place, entry, ids))
+
+    def check_longest(self, inputs: InputProcessor) -> None:
+        """Refuses a prompt that is too long for this limit, unless such prompts are skipped."""
+        if self._longest and self._on_too_long is OnTooLong.ERROR:
+            self._check_length(self._longest, inputs)
+
+    def hold_to(self, inputs: InputProcessor) -> None:
+        """Skips or refuses the prompts that are too long for a limit that memory has set."""
+        if self._longest and len(self._longest.prompt_ids) >= inputs.max_len:
+            for item in self:
+                self._check_length(item, inputs)
 
     def __iter__(self) -> Iterator[Item]:
+        """The prompts that are not skipped. Only the latest iterator may be used."""
         self._file.seek(0)
-        return (pickle.load(self._file) for _ in self.samples)
+        items = (pickle.load(self._file) for _ in range(self._num_items))
+        return (item for item in items if self.samples[item.index])
 
     def request(self, item: Item, inputs: InputProcessor) -> Request:
-        with naming(item.place):
-            shared_seed = "seed" not in item.entry.sampling
-            return inputs.request(
-                item.index, item.prompt_ids, self._settings(item.entry), shared_seed
-            )
+        shared_seed = "seed" not in item.entry.sampling
+        return inputs.request(item.index, item.prompt_ids, self._settings(item.entry), shared_seed)
+
+    def _add(self, item: Item) -> None:
+        request = self.request(item, self._inputs)
+        with writing(self._output):
+            pickle.dump(item, self._file)
+            self._file.flush()
+        self._num_items += 1
+        own = WorkloadBounds.of(request)
+        if not self.workload or own.longest_prompt > self.workload.longest_prompt:
+            self._longest = item
+        self.workload = self.workload + own if self.workload else own
+        self.samples[item.index] = request.params.n
+
+    def _check_length(self, item: Item, inputs: InputProcessor) -> None:
+        with naming(item.place), self._unless_too_long(item.index, item.place):
+            self.request(item, inputs)
+
+    @contextlib.contextmanager
+    def _unless_too_long(self, index: int, place: str) -> Iterator[None]:
+        """Skips or refuses the prompt, if the block finds it too long."""
+        try:
+            yield
+        except TooLongError as error:
+            if self._on_too_long is OnTooLong.ERROR:
+                raise ValueError(f"{error}, or pass --on-too-long skip") from error
+            self.samples[index] = 0
+            self.num_skipped += 1
+            if self.num_skipped <= SKIPS_NAMED:
+                logger.warning(f"{place} is skipped: {error}")
 
     def _settings(self, entry: Entry) -> Settings:
         """Lines in a row mostly have the same, and a constraint takes a while to check."""
-        own_fields = json.dumps(entry.sampling)
+        own_fields = json.dumps(entry.sampling, default=as_text)
         if self._last_settings is None or self._last_settings[0] != own_fields:
-            params = self._inputs.with_defaults(self._rules.params(entry), {})
-            self._last_settings = own_fields, self._inputs.settings(params)
+            self._last_settings = own_fields, self._rules.settings(entry, self._inputs)
         return self._last_settings[1]
 
 

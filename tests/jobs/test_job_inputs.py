@@ -7,8 +7,9 @@ import threading
 import pytest
 
 from cbjax.jobs import inputs
-from cbjax.jobs.entries import SAMPLING_FIELDS, Entry
+from cbjax.jobs.entries import SAMPLING_FIELDS, Columns, Entry
 from tests.helpers import command
+from tests.jobs.reading import entries
 
 PROMPTS = ["café 🦩", " two\u2028lines\u2029\x85\x0b\x0c\x1c ", "007", '{"prompt": "x"}', "[1]"]
 OBJECTS = [{"prompt": text} for text in PROMPTS]
@@ -30,9 +31,8 @@ SAVED = {
 }
 
 
-def entries(path, encoding="utf-8"):
-    inputs.check_input(path, encoding)
-    return [Entry.parse(record, None) for _, record in inputs.read_records(path, encoding)]
+def parse(record, sampling_columns):
+    return Entry.parse(record, Columns(sampling=sampling_columns))
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -47,25 +47,35 @@ def test_a_row_of_a_table(tmp_path):
     row = {"prompt": "a", "messages": None, "n": 2.0, "top_p": None, "max_tokens": None, "id": 7.0}
     row["logit_bias"] = {"5": -1.5, "6": None}
     sampling = {"n": 2, "logit_bias": {5: -1.5}}
-    assert repr(Entry.parse(row, ["n", "top_p", "logit_bias"])) == repr(Entry("a", sampling, row))
-    assert Entry.parse(row | {"max_tokens": 9}, []).sampling == {}
+    assert repr(parse(row, ["n", "top_p", "logit_bias"])) == repr(Entry("a", sampling, row))
+    assert parse(row | {"max_tokens": 9}, []).sampling == {}
 
 
 @pytest.mark.parametrize("name", sorted(SAMPLING_FIELDS))
 def test_a_column_with_a_sampling_fields_name_is_ambiguous(name):
     with pytest.raises(ValueError, match=f"--sampling-columns {name} to sample .* none if it is"):
-        Entry.parse({"prompt": "a", name: 0}, None)
-    assert Entry.parse({"prompt": "a", name: None}, None).sampling == {}
+        parse({"prompt": "a", name: 0}, None)
+    assert parse({"prompt": "a", name: None}, None).sampling == {}
 
 
 def test_a_misspelt_field_is_refused_unless_it_is_data():
     row = {"prompt": "a", "id": 1, "answer": "b", "topic": "c"}
-    assert Entry.parse(row, None).carried == row
+    assert parse(row, None).carried == row
     with pytest.raises(ValueError, match="'temprature' looks like temperature; rename it, or"):
-        Entry.parse(row | {"temprature": 0}, None)
-    assert Entry.parse(row | {"temprature": 0}, []).sampling == {}
-    with pytest.raises(ValueError, match="'Temperature' looks like temperature"):
-        Entry.parse(row | {"Temperature": 0}, ["temperature"])
+        parse(row | {"temprature": 0}, None)
+    assert parse(row | {"temprature": 0}, []).sampling == {}
+    with pytest.raises(ValueError, match="'temprature' looks like temperature"):
+        parse(row | {"temprature": 0}, ["temperature"])
+
+
+def test_a_name_in_another_case_is_the_same_column():
+    row = {"Prompt ": "a", "Temperature": 0}
+    assert parse(row, ["temperature"]) == Entry("a", {"temperature": 0}, row)
+    assert parse(row | {"prompt": "b"}, []).prompt == "b"
+    with pytest.raises(ValueError, match="pass --sampling-columns temperature to sample"):
+        parse(row, None)
+    with pytest.raises(ValueError, match="both 'Prompt ' and 'PROMPT' could be its prompt"):
+        parse(row | {"PROMPT": "b"}, [])
 
 
 def test_a_named_pipe_is_read_once(tmp_path):
@@ -88,10 +98,13 @@ def check_refused(llama, path, message, *flags):
     ("line", "message"),
     [
         ('{"prompt": "a"', "not valid JSON"),
-        ('{"text": "a"}', r"needs prompt, prompt_ids or messages, and has \['text'\]"),
+        ('{"text": "a"}', r"needs prompt or prompt_ids or messages, and has \['text'\]; name the"),
         ('{"prompt": "a", "prompt_ids": [4]}', "has prompt and prompt_ids"),
-        ('{"prompt_ids": "4 5"}', "prompt_ids must be a list of token ids"),
-        ('{"messages": "hi"}', "messages must be a list of chat messages"),
+        ('{"prompt": null}', "its prompt has no value"),
+        ('{"prompt_ids": [4, "5"]}', "prompt_ids must be a list of token ids"),
+        ('{"messages": "hi"}', "messages is text that is not valid JSON"),
+        ('{"messages": [4]}', "messages must be a list of chat messages"),
+        ('{"prompt": "a", "tools": [{"name": "f"}]}', "template drops tools"),
         ('{"prompt_ids": [9999]}', "outside the vocabulary"),
         ('{"prompt": ""}', "empty"),
         ('{"prompt": 7}', "must be a string"),
@@ -116,8 +129,15 @@ def test_a_bad_line_is_reported_with_its_number(llama, tmp_path, monkeypatch, li
 @pytest.mark.parametrize(
     ("name", "content", "flags", "message"),
     [
-        ("in.csv", b"prompt\nhi\n", [], r"\.csv files are not supported"),
-        ("in.parquet", b"PAR1", [], r"\.parquet files are not supported"),
+        ("in.xlsx", b"PK", [], r"\.xlsx files are not supported; save it as .*\.csv"),
+        ("in.parquet", b"PAR1", [], "in.parquet could not be read as Parquet"),
+        ("in.arrow", b"", [], "in.arrow could not be read as Arrow"),
+        ("in.csv", b"", [], "has no prompts"),
+        ("in.csv", b"id,prompt\n", [], "has no prompts"),
+        ("in.csv", "prompt\nhi".encode("utf-16"), [], "is not utf-8 text .* --encoding"),
+        ("in.txt", b"b" * 300, ["--on-too-long=skip"], "every prompt in .* is too long"),
+        ("in.txt", b"hi\n", ["--chat-columns=id"], "--chat-columns 'id': list system, tools"),
+        ("in.txt", b"hi\n", ["--json-schema=@none.json"], "'@none.json': the file could not be"),
         ("stdin", b"hi\n", [], "has no extension"),
         ("in.txt", "hi\ncafé\n".encode("cp1252"), [], "is not utf-8 text near .*caf.* --encoding"),
         ("in.jsonl", '"hi"'.encode("utf-16"), [], "is not utf-8 text .* --encoding"),

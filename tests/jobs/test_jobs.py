@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,7 @@ def job(finished, tmp_path):
 def test_results_are_those_of_the_library_with_every_column_carried(finished, engine):
     def as_row(completion, **changes):
         row = dataclasses.asdict(completion) | changes
+        row |= {"content": row["text"], "reasoning_content": None, "tool_calls": None}
         row["input"] = LINES[row["prompt_index"]]
         left_out = "timing", "routed_experts", "draw_key"
         return {name: value for name, value in row.items() if name not in left_out}
@@ -89,7 +91,8 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
     ]
     first = json.loads((finished / "out.jsonl").read_text().splitlines()[0])
     *stored, _, _ = dataclasses.fields(Completion)  # Not its routed experts, nor its draw key.
-    assert list(first) == [*(field.name for field in stored), "input"]
+    added = "content", "reasoning_content", "tool_calls", "input"
+    assert list(first) == [*(field.name for field in stored), *added]
 
 
 def test_raw_text_in_another_encoding(llama, tmp_path):
@@ -229,6 +232,7 @@ def add_a_strangers_result(model, job):
     [
         (None, ["--seed=6", "--top-k=3"], r"--seed \(it was 5\) and --top-k \(it was unset\)"),
         (None, ["--raw"], "--raw"),
+        (None, ["--last-assistant=drop"], r"--last-assistant \(it was unset\)"),
         (None, ["--dtype=bfloat16"], r"--dtype \(it was float32\)"),
         (None, ["--sampling-columns=none"], "--sampling-columns or the input changed"),
         *((saved_as(form), [], "line 1: it is not a result") for form in ["[{}, {}]", "{} {}"]),
@@ -273,6 +277,22 @@ def test_a_length_limit_that_came_from_memory_holds_for_the_whole_job(llama, tmp
     with pytest.raises(ValueError, match=r"had room for 3\d tokens .* raise kv_cache_bytes"):
         resume(16)
     assert resume(64) == expected
+
+
+def test_prompts_too_long_for_the_model_or_the_pool_are_skipped_if_asked(llama, tmp_path, caplog):
+    lengths = 3, 300, 40, 5
+    write_lines(tmp_path / "in.jsonl", [*({"prompt_ids": [4] * n} for n in lengths), "x" * 9999])
+    flags = "--on-too-long=skip", f"--kv-cache-bytes={32 * 2 * 2 * 2 * 12 * 4}"
+    summary = "2 results, {} of them new; prompts skipped as too long: 3"
+    assert summary.format(2) in run(llama.folder, tmp_path, *flags).stderr
+    assert re.findall(r"line (\d) is skipped", caplog.text) == ["2", "5", "3"]
+    rows = results_in(tmp_path / "out.jsonl")
+    assert [(row["prompt_index"], len(row["prompt_ids"])) for row in rows] == [(0, 3), (3, 5)]
+
+    with mock.patch("cbjax.engine.startup.load_weights", side_effect=AssertionError):
+        assert summary.format(0) in run(llama.folder, tmp_path, flags[0]).stderr
+    with pytest.raises(ValueError, match=r"line 2: its 300 tokens .* pass --on-too-long skip"):
+        run(llama.folder, tmp_path)
 
 
 def test_an_output_that_is_taken_or_unfit_is_refused_before_any_write(llama, finished, job):
