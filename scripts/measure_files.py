@@ -1,11 +1,14 @@
 """Measures conversion's peak memory, load time from both formats, and a job's peak memory.
 
-Models have random weights in bfloat16. Each command is a process of its own, on Linux.
+Models have random weights in bfloat16. Each command is a process of its own, on Linux. It needs
+pandas.
 """
 
 import argparse
+import itertools
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from flax import nnx
 
 from cbjax.bench.shapes import SHAPES, TINY
@@ -24,6 +28,7 @@ from cbjax.checkpoints.names import Names
 from cbjax.models.decoder import abstract_decoder
 from cbjax.utils.units import format_bytes
 
+FORMATS = "jsonl", "csv", "parquet"
 # Not getrusage's figure, which a child inherits from its parent.
 COMMAND = """
 import atexit, re, cbjax.cli
@@ -46,7 +51,7 @@ def save_random(folder: Path, fields: dict[str, Any]) -> Path:
         source
         for path, weight in weights
         if isinstance(weight, nnx.Param)
-        for source in Names.find(config, ()).sources(path, weight.shape)
+        for source in Names.find(config, ()).sources(".".join(map(str, path)), weight.shape)
     ]
     noise = rng.normal(0, 0.02, 1_000_003).astype("bfloat16")
     folder.mkdir()
@@ -84,32 +89,46 @@ def checkpoints(folder: Path, shape: str) -> None:
     shutil.rmtree(orbax)
 
 
-def jobs(folder: Path, sizes: list[int]) -> None:
-    model = save_random(folder / "job's model", SHAPES["tiny"] | TINY)
-    rng, source = np.random.default_rng(0), folder / "in.jsonl"
+def write_rows(path: Path, count: int) -> None:
+    """Rows of 1 KB that do not compress. A Parquet file has them all in one row group."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(256, size=(count, 16)).tolist()
+    notes = [rng.bytes(500).hex() for _ in ids]
+    table = pd.DataFrame({"id": range(count), "prompt_ids": ids, "note": notes})
+    if path.suffix == ".parquet":
+        table.to_parquet(path, row_group_size=count)
+    elif path.suffix == ".csv":
+        table.to_csv(path, index=False)
+    else:
+        table.to_json(path, orient="records", lines=True)
+
+
+def jobs(folder: Path, formats: list[str], sizes: list[int]) -> None:
+    model, output = save_random(folder / "job's model", SHAPES["tiny"] | TINY), folder / "out.jsonl"
     # Compiling takes more memory than the job, so a first run fills the cache.
-    for number, lines in enumerate([sizes[0], *sizes]):
-        with source.open("w") as file:
-            for index in range(lines):
-                ids = rng.integers(256, size=16).tolist()
-                print(json.dumps({"id": index, "prompt_ids": ids, "note": "x" * 1000}), file=file)
-        output = folder / f"out{number}.jsonl"
-        command = "generate", model, "--input", source, "--output", output, "--max-new-tokens=4"
-        measure(f"{lines:,} lines" if number else "compiling", *command)
-    output.write_bytes(output.read_bytes()[:-10_000])
-    measure(f"{lines:,} lines, resumed near the end", *command)
+    for number, (suffix, rows) in enumerate(
+        [(formats[0], sizes[0]), *itertools.product(formats, sizes)]
+    ):
+        source = folder / f"in.{suffix}"
+        write_rows(source, rows)
+        output.unlink(missing_ok=True)
+        command = "generate", model, "--input", source, "--output", output, "--max-new-tokens=1"
+        measure(f"{suffix}, {rows:,} rows" if number else "compiling", *command)
+    os.truncate(output, output.stat().st_size - 10_000)
+    measure(f"{suffix}, {rows:,} rows, resumed near the end", *command)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["tiny", "Qwen3-0.6B"])
-    parser.add_argument("--lines", nargs="*", type=int, default=[10_000, 100_000])
+    parser.add_argument("--rows", nargs="*", type=int, default=[10_000, 100_000])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for shape in options.shapes:
             checkpoints(Path(folder), shape)
-        if options.lines:
-            jobs(Path(folder), options.lines)
+        if options.rows:
+            jobs(Path(folder), options.formats, options.rows)
 
 
 if __name__ == "__main__":
