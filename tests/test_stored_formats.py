@@ -49,12 +49,13 @@ USED_IN_VERSION_1 = (
         ("format-1/job-with-chats", []),
         ("format-2/job-with-chats", ["--sampling-columns=none"]),
         ("format-2/job", ["--sampling-columns=n,temperature,max_new_tokens"]),
+        ("format-3/job", ["--sampling-columns=n", "--last-assistant=drop", "--on-too-long=skip"]),
     ],
 )
 def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags):
     """`whole.jsonl` is what the release that began it wrote when it ran to the end."""
     folder = shutil.copytree(FIXTURES / name, tmp_path / "job")
-    files = "--input", folder / "prompts.jsonl", "--output", folder / "results.jsonl"
+    files = "--input", *folder.glob("prompts.*"), "--output", folder / "results.jsonl"
     sampling = "--max-new-tokens=5", "--seed=0", "--repetition-penalty=1.3", "--dtype=float32"
     command("generate", VERSION_1 / "model", *files, *sampling, *flags, *SMALL)
     found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
