@@ -25,7 +25,7 @@ def read_table(path: Path) -> Iterator[Record]:
         rows = (row for batch in batches for row in _values(batch.to_struct_array()))
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", row
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} could not be read as {path.suffix[1:].title()} ({str(error).strip():.200}); "
             "if it is cut short or is only a Git LFS pointer, download it again"

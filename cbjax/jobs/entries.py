@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +25,8 @@ OUR_NAMES |= dict.fromkeys(
     ("sampling", "sampling_params"), "fields such as temperature, beside the prompt"
 )
 LONGEST_NEAR_MISS = 40
+COUNTS = "max_new_tokens", "min_new_tokens", "n", "seed", "top_k"
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # As much of Europe writes them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,6 +189,10 @@ def _from_cell(name: str, text: str) -> Any:
             if isinstance(stops := json.loads(text), list):
                 return stops
         return text
+    if name in COUNTS and THOUSANDS.fullmatch(text.strip()):
+        raise ValueError(
+            f"the point in its {name} {text!r} could mark thousands; write only digits"
+        )
     if folded(text) in ("true", "false"):
         return folded(text) == "true"
     for read in int, float, json.loads:

@@ -115,9 +115,10 @@ def test_cells_that_sample_or_hold_a_list_are_read_for_what_they_are(tmp_path):
         ("prompt,id,id\na,1,2\n", "line 1: the header has 'id' twice"),
         ("id,prompt,score\n1,a,2\nTotal,,2\n", "its prompt has no value"),
         ("prompt;top_p\na;0,7\n", "its top_p '0,7' is not .* a number such as 0.7"),
+        ("prompt;n\na;1.000\n", "its n '1.000' could mark thousands"),
     ],
 )
 def test_what_could_be_misread_is_refused(tmp_path, content, message):
     (tmp_path / "in.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
-        entries(tmp_path / "in.csv", sampling=["top_p"])
+        entries(tmp_path / "in.csv", sampling=["top_p", "n"])
