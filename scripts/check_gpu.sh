@@ -56,6 +56,11 @@ bench() { # The seconds allowed, the report's name, then flags.
 attention() { bench 300 attention --kernels; }
 headline() { bench 160 headline --workload={few,ragged,top-p,greedy}; }
 targets() { bench 300 targets --workload={few,many,ragged,longer,greedy,top-p}; }
+fp8() ( # `few` in bfloat16 and with FP8 weights, then long contexts with and without FP8 KV.
+    bench 130 few-bfloat16 --workload=few && bench 130 few-fp8 --workload=few --quantization=fp8 &&
+        bench 130 longer-bfloat16 --workload=longer &&
+        bench 130 longer-fp8-kv --workload=longer --kv-dtype=float8_e4m3fn
+)
 startup() ( # Cold, then warm: with the programs that a workload needs, then with them all.
     export JAX_COMPILATION_CACHE_DIR=$(mktemp -d)
     trap 'rm -r "$JAX_COMPILATION_CACHE_DIR"' EXIT
@@ -65,7 +70,7 @@ startup() ( # Cold, then warm: with the programs that a workload needs, then wit
 )
 suite() { bench 3600 suite --workload suite --compare transformers; }
 
-parts=(tests decodes headline kernels engine memory steps tuning experts speculation attention targets startup suite)
+parts=(tests decodes headline kernels engine memory steps tuning experts speculation attention targets fp8 startup suite)
 [ $# -gt 0 ] || set -- "${parts[@]:0:3}"
 status=0
 for part in "$@"; do

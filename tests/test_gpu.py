@@ -7,6 +7,7 @@ import pytest
 
 import cbjax
 from tests.helpers import compilations, exactly, random_prompts, rms, tokens
+from tests.quantization.checkpoints import block_fp8, in_fp8
 from tests.tiny import ALL_CHOSEN, GEMMA_4, Tiny, check_bfloat16_error, check_default_logprobs
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +40,14 @@ def tiny(request, tmp_path_factory):
     )
 
 
+def logprob_error(engine, reference):
+    gaps = []
+    for c in engine.generate(PROMPTS, exactly([20] * 7), logprobs=0):
+        exact = reference.logprobs(c.prompt_ids + c.token_ids)[-21:-1]
+        gaps.append(exact[range(20), c.token_ids] - c.logprobs)
+    return rms(gaps)
+
+
 def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
     assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == "mosaic"
 
@@ -46,6 +55,28 @@ def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
 @pytest.mark.parametrize("tiny", ["llama"], indirect=True)
 def test_generate_at_its_defaults_takes_the_kernels_and_is_as_accurate(tiny, caplog):
     check_default_logprobs(tiny, PROMPTS, caplog)
+
+
+@pytest.mark.parametrize("tiny", ["llama", "qwen3_5_moe_text"], indirect=True)
+def test_packed_weights_are_as_accurate_as_their_expansion(tiny, tmp_path):
+    folder, reference = in_fp8(tiny, tmp_path, **block_fp8((128, 128)))
+    errors = []
+    for quantization in "stored", "none":
+        with cbjax.Engine(folder, quantization=quantization, **OPTIONS) as engine:
+            errors.append(logprob_error(engine, reference))
+            assert quantization == "none" or engine.config.matmul != "xla"
+    assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("tiny", ["llama", "gemma4_text"], indirect=True)
+def test_fp8_kv_is_as_accurate_in_the_kernels_as_in_xla(tiny):
+    errors = []
+    for backend in "mosaic", "xla":
+        with cbjax.Engine(
+            tiny.folder, kv_dtype="float8_e4m3fn", attention=backend, **OPTIONS
+        ) as engine:
+            errors.append(logprob_error(engine, tiny))
+    assert errors[0] < 1.5 * errors[1]
 
 
 def test_float32_gives_transformers_tokens(tiny):
@@ -105,11 +136,6 @@ def test_all_the_cards_together_are_as_accurate_as_one(tiny):
     def error(cards):
         with cbjax.Engine(tiny.folder, tensor_parallel=cards, **OPTIONS) as engine:
             assert engine.config.attention == "mosaic"
-            completions = engine.generate(PROMPTS, exactly([20] * 7), logprobs=0)
-        gaps = []
-        for c in completions:
-            exact = tiny.logprobs(c.prompt_ids + c.token_ids)[-21:-1]
-            gaps.append(exact[range(20), c.token_ids] - c.logprobs)
-        return rms(gaps)
+            return logprob_error(engine, tiny)
 
     assert error(jax.device_count()) < 1.5 * error(1)

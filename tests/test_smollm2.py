@@ -3,11 +3,13 @@
 from unittest import mock
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import cbjax
+from scripts.measure_quantization import prose, scores
 from tests.helpers import command, exactly
 from tests.kernels.cards import FAMILIES, posing_as
 from tests.tiny import Reference, check_bfloat16_error, check_default_logprobs
@@ -80,3 +82,16 @@ def test_its_first_layers_through_each_family_of_kernels(first_layers, caplog, c
     # test_selfcheck.py interprets the self-check, which takes longer than these requests.
     with posing_as(card), mock.patch("cbjax.execution.selfcheck.trials", return_value=[]):
         check_default_logprobs(first_layers, PROMPTS[2:], caplog, new=4, config=config)
+
+
+def test_fp8_kv_and_weights_each_keep_its_perplexity_within_two_percent(folder):
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(prose()[:20000])
+    windows, model = np.reshape(ids[:1536], (3, 512)).tolist(), cbjax.load_model(folder)
+
+    def perplexity(**options):
+        with cbjax.Engine(model, **options) as engine:
+            return np.exp(-scores(engine, windows, [1] * 3).mean())
+
+    exact = perplexity()
+    assert 0 < abs(perplexity(kv_dtype="float8_e4m3fn") / exact - 1) < 0.02
+    assert 0 < abs(perplexity(quantization="fp8") / exact - 1) < 0.02

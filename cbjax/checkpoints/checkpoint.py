@@ -162,6 +162,7 @@ def _read_settings(
     stored: dict[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[Any, Quantization | None]:
     """transformers' config object, which fills in defaults and unifies the spellings of RoPE."""
+    stored["model_type"] = _model_type(stored)
     kind = overrides.get("model_type", stored.get("model_type"))
     check_model_type(kind)
     auto_config = import_transformers().AutoConfig
@@ -186,6 +187,14 @@ def _read_settings(
             getattr(settings.get_text_config(), TIED, getattr(settings, TIED, False)),
         )
     return settings, quantization
+
+
+def _model_type(stored: Mapping[str, Any]) -> Any:
+    """Some tools give a multimodal model its text model's type. Its class still names the whole."""
+    kind, classes = stored.get("model_type"), str(stored.get("architectures")).lower()
+    if not stored.get("text_config") or kind in MULTIMODAL:
+        return kind
+    return next((x for x in MULTIMODAL if f"'{x}forconditionalgeneration'" in classes), kind)
 
 
 def _overridden(

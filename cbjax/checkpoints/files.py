@@ -86,9 +86,11 @@ class Files:
         if not self.on_hub:
             return ()
         try:
-            return huggingface_hub.parse_safetensors_file_metadata(
-                self.name, name, revision=self.folder.name
-            ).tensors
+            return (
+                huggingface_hub.HfApi()
+                .parse_safetensors_file_metadata(self.name, name, revision=self.folder.name)
+                .tensors
+            )
         except Exception:  # Whatever is wrong with the file or the Hub, its download will report.
             return ()
 

@@ -14,7 +14,7 @@ import numpy as np
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, packed_header
 from cbjax_kernels import Packed, Packing
 from cbjax_kernels.fp8 import FP8
-from cbjax_kernels.packed import MXFP4
+from cbjax_kernels.packed import MXFP4, expand
 
 BLOCKS, SCALES = "_blocks", "_scales"
 MXFP4_PART = re.compile(rf"(.*\.experts\.\w+_proj)({BLOCKS}|{SCALES})")
@@ -87,6 +87,12 @@ class PackedTensors(Tensors):
             )
         self.headers[name] = packed_header(shape, fp8_packing(block[1], shape[-1]))
         self._packed[name] = Stored(name, own, block)
+
+
+def read_floats(tensors: Tensors, names: Sequence[str]) -> Iterator[Any]:
+    """Reads tensors in FP8 as their expansion to float32."""
+    for tensor in tensors.read(names):
+        yield np.asarray(expand(tensor, np.float32)) if isinstance(tensor, Packed) else tensor
 
 
 def is_scale(name: str) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cbjax.checkpoints.files import INDEX, MODELOPT_FILE, QUANTIZERS_FILES, Files
-from cbjax.checkpoints.hf_format import SINGLE_FILE
+from cbjax.checkpoints.hf_format import SINGLE_FILE, Safetensors
 from cbjax.checkpoints.packed_tensors import fp8_packing
 from cbjax_kernels import Packing
 from cbjax_kernels.packed import MXFP4
@@ -88,8 +88,10 @@ def check_names(checkpoint: str, tensors: Iterable[str], declared: Quantization 
 
 def _tensor_names(files: Files) -> Iterable[str]:
     """As far as they are known without the weights. Loading checks them all."""
-    if (files.folder / SINGLE_FILE).exists() or files.is_converted():
+    if files.is_converted():
         return ()
+    if (files.folder / SINGLE_FILE).exists():  # It wins over an index.
+        return Safetensors(files).headers
     if (index := files.read_json(INDEX)) is None:
         return files.remote_tensor_names(SINGLE_FILE)
     return names if isinstance(names := index.get("weight_map"), dict) else ()

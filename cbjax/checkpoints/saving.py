@@ -19,6 +19,7 @@ from cbjax.checkpoints.adapters import check_decoder, merged_weight, on_host, un
 from cbjax.checkpoints.checkpoint import TIED, Checkpoint
 from cbjax.checkpoints.convert import WRITERS, cast_tensor, check_written, keep_tokenizer_class
 from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.staging import check_target, local_folder, staged
 from cbjax.checkpoints.tensors import Header, Piece, divide
@@ -29,7 +30,7 @@ from cbjax.models.layers import Frozen, Linear
 from cbjax.models.protocol import named_weights
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.utils import checks
-from cbjax_kernels.packed import expand, is_packed
+from cbjax_kernels.packed import is_packed
 
 logger = logging.getLogger("cbjax")
 
@@ -146,8 +147,10 @@ def _write_whole(
         for run in own_runs:
             yield {n: cast_tensor(n, x, dtype) for name in run for n, x in weights[name].tensors()}
         for run in kept_runs:
-            floats = (np.asarray(expand(x, dtype)) if is_packed(x) else x for x in kept.read(run))
-            yield {n: cast(n, x) for n, x in zip(run, floats, strict=True)}
+            yield {
+                n: cast_tensor(n, x, dtype) if kept.headers[n].packing else cast(n, x)
+                for n, x in zip(run, read_floats(kept, run), strict=True)
+            }
 
     write(folder, pieces(), len(own_runs) + len(kept_runs))
     check_written(folder, written)

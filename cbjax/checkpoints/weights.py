@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.assembly import assemble, is_in_tail, place, row_packing
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.quantized import check_names
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS
@@ -26,7 +27,6 @@ from cbjax.parallel.splits import device_bytes, shapes_on
 from cbjax.utils.allocator import make_room
 from cbjax.utils.device import default_device
 from cbjax_kernels import Packing
-from cbjax_kernels.packed import expand, is_packed
 
 logger = logging.getLogger("cbjax")
 
@@ -88,8 +88,7 @@ class Loader:
         # As in transformers, what is stored decides: a head unlike the embedding unties them.
         if config.tied_head and names.head in stored - {names.embedding}:
             self._check(names.head, (config.vocab_size, config.hidden_size))
-            both = self._tensors.read([names.head, names.embedding])
-            head, embedding = (expand(x, np.float32) if is_packed(x) else x for x in both)
+            head, embedding = read_floats(self._tensors, [names.head, names.embedding])
             config = dataclasses.replace(config, tied_head=np.array_equal(head, embedding))
 
         floats = abstract_decoder(config, dtype)

@@ -14,7 +14,7 @@ from cbjax.checkpoints.assembly import assemble, place, snapshot
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.kv_scales import KVScales, neutral_kv_scales, read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT, Names
-from cbjax.checkpoints.packed_tensors import PackedTensors
+from cbjax.checkpoints.packed_tensors import PackedTensors, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped, packed_header
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
@@ -114,7 +114,7 @@ class WeightUpdate:
         if self._lone_head is None:
             return
         embedding = self._by_name(old)[EMBEDDING]
-        head = snapshot(next(self._tensors.read([self._lone_head])), embedding.dtype)
+        head = snapshot(next(read_floats(self._tensors, [self._lone_head])), embedding.dtype)
         if embedding.is_deleted() or not (put(head, embedding.sharding) == embedding).all():
             raise ValueError(
                 f"{self._lone_head} differs from the engine's embedding, but they are tied; "
@@ -146,7 +146,7 @@ class WeightUpdate:
         if names.embedding == names.head and not needed <= given:
             self._lone_head = names.head
         if model.config.tied_head and names.head in unused:
-            head, embedding = self._tensors.read([names.head, names.embedding])
+            head, embedding = read_floats(self._tensors, [names.head, names.embedding])
             if head.shape != embedding.shape or not (head == embedding).all():
                 raise ValueError(f"{names.head} differs from {names.embedding}, but they are tied")
             unused.remove(names.head)

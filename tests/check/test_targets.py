@@ -117,3 +117,21 @@ def test_the_programs_for_drafts_are_cuda_graphs_too():
     report = checked("Qwen3.5-9B", "sm_90", "--speculation=mtp", "--max-batch-tokens=64")
     assert (report["ok"], report["host_waits"], report["pool_in_place"]) == (True, 0, True)
     assert [report["programs"][x]["cuda_graphs"] for x in ("verify", "commit", "draft")] == [1] * 3
+
+
+@slow
+@compiles
+@pytest.mark.parametrize(
+    ("model", "flags", "op", "smallest"),
+    [
+        ("Llama-3.1-8B", ["--quantization=fp8", "--kv-dtype=float8_e4m3fn"], "matmul", 4096 * 4096),
+        pytest.param("gpt-oss-20b", [], "experts", 2880 * 2880, marks=on_oldest),
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_a_decode_step_holds_no_expanded_weight(model, flags, op, smallest):
+    """`smallest` is the size of the smallest packed matrix."""
+    report = checked(model, "sm_90", *flags)
+    assert (report["ok"], report["kernels"]) == (True, {"attention": "mosaic", op: "mosaic"})
+    assert report["programs"]["decode"]["working_bytes"] < 2 * smallest
+    assert all(program["cuda_graphs"] == 1 for program in report["programs"].values())

@@ -110,7 +110,7 @@ def test_a_folder_whose_only_tokenizer_is_mistrals_own(folder, tmp_path):
         (lambda tensors: tensors.update({QUERY: tensors[QUERY].astype(np.int8)}), f"{QUERY} is I8"),
         (
             lambda tensors: tensors.update({f"{QUERY}_scale": np.ones(1)}),
-            f"has {QUERY}_scale, so it is quantized",
+            f"has {QUERY}_scale, so .* is quantized",
         ),
     ],
 )
@@ -168,7 +168,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized .*\(awq\).* unquantized"),
         ({"quantization": {"bits": 4}}, "quantized"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "gptq"),
         ({"text_config": {"hidden_size": 8}}, "has a text_config, but 'llama' is"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "needs an encoder"),
         (

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import re
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from tests.helpers import command
+from tests.quantization.checkpoints import edit_tensors
 from tests.tiny import edit_json
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.oldest_jax]
@@ -38,6 +40,8 @@ def serve(folder, fetched):
                 self.reply(200, json.dumps({"id": "lab/tiny", "sha": COMMIT}).encode())
             elif "lab/gated" in path:
                 self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+            elif part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                self.reply(206, files[name][: int(part[1]) + 1])
             else:
                 fetched.add(name)
                 etag = hashlib.sha256(files[name]).hexdigest()
@@ -145,3 +149,10 @@ def test_a_format_that_config_json_does_not_declare_costs_no_download(
         with pytest.raises(ValueError, match=f"{message}.* unquantized"):
             run("lab/tiny")
     assert not any(fetched.endswith(".safetensors") for fetched in hub[0])
+
+
+def test_a_single_file_is_refused_by_its_header_alone(hub, tmp_path):
+    edit_tensors(tmp_path / "copy", **{"model.layers.0.mlp.up_proj.weight_scale_2": [1.0]})
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale_2, so"):
+        cbjax.load_model("lab/tiny")
+    assert "model.safetensors" not in hub[0]

@@ -5,19 +5,24 @@ import threading
 from unittest import mock
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
 import cbjax
 from cbjax.bench.shapes import one_of_each_kind, shape
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.weights import declared_shapes
 from cbjax.execution import selfcheck
 from cbjax.models.decoder import Decoder
 from cbjax.parallel.meshes import choose_mesh
+from cbjax.planning.backends import PackedWeights
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
-from cbjax_kernels import attention_backend
+from cbjax_kernels import Packed, attention_backend
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card
+from cbjax_kernels.matmuls.xla import XlaMatmul
 from tests.helpers import card, command, decoder_config, exactly, random_prompts
 from tests.kernels.cards import posing_as
 from tests.programs import unshared
@@ -52,7 +57,7 @@ def as_mosaic(monkeypatch):
     """Makes a subclass of the XLA back end the one that is called mosaic."""
 
     def install(kind):
-        def backend(name, device):
+        def backend(name, device, fp8):
             xla = attention_backend("xla", device)
             return kind(xla.decode, xla.ragged) if name == "mosaic" else xla
 
@@ -113,8 +118,10 @@ def test_every_kernel_of_a_plan_has_a_trial(monkeypatch):
     device, mesh = card("H100", "9.0"), choose_mesh(None, 1)
     monkeypatch.setattr("cbjax_kernels.cards.Card.of", mock.Mock(return_value=Card.of(device)))
 
-    def trials(model, **options):
-        plan = resolve(cbjax.EngineConfig(**options), model, device, FreeMemory.unsplit(2**36))
+    def trials(model, packed=None, **options):
+        plan = resolve(
+            cbjax.EngineConfig(**options), model, device, FreeMemory.unsplit(2**36), packed=packed
+        )
         return list(selfcheck.trials(model, plan, mesh))
 
     found = [
@@ -125,6 +132,12 @@ def test_every_kernel_of_a_plan_has_a_trial(monkeypatch):
     assert [x.part for x in trials(hybrid)] == [0, 0, "recurrence", *["experts"] * 4]
     assert [x.case.tokens for x in trials(hybrid, attention="xla", max_batch_tokens=8)] == [16]
     assert all(x.case.sinks for x in trials(shape("gpt-oss-20b"), experts="xla"))
+
+    shapes = declared_shapes(Checkpoint(hybrid), "bfloat16", "fp8")
+    packed = trials(hybrid, PackedWeights.of(shapes, mesh), kv_dtype="float8_e4m3fn")
+    assert [x.part for x in packed] == [0, 0, "recurrence", *["experts"] * 4, *["matmul"] * 4]
+    assert packed[0].case.fp8 and packed[0].backend.fp8
+    assert all(packed[3].case.packing)
 
 
 @pytest.mark.slow
@@ -142,6 +155,39 @@ def test_the_real_kernels_pass_it_and_a_planted_fault_does_not(caplog):
     with planted, posing_as("sm_89"), cbjax.Engine(model, page_size=64, **options) as engine:
         assert (engine.config.attention, engine.config.experts) == ("xla", "mosaic")
     assert "self-check with NaN" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.interprets
+def test_a_packed_engine_with_fp8_kv_runs_on_hoppers_kernels_as_on_xla(monkeypatch):
+    sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 64}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 64}
+    config = decoder_config("qwen3_moe", num_experts=2, num_experts_per_tok=2, **sizes)
+    options = {"quantization": "fp8", "kv_dtype": "float8_e4m3fn", "token_buckets": (8,)}
+    monkeypatch.setattr(selfcheck, "trials", lambda *_: [])  # The kernels have tests of their own.
+
+    def logprobs(backend):
+        options.update(attention=backend, experts=backend, matmul=backend, page_size=64)
+        with cbjax.Engine(Decoder(config, "bfloat16", nnx.Rngs(0)), **options) as engine:
+            return np.array(engine.score([[5]], PROMPTS[1:])[0].logprobs)
+
+    expected = logprobs("xla")
+    with posing_as("sm_90"):
+        found = logprobs("mosaic")
+    assert np.abs(found - expected).max() < 0.05 * expected.std()
+
+
+def test_a_faulty_matmul_kernel_gives_way_to_xla(llama, as_mosaic, monkeypatch, caplog):
+    class IgnoresScales(XlaMatmul):
+        def run(self, x, weight, dtype):
+            return super().run(x, Packed(weight.values, jnp.ones_like(weight.scales)), dtype)
+
+    as_mosaic(Healthy)
+    backends = {"xla": XlaMatmul(), "mosaic": IgnoresScales()}
+    monkeypatch.setattr("cbjax.planning.backends.matmul_backend", lambda name, *_: backends[name])
+    with llama.engine(quantization="fp8", attention="xla") as engine:
+        assert engine.config.matmul == "xla"
+    assert "the matmul in FP8" in caplog.text
 
 
 def test_one_layer_of_each_kind_keeps_the_owners_of_reused_kv():
@@ -184,3 +230,10 @@ def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, 
         report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
     assert "FAILED: mixed attention with heads of 32 failed its self-check" in report
     assert "FAILED: the engine: its outputs' logprobs are off" in report
+
+
+@pytest.mark.slow
+def test_the_command_passes_with_weights_and_kv_in_fp8():
+    flags = "--quantization=fp8", "--kv-dtype=float8_e4m3fn", "--no-speed", "--json"
+    report = json.loads(command("check", "tiny", *flags).stdout)
+    assert (report["ok"], report["kernels"]) == (True, {"attention": "xla", "matmul": "xla"})

@@ -51,6 +51,21 @@ def sharded(folder, devices):
         }
 
 
+def packed(folder, floats=None):
+    """Then, if there are `floats`, an update with them from a module on one device."""
+    with cbjax.Engine(folder, tensor_parallel=4, **OPTIONS) as engine:
+        runner, results = runner_of(engine), [rollouts(engine)]
+        if floats:
+            engine.update_weights(cbjax.load_model(floats))
+            results.append(rollouts(engine))
+        values = [x for x in runner.weights.arrays if x.dtype.itemsize == 1]
+        return {
+            "rollouts": results,
+            "share": device_bytes(values) / sum(x.nbytes for x in values),
+            "program": runner.programs[ProgramKey("decode", 8)].as_text(),
+        }
+
+
 def drafting(folder):
     model = cbjax.load_model(folder, mtp=True)
     with eagerly(), cramped(model, tensor_parallel=2, speculation="mtp") as engine:

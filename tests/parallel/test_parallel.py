@@ -15,6 +15,7 @@ import pytest
 from cbjax.bench.shapes import SHAPES
 from tests.helpers import collectives, command, tokens
 from tests.parallel.on_devices import PROMPTS, rollouts
+from tests.quantization.checkpoints import block_fp8, compressed, in_fp8, in_mxfp4, rounded
 from tests.speculation.test_mtp import Drafting
 from tests.tiny import GEMMA_4, GPT_OSS, QWEN_3_5_EXPERTS, Reference, Tiny
 
@@ -166,3 +167,36 @@ def test_a_recurrent_model_drafts_on_two_devices(tmp_path):
     result = result_of(start("drafting", tmp_path))
     assert result["drafted"] > 20
     qwen.check_logprobs(as_completions(result["rollouts"]))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "settings", "storage", "group"),
+    [
+        # A device has 20 inputs of the down projection, so blocks of 16 span devices.
+        ("llama", {"num_key_value_heads": 4}, block_fp8((8, 16)), 16),
+        (
+            "qwen3_5_moe_text",
+            QWEN_3_5_EXPERTS | {"moe_intermediate_size": 256},
+            compressed("channel"),
+            None,
+        ),
+    ],
+    ids=["blocks", "experts-by-channel"],
+)
+def test_fp8_is_sharded_and_updated(tmp_path, family, settings, storage, group):
+    tiny = Tiny(tmp_path / "saved", family, **settings)
+    folder, reference = in_fp8(tiny, tmp_path, **storage)
+    result = result_of(start("packed", folder, tiny.folder))
+    for rows, expected in zip(result["rollouts"], [reference, rounded(tiny, group)], strict=True):
+        expected.check_logprobs(as_completions(rows))
+    assert result["share"] < 0.3
+    assert set(collectives(result["program"])) == {"all-reduce"}
+
+
+@slow
+def test_mxfp4_is_sharded(tmp_path):
+    folder, reference = in_mxfp4(tmp_path / "saved", intermediate_size=256)
+    result = result_of(start("packed", folder))
+    reference.check_logprobs(as_completions(result["rollouts"][0]))
+    assert result["share"] == 0.25

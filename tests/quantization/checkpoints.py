@@ -75,6 +75,19 @@ def in_mxfp4(target, seed=0, **settings):
     return folder, tiny
 
 
+def rounded(tiny, group=None):
+    """transformers with each row of each projection rounded to FP8 by PyTorch."""
+    reference = Reference(tiny.folder)
+    for name, weight in reference.model.named_parameters():
+        if PROJECTION.search(name) or (".h." in name and weight.ndim == 2):
+            is_transposed = reference.model.config.model_type in ("gpt2", "gpt_oss")
+            rows = weight.data.mT if is_transposed and "self_attn" not in name else weight.data
+            groups = rows.unflatten(-1, (-1, group or rows.shape[-1]))
+            scales = groups.abs().amax(-1, keepdim=True) * (1 / 448)  # As XLA divides.
+            groups.copy_((groups / scales).to(torch.float8_e4m3fn).float() * scales)
+    return reference
+
+
 def edit_tensors(folder, **changes):
     """None removes a tensor."""
     tensors = load_file(folder / "model.safetensors") | changes

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 
 import cbjax
@@ -13,23 +12,10 @@ from cbjax.execution.programs import working_bytes
 from cbjax.planning.program_keys import ProgramKey
 from examples.custom_model import ParallelTransformer
 from tests.helpers import compilations, dense_logits, exactly, random_prompts, runner_of
-from tests.quantization.checkpoints import PROJECTION, block_fp8, in_fp8, in_mxfp4, packings
-from tests.tiny import ENGINE, GPT_OSS, QWEN_3_5_EXPERTS, Reference, Tiny, stored_tensors
+from tests.quantization.checkpoints import block_fp8, in_fp8, in_mxfp4, packings, rounded
+from tests.tiny import ENGINE, GPT_OSS, QWEN_3_5_EXPERTS, Tiny, stored_tensors
 
 PROMPTS = random_prompts([5, 40])
-
-
-def rounded(tiny, group=None):
-    """transformers with each row of each projection rounded to FP8 by PyTorch."""
-    reference = Reference(tiny.folder)
-    for name, weight in reference.model.named_parameters():
-        if PROJECTION.search(name) or (".h." in name and weight.ndim == 2):
-            is_transposed = reference.model.config.model_type in ("gpt2", "gpt_oss")
-            rows = weight.data.mT if is_transposed and "self_attn" not in name else weight.data
-            groups = rows.unflatten(-1, (-1, group or rows.shape[-1]))
-            scales = groups.abs().amax(-1, keepdim=True) / 448
-            groups.copy_((groups / scales).to(torch.float8_e4m3fn).float() * scales)
-    return reference
 
 
 def check(engine, reference):

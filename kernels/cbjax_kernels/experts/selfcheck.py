@@ -86,7 +86,7 @@ def expert_cases(
 
     The widths shrink to a few passes of the kernel's loop, and keep an odd last panel.
     """
-    inner, hidden = (min(width, 384 + width % 128) for width in (spec.inner, hidden))
+    inner, hidden = (min(width, 384 + width % 128 * 3) for width in (spec.inner, hidden))
     gate_up, down = (
         own and own._replace(group=math.gcd(own.group, width))
         for own, width in zip(packing, (hidden, inner), strict=True)
