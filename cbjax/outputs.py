@@ -60,6 +60,9 @@ class Completion:
         routed_experts: If `return_routed_experts` asked for them, those that each token but the
             last was sent to: `[prompt + output - 1, expert layers, top_k]`.
         draw_key: What its random draws follow from, for `Engine.resume`.
+        answer: The part of `text` that follows the constraint, without any reasoning. It is None
+            if there is no constraint, or the model called a tool instead.
+        cached_tokens: The prompt's tokens that were not computed, since their pages were there.
     """
 
     text: str
@@ -79,12 +82,15 @@ class Completion:
     timing: Timing = dataclasses.field(compare=False)
     routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False)
     draw_key: int | None = dataclasses.field(default=None, compare=False)
+    answer: str | None = dataclasses.field(default=None, compare=False)
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
 
 def as_record(completion: Completion) -> dict[str, Any]:
     """The fields that the command writes as JSON."""
     record = vars(completion) | {"timing": dataclasses.asdict(completion.timing)}
-    return {name: x for name, x in record.items() if name not in ("routed_experts", "draw_key")}
+    left_out = "routed_experts", "draw_key", "answer", "cached_tokens"
+    return {name: x for name, x in record.items() if name not in left_out}
 
 
 class Score(NamedTuple):

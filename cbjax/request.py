@@ -11,7 +11,7 @@ from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
 from cbjax.text.constraints.constraint import Constraint
 from cbjax.text.output_text import OutputText
-from cbjax.text.replies.markup import ReplyFormat
+from cbjax.text.replies.reply_format import ReplyFormat
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 
@@ -59,7 +59,7 @@ class Request:
         params: With their defaults filled in.
         keys: The random key of each sample to make, by its index.
         constraint: Makes a new `Constraint` for a sample, if there is one.
-        reply_format: Parses a completion's text, if `InputProcessor.with_markup` has set it.
+        reply_format: Parses its text. A constraint comes with one, and `with_markup` adds one.
         resumed: The completion that its one sample goes on from.
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.

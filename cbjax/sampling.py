@@ -94,6 +94,7 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
 
 
 _finite = checks.real("a finite number", math.isfinite)
+_share = checks.real("from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 @checks.documented
@@ -124,10 +125,11 @@ class SamplingParams:
         checks.integer(-1), "Keeps the k likeliest tokens. 0 and -1 are off."
     )
     top_p: float | None = option(
-        checks.fraction, "Keeps the fewest likeliest tokens whose probability adds up to this."
+        _share,
+        "Keeps the fewest likeliest tokens whose probability adds up to this, and at least one.",
     )
     min_p: float | None = option(
-        checks.real("from 0 to 1", lambda x: 0 <= x <= 1),
+        _share,
         "Drops tokens whose probability is below this share of the likeliest one's.",
     )
     repetition_penalty: float | None = option(
@@ -221,7 +223,7 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     if "temperature" in given:
         return dataclasses.replace(params, **(NEUTRAL | given))
     fields = NEUTRAL | dict(defaults) | given
-    filters = (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or params.min_p
+    filters = (params.top_k or 0) > 0 or params.top_p not in (None, 1) or params.min_p
     if filters and fields["temperature"] == 0:
         fields["temperature"] = 1.0
     return dataclasses.replace(params, **fields)

@@ -23,7 +23,7 @@ from cbjax.jobs.identity import JobFile, rules_for
 from cbjax.jobs.inputs import read_records
 from cbjax.jobs.results import Results
 from cbjax.text.constraints.references import CONSTRAINING
-from tests.server import test_replies
+from tests.text import test_replies
 from tests.text.constraints.test_schemas import LINKED, random_schema
 from tests.text.constraints.walks import walks
 

@@ -11,6 +11,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[bot]{% if enable_thinking %}hm{% endif %}{% endif %}"
 )
+HERMES = "<tool_call>{{ c.function | tojson }}</tool_call>"
 
 
 def byte_level():
@@ -30,6 +31,19 @@ def sentencepiece():
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     return wrap(backend)
+
+
+def tokenizer_that_calls(call=HERMES, special=("<think>", "</think>", "<tool_call>", "<pad>")):
+    """Its template writes each call `c` as given. It opens the reasoning if asked to `think`."""
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
+    tokenizer.chat_template = (
+        "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% if think %}<think> {% endif %}{% endif %}"
+    )
+    return tokenizer
 
 
 def numbered(pieces):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.request import Request
 from cbjax.sampling import HUGE, SamplingParams, constraint_of, sample_key, with_defaults
-from cbjax.text.chats import tool_schemas
 from cbjax.text.constraints.constraint import Constraint
 from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
-from cbjax.text.replies.markup import Markup, ReplyFormat
+from cbjax.text.replies.markup import Markup
+from cbjax.text.replies.reply_format import ANY_CALLS, ReplyFormat, Start, ToolChoice
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.device import check_not_forked
@@ -22,13 +22,28 @@ from cbjax.utils.device import check_not_forked
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
+class ReplySettings(NamedTuple):
+    """The format of a request's reply, its constraint, and a tokenizer that keeps its markup."""
+
+    form: ReplyFormat
+    constraint: Callable[[], Constraint] | None
+    tokenizer: Tokenizer
+
+
 class Settings(NamedTuple):
-    """Checked sampling options with their defaults, which any number of requests can share."""
+    """Checked sampling options with their defaults, which any number of requests can share.
+
+    Attributes:
+        knows_markup: If not, a constraint holds from the first token, and no tool is strict.
+        replies: For each way in which a prompt can end, once one has.
+    """
 
     params: SamplingParams
     stop_ids: frozenset[int]
     stops: Stops
-    constraint: Callable[[], Constraint] | None
+    tool_choice: ToolChoice
+    knows_markup: bool
+    replies: dict[Start, ReplySettings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +65,11 @@ class InputProcessor:
     arg_names: tuple[str, ...] = ()
 
     def requests(
-        self, prompts: Sequence[Prompt], sampling: Sampling, fields: Mapping[str, Any]
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        fields: Mapping[str, Any],
+        add_special_tokens: bool | None = None,
     ) -> list[Request]:
         """One request a prompt, or an error that names the first bad one. `fields` override."""
         check_not_forked()
@@ -61,7 +80,7 @@ class InputProcessor:
             with naming(f"prompt {index}"):
                 if settings is None or settings.params is not params:
                     settings = self.settings(params)
-                ids = self.encode(prompt, params)
+                ids = self.encode(prompt, params, add_special_tokens)
                 requests.append(self.request(index, ids, settings, shared or "seed" in fields))
         return requests
 
@@ -87,11 +106,13 @@ class InputProcessor:
             dataclasses.replace(r, max_length=min(r.max_length, self.max_len)) for r in requests
         ]
 
-    def encode(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+    def encode(
+        self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool | None = None
+    ) -> list[int]:
         """A chat that is only scored has no next turn to open."""
         options = {"add_generation_prompt": False} if params.max_new_tokens == 0 else {}
         options |= params.chat_template_kwargs or {}
-        return encode_prompt(prompt, self.tokenizer, options, self.max_len)
+        return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
 
     def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
         """A shared seed is combined with `index`."""
@@ -103,7 +124,7 @@ class InputProcessor:
 
         seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
         new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
-        return Request(
+        request = Request(
             prompt_ids=ids,
             prompt_index=index,
             params=params,
@@ -112,24 +133,26 @@ class InputProcessor:
             stops=settings.stops,
             keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
             tokenizer=self.tokenizer,
-            constraint=settings.constraint,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
         )
+        has_tools = (params.chat_template_kwargs or {}).get("tools") and not request.only_scores
+        if self.tokenizer and (constraint_of(params) or has_tools):
+            reply = self._reply(ids, settings)
+            if reply.constraint:
+                return _with_reply(request, reply)
+        return request
 
     def with_markup(self, request: Request) -> Request:
         """The request with its `reply_format`, and with that format's tokens kept in its text."""
-        if self.tokenizer is None:
+        if self.tokenizer is None or request.reply_format:
             return request
-        params, markup = request.params, self._markup
-        tools = tool_schemas(params.chat_template_kwargs or {})
-        tail = self.tokenizer.decode(request.prompt_ids[-16:])
-        reasoning = None if constraint_of(params) else markup.reasoning
-        form = ReplyFormat(reasoning, markup.calls if tools else None, tools, tail)
-        tokenizer = self.tokenizer.printing(form.tokens)
-        return dataclasses.replace(request, reply_format=form, tokenizer=tokenizer)
+        start = self.markup.start_after(request.prompt_ids)
+        form = self.markup.reply_format(request.params, ANY_CALLS, start)
+        form = dataclasses.replace(form, enforces_calls=False)
+        return _with_reply(request, ReplySettings(form, None, self.tokenizer.printing(form.tokens)))
 
     @functools.cached_property
-    def _markup(self) -> Markup:
+    def markup(self) -> Markup:
         assert self.tokenizer is not None
         return Markup.of(self.tokenizer, eos_ids(self.checkpoint, self.tokenizer))
 
@@ -141,8 +164,10 @@ class InputProcessor:
             dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
         )
 
-    def settings(self, params: SamplingParams) -> Settings:
-        """Checks options that have their defaults against the model, and compiles a constraint."""
+    def settings(
+        self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS, knows_markup: bool = True
+    ) -> Settings:
+        """Checks options that have their defaults against the model."""
         self.check_vocabulary("stop token id", params.stop_token_ids)
         self.check_vocabulary("logit_bias id", list(params.logit_bias or ()))
         for name in sorted((params.processor_args or {}).keys() - set(self.arg_names)):
@@ -160,21 +185,29 @@ class InputProcessor:
         if not params.ignore_eos:
             ids |= eos_ids(self.checkpoint, self.tokenizer)
         self._check_bans(params, ids)
-        return Settings(
-            params, frozenset(ids), Stops(params.stop, skipped), self._constraint(params)
-        )
+        if (constraint := constraint_of(params)) and self.grammars is None:
+            raise ValueError(f"{constraint} needs a tokenizer; pass Engine(tokenizer=...)")
+        stops = Stops(params.stop, skipped)
+        return Settings(params, frozenset(ids), stops, tool_choice, knows_markup, {})
 
     @property
     def _routes_shape(self) -> tuple[int, int]:
         (spec,) = self.checkpoint.config.mixtures
         return len(self.checkpoint.config.expert_layers), spec.chosen
 
-    def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
-        if (name := constraint_of(params)) is None:
-            return None
-        if self.grammars is None:
-            raise ValueError(f"{name} needs a tokenizer; pass Engine(tokenizer=...)")
-        return self.grammars.checked(params)
+    def _reply(self, ids: list[int], settings: Settings) -> ReplySettings:
+        """Compiles any constraint, which depends on whether the prompt leaves room to reason."""
+        assert self.tokenizer and self.grammars
+        params = settings.params
+        start = self.markup.start_after(ids) if settings.knows_markup else Start.IN_ANSWER
+        if start not in settings.replies:
+            form = ReplyFormat(has_answer=constraint_of(params) is not None)
+            if settings.knows_markup:
+                form = self.markup.reply_format(params, settings.tool_choice, start)
+            constraint = self.grammars.checked(params, form) if form.is_constrained else None
+            tokenizer = self.tokenizer.printing(form.tokens) if form.tokens else self.tokenizer
+            settings.replies[start] = ReplySettings(form, constraint, tokenizer)
+        return settings.replies[start]
 
     def _check_bans(self, params: SamplingParams, stop_ids: set[int]) -> None:
         size = self.checkpoint.config.vocab_size
@@ -200,6 +233,12 @@ class InputProcessor:
                 raise ValueError(
                     f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
                 )
+
+
+def _with_reply(request: Request, reply: ReplySettings) -> Request:
+    return dataclasses.replace(
+        request, reply_format=reply.form, constraint=reply.constraint, tokenizer=reply.tokenizer
+    )
 
 
 def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> set[int]:

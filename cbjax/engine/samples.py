@@ -98,8 +98,9 @@ def begin_version(samples: Iterable[Sample], version: int) -> None:
 def text_of(sample: Sample) -> OutputText:
     if sample.text is None:
         request = sample.request
+        is_constrained = request.constraint is not None
         sample.text = OutputText(
-            request.tokenizer, request.prompt_ids, request.params, request.stops
+            request.tokenizer, request.prompt_ids, request.params, request.stops, is_constrained
         )
     return sample.text
 
@@ -142,7 +143,16 @@ def completion_of(
         timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
         routed_experts=routes.result(len(request.prompt_ids) + len(output) - 1) if routes else None,
         draw_key=sample.key,
+        answer=_answer_in(text, request),
+        cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
     )
+
+
+def _answer_in(text: str, request: Request) -> str | None:
+    if not (request.reply_format and request.reply_format.has_answer):
+        return None
+    parts = request.reply_format.parse(text)
+    return None if parts.calls else parts.content
 
 
 def _constraint_error(sample: Sample, reason: str, text: str, stop_token: int | None) -> str | None:

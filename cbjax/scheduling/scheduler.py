@@ -239,7 +239,9 @@ class Scheduler(Generic[S]):
             self.kv_cache.allocate(sequence, start)
             if start.state_slot is not None:
                 step.state_loads.append((start.state_slot, sequence.slot))
-            self.cached_prompt_tokens += 0 if sequence.preempted else start.tokens
+            if not sequence.preempted:
+                sequence.num_reused = start.tokens
+                self.cached_prompt_tokens += start.tokens
             self.peak_running = max(self.peak_running, len(self.running))
             step.newcomers.append(sequence)
             yield sequence

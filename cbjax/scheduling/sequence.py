@@ -49,6 +49,7 @@ class Sequence:
         pages: For each layer group, the consecutive pages that it holds.
         new_pages: Those that the device's tables do not have yet.
         swapped: Its KV in host memory, while it is preempted.
+        num_reused: The tokens whose pages were there when it first ran.
         had_cache_hit: Whether it has ever taken a page from the cache.
         discarded_through: The last step whose token it discards, since it ended or started over.
     """
@@ -71,6 +72,7 @@ class Sequence:
     pages: list[deque[Page]] = dataclasses.field(default_factory=list)
     new_pages: list[Page] = dataclasses.field(default_factory=list)
     swapped: Swapped | None = None
+    num_reused: int = 0
     had_cache_hit: bool = False
     preempted: bool = False
     discarded_through: int = 0

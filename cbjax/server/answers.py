@@ -17,7 +17,7 @@ from cbjax.server.encoding import BLOCK_CHARACTERS, blocks, encoded
 from cbjax.server.errors import ApiError
 from cbjax.server.listening import STALL_SECONDS
 from cbjax.server.metrics import Metrics
-from cbjax.server.protocol import Json
+from cbjax.server.protocol.common import Json
 
 COMPILING_THREADS = 2
 JSON = "application/json"
@@ -107,22 +107,24 @@ class Responder:
 
     async def _events(self, call: Call, results: AsyncDeltas) -> AsyncIterator[str]:
         try:
+            if first := call.first_events():
+                yield _as_text(first)
             async for request, delta in results:
-                chunk = call.chunk(request, delta)
-                if call.needs_each_token:
-                    yield _event(chunk)
-                else:
-                    yield "data: "
-                    async for block in iterate_in_threadpool(blocks(chunk)):
-                        yield block
-                    yield "\n\n"
+                events = call.events(request, delta)
+                if not call.needs_each_token:
+                    for event in events:
+                        yield "data: "
+                        async for block in iterate_in_threadpool(blocks(event)):
+                            yield block
+                        yield "\n\n"
+                elif events:
+                    yield _as_text(events)
                 await asyncio.sleep(0)  # Without it, one client's backlog would hold up the rest.
-            if call.with_usage:
-                yield _event(call.usage_chunk())
+            last = call.last_events()
         except ApiError as error:
             self._metrics.errors.labels(error.status).inc()
-            yield _event(error.body)
-        yield "data: [DONE]\n\n"
+            last = call.error_events(error)
+        yield _as_text(last) + call.end_of_stream
 
 
 async def _send_unless_stalled(send: Send, message: Message) -> None:
@@ -131,5 +133,7 @@ async def _send_unless_stalled(send: Send, message: Message) -> None:
         await send(message)
 
 
-def _event(content: Json) -> str:
-    return f"data: {encoded(content)}\n\n"
+def _as_text(events: list[Json]) -> str:
+    """Server-sent events. One that has a type is named after it."""
+    names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    return "".join(f"{name}data: {encoded(x)}\n\n" for name, x in zip(names, events, strict=True))

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
 import prometheus_client
@@ -14,13 +15,15 @@ from starlette.requests import ClientDisconnect
 
 from cbjax.engine.client import EngineClient
 from cbjax.server.answers import Responder, WhileConnected
-from cbjax.server.calls import Served
+from cbjax.server.calls import Call, Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.completions import CompletionCall
 from cbjax.server.encoding import encoded
 from cbjax.server.errors import ApiError
 from cbjax.server.metrics import Metrics
-from cbjax.server.protocol import Json
+from cbjax.server.protocol.common import Json
+from cbjax.server.protocol.responses import NO_STATE
+from cbjax.server.responses import ResponseCall
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 200  # The parser's own limit.
@@ -42,7 +45,7 @@ def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: i
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(401, message, code="invalid_api_key")
 
-    async def answer(kind: type[ChatCall | CompletionCall], request: Request) -> Response:
+    async def answer(kind: Callable[[Any, Served], Call], request: Request) -> Response:
         call = await asyncio.to_thread(kind, await _read_json(request), served)
         return WhileConnected(functools.partial(responder.answer, call))
 
@@ -61,6 +64,15 @@ def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: i
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await answer(ChatCall, request)
+
+    @api.post("/responses")
+    async def responses(request: Request) -> Response:
+        return await answer(ResponseCall, request)
+
+    @api.api_route("/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    @api.api_route("/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored(request: Request) -> Response:
+        raise ApiError(404, f"{request.method} {request.url.path} {NO_STATE}")
 
     @api.get("/models")
     async def models() -> Json:

@@ -1,23 +1,19 @@
-"""What both routes share: the way from a body to requests, and from deltas to an answer."""
+"""What all routes share: the way from a body to requests, and from deltas to an answer."""
 
 import abc
 import dataclasses
 import secrets
-import time
-from collections.abc import Iterable, Iterator
-from typing import Protocol, Self
+from typing import Self
 
-from cbjax.engine.input_processor import InputProcessor, eos_ids
+from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.output_processor import MODEL_ERRORS
-from cbjax.outputs import Delta
+from cbjax.outputs import Completion, Delta
 from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS
-from cbjax.server.encoding import LazyList
 from cbjax.server.errors import ApiError, bad
-from cbjax.server.protocol import Body, Json
+from cbjax.server.protocol.common import Body, Json
 from cbjax.server.tokens import TokenNames
-from cbjax.text.prompts import Prompt, TooLongError
-from cbjax.text.replies.markup import Markup
+from cbjax.text.prompts import TooLongError
 from cbjax.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS_HELD = 2**25  # For one request. Each takes about 80 bytes.
@@ -31,7 +27,6 @@ class Served:
     inputs: InputProcessor
     tokenizer: Tokenizer
     token_names: TokenNames
-    markup: Markup
 
     @classmethod
     def of(cls, name: str, inputs: InputProcessor) -> Self:
@@ -41,9 +36,8 @@ class Served:
             defaults = {**checkpoint.sampling_defaults, "temperature": 1.0}
             checkpoint = dataclasses.replace(checkpoint, sampling_defaults=defaults)
             inputs = dataclasses.replace(inputs, checkpoint=checkpoint)
-        markup = Markup.of(tokenizer, eos_ids(checkpoint, tokenizer))
         names = TokenNames(tokenizer, checkpoint.config.vocab_size)
-        return cls(name, inputs, tokenizer, names, markup)
+        return cls(name, inputs, tokenizer, names)
 
     def check_name(self, wanted: str) -> None:
         if wanted != self.name:
@@ -51,45 +45,18 @@ class Served:
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
-class Choice(Protocol):
-    """Turns one sample's deltas into its choice of the answer."""
-
-    def __call__(self, delta: Delta, /) -> Json:
-        """The fields that are particular to a route. A whole answer comes as one delta."""
-
-
 class Call(abc.ABC):
-    """One HTTP request to a route: its prompts, its sampling fields, and its answer's form."""
+    """One HTTP request to a route: its sampling fields, its requests, and its answer's form."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    prompts: list[Prompt]
+    samples = 1
+    end_of_stream = ""
 
     def __init__(self, body: Body, served: Served) -> None:
         served.check_name(served.name if body.model is None else body.model)
         self.served = served
-        self.n = body.n
         self.streams = body.stream
-        self.with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.with_ids = body.return_token_ids
         self.sampling = body.sampling
-        if (schema := body.response_format and body.response_format.constraint) is not None:
-            if self.sampling["json_schema"] is not None:
-                raise bad("json_schema", "give response_format or json_schema, and not both")
-            self.sampling["json_schema"] = schema
         self.requests: list[Request] = []
-        self._choices: dict[int, Choice] = {}
-        self._output_tokens = 0
-        self._header = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": served.name,
-        }
-
-    @property
-    def samples(self) -> int:
-        return len(self.prompts) * self.n
 
     @property
     def needs_each_token(self) -> bool:
@@ -102,7 +69,7 @@ class Call(abc.ABC):
     def prepare(self) -> None:
         """Tokenizes, and compiles any constraint, which may take a while."""
         try:
-            self.requests = self.served.inputs.requests(self.prompts, None, self.sampling)
+            self.requests = self._new_requests()
         except ValueError as error:
             is_long = isinstance(error.__cause__, TooLongError)
             code = "context_length_exceeded" if is_long else None
@@ -114,62 +81,36 @@ class Call(abc.ABC):
                 f"{MAX_TOP_LOGPROBS_HELD:,}; split it, or lower max_tokens",
             )
 
+    @abc.abstractmethod
     def whole(self, results: list[tuple[Request, Delta]]) -> Json:
-        """The answer, which makes each choice as it is encoded, and takes it out of `results`."""
-        results.sort(key=lambda result: self._index(*result), reverse=True)
-        for request, delta in reversed(results):
-            self._take_in(request, delta)
+        """The answer that is not streamed, from one delta for each sample."""
 
-        def choices() -> Iterator[Json]:
-            while results:
-                yield self._choice_for(*results.pop())
-
-        return self._object(self.whole_object, choices()) | {"usage": self._usage()}
-
-    def chunk(self, request: Request, delta: Delta) -> Json:
-        self._take_in(request, delta)
-        chunk = self._object(self.chunk_object, [self._choice_for(request, delta)])
-        return chunk | {"usage": None} if self.with_usage else chunk
-
-    def usage_chunk(self) -> Json:
-        return self._object(self.chunk_object, []) | {"usage": self._usage()}
+    def first_events(self) -> list[Json]:
+        return []
 
     @abc.abstractmethod
-    def _new_choice(self, request: Request) -> Choice: ...
+    def events(self, request: Request, delta: Delta) -> list[Json]:
+        """What a stream sends for a delta. Raises `ApiError` if its sample has failed."""
 
-    def _object(self, kind: str, choices: Iterable[Json]) -> Json:
-        return self._header | {"object": kind, "choices": LazyList(choices)}
+    def last_events(self) -> list[Json]:
+        return []
 
-    def _index(self, request: Request, delta: Delta) -> int:
-        return request.prompt_index * self.n + delta.sample_index
+    @abc.abstractmethod
+    def error_events(self, error: ApiError) -> list[Json]:
+        """What a stream sends in place of its last events."""
 
-    def _take_in(self, request: Request, delta: Delta) -> None:
-        """Counts a finished sample's tokens, or raises its error."""
-        if done := delta.completion:
-            if done.error:
-                status = 500 if done.error in MODEL_ERRORS else 400
-                raise ApiError(status, f"choice {self._index(request, delta)}: {done.error}")
-            self._output_tokens += len(done.token_ids)
+    @abc.abstractmethod
+    def _new_requests(self) -> list[Request]:
+        """Raises `ValueError` for a bad prompt or option."""
 
-    def _choice_for(self, request: Request, delta: Delta) -> Json:
-        done, index = delta.completion, self._index(request, delta)
-        choice: Json = {"index": index, "finish_reason": done and done.finish_reason}
-        if self.with_ids:
-            choice["token_ids"] = delta.token_ids
-        if index not in self._choices:
-            self._choices[index] = self._new_choice(request)
-            if self.with_ids:
-                choice["prompt_token_ids"] = request.prompt_ids
-        fields_of = self._choices.pop(index) if done else self._choices[index]
-        return choice | fields_of(delta)
 
-    def _usage(self) -> Json:
-        prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._output_tokens,
-            "total_tokens": prompt_tokens + self._output_tokens,
-        }
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def check_succeeded(done: Completion, subject: str) -> None:
+    if done.error:
+        raise ApiError(500 if done.error in MODEL_ERRORS else 400, f"{subject}: {done.error}")
 
 
 def _top_logprobs_held(request: Request) -> int:

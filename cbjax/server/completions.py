@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from cbjax.outputs import Delta, TopLogprobs
 from cbjax.request import Request
-from cbjax.server.calls import Call, Choice, Served
-from cbjax.server.protocol import CompletionBody, Json
+from cbjax.server.calls import Served
+from cbjax.server.choices import Choice, ChoicesCall
+from cbjax.server.protocol.common import Json
+from cbjax.server.protocol.completions import CompletionBody
 from cbjax.text.detokenizer import Detokenizer
 from cbjax.text.prompts import Prompt
 from cbjax.text.tokenizer import Tokenizer
@@ -20,7 +22,7 @@ class PromptText(NamedTuple):
     offsets: list[int]
 
 
-class CompletionCall(Call):
+class CompletionCall(ChoicesCall):
     """A request to `/v1/completions`."""
 
     id_prefix = "cmpl"
@@ -28,27 +30,25 @@ class CompletionCall(Call):
 
     def __init__(self, content: Any, served: Served) -> None:
         body = CompletionBody.parse(content)
-        super().__init__(body, served)
-        self.prompts = body.prompt
+        super().__init__(body, served, len(body.prompt))
         self.echoes = body.echo
         self.ranks = body.logprobs
-        self.sampling |= {
-            "max_new_tokens": body.max_tokens,
-            "logprobs": body.logprobs,
-            "prompt_logprobs": body.logprobs if body.echo else None,
-        }
+        self.sampling |= {"max_new_tokens": body.max_tokens, "logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None:
+            self.sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self.prompt_texts: list[PromptText] = []
-
-    @property
-    def needs_each_token(self) -> bool:
-        """A prompt's logprobs come with the completion, and have to be sent ahead of it."""
-        return self.streams and self.sampling["prompt_logprobs"] is None
+        self._prompts, self._adds_special_tokens = body.prompt, body.add_special_tokens
 
     def prepare(self) -> None:
         super().prepare()
         if self.echoes or self.ranks is not None:
-            for given, request in zip(self.prompts, self.requests, strict=True):
-                self.prompt_texts.append(_spell(given, request.prompt_ids, self.served.tokenizer))
+            tokenizer, adds = self.served.tokenizer, self._adds_special_tokens
+            for given, request in zip(self._prompts, self.requests, strict=True):
+                self.prompt_texts.append(_spell(given, request.prompt_ids, tokenizer, adds))
+
+    def _new_requests(self) -> list[Request]:
+        inputs = self.served.inputs
+        return inputs.requests(self._prompts, None, self.sampling, self._adds_special_tokens)
 
     def _new_choice(self, request: Request) -> Choice:
         return TextChoice(self, request)
@@ -90,12 +90,13 @@ class TextChoice:
         best: Sequence[TopLogprobs | None] | None,
         offsets: Iterable[int],
     ) -> dict[str, Iterator[Any]]:
-        name = self._call.served.token_names.name
+        name, ranks = self._call.token_names.name, self._call.ranks
 
         def by_name(token: int, logprob: float | None, others: TopLogprobs | None) -> Json | None:
             if logprob is None:
                 return None
-            named = {name(other): value for other, value in (others or {}).items()}
+            likeliest = itertools.islice((others or {}).items(), ranks)
+            named = {name(other): value for other, value in likeliest}
             named.setdefault(name(token), logprob)
             return named
 
@@ -107,9 +108,11 @@ class TextChoice:
         }
 
 
-def _spell(given: Prompt, ids: list[int], tokenizer: Tokenizer) -> PromptText:
+def _spell(
+    given: Prompt, ids: list[int], tokenizer: Tokenizer, add_special_tokens: bool
+) -> PromptText:
     if isinstance(given, str):
-        return PromptText(given, tokenizer.offsets(given))
+        return PromptText(given, tokenizer.offsets(given, add_special_tokens))
     decoder = Detokenizer(tokenizer, [], skip_special=False)
     pieces = [decoder.push([token]) for token in ids]
     *offsets, _ = itertools.accumulate(map(len, pieces), initial=0)

@@ -1,6 +1,7 @@
 """Tokens as OpenAI's logprobs name them."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from cbjax.text.tokenizer import Tokenizer
 
@@ -16,6 +17,7 @@ class TokenNames:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._spellings = tokenizer.spellings + [b""] * (vocab_size - tokenizer.size)
         self._names = [""] * len(self._spellings)
+        self._uses_ids = False
         taken = set()
         for token in sorted(range(len(self._names)), key=tokenizer.is_fallback_byte):
             name = _as_text(self._spellings[token])
@@ -26,13 +28,20 @@ class TokenNames:
             self._names[token] = name
             taken.add(name)
 
+    def by_id(self) -> Self:
+        """A copy that names every token like `token_id:7`."""
+        other = copy.copy(self)
+        other._uses_ids = True
+        return other
+
     def name(self, token: int) -> str:
-        return self._names[token]
+        return f"token_id:{token}" if self._uses_ids else self._names[token]
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
         """For a chat, whose logprobs are a list, and so may have one text twice."""
         spelling = self._spellings[token]
-        return {"token": _as_text(spelling), "bytes": list(spelling), "logprob": logprob}
+        text = self.name(token) if self._uses_ids else _as_text(spelling)
+        return {"token": text, "bytes": list(spelling), "logprob": logprob}
 
 
 def _as_text(spelling: bytes) -> str:

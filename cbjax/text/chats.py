@@ -4,49 +4,97 @@ A template that does not know a field or a role leaves it out without a word. To
 is rendered a second time with a tag in each part, and every tag has to be in the result.
 """
 
+import contextlib
+import functools
 import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cbjax.text.arrangements import (
+    Arrangement,
+    Chat,
+    Message,
+    arrangements_for,
+    function_of,
+    with_function,
+)
 from cbjax.text.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
 TemplateOptions = Mapping[str, Any]
 
 # Random, so that no text of a user's can pass for one.
 TAG = "tag" + secrets.token_hex(6)
 TAGS = re.compile(rf"{TAG}x(\d+)x")
+RESULT = {"role": "tool", "tool_call_id": "123456789", "content": "the result"}
+MAX_VALUES_OF_A_TOOL = 10_000  # References can make far more of them than a schema has.
+MAX_NESTED_REFERENCES = 8
 
 
 def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions) -> str:
-    """Where a template takes one system message or one call at a time, it is given them so."""
+    """A chat that the template refuses as it stands is rearranged as far as it has to be."""
     for index, message in enumerate(messages):
         _check_message(index, message)
-    for name in "tools", "documents":
-        if not isinstance(options.get(name) or [], list | tuple):
-            raise ValueError(f"{name} must be a list, not {options[name]!r:.60}")
-    refusals, tried = [], None
-    for arrange in list, _with_one_system_message, _with_one_call_each, _with_text_ahead_of_calls:
-        messages = arrange(messages)
-        if messages == tried:
-            continue
-        tried = messages
-        try:
-            text = tokenizer.render_chat(messages, options)
-            _check_nothing_is_dropped(messages, tokenizer, options)
+    if not isinstance(options.get("documents") or [], list | tuple):
+        raise ValueError(f"documents must be a list, not {options['documents']!r:.60}")
+    chat = Chat(list(messages), tool_schemas(options))
+    try:
+        return _whole_text(chat, tokenizer, options)
+    except ValueError:
+        if text := _rearranged(chat, tokenizer, options):
             return text
-        except ValueError as error:
-            refusals.append(error)
-    raise refusals[0]
+        raise
+
+
+def _rearranged(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> str | None:
+    """Adds arrangements until the template takes the chat, and then drops the needless ones."""
+
+    def text_with(steps: list[Arrangement]) -> str | None:
+        arranged = functools.reduce(lambda so_far, step: step(so_far), steps, chat)
+        with contextlib.suppress(ValueError):
+            return _whole_text(arranged, tokenizer, options)
+        return None
+
+    needed, last, text = [], chat, None
+    for step in arrangements_for(tokenizer.chat_template):
+        if text is None and (arranged := step(last)) != last:
+            needed.append(step)
+            last, text = arranged, text_with(needed)
+    for step in needed[:-1] if text else ():
+        fewer = [other for other in needed if other is not step]
+        if simpler := text_with(fewer):
+            needed, text = fewer, simpler
+    return text
+
+
+def _whole_text(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> str:
+    """Raises `ValueError` if the template refuses the chat, or drops a part of it."""
+    if chat.tools:
+        options = {**options, "tools": chat.tools}
+    text = tokenizer.render_chat(chat.messages, options)
+    # A template that prints a schema in a syntax of its own shows nothing for a reference.
+    if (
+        "$defs" not in text
+        and (tools := [*map(_with_references_replaced, chat.tools)]) != chat.tools
+    ):
+        options = {**options, "tools": tools}
+        text = tokenizer.render_chat(chat.messages, options)
+    _check_nothing_is_dropped(chat.messages, tokenizer, options)
+    return text
 
 
 def tool_schemas(options: TemplateOptions) -> list[Mapping[str, Any]]:
     """The tools on offer. transformers also takes a Python function for one."""
     from transformers.utils import get_json_schema
 
-    return [get_json_schema(x) if callable(x) else x for x in options.get("tools") or ()]
+    tools = options.get("tools") or []
+    if not isinstance(tools, list | tuple):
+        raise ValueError(f"tools must be a list, not {tools!r:.60}")
+    schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+    if not all(isinstance(schema, Mapping) for schema in schemas):
+        raise ValueError("each of tools must be a JSON schema or a Python function")
+    return schemas
 
 
 def _check_message(index: int, message: Any) -> None:
@@ -75,7 +123,13 @@ def _check_nothing_is_dropped(
     if documents := options.get("documents"):
         tagged_options["documents"] = [_with_tagged_text(x, tag("documents")) for x in documents]
     has_text_beside_calls = any(x.get("content") and x.get("tool_calls") for x in messages)
-    is_reasoning = has_text_beside_calls and _shows_text_beside_calls(tokenizer)
+    # A template that shows it may still drop it from finished turns, as it does reasoning.
+    is_reasoning = has_text_beside_calls and _text_beside_a_call(tokenizer)
+    if is_reasoning and messages[-1]["role"] == "tool":
+        # Gemma 4's puts it behind the results, and then ends the turn that should go on.
+        text = _text_beside_a_call(tokenizer, RESULT)
+        if text and RESULT["content"] not in text:
+            raise ValueError("the model's chat template misplaces the text beside a call")
     tagged = []
     for index, message in enumerate(messages):
         own, calls = dict(message), message.get("tool_calls") or []
@@ -96,74 +150,45 @@ def _check_nothing_is_dropped(
             raise ValueError(f"the model's chat template drops {part}")
 
 
-def _shows_text_beside_calls(tokenizer: Tokenizer) -> bool:
-    """Such a template may still drop it from finished turns on purpose, as it does reasoning."""
+def _text_beside_a_call(tokenizer: Tokenizer, *later: Message) -> str:
+    """What the template writes from such a text on. It is empty if the text is not shown."""
     call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
     answer = {"role": "assistant", "content": TAG, "tool_calls": [call]}
     try:
-        return TAG in tokenizer.render_chat([{"role": "user", "content": "?"}, answer], {})
+        text = tokenizer.render_chat([{"role": "user", "content": "?"}, answer, *later], {})
     except ValueError:
-        return False
+        return ""
+    return "".join(text.partition(TAG)[1:])
 
 
 def _renamed(item: Mapping[str, Any], tag: str) -> dict[str, Any]:
-    """A tool or a call with a tag in its name, which may or may not lie under "function"."""
-    if isinstance(item.get("function"), Mapping):
-        return {**item, "function": _renamed(item["function"], tag)}
-    return {**item, "name": f"{item.get('name', '')}{tag}"}
+    """A tool or a call with a tag in its name."""
+    return with_function(item, name=f"{function_of(item).get('name', '')}{tag}")
 
 
 def _with_tagged_text(document: Mapping[str, Any], tag: str) -> dict[str, Any]:
     return {name: x + tag if isinstance(x, str) else x for name, x in document.items()}
 
 
-def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """Joins system messages that follow one another."""
-    result: list[Message] = []
-    for is_system, group in itertools.groupby(messages, lambda x: x["role"] == "system"):
-        run = list(group)
-        if is_system and not any(x.get("tool_calls") for x in run):
-            run = [{**run[0], "content": "\n\n".join(x["content"] for x in run)}]
-        result += run
-    return result
+def _with_references_replaced(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each `$ref` gives way to what it refers to, short of a cycle and within a limit."""
+    parameters = function_of(tool).get("parameters")
+    if not isinstance(parameters, dict) or not isinstance(parameters.get("$defs"), dict):
+        return tool
+    definitions = {f"#/$defs/{name}": x for name, x in parameters["$defs"].items()}
+    visited = itertools.count()
 
+    def replaced(value: Any, within: tuple[str, ...]) -> Any:
+        if next(visited) > MAX_VALUES_OF_A_TOOL or len(within) > MAX_NESTED_REFERENCES:
+            return value
+        if isinstance(value, list):
+            return [replaced(item, within) for item in value]
+        if not isinstance(value, dict):
+            return value
+        name = value.get("$ref")
+        if isinstance(name, str) and name not in within and isinstance(definitions.get(name), dict):
+            beside = {key: x for key, x in value.items() if key != "$ref"}
+            return replaced(definitions[name] | beside, (*within, name))
+        return {key: x if key == "$defs" else replaced(x, within) for key, x in value.items()}
 
-def _with_one_call_each(messages: Sequence[Message]) -> list[Message]:
-    """Gives each of several calls a message of its own, with its result right behind it."""
-    result: list[Message] = []
-    index = 0
-    while index < len(messages):
-        message, calls = messages[index], messages[index].get("tool_calls") or []
-        index += 1
-        if len(calls) < 2:
-            result.append(message)
-            continue
-        answers: list[Message] = []
-        while index < len(messages) and messages[index]["role"] == "tool":
-            answers.append(messages[index])
-            index += 1
-        for call, answer in zip(calls, _answers_to(calls, answers), strict=True):
-            result += [{**message, "tool_calls": [call]}, *answer]
-            message = {"role": message["role"], "content": ""}
-    return result
-
-
-def _answers_to(calls: Sequence[Message], answers: list[Message]) -> list[list[Message]]:
-    """For each call, the results that name its id, or else the one in its place."""
-    places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
-    by_call: list[list[Message]] = [[] for _ in calls]
-    for place, answer in enumerate(answers):
-        by_id = places.get(str(answer.get("tool_call_id"))) if len(places) == len(calls) else None
-        by_call[min(place, len(calls) - 1) if by_id is None else by_id].append(answer)
-    return by_call
-
-
-def _with_text_ahead_of_calls(messages: Sequence[Message]) -> list[Message]:
-    """Moves the text that stands beside a call to a message of its own."""
-    result: list[Message] = []
-    for message in messages:
-        if message.get("content") and message.get("tool_calls"):
-            result.append({"role": message["role"], "content": message["content"]})
-            message = {**message, "content": ""}
-        result.append(message)
-    return result
+    return with_function(tool, parameters=replaced(parameters, ()))

@@ -1,6 +1,6 @@
 """One sample's text: its tokens decoded, up to a stop string."""
 
-from cbjax.sampling import SamplingParams, constraint_of
+from cbjax.sampling import SamplingParams
 from cbjax.text.detokenizer import Detokenizer
 from cbjax.text.stops import StopFilter, Stops
 from cbjax.text.tokenizer import Tokenizer
@@ -15,11 +15,12 @@ class OutputText:
         prompt_ids: list[int],
         params: SamplingParams,
         stops: Stops,
+        is_constrained: bool = False,
     ) -> None:
         self._detokenizer = None
         if tokenizer:
             # A constraint holds for each token's own text, whatever the prompt ends with.
-            context = tokenizer.plain_context if constraint_of(params) else prompt_ids
+            context = tokenizer.plain_context if is_constrained else prompt_ids
             self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
         self._marks = stops.marks
         self._has_stops = bool(stops.by_spelling)

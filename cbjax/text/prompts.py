@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from cbjax.text.chats import Message, chat_text
+from cbjax.text.arrangements import Message
+from cbjax.text.chats import chat_text
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.checks import plain
 
@@ -34,9 +35,16 @@ def as_user_message(prompt: Prompt, tokenizer: Tokenizer | None) -> Prompt:
 
 
 def encode_prompt(
-    prompt: Prompt, tokenizer: Tokenizer | None, chat_options: Mapping[str, Any], max_tokens: int
+    prompt: Prompt,
+    tokenizer: Tokenizer | None,
+    chat_options: Mapping[str, Any],
+    max_tokens: int,
+    add_special_tokens: bool | None = None,
 ) -> list[int]:
-    """Text that cannot possibly fit in `max_tokens` is refused without tokenizing it."""
+    """Text that cannot possibly fit in `max_tokens` is refused without tokenizing it.
+
+    By default the tokenizer adds its special tokens to a string, and not to a chat, which has them.
+    """
     prompt = plain(prompt)
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
         raise ValueError(f"it must be {FORMS}, not {type(prompt).__name__}")
@@ -60,7 +68,7 @@ def encode_prompt(
             f"its {len(text)} characters are far over {max_tokens} tokens; shorten it"
         )
     text.encode()  # A lone surrogate gets a clear error here, and an obscure one from tokenizers.
-    return tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+    return tokenizer.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
 
 
 def _token_id(value: Any) -> int:

@@ -113,9 +113,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def offsets(self, text: str) -> list[int]:
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of a string prompt starts."""
-        encoded = self._tokenizer(text, return_offsets_mapping=True, verbose=False)
+        encoded = self._tokenizer(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
         return [start for start, _ in encoded["offset_mapping"]]
 
     def render_chat(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:

@@ -102,7 +102,7 @@ def test_a_bad_prompt_is_named_before_any_work(engine, prompt, message):
         ({"temperature": float("nan")}, "temperature must be"),
         ({"temperature": "0.7"}, "temperature must be"),
         ({"top_k": -2}, "top_k must be at least -1"),
-        ({"top_p": 0}, "top_p must be above 0 and at most 1"),
+        ({"top_p": -0.1}, "top_p must be from 0 to 1"),
         ({"min_p": 2}, "min_p must be from 0 to 1"),
         ({"repetition_penalty": 0}, "repetition_penalty must be finite and above 0"),
         ({"n": 10**9}, "n must be from 1 to 65536"),

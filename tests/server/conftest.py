@@ -1,6 +1,7 @@
 import pytest
 
-from tests.server.serving import serving, tokenizer_that_calls
+from tests.server.serving import serving
+from tests.vocabularies import tokenizer_that_calls
 
 
 @pytest.fixture(scope="package")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import socket
 import threading
 import time
@@ -13,26 +14,14 @@ from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.core import EngineCore
 from cbjax.engine.output_processor import OutputProcessor
+from cbjax.execution.sampler.sampler import ALL_BANNED
 from cbjax.server import app, listening
 from scripts.serving import KEY, MODEL, Client
 from tests import vocabularies
+from tests.text.constraints.walks import allowed
 from tests.tiny import ENGINE
 
 QUEUE = 40
-HERMES = "<tool_call>{{ c.function | tojson }}</tool_call>"
-
-
-def tokenizer_that_calls(call=HERMES, special=("<think>", "</think>", "<tool_call>", "<pad>")):
-    """Its template writes each call `c` as given. It opens the reasoning if asked to `think`."""
-    tokenizer = vocabularies.byte_level()
-    tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
-    tokenizer.chat_template = (
-        "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"
-        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{{ eos_token }}{% endfor %}"
-        "{% if add_generation_prompt %}[assistant]{% if think %}<think> {% endif %}{% endif %}"
-    )
-    return tokenizer
 
 
 @dataclasses.dataclass
@@ -52,13 +41,27 @@ class Server(Client):
             messages = [{"role": "user", "content": messages}]
         return self.client.chat.completions.create(model=MODEL, messages=messages, **fields)
 
+    def respond(self, input="hi", **fields):
+        return self.client.responses.create(model=MODEL, input=input, **fields)
+
     def saying(self, text):
-        """Makes the model write this, and then its EOS."""
-        script = [*self.tokenizer.encode(text, add_special_tokens=False), vocabularies.EOS]
+        """Makes the model write this, or what it gives for the prompt, and then its EOS.
+
+        A request whose constraint does not allow that fails.
+        """
         confirm = OutputProcessor.process
 
+        @functools.cache
+        def script(request):
+            own = text(self.tokenizer.decode(request.prompt_ids)) if callable(text) else text
+            return [*self.tokenizer.encode(own, add_special_tokens=False), vocabularies.EOS]
+
         def scripted(core, step, tokens, logprobs):
-            confirm(core, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
+            tokens = [script(x.request)[len(x.output_ids)] for x in step.sampling]
+            for row, sample in enumerate(step.sampling):
+                if sample.constraint and not allowed(sample.constraint)[tokens[row]]:
+                    tokens[row] = ALL_BANNED
+            confirm(core, step, tokens, logprobs)
 
         return mock.patch.object(OutputProcessor, "process", scripted)
 
@@ -75,9 +78,11 @@ class Server(Client):
 
 
 @contextlib.contextmanager
-def serving(folder, tokenizer=None):
+def serving(folder, tokenizer=None, **config):
     """On a thread of this process."""
-    client = EngineClient(startup.prepare(folder, None, tokenizer, **ENGINE), steps_itself=True)
+    client = EngineClient(
+        startup.prepare(folder, None, tokenizer, **ENGINE | config), steps_itself=True
+    )
     with client, listening.listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Quick to fill.
         server = listening.build_server(app.build_app(client, MODEL, KEY, QUEUE), 1, verbose=False)

@@ -1,5 +1,6 @@
 """`/v1/chat/completions` through OpenAI's client."""
 
+import dataclasses
 import json
 from typing import Literal
 
@@ -9,8 +10,14 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from cbjax.server.calls import Served
+from cbjax.server.chat import ChatCall
+from cbjax.server.conversations import for_template
+from cbjax.server.protocol.chat import ChatMessage
+from cbjax.text.tokenizer import Tokenizer
 from scripts.serving import MODEL
 from tests.server.serving import serving
+from tests.vocabularies import tokenizer_that_calls
 
 pytestmark = pytest.mark.newest_jax
 
@@ -83,6 +90,7 @@ def test_the_bytes_of_its_tokens_join_into_the_text(server):
 
 TIDE = "tide", {"sea": "é"}
 THINK = {"extra_body": {"chat_template_kwargs": {"think": True}}}
+NO_THINK = {"reasoning_effort": "none"}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +127,7 @@ def test_a_call_and_its_result_go_back_into_the_prompt(server):
 def test_a_forced_call_follows_its_tools_schema(server):
     tools = [openai.pydantic_function_tool(Tide, name="tide"), TOOLS[1]]
     fields = {"tools": tools, "temperature": 5, "seed": 0, **NO_BLANKS}
+    fields |= NO_THINK
     answer = both_ways(server, tool_choice="required", n=8, **fields)
     calls = [call for choice in answer.choices for call in summary(choice)[2]]
     assert (len(calls), {name for name, _ in calls}) == (8, {"tide", "moon"})
@@ -131,10 +140,90 @@ def test_a_forced_call_follows_its_tools_schema(server):
 
 def test_response_format_gives_what_the_client_can_parse(server):
     fields = {"model": MODEL, "messages": [{"role": "user", "content": "hi"}], **NO_BLANKS}
-    answer = server.client.chat.completions.parse(**fields, response_format=Tide, **THINK)
+    answer = server.client.chat.completions.parse(**fields, response_format=Tide, **NO_THINK)
     assert isinstance(answer.choices[0].message.parsed, Tide)
     closing = {"logit_bias": {"95": 100}, "response_format": {"type": "json_object"}}
-    assert server.chat(**closing).choices[0].message.content == "{}"
+    assert server.chat(**closing, **NO_THINK).choices[0].message.content == "{}"
+
+
+ARGUMENTS = {"place": {"sea": "red"}, "high": True}
+VALID_CALL = f"<tool_call>\n{json.dumps({'name': 'tide', 'arguments': ARGUMENTS})}\n</tool_call>"
+STRICT = {"tools": [openai.pydantic_function_tool(Tide, name="tide")]}
+BOTH = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+ONLY_MOON = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "said", "expected", "banned"),
+    [
+        (STRICT, "<think>hm</think>Just text.", ("hm", "Just text.", []), CALL),
+        (STRICT, f"Wait.{VALID_CALL}", (None, "Wait.", [("tide", ARGUMENTS)]), "<tool_call>?"),
+        (BOTH, VALID_CALL, (None, "", [("tide", ARGUMENTS)]), "Just text."),
+        (BOTH | THINK, 'So {.</think>\n\n{"a": 1}', ("So {.", '{"a": 1}', []), "{}"),
+        ({"tools": TOOLS, "tool_choice": ONLY_MOON}, "No.", (None, "No.", []), VALID_CALL),
+    ],
+)
+def test_a_constraint_leaves_room_for_reasoning_and_calls(server, fields, said, expected, banned):
+    with server.saying(said):
+        assert summary(both_ways(server, **fields).choices[0])[:3] == expected
+    with server.saying(banned), pytest.raises(openai.BadRequestError, match="the constraint"):
+        server.chat(**fields)
+
+
+def test_a_format_that_is_unknown_can_still_make_a_call_that_is_required(llama):
+    with serving(llama.folder, tokenizer_that_calls("{{ c.function.name }}!", ())) as server:
+        answer = server.chat(tools=TOOLS[1:], tool_choice="required", **NO_BLANKS, **NO_THINK)
+        assert summary(answer.choices[0]) == (None, "", [("moon", {})], "tool_calls")
+        with pytest.raises(openai.BadRequestError, match="unknown format"):
+            server.chat(tools=TOOLS)
+
+
+SWITCH = "{{ enable_thinking }}"
+LEVELS = "{{ reasoning_effort if reasoning_effort in ['low', 'xhigh'] else raise_exception('no') }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "effort", "prompt"),
+    [
+        (SWITCH, "none", "False"),
+        (SWITCH, "low", "True"),
+        (LEVELS, "high", "xhigh"),
+        (LEVELS, "minimal", "low"),
+        ("<think>\n", "high", "<think>\n"),
+        ("<think>\n", "none", "<think>\n\n</think>\n\n"),
+        ("plain", "none", "plain"),
+    ],
+)
+def test_an_effort_becomes_what_the_template_has_for_it(server, template, effort, prompt):
+    tokenizer = tokenizer_that_calls()
+    tokenizer.chat_template = "{{ messages[0].content }}" + template + "{# end #}"
+    inputs = dataclasses.replace(server.engine.inputs, tokenizer=Tokenizer(tokenizer))
+    body = {"messages": [{"role": "user", "content": "hi"}], "reasoning_effort": effort}
+    call = ChatCall(body, Served.of(MODEL, inputs))
+    call.prepare()
+    assert tokenizer.decode(call.requests[0].prompt_ids) == f"hi{prompt}"
+
+
+def test_vllms_fields_shape_the_prompt_and_score_it(llama, server):
+    fields = {"add_special_tokens": True, "continue_final_message": True, "prompt_logprobs": 0}
+    fields |= {"return_tokens_as_token_ids": True, "structured_outputs": {"choice": ["!"]}} | IDS
+    begun = [{"role": "assistant", "content": "So"}]
+    answer = server.chat(begun, logprobs=True, extra_body=fields)
+    prompt, (choice,) = answer.prompt_token_ids, answer.choices
+    assert (server.tokenizer.decode(prompt), choice.message.content) == ("<s>[assistant]So", "!")
+    assert [x.token for x in choice.logprobs.content] == [f"token_id:{i}" for i in choice.token_ids]
+    found = [
+        x[str(i)]["logprob"] for i, x in zip(prompt[1:], answer.prompt_logprobs[1:], strict=True)
+    ]
+    assert found == pytest.approx(llama.logprobs(prompt)[range(len(found)), prompt[1:]], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning"])
+def test_reasoning_that_led_to_a_call_goes_back_under_the_name_that_gpt_oss_reads(name):
+    call = {"function": {"name": "a-b", "arguments": "{}"}}
+    sent = {"role": "assistant", name: "hm", "tool_calls": [call]}
+    assert for_template(ChatMessage(**sent))["thinking"] == "hm"
+    assert "thinking" not in for_template(ChatMessage(**sent, content="Wait."))
 
 
 def test_tools_are_refused_where_the_template_drops_them(llama):

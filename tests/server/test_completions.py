@@ -34,6 +34,8 @@ SAMPLED = {"temperature": 0.9, "seed": 3, "n": 2}
             {"extra_body": {"regex": "[ab]+", "min_tokens": 4, "top_k": 2}, "user": "me"},
             {"regex": "[ab]+", "min_new_tokens": 4, "top_k": 2, "max_new_tokens": 16},
         ),
+        ({"top_p": 0, "logprobs": False}, {"top_k": 1, "max_new_tokens": 16}),
+        ({"extra_body": {"structured_outputs": {"regex": "[ab]{3}"}}}, {"regex": "[ab]{3}"}),
     ],
 )
 def test_whole_and_streamed_it_gives_the_librarys_samples(server, engine, theirs, ours):
@@ -75,6 +77,23 @@ def test_an_echo_has_transformers_logprobs(llama, server, max_tokens, stream):
             assert best[found.tokens[at]] == found.token_logprobs[at]
             assert found.token_logprobs[at] == pytest.approx(row[ids[at]], abs=1e-3)
             np.testing.assert_allclose(list(best.values())[:2], -np.sort(-row)[:2], atol=1e-3)
+
+
+def test_vllms_prompt_logprobs_have_transformers_values_and_ranks(llama, server):
+    fields = {"prompt_logprobs": 2, "add_special_tokens": False, "return_tokens_as_token_ids": True}
+    (choice,) = server.complete(
+        "tide", echo=True, logprobs=0, max_tokens=0, extra_body=fields
+    ).choices
+    ids = llama.tokenizer.encode("tide", add_special_tokens=False)
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in ids]
+    assert choice.logprobs.text_offset == [0, 1, 2, 3]
+    assert [len(best) for best in choice.logprobs.top_logprobs[1:]] == [1, 1, 1]
+    first, *others = choice.prompt_logprobs
+    assert first is None
+    for token, found, row in zip(ids[1:], others, llama.logprobs(ids)[:-1], strict=True):
+        ranks = {token: None} | {int(x): rank + 1 for rank, x in enumerate(np.argsort(-row)[:2])}
+        assert {int(x): entry["rank"] for x, entry in found.items()} == ranks
+        assert [x["logprob"] for x in found.values()] == pytest.approx(row[list(ranks)], abs=1e-3)
 
 
 def test_tokens_have_their_names_and_their_places_in_the_text(server):

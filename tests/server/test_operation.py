@@ -28,9 +28,16 @@ from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.newest_jax
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+LEAST = {
+    COMPLETIONS: {"prompt": "a"},
+    CHAT: {"messages": [{"role": "user", "content": "a"}]},
+    RESPONSES: {"input": "a"},
+}
 TOOL = {"type": "function", "function": {"name": "f"}}
-STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
+STRICT = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"not": {}}}}
+NOTHING_ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}}
+PICTURE = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 ENDLESS = {"prompt": "the tide comes in", "max_tokens": None, "ignore_eos": True}
 
@@ -66,7 +73,7 @@ def schema(content):
         (CHAT, {"messages": "hi"}, "messages", "must be a list"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
         (CHAT, {"messages": IMAGE}, "messages[0].content[0].type", "not 'image_url'"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        (CHAT, {"reasoning_effort": "hard"}, "reasoning_effort", "must be 'none'"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions", "not supported"),
         (CHAT, {"messages": [5]}, "messages[0]", "must be an object"),
         (CHAT, {"messages": [{"role": "assistant", "audio": {}}]}, "messages[0].audio", "not supp"),
@@ -77,15 +84,32 @@ def schema(content):
         (CHAT, {"max_tokens": "5"}, "max_tokens", "must be a"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"response_format": schema({"type": "x"}), "stream": True}, None, "Invalid type"),
-        (CHAT, {"response_format": schema({}), "tools": [TOOL]}, "tools", "no way to call"),
-        (CHAT, {"tools": [STRICT]}, "tools", "only a forced call can be strict"),
+        (CHAT, {"response_format": schema({}), "json_schema": {}}, "json_schema", "keep one"),
+        (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not supp"),
+        (CHAT, {"tools": [STRICT]}, None, "the strict tool 'f' cannot be enforced"),
+        (CHAT, {"tools": [TOOL] * 2, "tool_choice": "required"}, None, "two tools are named 'f'"),
+        (CHAT, {"tools": [TOOL], "tool_choice": TOOL, "ignore_eos": True}, None, "ignore_eos off"),
+        (CHAT, {"tools": [TOOL], "tool_choice": NOTHING_ALLOWED}, "tool_choice", "allows no tool"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "there are no tools"),
         (CHAT, {"tool_choice": TOOL}, "tool_choice", "no such function"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs", "may not"),
+        (RESPONSES, {"input": None}, "input", "is required"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "stored state"),
+        (RESPONSES, {"conversation": {"id": "c"}}, "conversation", "stored state"),
+        (RESPONSES, {"background": True}, "background", "stored state"),
+        (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0].type", "'item_reference', which needs"),
+        (RESPONSES, {"input": [{"type": "mcp_call"}]}, "input[0].type", "'mcp_call'"),
+        (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0].call_id", "is required"),
+        (RESPONSES, {"input": PICTURE}, "input[0].content[0].type", "not 'input_image'"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search'"),
+        (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice.type", "'file_search'"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "requ"),
+        (RESPONSES, {"truncation": "auto"}, "truncation", "not supported"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include[0]", "logprobs"),
     ],
 )
 def test_a_bad_or_unsupported_field_is_refused_by_name(server, path, fields, param, message):
-    least = {"messages": [{"role": "user", "content": "a"}]} if path == CHAT else {"prompt": "a"}
-    status, error = refusal(server.ask(path, least | fields))
+    status, error = refusal(server.ask(path, LEAST[path] | fields))
     assert (status, error.type, error.param) == (400, "invalid_request_error", param)
     assert message in error.message
 
@@ -110,6 +134,8 @@ def test_the_key_guards_the_api_and_names_are_checked(server):
     with pytest.raises(openai.NotFoundError, match="'org/tiny' is"):
         server.client.completions.create(model="other", prompt="a")
     assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    with pytest.raises(openai.NotFoundError, match="stored state"):
+        server.client.responses.retrieve("resp_1")
     for wrong in "", KEY, "Bearer ", f"Bearer {KEY}x", "Bearer é":
         for path, body in (COMPLETIONS, {"prompt": "a"}), (CHAT, {}), ("/v1/models", None):
             status, error = refusal(server.ask(path, body, authorization=wrong))
@@ -164,9 +190,9 @@ def test_a_client_that_stops_reading_loses_its_place_in_the_queue(server, stream
 def test_constraints_that_take_long_to_compile_hold_up_no_other_request(server):
     may_compile, checked = threading.Event(), Grammars.checked
 
-    def slowly(self, params):
+    def slowly(self, *arguments):
         assert may_compile.wait(60)
-        return checked(self, params)
+        return checked(self, *arguments)
 
     with mock.patch.object(Grammars, "checked", slowly):
         waiting = [server.send(COMPLETIONS, {"prompt": "a", "regex": "a"}) for _ in range(36)]

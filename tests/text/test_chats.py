@@ -1,5 +1,6 @@
 """Every part of a chat reaches the prompt, or the chat is refused."""
 
+import re
 import threading
 
 import pytest
@@ -30,6 +31,25 @@ REASONS = (
     "{% for m in messages %}[{% if not m.tool_calls or loop.last %}{{ m.content }}{% endif %}"
     "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}]{% endfor %}"
 )
+TWO_ROLES = (
+    "{% for m in messages if m.role in ['user', 'assistant'] %}[{{ m.content }}]{% endfor %}"
+)
+# As Mistral's does, it wants short ids, and turns that alternate apart from calls and results.
+ALTERNATES = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('order') }}{% endif %}"
+    "{% endfor %}{% for m in messages %}{% if m.tool_calls %}({% for c in m.tool_calls %}"
+    "{% if c.id | length != 9 %}{{ raise_exception('id') }}{% endif %}"
+    "{{ c.function.name }}{{ c.id if ids }}{% endfor %})"
+    "{% else %}[{{ m.content }}{{ m.tool_call_id if ids }}]{% endif %}{% endfor %}"
+)
+RESULTS_FIRST = (
+    "{% for m in messages if m.role != 'tool' %}[{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}{% endfor %}{% for r in messages if m.tool_calls and r.role == 'tool' %}"
+    "{{ r.content }}{% endfor %}{{ m.content }}]{% endfor %}"
+)
+WAITING = CALLING | {"content": "wait"}
+TAGGED = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 
 
 def render(template, messages, **options):
@@ -46,10 +66,35 @@ def render(template, messages, **options):
         (NARROW, [USER, CALLING, *RESULTS], "[hi][f][F][g][G]"),
         (NARROW, [USER, CALLING | {"content": "wait"}, RESULTS[0]], "[hi][wait][f][g][G]"),
         (REASONS, [USER, CALLING | {"content": "hm"}, *RESULTS, ANSWER], "[hi][fg][G][F][so]"),
+        (NARROW, [SYSTEMS[0], USER, SYSTEMS[1]], "<one\n\ntwo>[hi]"),
+        (TWO_ROLES, [*SYSTEMS, USER, ANSWER], "[one\n\ntwo\n\nhi][so]"),
+        (ALTERNATES, [USER, USER, ANSWER, ANSWER, USER], "[hi\n\nhi][so\n\nso][hi]"),
+        (ALTERNATES, [USER, CALLING, *RESULTS, USER], "[hi](fg)[G][F][][hi]"),
+        (ALTERNATES, [USER, WAITING, *RESULTS, ANSWER, USER], "[hi](fg)[G][F][wait\n\nso][hi]"),
+        (RESULTS_FIRST, [USER, WAITING, *RESULTS], "[hi][wait][fgGF]"),
+        ("<tool_call>" + PLAIN, [CALLING | {"tool_calls": CALLS[:1]}], f"<tool_call>[{TAGGED}]"),
     ],
 )
 def test_a_chat_is_arranged_only_as_far_as_its_template_needs(template, messages, expected):
     assert render(template, messages) == expected
+
+
+def test_an_id_that_is_shortened_still_joins_its_call_to_its_result():
+    text = render(ALTERNATES, [USER, CALLING, *RESULTS], ids=True)
+    f, g = re.fullmatch(r"\[hi\]\(f(\w{9})g(\w{9})\)\[G\2\]\[F\1\]", text).groups()
+    assert f != g
+
+
+def test_a_tool_reaches_a_template_that_needs_a_description_and_knows_no_references():
+    template = (
+        "{% for t in tools %}{{ t.function.name + t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}"
+        "({{ p.properties | list | join }}{{ p.default + '!' if p.enum }}){% endfor %}{% endfor %}"
+    )
+    node = {"properties": {"next": {"$ref": "#/$defs/Node"}}}
+    properties = {"a": {"$ref": "#/$defs/Node"}, "b": {"enum": [1, 2], "default": 1}}
+    function = {"name": "f", "parameters": {"properties": properties, "$defs": {"Node": node}}}
+    assert render(template + PLAIN, [USER], tools=[{"function": function}]) == "f(next)(1!)[hi]"
 
 
 def lookup(word: str):
@@ -73,9 +118,9 @@ def test_a_tool_may_be_a_function():
         (PLAIN, [USER, CALLING], {}, "drops the tool_calls of message 1"),
         (PLAIN, [ANSWER | {"function_call": {"name": "f"}}], {}, "drops the function_call of"),
         # Its text is in the prompt all the same, from another message.
-        (NARROW, [USER, USER | {"role": "system"}], {}, "drops message 1, whose role is 'system'"),
+        (TWO_ROLES, [USER, USER | {"role": "judge"}], {}, "drops message 1, whose role is 'judge'"),
         (PLAIN, [USER], {"tools": TOOLS[0]}, "tools must be a list"),
-        (PLAIN, [USER], {"tools": ["f"]}, "Tools should"),
+        (PLAIN, [USER], {"tools": ["f"]}, "each of tools must be"),
         (PLAIN, [CALLING | {"content": [{"text": "a"}]}], {}, "'content' of message 0 must be a"),
         (PLAIN, [CALLING | {"tool_calls": "f"}], {}, "'tool_calls' of message 0 must be a list"),
     ],

@@ -1,19 +1,21 @@
 """Each family's markup is found from its template, and read the same however the text is cut."""
 
+import enum
 import functools
 from unittest import mock
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cbjax.server import messages
-from cbjax.server.protocol import ChatMessage
+from cbjax import SamplingParams
 from cbjax.text.replies.markup import Markup
-from cbjax.text.replies.parser import Reply
+from cbjax.text.replies.parser import Parser, Parts
+from cbjax.text.replies.reply_format import ANY_CALLS, Start
 from cbjax.text.tokenizer import Tokenizer
-from tests.server.serving import HERMES, tokenizer_that_calls
-from tests.vocabularies import EOS
+from tests import vocabularies
+from tests.vocabularies import EOS, HERMES, tokenizer_that_calls
 
 pytestmark = pytest.mark.newest_jax
 
@@ -74,9 +76,9 @@ def markup_of(family):
     return Markup.of(Tokenizer(tokenizer), [EOS]), tokenizer
 
 
-def read(family, pieces):
-    markup, _ = markup_of(family)
-    reply = Reply(markup.reasoning, markup.calls, TOOLS, "")
+def read(family, pieces, tools=TOOLS):
+    params = SamplingParams(chat_template_kwargs={"tools": tools})
+    reply = markup_of(family)[0].reply_format(params, ANY_CALLS, Start.NEW_TURN).parser()
     parts = [reply.push(piece, is_last=False) for piece in pieces] + [reply.push("", is_last=True)]
     reasoning, content = (
         "".join(getattr(x, name) for x in parts) for name in ("reasoning", "content")
@@ -87,11 +89,11 @@ def read(family, pieces):
 @pytest.mark.parametrize("family", sorted(FORMATS.keys() - {"gpt-oss"}))
 def test_a_call_is_read_in_the_format_that_the_template_writes(family):
     (markup, tokenizer), call = markup_of(family), FORMATS[family][1]
-    count = 1 if family in ("llama", "mistral-list") else 2
+    count = 1 if family == "mistral-list" else 2
     text = "<think>\nhm\n</think>\n\nSo: " + call * count
     assert read(family, [text]) == read(family, text) == ("hm", "So:", [CALL] * count)
     assert read(family, broken := call[:25]) == ("", broken, [])
-    kept = set(tokenizer.convert_ids_to_tokens(markup.calls.tokens))
+    kept = set(tokenizer.convert_ids_to_tokens(list(markup.call_tokens)))
     assert {token for token in SPECIAL if token in call} <= kept
     assert "<pad>" not in kept
 
@@ -113,20 +115,114 @@ def test_the_channels_of_gpt_oss_become_reasoning_content_and_a_call():
     ):
         assert read("gpt-oss", [text]) == read("gpt-oss", text) == expected
     markup, tokenizer = markup_of("gpt-oss")
-    assert len(markup.reasoning.tokens) == 5
-    assert set(tokenizer.convert_ids_to_tokens(markup.calls.tokens)) == set(SPECIAL[-5:])
+    assert len(markup.reasoning_tokens) == 5
+    assert set(tokenizer.convert_ids_to_tokens(list(markup.call_tokens))) == set(SPECIAL[-5:])
 
 
-def test_reasoning_that_led_to_a_call_goes_back_under_the_name_that_gpt_oss_reads():
-    call = {"function": {"name": "a-b", "arguments": "{}"}}
-    sent = {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]}
-    assert messages.for_template(ChatMessage(**sent))["thinking"] == "hm"
-    assert "thinking" not in messages.for_template(ChatMessage(**sent, content="Wait."))
+HERMES_CALL, XML_CALL, LLAMA_CALL = (FORMATS[x][1] for x in ("hermes", "qwen3-coder", "llama"))
+TERSE = '{"name":"a-b","parameters":{"n":"2","s":"7"}}'
+
+
+def with_text(text):
+    return "a-b", {"n": 2, "s": text}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("qwen3-coder", f"<think>hm\n\n{XML_CALL}", ("hm", "", [CALL])),
+        ("hermes", f"<think>hm{HERMES_CALL}\n{HERMES_CALL}\n</think>Ok", ("hm", "Ok", [CALL] * 2)),
+        ("hermes", f"<think>{HERMES_CALL}? No.</think>Ok", (f"{HERMES_CALL}? No.", "Ok", [])),
+        ("hermes", f"<think>a <tool_call> b</think>{HERMES_CALL}", ("a <tool_call> b", "", [CALL])),
+        ("hermes", f"<think>{HERMES_CALL}</think>{HERMES_CALL}", ("", "", [CALL])),
+        ("qwen3-coder", "So " + XML_CALL[12:-13] + " ok", ("", "Sook", [CALL])),
+        ("qwen3-coder", XML_CALL[12:] * 2, ("", "", [CALL] * 2)),
+        ("llama", TERSE, ("", "", [CALL])),
+        ("llama", f"<|python_tag|>{TERSE}; {LLAMA_CALL};{TERSE}", ("", "", [CALL] * 3)),
+        ("llama", '{"name": "Ann", "age": 3}', ("", '{"name": "Ann", "age": 3}', [])),
+        (
+            "gemma4",
+            '<|tool_call>call:a-b{max-n:2, x.y z:{é:[1,<|"|>a,b:"<|"|>],'
+            '<|"|>k:<|"|>:null}}<tool_call|>',
+            ("", "", [("a-b", {"max-n": 2, "x.y z": {"é": [1, 'a,b:"'], "k:": None}})]),
+        ),
+    ],
+)
+def test_calls_are_read_as_models_really_write_them(family, text, expected):
+    assert read(family, [text]) == read(family, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "marker"),
+    [
+        ("hermes", "</tool_call>"),
+        ("qwen3-coder", "</function>"),
+        ("llama", "}}; {"),
+        ("mistral", "[TOOL_CALLS]"),
+        ("gemma4", "}<tool_call|>"),
+    ],
+)
+def test_a_marker_within_a_string_ends_no_call(family, marker):
+    text = FORMATS[family][1].replace("7", marker) * 2
+    assert read(family, [text]) == read(family, text) == ("", "", [with_text(marker)] * 2)
+
+
+class Place(pydantic.BaseModel):
+    sea: str
+
+
+class Trip(pydantic.BaseModel):
+    to: Place
+    back: Place | None
+    stops: list[Place]
+    speed: enum.IntEnum("Speed", "slow fast")
+    is_far: bool
+    code: str
+    note: str | None
+
+
+def test_arguments_that_come_as_text_get_the_types_of_their_schema():
+    texts = {"to": '{"sea": "1"}', "back": "None", "stops": "[{'sea': 'red'}]", "speed": "2"}
+    texts |= {"is_far": "True", "code": "007", "note": "[1]", "other": "1"}
+    tags = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in texts.items())
+    tools = [{"name": "go", "parameters": Trip.model_json_schema()}]
+    ((_, arguments),) = read("qwen3-coder", f"<function=go>\n{tags}</function>", tools)[2]
+    values = {"to": {"sea": "1"}, "back": None, "stops": [{"sea": "red"}], "speed": 2}
+    assert arguments == texts | values | {"is_far": True}
+
+
+@pytest.mark.parametrize(
+    ("open", "close"), [("<think>", "</think>"), ("<|channel>thought", "<channel|>")]
+)
+def test_reasoning_is_known_from_a_template_that_only_strips_it(open, close):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = f"{{{{ messages[0].content.split('{close}')[-1] }}}}[bot]"
+    markup = Markup.of(Tokenizer(tokenizer), [EOS])
+    form = markup.reply_format(SamplingParams(), ANY_CALLS, Start.NEW_TURN)
+    assert form.parse(f"{open}\nhm\n{close}Yes") == Parts("hm", "Yes")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"),
+    [
+        ("[user]a <think></s>[assistant]", Start.NEW_TURN),
+        ("[user]a</s>[assistant]<think>\n", Start.IN_REASONING),
+        ("[user]a</s>[assistant]<think>" + "so " * 99, Start.IN_REASONING),
+        ("Question: a\n<think>", Start.IN_REASONING),
+        ("[user]a</s>[assistant]<think>\n\n</think>\n\n", Start.IN_ANSWER),
+        ("[user]a</s>[assistant]<think>so</think>It is", Start.IN_ANSWER),
+        ("[user]a <think></s>[assistant]It is", Start.IN_ANSWER),
+        ("A <think> tag is", Start.IN_ANSWER),
+    ],
+)
+def test_a_prompts_tokens_say_whether_the_model_is_reasoning(prompt, start):
+    markup, tokenizer = markup_of("hermes")
+    assert markup.start_after(tokenizer.encode(prompt)) is start
 
 
 def test_a_long_call_is_not_searched_again_at_every_token():
     call = FORMATS["hermes"][1].replace('"7"', f'"{"x" * 50_000}"')
-    with mock.patch.object(Reply, "_in_call", autospec=True, side_effect=Reply._in_call) as spy:
+    with mock.patch.object(Parser, "_in_call", autospec=True, side_effect=Parser._in_call) as spy:
         assert read("hermes", call)[2] == [("a-b", {"n": 2, "s": "x" * 50_000})]
     assert spy.call_count < 1100
 
@@ -144,7 +240,7 @@ def test_an_unknown_format_is_not_guessed():
 @given(st.sampled_from(list(FORMATS)), st.data())
 def test_the_parts_do_not_depend_on_where_the_text_is_cut(family, data):
     call = FORMATS[family][1]
-    words = "<think>", "</think>", "<th", " ", "\n", "a", "}", call, call[:11], call[-12:]
+    words = "<think>", "</think>", "<th", " ", "\n", "a", "}", call, call[:11], call[-12:], '"', ";"
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=8)))
     cut = data.draw(st.integers(0, len(text)))
     whole = read(family, [text])

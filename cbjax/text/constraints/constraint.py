@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cbjax.text.constraints.unique_items import UniqueItems
+from cbjax.text.constraints.unique_items import ReplyGuard
 from cbjax.text.constraints.vocabulary import Vocabulary
+from cbjax.text.replies.reply_format import ReplyFormat
 
 # In an error, a place in the grammar and the lines around it, which the user has never seen.
 GRAMMARS_SOURCE = re.compile(r"^at \d+\(\d+\): |\n( +\d+ \||<non-verbose/>).*", re.DOTALL)
@@ -17,16 +18,22 @@ CUT_SHORT = (
     "a stop string or token ended the output where its text breaks the constraint; "
     "leave that stop out, or set include_stop_in_text if the constraint ends with it"
 )
+UNREADABLE_CALL = "a call follows its schema, but has a number too large or values too deep to read"
 
 
 class Constraint:
     """One sample's position in its grammar. `model` is the pydantic model behind it, if any."""
 
     def __init__(
-        self, matcher: Any, vocabulary: Vocabulary, unique_items: UniqueItems | None, model: Any
+        self,
+        matcher: Any,
+        vocabulary: Vocabulary,
+        form: ReplyFormat,
+        unique_items: ReplyGuard | None,
+        model: Any,
     ) -> None:
         self.matcher, self.vocabulary, self.unique_items = matcher, vocabulary, unique_items
-        self._model = model
+        self._form, self._model = form, model
         self._consumed = 0
 
     @property
@@ -45,9 +52,14 @@ class Constraint:
 
     def fault_at_eos(self, output_ids: list[int]) -> str | None:
         """What is wrong with an output that the grammar ended. `output_ids` lack the EOS."""
-        if self._model is None:
+        if self._model is None and not self._form.calls:
             return None
-        return self._models_objection(b"".join(self.vocabulary.spellings[i] for i in output_ids))
+        parser = self._form.parser()
+        text = self.vocabulary.text_of(output_ids).decode(errors="replace")
+        parts = parser.push(text, is_last=True)
+        if parser.has_malformed_call:
+            return UNREADABLE_CALL
+        return None if parts.calls or not self._model else self._models_objection(parts.content)
 
     def fault_in(self, text: str) -> str | None:
         """What is wrong with a text that a user's stop ended. It uses up a new constraint."""
@@ -59,7 +71,7 @@ class Constraint:
             return CUT_SHORT
         return self.failure or self.fault_at_eos(token_ids)
 
-    def _models_objection(self, text: bytes) -> str | None:
+    def _models_objection(self, text: str) -> str | None:
         """A model's validators can demand more than a schema can say."""
         try:
             self._model.model_validate_json(text)

@@ -1,28 +1,41 @@
 """Compiles a request's constraint into a grammar of llguidance's, within limits on its cost."""
 
-import functools
+import contextlib
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from cbjax.sampling import ModelSchema, SamplingParams, constraint_of
 from cbjax.text.constraints.constraint import Constraint, cause_of
+from cbjax.text.constraints.lark import Rules
 from cbjax.text.constraints.narrowing import narrowed
-from cbjax.text.constraints.trials import Trials
-from cbjax.text.constraints.unique_items import UniqueItems, needs_unique_items
+from cbjax.text.constraints.references import Node
+from cbjax.text.constraints.replies import ReplyGrammar
+from cbjax.text.constraints.trials import DEFAULT_FUEL, Trials
+from cbjax.text.constraints.unique_items import ReplyGuard, needs_unique_items
 from cbjax.text.constraints.vocabulary import Vocabulary
+from cbjax.text.replies.reply_format import ReplyFormat
 from cbjax.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = {"json_schema": 2**21, "choices": 2**21, "regex": 2**15}
+MAX_CHARACTERS = {"json_schema": 2**21, "tools": 2**21, "choices": 2**21, "regex": 2**15}
+FUEL_PER_TOOL, MAX_FUEL = (
+    8000,
+    10 * DEFAULT_FUEL,
+)  # Until a call has a name, it could be any tool's.
 CACHE_BYTES = 512 * 2**20
 # Forced text would be tokenized like a prompt's, so that a literal "</s>" became the EOS.
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
-# Without a bound, a model that is at a loss writes blanks until its length limit.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
-# With "\u0061" for "a", a further key could stand for a listed one, and evade its schema.
-SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+ANY_OBJECT = {"type": "object"}
+
+
+class Key(NamedTuple):
+    """A grammar, the special tokens that are text to it, and the work that a mask may take."""
+
+    grammar: str
+    printed: frozenset[int]
+    fuel: int
 
 
 class Compiled(NamedTuple):
@@ -39,57 +52,116 @@ class Grammars:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._eos_ids = sorted(token for token in eos_ids if token < vocab_size)
         self._trials = Trials()
-        self._cache: OrderedDict[str, Compiled] = OrderedDict()  # Least recently used first.
+        self._cache: OrderedDict[Key, Compiled] = OrderedDict()  # Least recently used first.
         self._cache_lock = threading.Lock()
+        self._vocabularies: dict[frozenset[int], Vocabulary] = {}
+        self._vocabulary_lock = threading.Lock()
 
-    def checked(self, params: SamplingParams) -> Callable[[], Constraint]:
+    def checked(self, params: SamplingParams, form: ReplyFormat) -> Callable[[], Constraint]:
         """Returns a function that makes each sample's `Constraint`, or raises `ValueError`."""
-        name = constraint_of(params)
-        assert name is not None
+        name = constraint_of(params) if form.has_answer else None
         if not self._eos_ids:
-            raise ValueError(f"{name} needs an EOS token, and the model has none")
+            raise ValueError(
+                f"{name or 'a strict tool'} needs an EOS token, and the model has none"
+            )
+        if params.ignore_eos:
+            raise ValueError("a strict or forced call ends with an EOS; leave ignore_eos off")
+        with _enforcing(name):
+            schema = _enforceable_schema(name, params) if name else None
         try:
-            _check_size(name, getattr(params, name))
-            schema = _enforceable_schema(params)
-            grammar = PREAMBLE + _rules(params, schema)
-            cached = self._cache.get(grammar)
-            nbytes = cached.nbytes if cached else self._trials.bytes_to_compile(grammar)
-            self._matcher(grammar, nbytes)
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be enforced: {error}") from error
-        has_sets = schema is not None and needs_unique_items(schema)
+            parameters = self._parameters(form, one_by_one=False)
+            return self._constraints(params, form, schema, parameters)
+        except ValueError:
+            if not form.calls:
+                raise
+        if name:  # To name the part that is at fault, or to leave out one that is not strict.
+            self._constraints(params, ReplyFormat(has_answer=True), schema, {})
+        return self._constraints(params, form, schema, self._parameters(form, one_by_one=True))
+
+    def vocabulary(self, printed: frozenset[int]) -> Vocabulary:
+        """The one in which these special tokens are text like any other."""
+        with self._vocabulary_lock:
+            if printed not in self._vocabularies:
+                tokenizer = self._tokenizer.printing(printed)
+                self._vocabularies[printed] = Vocabulary(tokenizer, self._vocab_size, self._eos_ids)
+            return self._vocabularies[printed]
+
+    def _parameters(self, form: ReplyFormat, one_by_one: bool) -> dict[str, Node]:
+        """Each tool's narrowed schema. Only a strict tool's has to be one that can be enforced."""
+        parameters = {}
+        for tool in form.tools if form.calls else ():
+            try:
+                with _enforcing(f"the parameters of the strict tool {tool.name!r:.60}"):
+                    schema = parameters[tool.name] = _of_an_object(tool.parameters)
+                    if one_by_one:
+                        rules = Rules()
+                        self._trials.bytes_to_compile(PREAMBLE + rules.text(rules.json(schema)))
+            except ValueError:
+                if tool.is_strict:
+                    raise
+                parameters[tool.name] = narrowed(ANY_OBJECT)
+        return parameters
+
+    def _constraints(
+        self,
+        params: SamplingParams,
+        form: ReplyFormat,
+        schema: Node | None,
+        parameters: dict[str, Node],
+    ) -> Callable[[], Constraint]:
+        with_sets = {name: x for name, x in parameters.items() if needs_unique_items(x)}
+        schema_with_sets = schema if schema and needs_unique_items(schema) else None
+        # The guard against repeated items follows one call.
+        is_parallel = form.choice.is_parallel and not (form.choice.is_required or with_sets)
+        with _enforcing("tools" if form.calls else constraint_of(params)):
+            _check_size("tools", parameters)
+            rules = ReplyGrammar(form, params, schema, parameters, is_parallel).text()
+            fuel = min(DEFAULT_FUEL + FUEL_PER_TOOL * len(parameters), MAX_FUEL)
+            key = Key(PREAMBLE + rules, form.tokens, fuel)
+            cached = self._cache.get(key)
+            nbytes = cached.nbytes if cached else self._trials.bytes_to_compile(key.grammar, fuel)
+            self._matcher(key, nbytes)
         model = params.json_schema.model if isinstance(params.json_schema, ModelSchema) else None
+        vocabulary = self.vocabulary(form.tokens)
 
         # Requests keep only the text: a compiled grammar for each of many would be too large.
         def constraint() -> Constraint:
-            unique_items = UniqueItems(schema, self.vocabulary) if schema and has_sets else None
-            matcher = self._matcher(grammar, nbytes).deep_copy()
-            return Constraint(matcher, self.vocabulary, unique_items, model)
+            guard = None
+            if schema_with_sets or with_sets:
+                guard = ReplyGuard(form, schema_with_sets, with_sets, vocabulary)
+            return Constraint(
+                self._matcher(key, nbytes).deep_copy(), vocabulary, form, guard, model
+            )
 
         return constraint
 
-    @functools.cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids)
-
-    def _matcher(self, grammar: str, nbytes: int) -> Any:
-        compiled = self._cache.get(grammar) or Compiled(self._compile(grammar), nbytes)
+    def _matcher(self, key: Key, nbytes: int) -> Any:
+        compiled = self._cache.get(key) or Compiled(self._compile(key), nbytes)
         with self._cache_lock:
-            self._cache[grammar] = compiled
-            self._cache.move_to_end(grammar)
+            self._cache[key] = compiled
+            self._cache.move_to_end(key)
             while sum(entry.nbytes for entry in self._cache.values()) > CACHE_BYTES:
                 self._cache.popitem(last=False)
         return compiled.matcher
 
-    def _compile(self, grammar: str) -> Any:
+    def _compile(self, key: Key) -> Any:
         import llguidance
 
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.vocabulary.trie, grammar, log_level=0, limits=limits)
+        limits = llguidance.LLParserLimits(step_lexer_fuel=key.fuel, verbose_errors=False)
+        trie = self.vocabulary(key.printed).trie
+        matcher = llguidance.LLMatcher(trie, key.grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now, such as a schema that is a loop.
         if matcher.is_error():
             raise ValueError(cause_of(matcher.get_error()))
         return matcher
+
+
+@contextlib.contextmanager
+def _enforcing(what: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{what} cannot be enforced: {error}") from error
 
 
 def _check_size(name: str, value: Any) -> None:
@@ -98,7 +170,9 @@ def _check_size(name: str, value: Any) -> None:
         raise ValueError(f"it has {size:,} characters, and the limit is {MAX_CHARACTERS[name]:,}")
 
 
-def _enforceable_schema(params: SamplingParams) -> dict[str, Any] | None:
+def _enforceable_schema(name: str, params: SamplingParams) -> Node | None:
+    """None for a constraint that is no schema."""
+    _check_size(name, getattr(params, name))
     given: Any = params.json_schema
     if isinstance(given, ModelSchema):
         from cbjax.text.constraints.pydantic_models import strict_schema
@@ -107,21 +181,8 @@ def _enforceable_schema(params: SamplingParams) -> dict[str, Any] | None:
     return None if given is None else narrowed(given)
 
 
-def _rules(params: SamplingParams, schema: dict[str, Any] | None) -> str:
-    """The grammar, in llguidance's dialect of Lark."""
-    import llguidance
-
-    if params.regex is not None:
-        return f"start: /{llguidance.regex_to_lark(params.regex, use_ascii='d')}/"
-    if params.choices is not None:
-        literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
-        return f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
-    assert schema is not None
-    text = json.dumps(schema, ensure_ascii=False).replace("\\\\", "")
-    has_control_characters = "\\u00" in text or "\x7f" in text
-    options = JSON_OPTIONS | ({} if has_control_characters else SHORT_ESCAPES)
-    own = schema.get("x-guidance", {})
-    if isinstance(own, dict) and own.get("whitespace_flexible") is False:
-        del options["whitespace_pattern"]  # It would win over that.
-    options |= own
-    return f"start: %json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"
+def _of_an_object(parameters: Node) -> Node:
+    if parameters.get("type", "object") != "object":
+        raise ValueError(f"their type must be 'object', not {parameters['type']!r:.60}")
+    _check_size("tools", parameters)
+    return narrowed(ANY_OBJECT | parameters)

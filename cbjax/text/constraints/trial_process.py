@@ -15,9 +15,9 @@ STEPS = 16
 BYTES = llguidance.LLTokenizer("byte")
 
 
-def try_grammar(grammar: str) -> llguidance.LLMatcher:
+def try_grammar(grammar: str, fuel: int | None = None) -> llguidance.LLMatcher:
     """Compiles it, and takes its first steps, at which some grammars outgrow their limits."""
-    limits = llguidance.LLParserLimits(verbose_errors=False)
+    limits = llguidance.LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
     matcher = llguidance.LLMatcher(BYTES, grammar, log_level=0, limits=limits)
     for _ in range(STEPS):
         allowed = matcher.compute_logit_bias()[:128].rstrip(b"\0")
@@ -31,7 +31,7 @@ def serve() -> None:
     try_grammar('start: %json {"type": "object"}')  # So that loading code is no grammar's cost.
     print("ready", flush=True)
     for line in sys.stdin:
-        matcher = try_grammar(json.loads(line))  # It lives on, for the parent to measure.
+        matcher = try_grammar(*json.loads(line))  # It lives on, for the parent to measure.
         print(json.dumps(matcher.get_error()), flush=True)
 
 

@@ -22,6 +22,7 @@ MAX_SECONDS = 2  # Of processor time, so that a busy machine refuses no more tha
 MAX_BYTES = 256 * 2**20
 # A child reuses what earlier grammars freed, which hides up to this much of a later one's size.
 MAX_SLACK = 2 * 2**20
+DEFAULT_FUEL = 200_000  # llguidance's limit on its lexer's work for one mask.
 POLL_SECONDS = 0.01
 SCRIPT = Path(__file__).with_name("trial_process.py")
 
@@ -32,11 +33,11 @@ class Trials:
     def __init__(self) -> None:
         self._idle: list[Child] = []
 
-    def bytes_to_compile(self, grammar: str) -> int:
+    def bytes_to_compile(self, grammar: str, fuel: int = DEFAULT_FUEL) -> int:
         """An upper bound on the compiled grammar's size. Raises `ValueError` for a bad one."""
         child = self._take()
         try:
-            error = child.ask(grammar)
+            error = child.ask(grammar, fuel)
             growth = child.growth
         except BaseException:
             child.close()
@@ -83,10 +84,10 @@ class Child:
     def growth(self) -> int:
         return self._process.memory_info().rss - self._first_size
 
-    def ask(self, grammar: str) -> str:
+    def ask(self, grammar: str, fuel: int) -> str:
         """llguidance's error, which is empty for a good grammar."""
         deadline = self._seconds() + MAX_SECONDS
-        self._process.stdin.write(json.dumps(grammar).encode() + b"\n")
+        self._process.stdin.write(json.dumps([grammar, fuel]).encode() + b"\n")
         self._process.stdin.flush()
         reply = self._reader.submit(self._process.stdout.readline)
         with contextlib.suppress(psutil.NoSuchProcess):

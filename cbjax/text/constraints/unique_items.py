@@ -6,11 +6,14 @@ The same goes for the keys of an object with `minProperties`, since a repeated k
 import bisect
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import regex
 
 from cbjax.text.constraints.references import Node, applicable, subschemas
 from cbjax.text.constraints.vocabulary import BLANKS, Vocabulary
+from cbjax.text.replies.reply_format import ReplyFormat
 
 UNIQUE = "x-unique"  # In a narrowed schema: true, or all the values that an item can have.
 LONGEST_TOKEN = 128  # In bytes. A longer one that repeats an item is an error, and not banned.
@@ -103,11 +106,12 @@ class UniqueItems:
         self._in_string = self._is_escaped = False
         self.failure: str | None = None
 
-    def follow(self, token_ids: Iterable[int]) -> None:
-        tokens = (token for token in token_ids if token not in self._vocabulary.eos_ids)
+    def read(self, text: bytes) -> None:
+        """Text after the JSON's end is passed over."""
         try:
-            for byte in b"".join(self._vocabulary.spellings[token] for token in tokens):
-                self._read(byte)
+            for byte in text:
+                if self._open or not self._text:
+                    self._read(byte)
         except (ValueError, IndexError, RecursionError) as error:  # `x-guidance` can break JSON.
             self.failure = self.failure or f"its items could not be read to compare them: {error}"
 
@@ -157,6 +161,59 @@ class UniqueItems:
         container.start = len(self._text) + 1 if mark == ord(",") else None
         if mark in b"]}":
             self._open.pop()
+
+
+class ReplyGuard:
+    """The guard against repeated items in a reply's answer, or in its one call.
+
+    `schema` is the answer's and `parameters` are the tools', of those that need a guard.
+    """
+
+    def __init__(
+        self,
+        form: ReplyFormat,
+        schema: Node | None,
+        parameters: Mapping[str, Node],
+        vocabulary: Vocabulary,
+    ) -> None:
+        self._parser, self._vocabulary = form.parser(), vocabulary
+        self._items = UniqueItems(schema, vocabulary) if schema else None
+        self._tools = {
+            regex.compile(form.first_call(tool)): parameters[tool.name]
+            for tool in form.tools
+            if tool.name in parameters
+        }
+        self._call_read: int | None = None  # Its characters so far, once its arguments have begun.
+
+    @property
+    def failure(self) -> str | None:
+        return self._items.failure if self._items else None
+
+    def banned_tokens(self) -> Iterable[int]:
+        return self._items.banned_tokens() if self._items else ()
+
+    def follow(self, token_ids: Iterable[int]) -> None:
+        # A token may be part of a character, whose bytes then pass through the parser unchanged.
+        text = self._vocabulary.text_of(token_ids).decode(errors="surrogateescape")
+        text = self._parser.push(text, is_last=False).content
+        if call := self._parser.call_so_far:
+            text = self._new_arguments(call)
+        if self._items:
+            self._items.read(text.encode(errors="surrogateescape"))
+
+    def _new_arguments(self, call: str) -> str:
+        if self._call_read is None:
+            for pattern, schema in self._tools.items():
+                opening = pattern.search(call)
+                if opening and call[opening.end() :].lstrip().startswith("{"):
+                    self._items, self._call_read = (
+                        UniqueItems(schema, self._vocabulary),
+                        opening.end(),
+                    )
+        if self._call_read is None:
+            return ""
+        new, self._call_read = call[self._call_read :], len(call)
+        return new
 
 
 def _text_of(value: Any) -> bytes:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cbjax.text.tokenizer import Tokenizer
@@ -23,8 +23,11 @@ class Vocabulary:
 
         self.spellings = tokenizer.spellings + [b""] * (vocab_size - len(tokenizer.spellings))
         self.eos_ids = eos_ids
-        self._special = {*tokenizer.special_ids.values(), *eos_ids}
+        self._special = {*tokenizer.skipped_ids.values(), *eos_ids}
         self.trie = llguidance.LLTokenizer(self._for_llguidance(), eos_token=list(eos_ids))
+
+    def text_of(self, token_ids: Iterable[int]) -> bytes:
+        return b"".join(self.spellings[i] for i in token_ids if i not in self.eos_ids)
 
     def starting_with(self, prefix: bytes) -> Iterator[int]:
         return _starting_with(self._sorted, prefix)

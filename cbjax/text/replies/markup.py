@@ -1,182 +1,192 @@
-"""How a model marks its reasoning and its tool calls, found out from its tokenizer.
+"""How a model marks its reasoning and its tool calls, found out from its tokenizer."""
 
-A format is a field of one of transformers' response templates, and may add `headers` for its
-`Section`. A tokenizer's own come first.
-"""
-
+import contextlib
 import dataclasses
-import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import regex
 
-from cbjax.text.replies.parser import Parts, Reply, Section, ToolCall
+from cbjax.sampling import SamplingParams, constraint_of
+from cbjax.text.chats import tool_schemas
+from cbjax.text.replies import formats
+from cbjax.text.replies.calls import Tool, ToolCall, tools_of
+from cbjax.text.replies.formats import CallFormat, ReasoningFormat
+from cbjax.text.replies.reply_format import ReplyFormat, Start, ToolChoice
 from cbjax.text.tokenizer import Tokenizer
 
-Format = dict[str, Any]
-
-NAME = r"(?P<name>[\w.-]+)"
-# In this shape, transformers casts the arguments to the types of the tool's schema.
-NAMED = {"content": "json", "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
-NEXT_MESSAGE = r"(<\|end\|>)?(<\|start\|>assistant)?"  # A reply of gpt-oss's is several.
-CHANNEL, BODY = r"<\|channel\|>\w+", r" ?(<\|constrain\|> ?)?\w*<\|message\|>"
-CUT_SHORT = r"<\|(end|start|channel)\|>((?!<\|message\|>).)*\Z"
-# One that is never closed runs to the end, or each would be searched to the end in vain.
-PARAMETER = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?(</parameter>|\Z)"
-CALL_FORMATS: dict[str, Format] = {
-    "Hermes, Qwen2.5, Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
-    "Qwen3-Coder": NAMED
-    | {
-        "open_pattern": rf"<tool_call>\s*<function={NAME}>",
-        "close_pattern": r"</function>\s*</tool_call>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": PARAMETER},
-    },
-    "Llama 3": NAMED
-    | {
-        "open_pattern": rf'\{{\s*("type": "function",\s*)?"name": "{NAME}",\s*"parameters":',
-        "close_pattern": r"\}\s*\Z",
-    },
-    "Mistral, as a list": {"open": "[TOOL_CALLS]", "content": "json"},
-    "Mistral": NAMED
-    | {
-        "open_pattern": rf"\[TOOL_CALLS\]{NAME}(\[CALL_ID\]\w+)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-    },
-    "Gemma 4": NAMED
-    | {
-        "open_pattern": rf"<\|tool_call>call:{NAME}",
-        "close": "<tool_call|>",
-        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
-    },
-    "gpt-oss": NAMED
-    | {"open_pattern": rf"{NEXT_MESSAGE}({CHANNEL})? to=functions\.{NAME}({CHANNEL})?{BODY}"},
-}
-REASONING_FORMATS: list[Format] = [
-    {"open": "<think>", "close": "</think>"},
-    {"open": "[THINK]", "close": "[/THINK]"},
-    {"open": "<|channel>thought", "close": "<channel|>"},
-    {
-        "open": "<|channel|>analysis<|message|>",
-        "close": "<|end|>",
-        "headers": f"{NEXT_MESSAGE}{CHANNEL}{BODY}|{CUT_SHORT}",
-    },
-]
 REASONING_FIELDS = "thinking", "reasoning", "reasoning_content"
+PROMPT_TAIL = 64  # Tokens, enough to show how a template opens the model's turn.
 
 PROBE = ToolCall("probe_tool", {"key": "value"})
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
 _TOOL = {"name": PROBE.name, "description": "Any.", "parameters": _PARAMETERS}
-PROBE_TOOLS = [{"type": "function", "function": _TOOL}]
-
-
-@dataclasses.dataclass(frozen=True)
-class ReplyFormat:
-    """The parts that the reply to one prompt can have."""
-
-    reasoning: Section | None
-    calls: Section | None
-    tools: list[Any]
-    prompt_tail: str
-
-    @property
-    def tokens(self) -> list[int]:
-        """The special tokens of its markup, which have to stay in the text."""
-        return [token for x in (self.reasoning, self.calls) if x for token in x.tokens]
-
-    def parse(self, text: str) -> Parts:
-        return Reply(self.reasoning, self.calls, self.tools, self.prompt_tail).push(text, True)
+_CALL = {"id": "123456789", "type": "function", "function": PROBE._asdict()}
+QUESTION = {"role": "user", "content": "Call it."}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "It is done."}
 
 
 @dataclasses.dataclass(frozen=True)
 class Markup:
-    """How a model marks its reasoning and its calls, and whether its template shows tools."""
+    """How a model marks its reasoning and its calls, and whether its template shows tools.
 
-    reasoning: Section | None
+    Attributes:
+        turn_openings: The texts after which the model's turn begins.
+        reasoning_tokens, call_tokens: The special tokens of each format.
+    """
+
+    tokenizer: Tokenizer
+    reasoning: ReasoningFormat | None
+    calls: CallFormat | None
     shows_tools: bool
-    calls: Section | None
+    turn_openings: tuple[str, ...]
+    reasoning_tokens: frozenset[int]
+    call_tokens: frozenset[int]
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, eos_ids: Collection[int]) -> Self:
-        """Has the chat template write a call, and takes the first format that reads it back."""
-        own = tokenizer.response_fields
-        thoughts = [own[name] for name in REASONING_FIELDS if name in own]
-        thoughts += (x for x in REASONING_FORMATS if x["open"] in tokenizer.chat_template)
-        reasoning = _section(thoughts[0], tokenizer) if thoughts else None
+        reasoning, calls = _reasoning_format(tokenizer), _call_format(tokenizer, eos_ids)
+        return cls(
+            tokenizer,
+            reasoning,
+            calls,
+            shows_tools=PROBE.name in _render(tokenizer, [QUESTION]),
+            turn_openings=_turn_openings(tokenizer, reasoning) if reasoning else (),
+            reasoning_tokens=_special_tokens(reasoning, tokenizer),
+            call_tokens=_special_tokens(calls, tokenizer),
+        )
 
-        question = {"role": "user", "content": "Call it."}
-        call = {"id": "123456789", "type": "function", "function": PROBE._asdict()}
-        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-        offer, whole = (_render(tokenizer, chat) for chat in ([question], [question, answer]))
-        written = whole.rpartition(question["content"])[2]
-        for end in (tokenizer.decode([token]) for token in tokenizer.printable(eos_ids, False)):
-            written = written.replace(end, "")
+    def start_after(self, prompt_ids: Sequence[int]) -> Start:
+        """It goes by the tokens alone, so a chat that its user has rendered is a chat too."""
+        if self.reasoning is None:
+            return Start.IN_ANSWER
+        open, close = self.reasoning.open, self.reasoning.close
+        text = self.tokenizer.decode(list(prompt_ids[-PROMPT_TAIL:])).rstrip()
+        if regex.search(rf"(?:{open})\s*\Z", f"{text}\n"):
+            return Start.IN_REASONING
+        if text.endswith(self.turn_openings):
+            return Start.NEW_TURN
+        if close and regex.search(rf"(?:{close})\s*\Z", text):
+            return Start.IN_ANSWER
+        text = self.tokenizer.decode(list(prompt_ids))  # The turn has begun, if this is a chat.
+        begun = max((text.rfind(x) + len(x) for x in self.turn_openings if x in text), default=0)
+        opened = regex.compile(rf"\s*(?:{open})").match(text, begun) if begun else None
+        is_open = opened and not (close and regex.search(close, text, pos=opened.end()))
+        return Start.IN_REASONING if is_open else Start.IN_ANSWER
 
-        def reads_it_back(section: Section) -> bool:
-            return Reply(None, section, PROBE_TOOLS, "").push(written, is_last=True).calls == [
-                PROBE
-            ]
+    def reply_format(self, params: SamplingParams, choice: ToolChoice, start: Start) -> ReplyFormat:
+        """Raises `ValueError` if the reply cannot be held to `choice`, or to strict tools."""
+        offered = tools_of(tool_schemas(params.chat_template_kwargs or {}))
+        tools = tuple(x for x in offered if choice.names is None or x.name in choice.names)
+        has_answer = constraint_of(params) is not None and not choice.is_required
+        enforces_calls = bool(tools) and (
+            has_answer
+            or choice.is_required
+            or len(tools) < len(offered)
+            or any(tool.is_strict for tool in tools)
+        )
+        reasoning, calls = self.reasoning, self.calls if tools else None
+        if enforces_calls and not (calls and calls.frame):
+            calls = formats.BARE_JSON if choice.is_required else None if has_answer else calls
+            enforces_calls = choice.is_required
+        if enforces_calls and calls:
+            _check_names(tools, calls)
+        if (has_answer or enforces_calls) and not self._reasons_freely(params, start):
+            reasoning, start = None, Start.IN_ANSWER
+        tokens = self.reasoning_tokens if reasoning else frozenset()
+        return ReplyFormat(
+            reasoning=reasoning,
+            start=start,
+            calls=calls,
+            tools=tools,
+            choice=choice,
+            tokens=tokens | self.call_tokens if calls else tokens,
+            has_answer=has_answer,
+            enforces_calls=enforces_calls,
+        )
 
-        formats = filter(None, [own.get("tool_calls"), *CALL_FORMATS.values()])
-        calls = next(filter(reads_it_back, (_section(x, tokenizer) for x in formats)), None)
-        return cls(reasoning, PROBE.name in offer, calls)
+    def _reasons_freely(self, params: SamplingParams, start: Start) -> bool:
+        """A regex or a choice that has a marker in it describes the reasoning too."""
+        if start is Start.IN_ANSWER or not (self.reasoning and self.reasoning.markers):
+            return False
+        described = "\0".join([(params.regex or "").replace("\\", ""), *(params.choices or ())])
+        return not any(marker in described for marker in self.reasoning.markers)
 
 
-def _render(tokenizer: Tokenizer, chat: list[Any]) -> str:
-    try:
-        return tokenizer.render_chat(chat, {"tools": PROBE_TOOLS, "add_generation_prompt": False})
-    except ValueError:  # It has no template, or one that refuses tools.
-        return ""
+def _check_names(tools: Sequence[Tool], calls: CallFormat) -> None:
+    names = set()
+    for tool in tools:
+        if tool.name in names:
+            raise ValueError(f"two tools are named {tool.name!r:.60}")
+        if not regex.fullmatch(calls.name, tool.name):
+            raise ValueError(f"the model cannot call a tool named {tool.name!r:.60}; rename it")
+        names.add(tool.name)
 
 
-def _section(form: Format, tokenizer: Tokenizer) -> Section:
-    from transformers.utils.chat_parsing import parse_response
-
-    field = {name: value for name, value in form.items() if name != "headers"}
-    template = {"start_anchor": "\0", "fields": {"it": field | {"optional": True}}}
-    spelt_out = str(form).replace("\\", "")
-
-    def read_calls(text: str, tools: list[Any]) -> list[ToolCall]:
-        return _calls(lambda: parse_response(text, template, prefix="", tools=tools)["it"])
-
-    return Section(
-        open=_marker(form, "open"),
-        close=_marker(form, "close"),
-        tokens=[token for text, token in tokenizer.special_ids.items() if text in spelt_out],
-        read_calls=read_calls,
-        headers=regex.compile(form["headers"], regex.DOTALL) if "headers" in form else None,
-    )
+def _reasoning_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
+    for sign, form in formats.REASONING_FORMATS.items():
+        if sign in tokenizer.chat_template:
+            return form
+    own = tokenizer.response_fields
+    field = next((own[name] for name in REASONING_FIELDS if name in own), None)
+    if field is None:
+        return None
+    if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+        return formats.between(field["open"].strip(), field["close"].strip())
+    open = _pattern(field, "open")
+    return ReasoningFormat(open=open, close=_pattern(field, "close")) if open else None
 
 
-def _marker(form: Format, end: str) -> Any:
-    """The pattern that opens or closes a section, with the blanks around it, if it has one."""
-    literals = form.get(end, [])
+def _call_format(tokenizer: Tokenizer, eos_ids: Collection[int]) -> CallFormat | None:
+    """Has the chat template write a call, and takes the first format that reads it back."""
+    written = _render(tokenizer, [QUESTION, CALLING]).rpartition(QUESTION["content"])[2]
+    if PROBE.name not in written and formats.HERMES.open in _render(tokenizer, [QUESTION]):
+        return formats.HERMES  # SmolLM3's template asks for these, but cannot write one.
+    for token in tokenizer.printable(eos_ids, skip_special=False):
+        written = written.replace(tokenizer.decode([token]), "")
+    candidates = list(formats.CALL_FORMATS)
+    if (own := tokenizer.response_fields.get("tool_calls")) and (open := _pattern(own, "open")):
+        candidates.append(CallFormat(open=open, close=_pattern(own, "close"), response_field=own))
+    for form in candidates:
+        if ReplyFormat(calls=form, tools=tools_of([_TOOL])).parse(written).calls == [PROBE]:
+            return form
+    return None
+
+
+def _turn_openings(tokenizer: Tokenizer, reasoning: ReasoningFormat) -> tuple[str, ...]:
+    """What the template writes after a user's message and after a result, up to any reasoning."""
+    openings = set()
+    chats: list[list[Any]] = [[QUESTION], [QUESTION, CALLING, RESULT]]
+    for chat in chats:
+        text = _render(tokenizer, chat, add_generation_prompt=True)
+        _, found, after = text.rpartition(chat[-1]["content"])
+        ids = tokenizer.encode(regex.split(reasoning.open, after)[0], add_special_tokens=False)
+        if found and (opening := tokenizer.decode(ids).strip()):
+            openings.add(opening)
+    return tuple(openings)
+
+
+def _render(tokenizer: Tokenizer, chat: list[Any], add_generation_prompt: bool = False) -> str:
+    """It is empty if there is no template, or one that refuses the chat."""
+    for tools in [{"type": "function", "function": _TOOL}], None:
+        options = {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        with contextlib.suppress(ValueError):
+            return tokenizer.render_chat(chat, options)
+    return ""
+
+
+def _pattern(field: Mapping[str, Any], end: str) -> str | None:
+    """What opens or closes a field of one of transformers' response templates."""
+    literals = field.get(end, [])
     literals = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
-    pattern = form.get(f"{end}_pattern") or "|".join(map(regex.escape, literals))
-    return regex.compile(rf"(?:(?<!\s)\s+)?(?:{pattern})\s*", regex.DOTALL) if pattern else None
+    return field.get(f"{end}_pattern") or "|".join(map(formats.literal, literals)) or None
 
 
-def _calls(parse: Callable[[], Any]) -> list[ToolCall]:
-    try:
-        parsed = parse()
-        json.dumps(parsed, allow_nan=False)
-    except (ValueError, KeyError, RecursionError):
-        return []
-    items = [parsed]
-    while items and all(isinstance(item, list) for item in items):
-        items = [inner for item in items for inner in item]
-    calls = []
-    for item in items:
-        match item.get("function", item) if isinstance(item, dict) else None:
-            case {"name": str(name), "arguments": dict(arguments)}:
-                calls.append(ToolCall(name, arguments))
-            case {"name": str(name), **rest} if not rest:
-                calls.append(ToolCall(name, {}))
-            case _:
-                return []
-    return calls
-
-
-# The whole reply is one call in JSON, since a schema makes it so.
-BARE_CALL = Section(regex.compile(""), None, (), lambda text, _: _calls(lambda: json.loads(text)))
+def _special_tokens(
+    form: ReasoningFormat | CallFormat | None, tokenizer: Tokenizer
+) -> frozenset[int]:
+    if form is None:
+        return frozenset()
+    spelt_out = str(form).replace("\\", "")
+    return frozenset(token for text, token in tokenizer.special_ids.items() if text in spelt_out)

@@ -97,6 +97,29 @@ def test_an_added_token_is_allowed_where_its_text_is_unless_it_is_special(llama)
     assert c.token_ids == [think, *spelt, vocabularies.EOS]
 
 
+@pytest.mark.parametrize("special", [(), ("<think>", "</think>")])
+def test_a_reasoning_model_reasons_freely_and_then_follows_the_constraint(llama, special):
+    tokenizer = vocabularies.tokenizer_that_calls(special=special)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    close = tokenizer.convert_tokens_to_ids("</think>")
+    chat, think = [{"role": "user", "content": "hi"}], {"chat_template_kwargs": {"think": True}}
+    fields = {"n": 8, "json_schema": Bird, "logit_bias": {close: 4}, **SAMPLED, **think}
+    with cbjax.Engine(llama.folder, tokenizer=tokenizer, **ENGINE) as engine:
+        whole = engine.generate(chat, **fields)
+        resumed = engine.resume(engine.generate(chat, max_new_tokens=9, **fields), **fields)
+        (own,) = engine.generate(chat, regex="a</think>b", **think)
+        (plain,) = engine.generate("Say yes:", choices=["yes"], logit_bias={close - 1: 99})
+    assert [c.text for c in resumed] == [c.text for c in whole]
+    reasonings = set()
+    for c in whole:
+        reasoning, answer = c.text.split("</think>", 1)
+        assert (c.finish_reason, c.answer) == ("stop", answer.lstrip())
+        Bird.model_validate_json(c.answer)
+        reasonings.add(reasoning)
+    assert len(reasonings) > 4
+    assert (own.answer, plain.text, plain.answer) == ("a</think>b", "yes", "yes")
+
+
 def test_a_minimum_length_gives_way_only_where_the_constraint_allows_nothing_else(engine):
     eager = {"min_new_tokens": 8, "logit_bias": {vocabularies.EOS: 99}}
     (short,) = engine.generate(PROMPTS[0], choices=["yes"], **eager)

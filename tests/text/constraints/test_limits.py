@@ -13,7 +13,7 @@ from cbjax.text.constraints.grammars import PREAMBLE, Grammars
 from cbjax.text.constraints.references import MAX_NESTING, MAX_REFERENCE_DEPTH
 from cbjax.text.tokenizer import Tokenizer
 from tests import vocabularies
-from tests.text.constraints.walks import admits, grammars
+from tests.text.constraints.walks import ANSWER_ALONE, admits, checked
 
 
 def chain(length, is_cycle=False):
@@ -73,7 +73,7 @@ def test_large_constraints_within_the_limits_work():
 )
 def test_one_past_a_limit_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
-        grammars().checked(SamplingParams(**fields))
+        checked(**fields)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_one_past_a_limit_is_refused(fields, message):
 )
 def test_a_costly_compile_is_cut_off(limits, message):
     with mock.patch.multiple(trials, **limits), pytest.raises(ValueError, match=message):
-        grammars().checked(SamplingParams(regex="a?" * 16_000))
+        checked(regex="a?" * 16_000)
     assert admits("a", regex="a?")
 
 
@@ -99,9 +99,11 @@ def test_the_cache_is_bounded_in_bytes_and_the_child_ends_with_its_engine():
     tokenizer = Tokenizer(vocabularies.byte_level())
     own = Grammars(tokenizer, tokenizer.size, [vocabularies.EOS])
     with mock.patch.object(grammars_module, "CACHE_BYTES", 3.5 * trials.MAX_SLACK):
-        first, *_ = [own.checked(SamplingParams(regex=f"a{{{n}}}")) for n in range(1, 9)]
+        first, *_ = [
+            own.checked(SamplingParams(regex=f"a{{{n}}}"), ANSWER_ALONE) for n in range(1, 9)
+        ]
         with pytest.raises(ValueError, match="unclosed group"):
-            own.checked(SamplingParams(regex="a("))
+            own.checked(SamplingParams(regex="a("), ANSWER_ALONE)
         assert len(own._cache) == 3
         assert first().fault_in("a") is None
     assert len(set(psutil.Process().children()) - before) == 1

@@ -7,16 +7,22 @@ import numpy as np
 from cbjax import SamplingParams
 from cbjax.text.constraints.constraint import allowed_tokens
 from cbjax.text.constraints.grammars import Grammars
+from cbjax.text.replies.reply_format import ReplyFormat
 from cbjax.text.tokenizer import Tokenizer
 from tests import vocabularies
 
 MAX_TOKENS = 300
+ANSWER_ALONE = ReplyFormat(has_answer=True)
 
 
 @functools.cache
 def grammars():
     tokenizer = Tokenizer(vocabularies.byte_level())
     return Grammars(tokenizer, tokenizer.size, [vocabularies.EOS])
+
+
+def checked(**fields):
+    return grammars().checked(SamplingParams(**fields), ANSWER_ALONE)
 
 
 def allowed(constraint):
@@ -27,8 +33,8 @@ def allowed(constraint):
 
 def walks(count, **fields):
     """Each output that came to its EOS, with the error that the engine would give it, if any."""
-    new_constraint, rng = grammars().checked(SamplingParams(**fields)), np.random.default_rng(0)
-    spellings = grammars().vocabulary.spellings
+    new_constraint, rng = checked(**fields), np.random.default_rng(0)
+    spellings = new_constraint().vocabulary.spellings
     for _ in range(count):
         weights = np.array([1e-2 if x < b"\x80" and x.strip() else 1e-4 for x in spellings])
         # Each walk has a few favourites, so that it repeats itself and runs up against bounds.
@@ -53,8 +59,8 @@ def stops(count, **fields):
 
 def admits(text, **fields):
     """Whether a model that wants to write this is allowed to, a token at a time."""
-    constraint, ids = grammars().checked(SamplingParams(**fields))(), []
-    for token in [*grammars().vocabulary.trie.greedy_tokenize(text), vocabularies.EOS]:
+    constraint, ids = checked(**fields)(), []
+    for token in [*constraint.vocabulary.trie.greedy_tokenize(text), vocabularies.EOS]:
         constraint.follow(ids, 0)
         if not allowed(constraint)[token]:
             return False

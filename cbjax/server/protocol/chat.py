@@ -1,0 +1,146 @@
+"""The body of a request to `/v1/chat/completions`."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
+
+from cbjax.server.protocol.common import ChoicesBody, Json, Limit, ListOf, Object, Ranks, required
+from cbjax.utils import checks
+
+MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ContentPart(Object):
+    """One part of a message's content."""
+
+    ignored = None
+
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise required(self.type)
+        return self
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _parsed_arguments(arguments: Any) -> Any:
+    """OpenAI has them as text, and templates as a dict."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"must be a JSON object: {error}") from error
+
+
+PastArguments = Annotated[Json, BeforeValidator(_parsed_arguments)]
+
+
+class CalledFunction(Object):
+    """The function of a past call, and its arguments."""
+
+    ignored = None
+
+    name: str
+    arguments: PastArguments = Field({})
+
+
+class PastCall(Object):
+    """A call in an assistant's message."""
+
+    ignored = None
+
+    function: CalledFunction
+
+
+class ChatMessage(Object):
+    """One message of a chat. Fields that OpenAI does not have go to the template as they are."""
+
+    ignored = None
+    neutral: ClassVar = {"audio": None, "function_call": None}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[ListOf[ContentPart], BeforeValidator(_as_parts)] | None = None
+    tool_calls: ListOf[PastCall] = Field([])
+
+    @pydantic.model_validator(mode="after")
+    def _has_content_unless_it_is_the_models(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise required("content")
+        return self
+
+
+class Function(Object):
+    """The function of a tool."""
+
+    ignored = None
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: StrictBool = False
+
+
+class Tool(Object):
+    """A tool on offer, or the one that `tool_choice` names."""
+
+    ignored = None
+
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Object):
+    """Those of the tools on offer that the model may call, and whether it has to."""
+
+    mode: Literal["auto", "required"]
+    tools: ListOf[Tool]
+
+
+class AllowedToolsChoice(Object):
+    """A `tool_choice` that lists tools."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def _tool_choice(value: Any) -> str | AllowedTools:
+    if isinstance(value, str):
+        return checks.one_of("auto", "none", "required")("tool_choice", value)
+    if isinstance(value, dict) and value.get("type") == "allowed_tools":
+        return AllowedToolsChoice.model_validate(value).allowed_tools
+    return AllowedTools.model_construct(mode="required", tools=[Tool.model_validate(value)])
+
+
+class ConversationFields(Object):
+    """The fields that shape a chat's prompt and its calls, which `/v1/responses` has too."""
+
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = Field({})
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class ChatBody(ChoicesBody, ConversationFields):
+    """The body of a request to `/v1/chat/completions`."""
+
+    neutral: ClassVar = {"modalities": ["text"], "verbosity": "medium"}
+
+    messages: Annotated[ListOf[ChatMessage], Field(max_length=MAX_MESSAGES)]
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: Ranks = 0
+    tools: ListOf[Tool] = Field([])
+    tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = "auto"
+    reasoning_effort: Effort | None = None

@@ -1,0 +1,100 @@
+"""Reads a call's arguments in each syntax that models write them in, and gives them their types.
+
+Each reader raises `ValueError` for text that is malformed.
+"""
+
+import ast
+import json
+import re
+from typing import Any
+
+from cbjax.text.constraints.references import Node, Schema, applicable, flattened
+
+Arguments = dict[str, Any]
+
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+# One that is never closed runs to the end, or each would be searched to the end in vain.
+XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+GEMMA_QUOTE = '<|"|>'
+GEMMA_STRING = r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|\Z)'
+GEMMA_KEY = r'[^\s{}\[\],:<"](?:[^\n{}\[\],:<"]*[^\s{}\[\],:<"])?'
+GEMMA_SYNTAX = re.compile(
+    rf"{GEMMA_STRING}|{JSON_STRING}|(?<=[{{,])\s*+(?P<key>(?>{GEMMA_KEY}))(?=\s*:)", re.DOTALL
+)
+
+TYPE_NAMES = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+
+def read_xml(text: str) -> Any:
+    """Qwen3-Coder's `<parameter=key>` tags, whose values are all text; or else a JSON object."""
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    if XML_PARAMETER.sub("", text).strip():
+        raise ValueError("there is text outside the parameters")
+    return dict(XML_PARAMETER.findall(text))
+
+
+def read_gemma(text: str) -> Any:
+    """JSON in which keys may be bare, and strings may lie unescaped between `GEMMA_QUOTE`s."""
+
+    def as_json(part: re.Match[str]) -> str:
+        unquoted = part["key"] or part["text"]
+        return part[0] if unquoted is None else json.dumps(unquoted)
+
+    return json.loads(GEMMA_SYNTAX.sub(as_json, text))
+
+
+def cast(arguments: Arguments, parameters: Node, are_text: bool) -> Arguments:
+    """Decodes each string that stands for a value of another type in the tool's schema.
+
+    With `are_text`, the syntax has no types of its own, so any other type goes ahead of a string.
+    """
+    try:
+        root = flattened(parameters)
+    except ValueError:  # The schema of a tool that is not strict is never checked.
+        return arguments
+    objects, result = applicable([root], root), dict(arguments)
+    for key, text in arguments.items():
+        if isinstance(text, str):
+            own = (x.get("properties", {}).get(key, x.get("additionalProperties")) for x in objects)
+            types = set().union(*(types_of(schema, root) for schema in own))
+            if are_text or "string" not in types:
+                result[key] = _decoded(text, types - {"string"})
+    return result
+
+
+def types_of(schema: Schema, root: Node) -> set[str]:
+    """The JSON types that a part of a flattened schema admits. With no type, it is a string."""
+    types: set[str] = {"string"} if schema is True else set()
+    for node in applicable([schema], root):
+        declared = node.get("type")
+        if "const" in node or "enum" in node:
+            types.update(TYPE_NAMES[type(x)] for x in node.get("enum", [node.get("const")]))
+        elif declared:
+            names = declared if isinstance(declared, list) else [declared]
+            types.update("number" if name == "integer" else str(name) for name in names)
+        elif "properties" in node or "items" in node:
+            types.add("object" if "properties" in node else "array")
+        elif not node:
+            types.add("string")
+    return types
+
+
+def _decoded(text: str, types: set[str]) -> Any:
+    """Some templates write values as Python prints them, and their models do too."""
+    for decode in (json.loads, ast.literal_eval) if types else ():
+        try:
+            value = json.loads(json.dumps(decode(text.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if TYPE_NAMES[type(value)] in types:
+            return value
+    return text
