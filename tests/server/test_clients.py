@@ -104,24 +104,26 @@ def test_openai_through_responses():
             assert stream.get_final_response().output_parsed == EXPECTED
 
 
-@pytest.mark.parametrize("api", ["responses", "chat_completions"])
-def test_the_agents_sdk(api):
+def test_the_agents_sdk():
     agents = pytest.importorskip("agents", reason="needs openai-agents")
     agents.set_tracing_disabled(True)
     agents.set_trace_processors([])
     tools = [agents.function_tool(high_tide)]
-    agents.set_default_openai_api(api)
     # Without the prefix, it would read the "org/" of the model's name as that of a provider.
     fields = {"model": f"openai/{MODEL}", "tools": tools, "output_type": Tide}
     agent = agents.Agent("tides", instructions="Be brief.", **fields)
 
-    async def both_ways():
+    async def check_both_ways():
         streamed = agents.Runner.run_streamed(agent, QUESTION)
         async for _ in streamed.stream_events():
             pass
-        return streamed, await agents.Runner.run(agent, QUESTION)
+        whole = await agents.Runner.run(agent, QUESTION)
+        assert whole.final_output == streamed.final_output == EXPECTED
 
-    assert [result.final_output for result in asyncio.run(both_ways())] == [EXPECTED] * 2
+    with asyncio.Runner() as loop:  # The SDK keeps its connections, which belong to one loop.
+        loop.run(check_both_ways())
+        agents.set_default_openai_api("chat_completions")
+        loop.run(check_both_ways())
 
 
 @pytest.mark.parametrize("provider", ["openai", "openai-chat"])
