@@ -7,11 +7,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 from huggingface_hub.errors import StrictDataclassError
 
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.hf_format import Safetensors
-from cbjax.checkpoints.kv_scales import KVScales, read_kv_scales
+from cbjax.checkpoints.kv_scales import read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.packed_tensors import PackedTensors
@@ -76,8 +77,8 @@ class Checkpoint:
         return Unwrapped((OrbaxTensors if self.files.is_converted() else Safetensors)(self.files))
 
     @functools.cached_property
-    def kv_scales(self) -> KVScales:
-        return read_kv_scales(self.tensors, self.config) if self.files else {}
+    def kv_scales(self) -> dict[str, np.ndarray]:
+        return read_kv_scales(self.tensors) if self.files else {}
 
     def packed(self, tensors: Tensors | None = None) -> PackedTensors:
         """Its tensors, or others in its format, with each quantized one as a packed weight."""

@@ -1,42 +1,47 @@
 """The scales that a checkpoint has for keeping K and V in FP8."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.tensors import FLOATS, Tensors
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import WHOLE, Frozen
 from cbjax.parallel.meshes import put
 
-# After the root. Tools put them on the attention module, or on one of its children.
-STORED = re.compile(r"layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale")
+# Tools put them on the attention module, or on one of its children.
+STORED = re.compile(r"(.*\.)layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale")
 
 KVScales = dict[str, np.ndarray]  # One for each KV head, by their names in a decoder.
 
 
-def read_kv_scales(tensors: Tensors, config: DecoderConfig) -> KVScales:
+def read_kv_scales(tensors: Tensors) -> dict[str, np.ndarray]:
+    """As they are stored. They are checked only where they are used."""
+    names = list(filter(STORED.fullmatch, tensors.headers))
+    return dict(zip(names, map(np.asarray, tensors.read(names)), strict=True))
+
+
+def kv_scales_for(config: DecoderConfig, stored: Mapping[str, np.ndarray]) -> KVScales:
     """Only those that are stored. A layer that reuses another's KV gets that layer's."""
-    root = Names.find(config, tensors.headers).root
-    matches = {x: STORED.fullmatch(x.removeprefix(root)) for x in tensors.headers}
-    stored = {name: match for name, match in matches.items() if match}
     scales: KVScales = {}
-    for (name, match), tensor in zip(stored.items(), tensors.read([*stored]), strict=True):
+    for match in filter(None, map(STORED.fullmatch, stored)):
+        name, (root, layer, sides) = match[0], match.groups()
         for index, spec in config.attentions.items():
             owner = config.layers[index].kv_from
-            if int(match[1]) == (index if owner is None else owner):
-                own = _checked(name, np.asarray(tensor), spec.kv_heads)
-                scales |= {_name(index, side): own for side in match[2]}
+            if root in config.storage.roots and int(layer) == (index if owner is None else owner):
+                own = _checked(name, stored[name], spec.kv_heads)
+                scales |= {_name(index, side): own for side in sides}
     return scales
 
 
-def with_kv_scales(model: Decoder, scales: KVScales, sharding: Any) -> Decoder:
+def with_kv_scales(model: Decoder, scales: KVScales, mesh: Mesh) -> Decoder:
     """A copy in which every layer has scales, so that like layers still share a program."""
     copy, every = jax.tree.map(lambda x: x, model), neutral_kv_scales(model.config) | scales
+    sharding = jax.NamedSharding(mesh, jax.P())
     for index in model.config.attentions:
         attention = copy.layers[index].self_attn
         attention.k_scale, attention.v_scale = (

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from cbjax.checkpoints.assembly import place
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.kv_scales import with_kv_scales
+from cbjax.checkpoints.kv_scales import kv_scales_for, with_kv_scales
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from cbjax.checkpoints.weights import declared_shapes, load_weights
 from cbjax.config import EngineConfig
@@ -172,10 +172,10 @@ class Setup:
             check_arrays(self.loaded)
             placed = [jax.block_until_ready(place(x, like)) for x, like in self._given()]
             model = with_weights(self._shapes, placed)
-        if plan.has_fp8_pool and isinstance(model, Decoder) and self.checkpoint.kv_scales:
-            everywhere = jax.NamedSharding(self.mesh, jax.P())
-            return with_kv_scales(model, self.checkpoint.kv_scales, everywhere)
-        return model
+        if not plan.has_fp8_pool or not isinstance(model, Decoder):
+            return model
+        scales = kv_scales_for(model.config, self.checkpoint.kv_scales)
+        return with_kv_scales(model, scales, self.mesh) if scales else model
 
     def _plan(self, weights: Module, incoming: int, faults: Faults | None = None) -> Plan:
         # Every process has to arrive at the same plan.

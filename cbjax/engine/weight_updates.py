@@ -12,7 +12,7 @@ from flax import nnx
 
 from cbjax.checkpoints.assembly import assemble, place, snapshot
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.kv_scales import KVScales, neutral_kv_scales, read_kv_scales
+from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, read_floats
 from cbjax.checkpoints.sources import StoredTensor
@@ -181,9 +181,10 @@ def _new_kv_scales(model: Decoder, source: Any, tensors: Tensors) -> KVScales:
     checkpoint = source.checkpoint if isinstance(source, Decoder) else source
     neutral = neutral_kv_scales(model.config)
     if isinstance(checkpoint, Checkpoint):
-        given, others = checkpoint.kv_scales, neutral
+        stored, others = checkpoint.kv_scales, neutral
     else:
-        given, others = read_kv_scales(tensors, model.config), {}
+        stored, others = read_kv_scales(tensors), {}
+    given = kv_scales_for(model.config, stored)
     if neutral.keys() <= named_weights(model).keys():
         return others | given
     if given:

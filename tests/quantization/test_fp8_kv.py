@@ -116,5 +116,6 @@ def test_bad_values_are_refused(llama, tmp_path):
         llama.engine(kv_dtype="fp8")
     with pytest.raises(ValueError, match="or the engine's dtype, float32"):
         llama.engine(kv_dtype="bfloat16")
+    model = cbjax.load_model(with_scales(llama, tmp_path, "{}_scale", lambda *_: 0.0))
     with pytest.raises(ValueError, match="k_scale must be a positive float"):
-        cbjax.Engine(with_scales(llama, tmp_path, "{}_scale", lambda *_: 0.0), **FP8)
+        cbjax.Engine(model, **FP8)
