@@ -47,6 +47,7 @@ USED_IN_VERSION_1 = (
         ("format-1/job-with-other-rules", []),
         ("format-1/job-with-other-rules", [f"--sampling-columns={USED_IN_VERSION_1}"]),
         ("format-1/job-with-chats", []),
+        ("format-1/job-that-reasons", []),
         ("format-2/job-with-chats", ["--sampling-columns=none"]),
         ("format-2/job", ["--sampling-columns=n,temperature,max_new_tokens"]),
         ("format-3/job", ["--sampling-columns=n", "--last-assistant=drop", "--on-too-long=skip"]),
@@ -57,7 +58,10 @@ def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags)
     folder = shutil.copytree(FIXTURES / name, tmp_path / "job")
     files = "--input", *folder.glob("prompts.*"), "--output", folder / "results.jsonl"
     sampling = "--max-new-tokens=5", "--seed=0", "--repetition-penalty=1.3", "--dtype=float32"
-    command("generate", VERSION_1 / "model", *files, *sampling, *flags, *SMALL)
+    model = shutil.copytree(VERSION_1 / "model", tmp_path / "model")
+    for template in folder.glob("chat_template.jinja"):
+        shutil.copy(template, model)
+    command("generate", model, *files, *sampling, *flags, *SMALL)
     found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
     for row in expected:
         row["prompt_logprobs"] = pytest.approx(row["prompt_logprobs"], abs=1e-4)

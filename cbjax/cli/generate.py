@@ -128,7 +128,8 @@ def _answer(
     if any(x.logprobs is not None or x.prompt_logprobs is not None for x in completions):
         print(*(json.dumps(as_record(x)) for x in completions), sep="\n")
     else:
-        print(SEPARATOR.join(completion.text for completion in completions))
+        # Under a constraint, a program that reads this expects no reasoning.
+        print(SEPARATOR.join(x.answer or x.text for x in completions))
     for completion in completions:
         if completion.error:
             raise ValueError(f"prompt {completion.prompt_index}: {completion.error}")

@@ -124,6 +124,10 @@ class Version2(Rules):
         names = (name for name in given if name in self._sampling_columns)
         return Entry(prompt, {x: plain_sampling_value(x, given[x]) for x in names}, record)
 
+    def settings(self, entry: Entry, inputs: InputProcessor) -> Settings:
+        """A constraint held from the first token, with no reasoning ahead of it."""
+        return inputs.settings(inputs.with_defaults(self.params(entry), {}), knows_markup=False)
+
     def to_submit(self, request: Request, inputs: InputProcessor) -> Request:
         return request
 

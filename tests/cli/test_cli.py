@@ -101,7 +101,7 @@ def test_plan_takes_the_engines_options(tmp_path):
 
 def test_an_error_is_one_line(llama, tmp_path):
     process = program(llama, tmp_path, "--prompt", "hi", "--top-p", "2")
-    assert process.communicate() == ("", "cbjax: top_p must be above 0 and at most 1, not 2.0\n")
+    assert process.communicate() == ("", "cbjax: top_p must be from 0 to 1, not 2.0\n")
     assert process.returncode == 1
 
 

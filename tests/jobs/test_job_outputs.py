@@ -31,6 +31,17 @@ ROWS = [
 ]
 
 
+def saying(llama, text):
+    """Makes the model write this, and then its EOS."""
+    script = [*llama.tokenizer.encode(text, add_special_tokens=False), vocabularies.EOS]
+    process = OutputProcessor.process
+
+    def scripted(self, step, tokens, logprobs):
+        process(self, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
+
+    return mock.patch.object(OutputProcessor, "process", scripted)
+
+
 @pytest.fixture
 def load_dataset(tmp_path, monkeypatch):
     import datasets
@@ -54,16 +65,10 @@ def job(llama, tmp_path_factory):
     model = llama.copy(folder)
     (model / "chat_template.jinja").write_text(TEMPLATE)
     pq.write_table(pa.Table.from_pylist(ROWS), folder / "in.parquet")
-    script = [*llama.tokenizer.encode(REPLY, add_special_tokens=False), vocabularies.EOS]
-    process = OutputProcessor.process
-
-    def scripted(self, step, tokens, logprobs):
-        process(self, step, [script[len(x.output_ids)] for x in step.sampling], logprobs)
-
     files = "--input", folder / "in.parquet", "--output", folder / "out.jsonl"
     arguments = "generate", model, *files, "--last-assistant=drop", "--ignore-eos", *SMALL
-    arguments += (f"--max-new-tokens={len(script)}",)
-    with mock.patch.object(OutputProcessor, "process", scripted):
+    arguments += (f"--max-new-tokens={len(REPLY.encode())}",)
+    with saying(llama, REPLY):
         command(*arguments)
     return folder / "out.jsonl", arguments
 
@@ -92,6 +97,21 @@ def test_a_last_answer_is_continued_under_a_schema_from_a_file(llama, tmp_path):
         [USER, ANSWER], continue_final_message=True, return_dict=False
     )
     assert (json.loads(row["content"]), row["input"]["id"]) == ("é", "007")
+
+
+def test_a_constraint_holds_for_the_answer_that_follows_reasoning(llama, job, tmp_path):
+    (tmp_path / "in.txt").write_text("Why?")
+    model, flags = job[0].with_name("copy"), ["--choices=yes", "--max-new-tokens=40", *SMALL]
+    with saying(llama, "<think>Hm.</think>yes"):
+        files = "--input", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl"
+        command("generate", model, *files, *flags)
+        assert command("generate", model, "--prompt=Why?", *flags).stdout == "yes\n"
+    (row,) = results_in(tmp_path / "out.jsonl")
+    assert (row["reasoning_content"], row["content"], row["finish_reason"]) == (
+        "Hm.",
+        "yes",
+        "stop",
+    )
 
 
 USUAL = {

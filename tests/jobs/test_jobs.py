@@ -73,7 +73,7 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         row = dataclasses.asdict(completion) | changes
         row |= {"content": row["text"], "reasoning_content": None, "tool_calls": None}
         row["input"] = LINES[row["prompt_index"]]
-        left_out = "timing", "routed_experts", "draw_key"
+        left_out = "timing", "routed_experts", "draw_key", "answer", "cached_tokens"
         return {name: value for name, value in row.items() if name not in left_out}
 
     def user(text):
@@ -90,9 +90,9 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         *(as_row(c) for c in plain[6:] if c.sample_index < LINES[c.prompt_index]["n"]),
     ]
     first = json.loads((finished / "out.jsonl").read_text().splitlines()[0])
-    *stored, _, _ = dataclasses.fields(Completion)  # Not its routed experts, nor its draw key.
+    names = [field.name for field in dataclasses.fields(Completion)]
     added = "content", "reasoning_content", "tool_calls", "input"
-    assert list(first) == [*(field.name for field in stored), *added]
+    assert list(first) == [*names[: names.index("timing") + 1], *added]
 
 
 def test_raw_text_in_another_encoding(llama, tmp_path):
