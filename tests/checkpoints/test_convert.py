@@ -174,9 +174,9 @@ def test_what_would_not_load_is_not_converted(llama, tmp_path):
     edit_tensors(source / "model.safetensors", lambda tensors: tensors.pop(QUERY))
     with pytest.raises(ValueError, match=f"lacks the tensor {QUERY}"):
         command("convert", source, tmp_path / "target")
-    eight_bits = {"vision.weight": np.zeros(2, "float8_e4m3fn")}
+    eight_bits = {"vision.weight": np.zeros(2, "float8_e5m2")}
     save_file(stored_tensors(llama.folder) | eight_bits, source / "model.safetensors")
-    with pytest.raises(ValueError, match=r"vision\.weight is F8_E4M3"):
+    with pytest.raises(ValueError, match=r"vision\.weight is F8_E5M2"):
         command("convert", source, tmp_path / "target")
     assert names_in(tmp_path) == ["copy"]
 

@@ -344,6 +344,13 @@ def test_a_multimodal_config_that_is_silent_on_the_head_follows_its_text_model(t
     assert not untied.config.tied_head
 
 
+def test_a_multimodal_config_with_its_text_models_type_is_read_by_its_class(tmp_path):
+    text = SHAPE | {"model_type": "mistral"}
+    fields = {"model_type": "mistral", "architectures": ["Mistral3ForConditionalGeneration"]}
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"text_config": text}))
+    assert Checkpoint.open(tmp_path).config.hidden_size == SHAPE["hidden_size"]
+
+
 def test_a_chat_template_that_is_kept_for_the_processor(llama, tmp_path):
     folder = llama.copy(tmp_path)
     (folder / "chat_template.jinja").unlink()
