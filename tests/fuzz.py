@@ -24,6 +24,7 @@ from cbjax.jobs.inputs import read_records
 from cbjax.jobs.results import Results
 from cbjax.text.constraints.references import CONSTRAINING
 from tests.text import test_replies
+from tests.text.constraints.test_replies import REQUIRED, admitted, constrained
 from tests.text.constraints.test_schemas import LINKED, random_schema
 from tests.text.constraints.walks import walks
 
@@ -82,6 +83,14 @@ def schemas(rng, folder):
     list(walks(1, json_schema=mutated(rng, schema) or {}))
 
 
+def tools(rng, folder):
+    family = rng.choice(["qwen3-coder", "gemma4", "llama"])
+    schema = mutated(rng, {"properties": {"x": random_schema(rng)}, "required": ["x"]})
+    form, new_constraint = constrained(family, {"f": schema}, REQUIRED, strict=rng.random() < 0.5)
+    for text, error in admitted(family, new_constraint, 1, rng):
+        assert error or form.parse(text).calls
+
+
 def regexes(rng, folder):
     pieces = (rng.choice(REGEX_PIECES) * rng.choice([1] * 20 + [3000]) for _ in range(6))
     list(walks(1, regex="".join(pieces)[: rng.choice([3, 8, None])]))
@@ -125,7 +134,7 @@ def jobs(rng, folder):
         assert output.read_bytes().count(b"}}\n") >= results_before
 
 
-READERS = {reader.__name__: reader for reader in (schemas, regexes, replies, jobs)}
+READERS = {reader.__name__: reader for reader in (schemas, tools, regexes, replies, jobs)}
 
 
 def main(reader, seed, count):

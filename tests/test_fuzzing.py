@@ -10,7 +10,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("reader", "count"), [("schemas", 2000), ("regexes", 300), ("replies", 60), ("jobs", 1000)]
+    ("reader", "count"),
+    [("schemas", 2000), ("tools", 500), ("regexes", 300), ("replies", 60), ("jobs", 1000)],
 )
 def test_each_input_is_read_or_refused(reader, count):
     line = [sys.executable, "-m", "tests.fuzz", reader, "0", str(count)]

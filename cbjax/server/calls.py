@@ -36,8 +36,7 @@ class Served:
             defaults = {**checkpoint.sampling_defaults, "temperature": 1.0}
             checkpoint = dataclasses.replace(checkpoint, sampling_defaults=defaults)
             inputs = dataclasses.replace(inputs, checkpoint=checkpoint)
-        names = TokenNames(tokenizer, checkpoint.config.vocab_size)
-        return cls(name, inputs, tokenizer, names)
+        return cls(name, inputs, tokenizer, TokenNames(tokenizer, checkpoint.config.vocab_size))
 
     def check_name(self, wanted: str) -> None:
         if wanted != self.name:

@@ -18,8 +18,10 @@ MAX_ALTERNATIVES = 256
 MAX_SUBSCHEMAS = 2000
 ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 PLAIN_KEY = "[a-zA-Z0-9_-]+"
-INNER_ANCHOR = re.compile(r"(?<![\\\[])[$^]")
+UUID = "-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12))
+ESCAPES_AND_CLASSES = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
 
+LISTING = {"enum", "const"}
 OF_THE_ROOT = {"$defs", "x-guidance"}
 # The keywords that are understood for each type. Those of other types say nothing about it.
 KEYWORDS = {
@@ -71,7 +73,7 @@ class Arguments:
                 pending.append(target_of(node, self._root))
             elif keywords == {"anyOf"}:
                 pending += node["anyOf"]
-            elif isinstance(types, list) and not keywords & {"enum", "const"}:
+            elif isinstance(types, list) and not keywords & LISTING:
                 pending += (node | {"type": name} for name in types)
             else:
                 found.append(node)
@@ -84,11 +86,11 @@ class Arguments:
 
     def _listed(self, node: Node) -> list[object] | None:
         """The values of a schema that only lists them."""
-        if not node.keys() & {"enum", "const"}:
+        if not node.keys() & LISTING:
             return None
-        if node.keys() - {"type"} not in ({"enum"}, {"const"}):
-            raise NeedsJsonError
         values = node.get("enum", [node.get("const")])
+        if not values or node.keys() - {"type"} not in ({"enum"}, {"const"}):
+            raise NeedsJsonError
         types = types_of({"type": node.get("type", ALL_TYPES)}, self._root)
         if not types_of(node, self._root) <= types:
             raise NeedsJsonError
@@ -101,10 +103,13 @@ class Arguments:
             if any(re.search(end, text) for text in texts):
                 raise NeedsJsonError
             return self._rules.terminal(" | ".join(map(string, texts)))
-        _check_understood(node)
         parts = [self._rules.without(end)]
+        if node.get("format") == "uuid":  # Narrowing has made a pattern of most other formats.
+            parts.append(regex(UUID))
+            node = {keyword: x for keyword, x in node.items() if keyword != "format"}
+        _check_understood(node)
         if node.keys() & {"minLength", "maxLength"}:
-            parts.append(regex(f"(?s:.){_count(node, 'minLength', 'maxLength')}"))
+            parts.append(regex(f"(?s:.){_count(node.get('minLength', 0), node.get('maxLength'))}"))
         if pattern := node.get("pattern"):
             parts.append(regex(_whole_match(pattern), ascii_classes="dw"))
         return self._rules.terminal(" & ".join(parts))
@@ -113,16 +118,13 @@ class Arguments:
         """An object's members. `member` gives the rule for a key, or with None for any key."""
         _check_understood(node)
         schemas = {key: x for key, x in node.get("properties", {}).items() if x is not False}
-        required = [key for key in schemas if key in node.get("required", ())]
-        if len(schemas) > MAX_PROPERTIES or any(
-            x not in required for x in node.get("required", ())
-        ):
+        wanted = node.get("required", [])
+        required = [key for key in schemas if key in wanted]
+        if len(schemas) > MAX_PROPERTIES or any(key not in required for key in wanted):
             raise NeedsJsonError
         if not schemas:
-            if (
-                node.get("properties")
-                or (values := node.get("additionalProperties", True)) is False
-            ):
+            values = node.get("additionalProperties", True)
+            if values is False or node.get("properties"):
                 return '""'
             any_member = self._rules.rule(member(None, values))
             return f"({any_member} ({comma} {any_member})*)?"
@@ -177,20 +179,18 @@ class XmlArguments(Arguments):
         if not types or ("string" in types and types - {"string", "null"}):
             raise NeedsJsonError  # A text such as 12 would have two meanings.
         # Templates write these as Python does.
-        spellings = ["None", "null"] if {"type": "null"} in alternatives else []
-        spellings += ["True", "False"] if {"type": "boolean"} in alternatives else []
-        values = [terminal(string(spelling), self.CLOSE) for spelling in spellings]
+        words = ["None", "null"] if {"type": "null"} in alternatives else []
+        words += ["True", "False"] if {"type": "boolean"} in alternatives else []
+        values = [terminal(string(word), self.CLOSE) for word in words]
         if "string" not in types:
             return [*values, f"{self._json(schema)} {self.CLOSE}"]
         for node in alternatives:
-            if None in (self._listed(node) or ()):
+            listed = self._listed(node)
+            if None in (listed or ()) or (listed is None and node["type"] == "null"):
+                _check_understood({key: x for key, x in node.items() if key not in LISTING})
                 values.append(terminal(regex("None|null"), self.CLOSE))
             if "string" in types_of(node, self._root):
                 values.append(terminal(self._text(node, self.END), self.CLOSE))
-            elif node.keys() - {"type", "const", "enum"}:
-                raise NeedsJsonError
-            elif node.get("type") == "null":
-                values.append(terminal(regex("None|null"), self.CLOSE))
         return values
 
 
@@ -216,12 +216,11 @@ class GemmaArguments(Arguments):
         return self._names[id(schema)]
 
     def _of_one_type(self, node: Node) -> str:
-        if (values := self._listed(node)) is not None:
-            others = [x for x in values if not isinstance(x, str)]
-            options = [self._json({"enum": others})] if others else []
-            options += [self._string(node)] if len(others) < len(values) else []
-            return self._rules.rule(*options)
-        match node["type"]:
+        values = self._listed(node) or []
+        if others := [x for x in values if not isinstance(x, str)]:
+            rest = self._json(node | {"enum": others})
+            return rest if others == values else self._rules.rule(rest, self._string(node))
+        match "string" if values else node.get("type"):
             case "string":
                 return self._string(node)
             case "object":
@@ -246,8 +245,8 @@ class GemmaArguments(Arguments):
         if most == 0:
             return ""
         item = self._value(node.get("items", True))
-        further = {"least": max(least - 1, 0), "most": most and most - 1}
-        items = item if most == 1 else f"{item} ({self._comma} {item}){_count(further, *further)}"
+        count = _count(max(least - 1, 0), most and most - 1)
+        items = item if most == 1 else f"{item} ({self._comma} {item}){count}"
         return items if least else f"({items})?"
 
 
@@ -256,16 +255,15 @@ def _check_understood(node: Node) -> None:
         raise NeedsJsonError
 
 
-def _count(node: Node, least: str, most: str) -> str:
-    """The repetition that a pair of keywords allows."""
-    limit = node.get(most)
-    return f"{{{int(node.get(least, 0))},{'' if limit is None else int(limit)}}}"
+def _count(least: float, most: float | None) -> str:
+    """A repetition, as both regexes and Lark write it."""
+    return f"{{{int(least)},{'' if most is None else int(most)}}}"
 
 
 def _whole_match(pattern: str) -> str:
     """A pattern that whole strings match only if a search for `pattern` succeeds in them."""
     has_end = pattern.endswith("$") and not pattern.endswith("\\$")
     inner = pattern.removeprefix("^").removesuffix("$" if has_end else "")
-    if INNER_ANCHOR.search(re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", "", inner)):
+    if set(ESCAPES_AND_CLASSES.sub("", inner)) & {"^", "$"}:
         raise NeedsJsonError
     return f"{'' if pattern.startswith('^') else ANYTHING}(?:{inner}){'' if has_end else ANYTHING}"

@@ -18,7 +18,10 @@ CUT_SHORT = (
     "a stop string or token ended the output where its text breaks the constraint; "
     "leave that stop out, or set include_stop_in_text if the constraint ends with it"
 )
-UNREADABLE_CALL = "a call follows its schema, but has a number too large or values too deep to read"
+UNREADABLE_CALL = (
+    "a call follows its schema and yet cannot be read, "
+    "as when a number is too large for a float or a nested string holds the call's markup"
+)
 
 
 class Constraint:

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cbjax.sampling import ModelSchema, SamplingParams, constraint_of
@@ -16,14 +17,15 @@ from cbjax.text.constraints.replies import ReplyGrammar
 from cbjax.text.constraints.trials import DEFAULT_FUEL, Trials
 from cbjax.text.constraints.unique_items import ReplyGuard, needs_unique_items
 from cbjax.text.constraints.vocabulary import Vocabulary
+from cbjax.text.replies.calls import Tool
 from cbjax.text.replies.reply_format import ReplyFormat
 from cbjax.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = {"json_schema": 2**21, "tools": 2**21, "choices": 2**21, "regex": 2**15}
-FUEL_PER_TOOL, MAX_FUEL = (
-    8000,
-    10 * DEFAULT_FUEL,
-)  # Until a call has a name, it could be any tool's.
+MAX_TOOLS = 256
+MAX_SECONDS_ONE_BY_ONE = 10
+FUEL_PER_TOOL = 8000  # Until a call has a name, the lexer follows every tool's opening.
+MAX_FUEL = 10 * DEFAULT_FUEL
 CACHE_BYTES = 512 * 2**20
 # Forced text would be tokenized like a prompt's, so that a literal "</s>" became the EOS.
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
@@ -68,13 +70,16 @@ class Grammars:
             raise ValueError("a strict or forced call ends with an EOS; leave ignore_eos off")
         with _enforcing(name):
             schema = _enforceable_schema(name, params) if name else None
+        with _enforcing("tools"):
+            _check_tools(form.tools if form.calls else ())
         try:
             parameters = self._parameters(form, one_by_one=False)
             return self._constraints(params, form, schema, parameters)
         except ValueError:
             if not form.calls:
                 raise
-        if name:  # To name the part that is at fault, or to leave out one that is not strict.
+        # Each part is tried alone, to name the one at fault or to loosen one that is not strict.
+        if name:
             self._constraints(params, ReplyFormat(has_answer=True), schema, {})
         return self._constraints(params, form, schema, self._parameters(form, one_by_one=True))
 
@@ -88,8 +93,10 @@ class Grammars:
 
     def _parameters(self, form: ReplyFormat, one_by_one: bool) -> dict[str, Node]:
         """Each tool's narrowed schema. Only a strict tool's has to be one that can be enforced."""
-        parameters = {}
+        parameters, deadline = {}, time.monotonic() + MAX_SECONDS_ONE_BY_ONE
         for tool in form.tools if form.calls else ():
+            if one_by_one and time.monotonic() > deadline:
+                raise ValueError("tools cannot be enforced: their schemas take too long to compile")
             try:
                 with _enforcing(f"the parameters of the strict tool {tool.name!r:.60}"):
                     schema = parameters[tool.name] = _of_an_object(tool.parameters)
@@ -114,7 +121,6 @@ class Grammars:
         # The guard against repeated items follows one call.
         is_parallel = form.choice.is_parallel and not (form.choice.is_required or with_sets)
         with _enforcing("tools" if form.calls else constraint_of(params)):
-            _check_size("tools", parameters)
             rules = ReplyGrammar(form, params, schema, parameters, is_parallel).text()
             fuel = min(DEFAULT_FUEL + FUEL_PER_TOOL * len(parameters), MAX_FUEL)
             key = Key(PREAMBLE + rules, form.tokens, fuel)
@@ -170,6 +176,15 @@ def _check_size(name: str, value: Any) -> None:
         raise ValueError(f"it has {size:,} characters, and the limit is {MAX_CHARACTERS[name]:,}")
 
 
+def _check_tools(tools: Sequence[Tool]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise ValueError(f"there are {len(tools):,}, and the limit is {MAX_TOOLS}")
+    try:
+        _check_size("tools", tools)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"they are not JSON: {error}") from error
+
+
 def _enforceable_schema(name: str, params: SamplingParams) -> Node | None:
     """None for a constraint that is no schema."""
     _check_size(name, getattr(params, name))
@@ -184,5 +199,4 @@ def _enforceable_schema(name: str, params: SamplingParams) -> Node | None:
 def _of_an_object(parameters: Node) -> Node:
     if parameters.get("type", "object") != "object":
         raise ValueError(f"their type must be 'object', not {parameters['type']!r:.60}")
-    _check_size("tools", parameters)
     return narrowed(ANY_OBJECT | parameters)

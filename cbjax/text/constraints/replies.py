@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from cbjax.sampling import SamplingParams
 from cbjax.text.constraints.arguments import arguments_rule
 from cbjax.text.constraints.lark import ANY_BYTES, Rules, regex, string
-from cbjax.text.constraints.references import Node
+from cbjax.text.constraints.references import Node, applicable
 from cbjax.text.replies.calls import Tool
 from cbjax.text.replies.formats import BLANKS
 from cbjax.text.replies.reply_format import ReplyFormat, Start, with_names
@@ -79,7 +79,7 @@ class ReplyGrammar:
         form, params, rules = self._form, self._params, self._rules
         header = form.reasoning.answer_header if form.reasoning else ""
         if self._schema is not None:
-            answer = rules.json(self._schema)
+            answer = rules.json(self._unlike_a_call(self._schema))
         elif params.choices is not None:
             answer = rules.terminal(" | ".join(map(string, params.choices)))
         else:
@@ -88,6 +88,14 @@ class ReplyGrammar:
             )
             answer = self._not_starting_with(regex(params.regex or "") or NOTHING, *markup)
         return f"{rules.terminal(regex(header))} {answer}"
+
+    def _unlike_a_call(self, schema: Node) -> Node:
+        """An answer that may have any keys could otherwise be a call that evades its schema."""
+        key = self._form.calls.arguments_key if self._form.calls else None
+        parts = applicable([schema], schema)
+        if not key or any(key in [*x.get("properties", ()), *x.get("required", ())] for x in parts):
+            return schema
+        return schema | {"properties": schema.get("properties", {}) | {key: False}}
 
     def _not_starting_with(self, terminal: str, *patterns: str | None) -> str:
         exclusions = (f"~({regex(x)} {ANY_BYTES})" for x in patterns if x)

@@ -21,6 +21,7 @@ GEMMA_KEY = r'[^\s{}\[\],:<"](?:[^\n{}\[\],:<"]*[^\s{}\[\],:<"])?'
 GEMMA_SYNTAX = re.compile(
     rf"{GEMMA_STRING}|{JSON_STRING}|(?<=[{{,])\s*+(?P<key>(?>{GEMMA_KEY}))(?=\s*:)", re.DOTALL
 )
+PRINTED = re.compile(r"\s*([\[{]|True|False|None)")  # Where Python's values differ from JSON's.
 
 TYPE_NAMES = {
     str: "string",
@@ -90,7 +91,8 @@ def types_of(schema: Schema, root: Node) -> set[str]:
 
 def _decoded(text: str, types: set[str]) -> Any:
     """Some templates write values as Python prints them, and their models do too."""
-    for decode in (json.loads, ast.literal_eval) if types else ():
+    decoders: list[Any] = [json.loads, ast.literal_eval] if PRINTED.match(text) else [json.loads]
+    for decode in decoders if types else ():
         try:
             value = json.loads(json.dumps(decode(text.strip())))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -45,9 +45,17 @@ def tools_of(schemas: Iterable[Mapping[str, Any]]) -> tuple[Tool, ...]:
 
 
 def read_calls(
-    form: CallFormat, opening: Match[str], body: str, closing: str, tools: Sequence[Tool]
+    form: CallFormat,
+    opening: Match[str],
+    body: str,
+    closing: str,
+    tools: Sequence[Tool],
+    is_enforced: bool,
 ) -> list[ToolCall]:
-    """The calls between a format's markers. There are none if any is malformed."""
+    """The calls between a format's markers. There are none if any is malformed.
+
+    `is_enforced` says that a constraint has given the arguments the types of their schema.
+    """
     parsed: Any
     try:
         if form.response_field:
@@ -56,12 +64,11 @@ def read_calls(
             parsed = {"name": name, "arguments": READERS[form.syntax](body)}
         else:
             parsed = json.loads(body)
-        schemas = {tool.name: tool.parameters for tool in tools}
+        calls = _as_calls(parsed)
         are_text = form.syntax is Syntax.XML and not body.lstrip().startswith("{")
-        calls = [
-            ToolCall(name, cast(arguments, schemas.get(name, {}), are_text))
-            for name, arguments in _as_calls(parsed)
-        ]
+        if are_text or not is_enforced:
+            schemas = {tool.name: tool.parameters for tool in tools}
+            calls = [ToolCall(name, cast(x, schemas.get(name, {}), are_text)) for name, x in calls]
         json.dumps(calls, allow_nan=False)
     except (ValueError, KeyError, RecursionError):
         return []

@@ -234,12 +234,12 @@ BARE_JSON = CallFormat(
     frame=Frame(first=_BARE_CALL, further=None, closing=_BRACE, end="", trigger=r"\{"),
 )
 
-# By the text that gives each away in a chat template. Some only ever strip earlier reasoning.
+# By the pattern that gives each away in a chat template. Some only ever strip earlier reasoning.
 REASONING_FORMATS = {
-    "think>": between("<think>", "</think>"),
-    "THINK]": between("[THINK]", "[/THINK]"),
-    "<channel|>": between("<|channel>thought", "<channel|>"),
-    "<|channel|>analysis": between(
+    "</?think>": between("<think>", "</think>"),
+    r"\[/?THINK\]": between("[THINK]", "[/THINK]"),
+    r"<channel\|>": between("<|channel>thought", "<channel|>"),
+    r"<\|channel\|>analysis": between(
         "<|channel|>analysis<|message|>",
         "<|end|>",
         headers=f"{_NEXT_MESSAGE}{_CHANNEL}{_BODY}|{_CUT_SHORT}",

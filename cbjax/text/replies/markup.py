@@ -76,7 +76,7 @@ class Markup:
         return Start.IN_REASONING if is_open else Start.IN_ANSWER
 
     def reply_format(self, params: SamplingParams, choice: ToolChoice, start: Start) -> ReplyFormat:
-        """Raises `ValueError` if the reply cannot be held to `choice`, or to strict tools."""
+        """Calls in a format that cannot be enforced are read, unless there is a constraint."""
         offered = tools_of(tool_schemas(params.chat_template_kwargs or {}))
         tools = tuple(x for x in offered if choice.names is None or x.name in choice.names)
         has_answer = constraint_of(params) is not None and not choice.is_required
@@ -88,8 +88,9 @@ class Markup:
         )
         reasoning, calls = self.reasoning, self.calls if tools else None
         if enforces_calls and not (calls and calls.frame):
-            calls = formats.BARE_JSON if choice.is_required else None if has_answer else calls
             enforces_calls = choice.is_required
+            if choice.is_required or has_answer:
+                calls = formats.BARE_JSON if choice.is_required else None
         if enforces_calls and calls:
             _check_names(tools, calls)
         if (has_answer or enforces_calls) and not self._reasons_freely(params, start):
@@ -126,7 +127,7 @@ def _check_names(tools: Sequence[Tool], calls: CallFormat) -> None:
 
 def _reasoning_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
     for sign, form in formats.REASONING_FORMATS.items():
-        if sign in tokenizer.chat_template:
+        if regex.search(sign, tokenizer.chat_template):
             return form
     own = tokenizer.response_fields
     field = next((own[name] for name in REASONING_FIELDS if name in own), None)

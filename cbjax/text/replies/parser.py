@@ -39,6 +39,8 @@ class Parser:
         has_malformed_call: Whether there has been one.
     """
 
+    is_enforced = False
+
     def __init__(
         self,
         reasoning: ReasoningFormat | None,
@@ -130,7 +132,7 @@ class Parser:
         opening, self._opening = self._opening, None
         body = self._take(close.start() if close else len(self._held))
         closing = self._take(len(close[0])) if close else ""
-        if calls := read_calls(self._calls, opening, body, closing, self._tools):
+        if calls := read_calls(self._calls, opening, body, closing, self._tools, self.is_enforced):
             parts.calls += [call for call in calls if call not in self._early_calls]
         else:
             parts.content += opening[0] + body + closing
@@ -165,6 +167,8 @@ class ConstrainedParser(Parser):
 
     A call in the reasoning ends it. An answer is given as it is, whatever markup it holds.
     """
+
+    is_enforced = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from cbjax import SamplingParams
-from cbjax.text.constraints.grammars import Grammars
+from cbjax.text.constraints.grammars import MAX_TOOLS, Grammars
 from cbjax.text.replies.reply_format import ANY_CALLS, Start, ToolChoice
 from tests.text.constraints.test_schemas import random_schema
 from tests.text.constraints.walks import allowed
@@ -94,7 +94,7 @@ def read(family, text, *arguments, **options):
     return parts.reasoning, parts.content, parts.calls
 
 
-def replies(family, new_constraint, count, rng):
+def admitted(family, new_constraint, count, rng):
     """Texts that come to their EOS. Each is made of markup and of scraps, as far as they fit."""
     tokenizer, call = markup_of(family)[1], call_of(family)
     markup = [call, thought(family, "hm"), answer(family, ""), call.partition("a-b")[0]]
@@ -140,7 +140,7 @@ def streamed(form, text):
 )
 def test_every_reply_is_valid_calls_or_a_valid_answer(family, options):
     form, new_constraint = constrained(family, SCHEMAS, **options)
-    found = list(replies(family, new_constraint, 12, random.Random(0)))
+    found = list(admitted(family, new_constraint, 12, random.Random(0)))
     for text, error in found:
         parts = form.parse(text)
         assert (error, streamed(form, text)) == (None, (parts.content, parts.calls)), text
@@ -167,7 +167,7 @@ def test_arguments_for_generated_schemas_are_valid(family):
             form, new_constraint = constrained(family, {"f": schema}, REQUIRED, Start.IN_ANSWER)
         except ValueError:
             continue
-        for text, error in replies(family, new_constraint, 3, rng):
+        for text, error in admitted(family, new_constraint, 3, rng):
             if not error:
                 jsonschema.validate(form.parse(text).calls[0].arguments, schema)
                 calls += 1
@@ -189,7 +189,8 @@ def test_it_admits_reasoning_text_and_calls_in_the_models_own_format(family):
     named = json.dumps({"name": call.replace('"', "")[:40]})
     assert read(family, hm + answer(family, named), SCHEMAS, **both) == (said, named, [])
     assert read(family, hm + call.replace('"type": "function", ', ""), SCHEMAS, **both)[2] == [CALL]
-    assert read(family, hm + answer(family, "No"), SCHEMAS, **both) is None
+    for wrong in answer(family, "No"), call.replace("2", "2.5"):
+        assert read(family, hm + wrong, SCHEMAS, **both) is None
 
 
 def test_calls_may_end_the_reasoning_and_be_several_unless_that_is_turned_off():
@@ -225,6 +226,22 @@ TRIP = {"days": 3, "is_far": True, "note": 'a "b"\n', "prices": {"a-b": True}, "
 )
 def test_arguments_that_are_not_json_may_come_in_any_order(family, text):
     assert read(family, text, SCHEMAS) == ("", "", [("Trip", TRIP)])
+
+
+def test_a_call_that_cannot_be_read_back_is_an_error_and_never_a_stop():
+    _, new_constraint = constrained(
+        "hermes", {"a-b": {"properties": {"n": {"type": "number"}, "s": {}}}}
+    )
+    assert new_constraint().fault_in(call_of("hermes").replace("2", "2e99")) is None
+    assert "too large" in new_constraint().fault_in(call_of("hermes").replace("2", "2e999"))
+
+
+def test_it_takes_as_many_tools_as_its_limit_says():
+    schemas = {f"tool{i}": {"properties": {f"p{i}": {}}} for i in range(MAX_TOOLS - 1)}
+    schemas["a-b"] = TYPES
+    assert read("llama", call_of("llama"), schemas) == ("", "", [CALL])
+    with pytest.raises(ValueError, match="there are 257, and the limit is 256"):
+        constrained("llama", schemas | {"more": {}})
 
 
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced():
