@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 Message = Mapping[str, Any]
 
 CALL_ID_LENGTH = 9  # Mistral's templates take no other.
+# Copies in place of references could otherwise be far larger and deeper than a tool's schema.
+MAX_GROWTH, MAX_DEPTH = 16, 32
 
 
 class Chat(NamedTuple):
@@ -52,6 +54,31 @@ def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:
     return item["function"] if isinstance(item.get("function"), Mapping) else item
 
 
+def with_references_replaced(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Each `$ref` gives way to what it refers to, short of a cycle and within limits."""
+    parameters = function_of(tool).get("parameters")
+    if not isinstance(parameters, dict) or not isinstance(parameters.get("$defs"), dict):
+        return tool
+    named = {f"#/$defs/{name}": x for name, x in parameters["$defs"].items() if isinstance(x, dict)}
+    sizes = {name: len(repr(definition)) for name, definition in named.items()}
+    room = MAX_GROWTH * len(repr(parameters))
+
+    def replaced(value: Any, within: tuple[str, ...], depth: int) -> Any:
+        nonlocal room
+        if depth > MAX_DEPTH or not isinstance(value, list | dict):
+            return value
+        if isinstance(value, list):
+            return [replaced(item, within, depth + 1) for item in value]
+        name = str(value.get("$ref"))
+        if name in named and name not in within and sizes[name] <= room:
+            room -= sizes[name]
+            beside = {key: x for key, x in value.items() if key != "$ref"}
+            return replaced(named[name] | beside, (*within, name), depth + 1)
+        return {k: x if k == "$defs" else replaced(x, within, depth + 1) for k, x in value.items()}
+
+    return with_function(tool, parameters=replaced(parameters, (), 0))
+
+
 def _with_described_tools(chat: Chat) -> Chat:
     """gpt-oss's template needs a description, and a default among listed values as text."""
     tools: list[Mapping[str, Any]] = []
@@ -67,7 +94,7 @@ def _with_described_tools(chat: Chat) -> Chat:
 
 
 def _with_default_as_text(schema: Any) -> Any:
-    is_listed = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+    is_listed = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf", "$ref"}
     if is_listed and not isinstance(schema.get("default", ""), str):
         return schema | {"default": json.dumps(schema["default"], default=str)}
     return schema

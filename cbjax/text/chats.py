@@ -6,7 +6,6 @@ is rendered a second time with a tag in each part, and every tag has to be in th
 
 import contextlib
 import functools
-import itertools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from cbjax.text.arrangements import (
     arrangements_for,
     function_of,
     with_function,
+    with_references_replaced,
 )
 from cbjax.text.tokenizer import Tokenizer
 
@@ -28,8 +28,6 @@ TemplateOptions = Mapping[str, Any]
 TAG = "tag" + secrets.token_hex(6)
 TAGS = re.compile(rf"{TAG}x(\d+)x")
 RESULT = {"role": "tool", "tool_call_id": "123456789", "content": "the result"}
-MAX_VALUES_OF_A_TOOL = 10_000  # References can make far more of them than a schema has.
-MAX_NESTED_REFERENCES = 8
 
 
 def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions) -> str:
@@ -74,10 +72,8 @@ def _whole_text(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> s
         options = {**options, "tools": chat.tools}
     text = tokenizer.render_chat(chat.messages, options)
     # A template that prints a schema in a syntax of its own shows nothing for a reference.
-    if (
-        "$defs" not in text
-        and (tools := [*map(_with_references_replaced, chat.tools)]) != chat.tools
-    ):
+    tools = chat.tools if "$defs" in text else list(map(with_references_replaced, chat.tools))
+    if tools != chat.tools:
         options = {**options, "tools": tools}
         text = tokenizer.render_chat(chat.messages, options)
     _check_nothing_is_dropped(chat.messages, tokenizer, options)
@@ -168,27 +164,3 @@ def _renamed(item: Mapping[str, Any], tag: str) -> dict[str, Any]:
 
 def _with_tagged_text(document: Mapping[str, Any], tag: str) -> dict[str, Any]:
     return {name: x + tag if isinstance(x, str) else x for name, x in document.items()}
-
-
-def _with_references_replaced(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Each `$ref` gives way to what it refers to, short of a cycle and within a limit."""
-    parameters = function_of(tool).get("parameters")
-    if not isinstance(parameters, dict) or not isinstance(parameters.get("$defs"), dict):
-        return tool
-    definitions = {f"#/$defs/{name}": x for name, x in parameters["$defs"].items()}
-    visited = itertools.count()
-
-    def replaced(value: Any, within: tuple[str, ...]) -> Any:
-        if next(visited) > MAX_VALUES_OF_A_TOOL or len(within) > MAX_NESTED_REFERENCES:
-            return value
-        if isinstance(value, list):
-            return [replaced(item, within) for item in value]
-        if not isinstance(value, dict):
-            return value
-        name = value.get("$ref")
-        if isinstance(name, str) and name not in within and isinstance(definitions.get(name), dict):
-            beside = {key: x for key, x in value.items() if key != "$ref"}
-            return replaced(definitions[name] | beside, (*within, name))
-        return {key: x if key == "$defs" else replaced(x, within) for key, x in value.items()}
-
-    return with_function(tool, parameters=replaced(parameters, ()))

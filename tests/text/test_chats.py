@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import cbjax
+from cbjax.text.arrangements import MAX_GROWTH, with_references_replaced
 from cbjax.text.chats import chat_text
 from cbjax.text.tokenizer import Tokenizer
 from tests import vocabularies
@@ -95,6 +96,12 @@ def test_a_tool_reaches_a_template_that_needs_a_description_and_knows_no_referen
     properties = {"a": {"$ref": "#/$defs/Node"}, "b": {"enum": [1, 2], "default": 1}}
     function = {"name": "f", "parameters": {"properties": properties, "$defs": {"Node": node}}}
     assert render(template + PLAIN, [USER], tools=[{"function": function}]) == "f(next)(1!)[hi]"
+
+
+def test_references_within_references_grow_a_tool_only_so_far():
+    links = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * 9} for i in range(30)}
+    tool = {"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": links}}
+    assert 2 < len(repr(with_references_replaced(tool))) / len(repr(tool)) < MAX_GROWTH + 2
 
 
 def lookup(word: str):
