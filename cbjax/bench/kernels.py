@@ -15,13 +15,14 @@ import numpy as np
 from cbjax.bench import processes
 from cbjax.bench.report import table
 from cbjax.bench.roofline import Machine
-from cbjax.config import EngineConfig
+from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB
 from cbjax_kernels import AttentionBackend, AttentionSpec, PagedKV, Rows, attention_backend
+from cbjax_kernels.fp8 import to_fp8
 
 LAYERS = 8  # In one program, so that a dispatch and a plan are shared as they are in a step.
 CPU_SHRINKS = 16  # Lengths are divided by it.
@@ -75,8 +76,8 @@ class KernelReport:
     spec: AttentionSpec
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    def add(self, case: Case, kernel: str, seconds: float) -> None:
-        rate = case.work(self.spec, jnp.dtype(self.machine.dtype).itemsize) / seconds
+    def add(self, case: Case, kernel: str, seconds: float, fp8: bool = False) -> None:
+        rate = case.work(self.spec, 1 if fp8 else jnp.dtype(self.machine.dtype).itemsize) / seconds
         limit = self.machine.bandwidth if case.kind == "decode" else self.machine.matmul_rate
         names = {"kind": case.kind, "case": case.name, "kernel": kernel}
         self.rows.append(names | {"seconds": seconds, "rate": rate, "share": rate / limit})
@@ -107,13 +108,12 @@ def run(
     has_flashinfer = importlib.util.find_spec("flashinfer") is not None
     with processes.process(apart=has_flashinfer) as call:
         report = KernelReport(machine := call(Machine.measure, config.dtype, *limits), spec)
-        on_cpu = machine.platform == "cpu"
+        on_cpu, fp8 = machine.platform == "cpu", config.kv_dtype == FP8
         name, backend, page_size = call(_choices, model, config)
         dense, chosen = "xla" if on_cpu else "cudnn", cases(CPU_SHRINKS if on_cpu else 1)
         for case in chosen:
-            report.add(
-                case, name, call(time_attention, spec, case, machine.dtype, page_size, backend)
-            )
+            seconds = call(time_attention, spec, case, machine.dtype, page_size, backend, fp8)
+            report.add(case, name + " with FP8 KV" * (fp8 and case.kind != "prefill"), seconds, fp8)
             if case.kind == "prefill" and (on_cpu or machine.dtype != "float32"):
                 report.add(
                     case, f"dense {dense}", call(_time_dense, spec, case, machine.dtype, dense)
@@ -131,11 +131,16 @@ def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, Attention
     """The back end and page size that an engine would take, however little memory is free."""
     plan = resolve(config, model, default_device(), FreeMemory.unsplit(1024 * GIB))
     name = plan.backends[0]
-    return name, attention_backend(name, default_device()), plan.layout.page_size
+    return name, attention_backend(name, default_device(), plan.has_fp8_pool), plan.layout.page_size
 
 
 def time_attention(
-    spec: AttentionSpec, case: Case, dtype: str, page_size: int, backend: AttentionBackend
+    spec: AttentionSpec,
+    case: Case,
+    dtype: str,
+    page_size: int,
+    backend: AttentionBackend,
+    fp8: bool = False,
 ) -> float:
     """The seconds that one layer takes."""
     new = np.array(case.new_tokens)
@@ -147,6 +152,7 @@ def time_attention(
         kv: Any = [_random(dtype, tokens, spec.kv_heads, spec.head_dim)] * 2
         return _time(lambda rows: backend.plan_prefill(spec, rows, tokens), rows, q, *kv)
     kv = _shuffled_pool(spec, case.lengths, dtype, page_size)
+    kv = kv._replace(pool=to_fp8(kv.pool).view(jnp.uint8)) if fp8 else kv
     if case.kind == "decode":
         return _time(lambda rows: backend.plan_decode(spec, rows), rows, q, kv)
     return _time(lambda rows: backend.plan_ragged(spec, rows, tokens), rows, q, kv)

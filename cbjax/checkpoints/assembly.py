@@ -35,9 +35,10 @@ def assemble(
         # Converting the whole weight at once takes one program, and each device only its shard.
         dtype = tensors[0].dtype if isinstance(like, Packed) and not packing else None
         return place(_fuse(sources, tensors, _shapes_as(like, packing, dtype)), like)
+    tensors = [_replicated(x, like) for x in tensors]
     if not isinstance(like, Packed):
         return _fuse(sources, [_repack(x, None, like.dtype) for x in tensors], like, old)
-    return _assemble_with_tail(sources, tensors, like, old)
+    return _pack_and_fuse(sources, tensors, like, old)
 
 
 def place(weight: Any, like: Any) -> Weight:
@@ -75,7 +76,17 @@ def _packed_by_row(source: StoredTensor, tensor: Any) -> Any:
     return tensor
 
 
-def _assemble_with_tail(
+def _replicated(tensor: Any, like: Any) -> Any:
+    """One that is on devices goes to all of the weight's, whatever mesh it came on."""
+    sharding = _everywhere(jax.tree.leaves(like)[0].sharding)
+    return jax.tree.map(lambda x: put(x, sharding) if isinstance(x, jax.Array) else x, tensor)
+
+
+def _everywhere(sharding: Any) -> Any:
+    return sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
+
+
+def _pack_and_fuse(
     sources: Sequence[StoredTensor], tensors: Sequence[Any], like: Packed, old: Any
 ) -> Packed:
     """Packs each tensor by itself, which comes to the same, as each row has its own scales."""
@@ -116,7 +127,7 @@ def _fuse(
 ) -> Any:
     """For tensors that are packed as `like` is."""
     if isinstance(like, Packed):
-        if sources[0].axes:  # They describe gpt-oss's floats, against which MXFP4 is transposed.
+        if sources[0].axes:  # Only MXFP4 is still packed here. It is gpt-oss's floats, transposed.
             (source,), tensors = sources, jax.tree.map(lambda x: x.swapaxes(1, 2), tensors)
             sources = [dataclasses.replace(source, view=(source.view[0], -1, *source.view[2:]))]
         return Packed(
@@ -126,10 +137,7 @@ def _fuse(
     if old is None and not any(isinstance(x, jax.Array) for x in tensors):
         # A device then needs room only for its shard of a layer's experts.
         return put(fuse_on_host(sources, iter(tensors), like), like.sharding)
-    everywhere = like.sharding
-    if isinstance(everywhere, jax.NamedSharding):
-        everywhere = everywhere.update(spec=jax.P())
-    placed = [put(snapshot(x, like.dtype), everywhere) for x in tensors]
+    placed = [put(snapshot(x, like.dtype), _everywhere(like.sharding)) for x in tensors]
     return _fuse_on_device(old, placed, like, tuple(sources))
 
 

@@ -86,9 +86,15 @@ class Checkpoint:
         return PackedTensors(tensors or self.tensors, blocks)
 
     def merged_into(self) -> Self:
+        return self._changed(is_merged_into=True)
+
+    def with_config(self, config: DecoderConfig) -> Self:
+        return self._changed(config=config)
+
+    def _changed(self, **fields: Any) -> Self:
         """It keeps what has been read, since the files may be gone by now."""
         other = copy.copy(self)
-        vars(other)["is_merged_into"] = True
+        vars(other).update(fields)
         return other
 
     def for_length(self, max_model_len: int | None) -> Self:

@@ -52,6 +52,14 @@ class Names:
                 return way
         return next(self._ways(path, shape))
 
+    def aliases(self, module: str) -> list[str]:
+        """A module's names in any checkpoint. For fused experts, also those of the first alone."""
+        *parents, last = path = module.split(".")
+        paths = [path]
+        if "experts" in parents:
+            paths.append([*parents, "0", HALVES[0] if last == "gate_up_proj" else last])
+        return [_spelled(spelling, *x) for spelling in self.config.storage.spellings for x in paths]
+
     def unexpected(self, unused: Iterable[str]) -> list[str]:
         """Leaves out other modalities, and tensors that checkpoints store to no purpose."""
         reusing = (i for i, layer in enumerate(self.config.layers) if layer.kv_from is not None)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, packed_header
@@ -115,18 +116,24 @@ def _block(
 ) -> tuple[int, int] | None:
     if len(grid) != len(weight) or grid[:-2] != weight[:-2] or 0 in grid:
         return None
-    (rows, inputs), counts = weight[-2:], grid[-2:]
-    even = (
-        [] if rows % counts[0] or inputs % counts[1] else [(rows // counts[0], inputs // counts[1])]
+    axes = list(zip(weight[-2:], grid[-2:], strict=True))
+    # The last block may be cut short, so an undeclared one is taken for a power of two.
+    rows, inputs = (
+        size if n == 1 else 1 << (math.ceil(size / n) - 1).bit_length() for size, n in axes
     )
-    fitting = (x for x in declared if (math.ceil(rows / x[0]), math.ceil(inputs / x[1])) == counts)
-    return next(iter([*fitting, *even]), None)
+
+    def fits(block: tuple[int, int]) -> bool:
+        return all(math.ceil(size / own) == n for (size, n), own in zip(axes, block, strict=True))
+
+    return next(filter(fits, [*declared, (rows, inputs)]), None)
 
 
 def _by_row(scales: Any, weight: Header, block: tuple[int, int]) -> Any:
     """From a scale for each block to one for each group of each row."""
     assert weight.packing is not None
-    grid = scales.reshape(_grid(scales.shape, weight.shape)).astype(np.float32)
+    if isinstance(sharding := getattr(scales, "sharding", None), jax.NamedSharding):
+        scales = jax.device_put(scales, sharding.update(spec=jax.P()))  # So that every host has it.
+    grid = np.asarray(scales, np.float32).reshape(_grid(scales.shape, weight.shape))
     rows = np.arange(weight.shape[-2]) // block[0]
     groups = np.arange(0, weight.shape[-1], weight.packing.group) // block[1]
     return grid[..., groups][..., rows, :]

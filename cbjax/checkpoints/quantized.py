@@ -3,16 +3,18 @@
 It decides what is refused, and how an engine is planned. The tensors decide what is loaded.
 """
 
+import contextlib
 import dataclasses
 import fnmatch
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cbjax.checkpoints.files import INDEX, MODELOPT_FILE, QUANTIZERS_FILES, Files
 from cbjax.checkpoints.hf_format import SINGLE_FILE, Safetensors
 from cbjax.checkpoints.packed_tensors import fp8_packing
+from cbjax.models.packing import is_experts
 from cbjax_kernels import Packing
 from cbjax_kernels.packed import MXFP4
 
@@ -35,8 +37,9 @@ class Target(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """The FP8 `targets` of a checkpoint, less the `ignored` modules. With none, it is MXFP4."""
+    """A checkpoint's format. FP8 is for its `targets`, less the `ignored` modules."""
 
+    format: Literal["fp8", "mxfp4"]
     targets: tuple[Target, ...] = ()
     ignored: re.Pattern[str] | None = None
 
@@ -46,8 +49,8 @@ class Quantization:
 
     def packing(self, spellings: list[str], inputs: int) -> Packing | None:
         """That of a projection, given the names that its module may have in the checkpoint."""
-        if not self.targets:
-            return MXFP4 if ".experts." in spellings[0] else None
+        if self.format == "mxfp4":
+            return MXFP4 if is_experts(spellings[0]) else None
         if self.ignored and any(map(self.ignored.match, spellings)):
             return None
         blocks = (block for modules, block in self.targets if any(map(modules.match, spellings)))
@@ -78,7 +81,7 @@ def declared_in_files(files: Files, in_config: Quantization | None) -> Quantizat
 
 
 def check_names(checkpoint: str, tensors: Iterable[str], declared: Quantization | None) -> None:
-    unread = FOREIGN if declared and declared.targets else MODIFIERS
+    unread = FOREIGN if declared and declared.format == "fp8" else MODIFIERS
     if modifier := next(filter(unread.search, tensors), None):
         raise ValueError(
             f"{checkpoint} has {modifier}, so it holds an adapter, or is quantized in a way that "
@@ -91,7 +94,9 @@ def _tensor_names(files: Files) -> Iterable[str]:
     if files.is_converted():
         return ()
     if (files.folder / SINGLE_FILE).exists():  # It wins over an index.
-        return Safetensors(files).headers
+        with contextlib.suppress(ValueError):  # Planning needs no weights, so they may be damaged.
+            return Safetensors(files).headers
+        return ()
     if (index := files.read_json(INDEX)) is None:
         return files.remote_tensor_names(SINGLE_FILE)
     return names if isinstance(names := index.get("weight_map"), dict) else ()
@@ -109,14 +114,14 @@ def _read_method(
 ) -> Quantization:
     match str(method).lower():
         case "mxfp4" if config.get("model_type") == "gpt_oss":
-            return Quantization()
+            return Quantization("mxfp4")
         case "fp8":
             return _block_fp8(details)
         case "compressed-tensors":
             return _compressed_tensors(details)
         case "modelopt" if details.get("quant_algo") == "FP8":
             ignored = details.get("exclude_modules") or details.get("ignore")
-            return Quantization((Target(EVERY_MODULE, (ALL, ALL)),), _pattern(ignored))
+            return Quantization("fp8", (Target(EVERY_MODULE, (ALL, ALL)),), _pattern(ignored))
     raise _unsupported(details.get("quant_algo") or method)
 
 
@@ -126,7 +131,7 @@ def _block_fp8(details: Mapping[str, Any]) -> Quantization:
             raise _unsupported(f"fp8 with {field} {details[field]}")
     block = _block(details.get("weight_block_size") or (ALL, ALL))
     ignored = details.get("modules_to_not_convert") or details.get("ignored_layers")
-    return Quantization((Target(EVERY_MODULE, block),), _pattern(ignored))
+    return Quantization("fp8", (Target(EVERY_MODULE, block),), _pattern(ignored))
 
 
 def _compressed_tensors(details: Mapping[str, Any]) -> Quantization:
@@ -146,12 +151,12 @@ def _compressed_tensors(details: Mapping[str, Any]) -> Quantization:
             strategy = weights.get("strategy") or "tensor"
             if kind != "float8" or strategy not in blocks or weights.get("symmetric") is False:
                 raise _unsupported(f"compressed-tensors in {kind} by {strategy}")
+            if re.search("int|e8m0", str(weights.get("scale_dtype"))):
+                raise _unsupported("compressed-tensors in MXFP8")
             names = group.get("targets") or ["Linear"]
             modules = EVERY_MODULE if "Linear" in names else _pattern(names)
             targets.append(Target(modules, _block(blocks[strategy])))
-    if not targets:  # It may still have scales for K and V.
-        targets.append(Target(_pattern([]), (ALL, ALL)))
-    return Quantization(tuple(targets), _pattern(details.get("ignore")))
+    return Quantization("fp8", tuple(targets), _pattern(details.get("ignore")))
 
 
 def _block(sizes: Any) -> tuple[int, int]:

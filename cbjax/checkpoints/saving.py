@@ -151,8 +151,10 @@ def _write_whole(
                 n: cast_tensor(n, x, dtype) if kept.headers[n].packing else cast(n, x)
                 for n, x in zip(run, read_floats(kept, run), strict=True)
             }
+        if source.kv_scales:
+            yield source.kv_scales
 
-    write(folder, pieces(), len(own_runs) + len(kept_runs))
+    write(folder, pieces(), len(own_runs) + len(kept_runs) + bool(source.kv_scales))
     check_written(folder, written)
 
 

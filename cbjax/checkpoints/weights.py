@@ -40,9 +40,8 @@ def declared_shapes(checkpoint: Checkpoint, dtype: DTypeLike, quantization: str)
 
     def packing(source: StoredTensor, inputs: int) -> Packing | None:
         module = source.name.removeprefix(names.root).removesuffix(".weight")
-        return declared.packing(
-            [root + module for root in ("", *model.config.storage.roots)], inputs
-        )
+        roots = "", *model.config.storage.roots
+        return declared.packing([root + x for root in roots for x in names.aliases(module)], inputs)
 
     return repacked(model, quantization, _stored_packings(model, names, packing))
 

@@ -201,7 +201,10 @@ def prepare(
 ) -> Setup:
     if not isinstance(config, EngineConfig | None):
         raise TypeError(f"config must be an EngineConfig, not {type(config).__name__}")
-    config = dataclasses.replace(config or EngineConfig(), **fields)
+    config = config or EngineConfig()
+    if "dtype" in fields and config.kv_dtype == config.dtype:  # As in another engine's config.
+        fields.setdefault("kv_dtype", None)
+    config = dataclasses.replace(config, **fields)
     mesh = choose_mesh(mesh, config.tensor_parallel)
     _check_compiler_options(config)
     if mesh.size > 1:
@@ -237,7 +240,7 @@ def _describe(model: Model) -> Checkpoint:
         checkpoint = model.checkpoint or Checkpoint(model.config)
         if checkpoint.config == model.config:
             return checkpoint
-        return dataclasses.replace(checkpoint, config=model.config)  # As its user has changed it.
+        return checkpoint.with_config(model.config)  # As its user has changed it.
     if isinstance(model, nnx.Module):
         return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
     if isinstance(model, str | os.PathLike):

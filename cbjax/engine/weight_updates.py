@@ -14,7 +14,7 @@ from cbjax.checkpoints.assembly import assemble, place, snapshot
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT, Names
-from cbjax.checkpoints.packed_tensors import PackedTensors, read_floats
+from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped, packed_header
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
@@ -96,7 +96,7 @@ class WeightUpdate:
         self._kv_scales: KVScales = {}
         if has_fp8_pool and isinstance(model, Decoder):
             self._kv_scales = _new_kv_scales(model, checkpoint or source, tensors)
-        if not self._sources and not self._kv_scales:
+        if not self._sources and not any(map(is_scale, tensors.headers)):
             raise ValueError("there are no weights in the update; was an iterator used up?")
         if checkpoint:
             _check_config(model, checkpoint)

@@ -34,7 +34,7 @@ from cbjax.execution.state import (
 )
 from cbjax.execution.steps import Computed, LastHidden, Placement, Step, StepResult, Uncommitted
 from cbjax.models.decoder import Decoder
-from cbjax.models.packing import packable
+from cbjax.models.packing import is_experts, packable
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import MatmulSplit, RecurrenceSplit, own_matrix, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
@@ -92,7 +92,7 @@ class Programs:
         """A copy with no dropout, whose packed weights go to the plan's back ends."""
         copy = without_dropout(model)
         for name, linear in packable(copy).items() if isinstance(copy, Decoder) else ():
-            if isinstance(weight := linear.matrix, Packed) and ".experts." not in name:
+            if isinstance(weight := linear.matrix, Packed) and not is_experts(name):
                 backend, spec = (
                     self._backends.matmul[own_matrix(weight)],
                     weight.values.sharding.spec,

@@ -26,6 +26,11 @@ def packable(model: Decoder) -> dict[str, Linear]:
     }
 
 
+def is_experts(name: str) -> bool:
+    """Whether a weight or a module is one of routed experts."""
+    return ".experts." in name
+
+
 def repacked(model: Decoder, quantization: str, stored: Packings | None = None) -> Decoder:
     """A copy in which each weight that changes its packing is only shapes.
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
-from cbjax.models.packing import packable
+from cbjax.models.packing import is_experts, packable
 from cbjax.parallel.layers import own_matrix
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.parallel.splits import shapes_on
@@ -46,16 +46,16 @@ class PackedWeights(NamedTuple):
     def of(cls, model: Any, mesh: AnyMesh) -> Self:
         if not isinstance(model, Decoder):
             return cls()
-        matrices, experts = [], dict[str, list[Any]]()
-        for name, linear in packable(shapes_on(mesh, model)).items():
-            spec = own_matrix(linear.matrix) if is_packed(linear.matrix) else None
-            if ".experts." in name:
-                own = experts.setdefault(name.partition(".experts.")[0], [None, None])
-                own["down_proj" in name] = spec and spec.packing
-            elif spec:
-                matrices.append(spec)
-        kinds = dict.fromkeys((gate_up, down) for gate_up, down in experts.values()) or [UNPACKED]
-        return cls(tuple(dict.fromkeys(matrices)), tuple(kinds))
+        weights = {name: x.matrix for name, x in packable(shapes_on(mesh, model)).items()}
+        specs = {name: own_matrix(x) for name, x in weights.items() if is_packed(x)}
+        packings = {name: spec.packing for name, spec in specs.items()}
+        experts = [
+            (packings.get(name), packings.get(name.replace("gate_up_proj", "down_proj")))
+            for name in weights
+            if is_experts(name) and "gate_up_proj" in name
+        ]
+        matrices = (spec for name, spec in specs.items() if not is_experts(name))
+        return cls(tuple(dict.fromkeys(matrices)), tuple(dict.fromkeys(experts or [UNPACKED])))
 
 
 class Backends(NamedTuple):

@@ -103,11 +103,13 @@ def expand(weight: Weight, dtype: DTypeLike) -> Array:
         return weight.astype(dtype)
     values, scales, tail = lax.stop_gradient((weight.values, weight.scales, weight.tail))
     if weight.packing == MXFP4:
-        numbers, factors = jnp.stack(from_fp4_pairs(values), axis=-1), from_exponents(scales)
+        numbers = lax.collapse(jnp.stack(from_fp4_pairs(values), axis=-1), -2)
+        factors = from_exponents(scales)
     else:
         numbers, factors = from_fp8(values), scales
-    by_group = numbers.reshape(*scales.shape, -1) * factors[..., None]
-    rows = lax.collapse(by_group, -2).astype(dtype)
+    # The scales take the values' shape and not the reverse, since a group may span devices.
+    each = lax.collapse(factors[..., None] * jnp.ones(weight.packing.group, jnp.float32), -2)
+    rows = (numbers * each).astype(dtype)
     return rows if tail is None else jnp.concatenate([rows, tail.astype(dtype)], axis=-2)
 
 

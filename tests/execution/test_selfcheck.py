@@ -135,7 +135,7 @@ def test_every_kernel_of_a_plan_has_a_trial(monkeypatch):
 
     shapes = declared_shapes(Checkpoint(hybrid), "bfloat16", "fp8")
     packed = trials(hybrid, PackedWeights.of(shapes, mesh), kv_dtype="float8_e4m3fn")
-    assert [x.part for x in packed] == [0, 0, "recurrence", *["experts"] * 4, *["matmul"] * 4]
+    assert [x.part for x in packed] == [0, 0, "recurrence", *["experts"] * 4, *["matmul"] * 5]
     assert packed[0].case.fp8 and packed[0].backend.fp8
     assert all(packed[3].case.packing)
 

@@ -56,12 +56,12 @@ def test_xla(name):
 
 
 @pytest.mark.parametrize("card", ["sm_89", "sm_90"])
-def test_the_self_check_reaches_each_size_of_tile_with_splits(card):
+def test_the_self_check_reaches_each_size_of_tile_with_and_without_splits(card):
     backend = MosaicMatmul(ARCHITECTURES[card])
     cases = matmul_cases(LARGE_MATMULS["llama-down"].spec, "bfloat16")
     streams, _, splits = zip(*(backend.tiling(x.spec, x.tokens) for x in cases), strict=True)
     assert {stream.size for stream in streams} == set(tile_sizes(backend.card))
-    assert min(splits) > 1
+    assert min(splits[:-1]) > splits[-1] == 1
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 import cbjax
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.parallel.splits import device_bytes
 from cbjax.planning.program_keys import ProgramKey
 from cbjax.utils.allocator import FreeMemory
@@ -64,6 +65,28 @@ def packed(folder, floats=None):
             "share": device_bytes(values) / sum(x.nbytes for x in values),
             "program": runner.programs[ProgramKey("decode", 8)].as_text(),
         }
+
+
+def packed_on_an_explicit_mesh(folder):
+    """A trainer's module, and then its tensors as pairs that are sharded along their inputs."""
+    mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Explicit,))
+    models = [cbjax.load_model(folder, mesh=mesh, quantization=x) for x in ("stored", "none")]
+    dense = [jax.jit(cbjax.dense_logits)(x, np.array(PROMPTS[2])).tolist() for x in models]
+    stored, by_input = (
+        Checkpoint.open(folder).tensors,
+        jax.NamedSharding(mesh, jax.P(None, "model")),
+    )
+    names = [name for name in stored.headers if "up_proj" in name]
+    pairs = [
+        (
+            name,
+            jax.device_put(x, by_input if "scale" not in name else by_input.update(spec=jax.P())),
+        )
+        for name, x in zip(names, stored.read(names), strict=True)
+    ]
+    with cbjax.Engine(models[0], mesh=mesh, **OPTIONS) as engine:
+        engine.update_weights(pairs)
+        return {"dense": dense, "rollouts": rollouts(engine)}
 
 
 def drafting(folder):

@@ -200,3 +200,11 @@ def test_mxfp4_is_sharded(tmp_path):
     result = result_of(start("packed", folder))
     reference.check_logprobs(as_completions(result["rollouts"][0]))
     assert result["share"] == 0.25
+
+
+@slow
+def test_blocks_that_span_the_devices_of_an_explicit_mesh(llama, tmp_path):
+    folder, reference = in_fp8(llama, tmp_path, **block_fp8())
+    result = result_of(start("packed_on_an_explicit_mesh", folder))
+    np.testing.assert_allclose(result["dense"], [reference.logits(PROMPTS[2])] * 2, atol=1e-4)
+    reference.check_logprobs(as_completions(result["rollouts"]))

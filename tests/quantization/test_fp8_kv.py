@@ -1,5 +1,8 @@
 """`kv_dtype="float8_e4m3fn"`, against transformers with K and V rounded by PyTorch."""
 
+import dataclasses
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 import cbjax
+from cbjax.models.protocol import named_weights
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.quantization.checkpoints import edit_tensors
 from tests.tiny import ENGINE, GEMMA_4, Reference, Tiny
@@ -88,6 +92,24 @@ def test_a_checkpoints_scales_apply_and_follow_updates(llama, trained, tmp_path,
     with cbjax.Engine(first, **ENGINE) as engine:
         engine.update_weights(second)
         check(engine, trained)
+
+
+def test_scales_outlive_their_folder_and_are_saved(llama, tmp_path):
+    folder = with_scales(llama, tmp_path, "{}_scale", small)
+    model = cbjax.load_model(folder)
+    shutil.rmtree(folder)
+    cbjax.save_model(model, tmp_path / "saved")
+    model.config = dataclasses.replace(model.config, max_positions=200)
+    for source in model, tmp_path / "saved":
+        with cbjax.Engine(source, **FP8) as engine:
+            held = named_weights(runner_of(engine).programs.model)
+            scales = dict(zip(held, runner_of(engine).weights.arrays, strict=True))
+            np.testing.assert_allclose(scales["layers.1.self_attn.v_scale"], small(1, "v"))
+
+
+def test_another_engines_config_serves_with_another_dtype(llama, engine):
+    with cbjax.Engine(llama.folder, engine.config, dtype="bfloat16") as other:
+        assert other.config.kv_dtype == "bfloat16"
 
 
 def test_a_layer_that_reuses_kv_reads_it_with_its_owners_scales(tmp_path):

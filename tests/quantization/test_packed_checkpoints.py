@@ -26,7 +26,7 @@ from tests.quantization.checkpoints import (
     in_fp8,
     packings,
 )
-from tests.tiny import ENGINE, EXPERTS, QWEN_3_5_EXPERTS, Reference, Tiny, edit_json
+from tests.tiny import ENGINE, EXPERTS, QWEN_3_5_EXPERTS, SHAPE, Reference, Tiny, edit_json
 
 PROMPTS = random_prompts([5, 40])
 IDS = np.array(PROMPTS[1])
@@ -88,6 +88,16 @@ def test_experts_in_fp8(tmp_path, stored):
     tensors = tiny.model.state_dict() if stored == "fused" else None
     folder, reference = in_fp8(tiny, tmp_path, **block_fp8((8, 8)), tensors=tensors)
     assert check_logits(folder, reference)["layers.0.mlp.experts.down_proj"] == Packing("fp8", 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen3_moe", "mlp.experts.0.gate_proj"), ("mixtral", "_moe.experts.0.w1")]
+)
+def test_a_config_may_name_experts_one_by_one(family, name):
+    config = compressed("channel")["config"] | {"ignore": [rf"re:.*\.0\..*{name}"]}
+    fields = SHAPE | {"model_type": family, "quantization_config": config}
+    found = packings(declared_shapes(Checkpoint.describe(fields, {}), "float32", "stored"))
+    assert [f"layers.{n}.mlp.experts.gate_up_proj" in found for n in (0, 1)] == [False, True]
 
 
 def test_a_recurrent_layers_gates_stay_floats_beside_its_packed_projections(tmp_path):
@@ -189,6 +199,7 @@ def test_broken_tensors_are_refused_by_name(request, tmp_path, name, changes, me
         (compressed("tensor")["config"] | {"transform_config": {"a": 1}}, "with transforms"),
         (compressed("tensor")["config"] | {"ignore": ["re:("]}, "is not a regex"),
         (compressed("tensor")["config"] | {"config_groups": [1]}, "is malformed"),
+        (compressed("block", scale_dtype="torch.uint8")["config"], "in MXFP8"),
         (block_fp8((0, 128))["config"], "two positive integers"),
         (block_fp8()["config"] | {"fmt": "e5m2"}, "fp8 with fmt e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, r"\(NVFP4\)"),
@@ -216,6 +227,7 @@ def test_other_formats_are_refused_by_the_config(llama, tmp_path, config, messag
 )
 def test_plan_counts_packed_weights_on_one_card(tmp_path, fields, formats, most):
     (tmp_path / "config.json").write_text(json.dumps(fields))
+    (tmp_path / "model.safetensors").write_text("A pointer that Git LFS left.")
     plan = command("plan", tmp_path, "--memory=80GiB").stdout
     assert f"in bfloat16 and {formats} weights" in plan
     assert most - 1.5 < float(re.search(r"^weights .* ([\d.]+) GiB", plan, re.M)[1]) < most

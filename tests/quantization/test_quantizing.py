@@ -86,6 +86,16 @@ def test_an_engine_in_block_fp8_takes_fp8_exactly_and_floats_in_its_groups(
             engine.update_weights([(name, next(tensors.read([name])))])
 
 
+def test_pairs_in_blocks_that_do_not_divide_a_weight_need_no_config(llama, trained, tmp_path):
+    """Two blocks of 32 cover 48 inputs, as two of 24 would."""
+    folder, reference = in_fp8(trained, tmp_path, **block_fp8((32, 32)))
+    tensors = Checkpoint.open(folder).tensors
+    with llama.engine() as engine:
+        engine.update_weights(zip(tensors.headers, tensors.read([*tensors.headers]), strict=True))
+        engine.update_weights([("model.layers.0.mlp.up_proj.input_scale", np.ones(1))])
+        check(engine, reference)
+
+
 def test_updates_reach_experts_and_a_recurrent_layers_gates(tmp_path):
     old, new = (Tiny(tmp_path / str(n), "qwen3_5_moe_text", n, **QWEN_3_5_EXPERTS) for n in (0, 1))
     tensors = list(stored_tensors(new.folder).items())

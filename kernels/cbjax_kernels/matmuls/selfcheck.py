@@ -38,8 +38,9 @@ class MatmulCase(Case):
 
 
 def matmul_cases(spec: MatmulSpec, dtype: str) -> list[MatmulCase]:
-    """Small batches with this packing: three panels, and inputs for several splits."""
+    """Small batches with this packing, with inputs for several splits, or for one."""
     inputs, packing = 1536, spec.packing
     group = inputs if packing.group == spec.inputs else min(packing.group, 128)
     small = MatmulSpec(192, inputs, packing._replace(group=group))
-    return [MatmulCase(small, n, dtype) for n in TILE_SIZES]
+    unsplit = MatmulSpec(128, 256, packing._replace(group=min(group, 256)))
+    return [*(MatmulCase(small, n, dtype) for n in TILE_SIZES), MatmulCase(unsplit, 16, dtype)]
