@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cbjax.jobs.records import Record
-from cbjax.jobs.shards import ARROW, PARQUET, files_in, files_matching
+from cbjax.jobs.shards import ARROW, PARQUET, files_in, files_matching, partition_columns
 from cbjax.jobs.spreadsheets import read_spreadsheet
 
 JSON_LINES, JSON, TEXT = (".jsonl", ".ndjson"), ".json", ".txt"
@@ -34,6 +34,16 @@ def input_files(path: Path, encoding: str) -> list[Path]:
     if path.suffix.lower() not in (*JSON_LINES, JSON, TEXT, *SPREADSHEETS, *TABLES):
         raise ValueError(f"{path}: {path.suffix} files are not supported; save it as {formats}")
     return [path]
+
+
+def read_input(
+    source: Path, files: list[Path], encoding: str, prompt_names: Collection[str]
+) -> Iterator[Record]:
+    """The records of all the files that `source` stands for."""
+    for path in files:
+        partition = partition_columns(source, path) if path != source else {}
+        for place, record in read_records(path, encoding, prompt_names):
+            yield place, partition | record if partition else record
 
 
 def read_records(path: Path, encoding: str, prompt_names: Collection[str]) -> Iterator[Record]:

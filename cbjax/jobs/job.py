@@ -12,7 +12,7 @@ from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.jobs.entries import Columns, Entry
 from cbjax.jobs.identity import JobFile, identify, rules_for
-from cbjax.jobs.inputs import input_files, read_records
+from cbjax.jobs.inputs import input_files, read_input
 from cbjax.jobs.ordering import put_types_first
 from cbjax.jobs.results import Results, check_output
 from cbjax.jobs.rules import LastAssistant, Rules
@@ -67,7 +67,7 @@ class Job:
         inputs, names = setup.input_processor(), self.columns.prompt_names
         with Spool(self.output, rules, inputs, self.on_too_long) as spool:
             with status("Checking the prompts"):
-                spool.fill(x for path in files for x in read_records(path, self.encoding, names))
+                spool.fill(read_input(self.input, files, self.encoding, names))
             self._check_any_left(spool)
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)

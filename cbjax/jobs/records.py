@@ -2,9 +2,13 @@
 
 import base64
 import json
+import re
 from typing import Any
 
 Record = tuple[str, Any]  # Its place, such as "prompts.jsonl, line 3", and its value.
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+INTEGERS = range(-(2**63), 2**64)  # Those that pandas and Arrow take from JSON.
 
 
 class TextRow(dict[str, str | None]):
@@ -43,3 +47,16 @@ def from_json(name: str, value: Any) -> Any:
 def as_text(value: Any) -> str:
     """For `json.dumps`, the text of a value from Arrow that JSON has no type for."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def portable(value: Any) -> Any:
+    """A copy without the values for which datasets or pandas refuse a whole file.
+
+    NaN becomes null. Infinity, an integer past 64 bits and a lone surrogate are spelt out as text.
+    """
+    text = json.dumps(value, ensure_ascii=False, default=as_text)
+    return json.loads(
+        SURROGATE.sub(lambda match: rf"\\u{ord(match[0]):04x}", text),
+        parse_int=lambda digits: int(digits) if int(digits) in INTEGERS else digits,
+        parse_constant=lambda word: None if word == "NaN" else word,
+    )

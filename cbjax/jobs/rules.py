@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeGuard
 from cbjax.engine.input_processor import InputProcessor, Settings
 from cbjax.jobs import conversations
 from cbjax.jobs.entries import PROMPT_FIELDS, SAMPLING_FIELDS, Columns, Entry, plain_sampling_value
+from cbjax.jobs.records import portable
 from cbjax.outputs import Completion, as_record
 from cbjax.request import Request
 from cbjax.sampling import NEUTRAL, SamplingParams
@@ -74,10 +75,10 @@ class Rules:
         """A line of the output. The parts of the reply are named as on the server."""
         parts = request.reply_format.parse(completion.text) if request.reply_format else Parts()
         return as_record(completion) | {
-            "content": parts.content,
+            "content": parts.content if completion.answer is None else completion.answer,
             "reasoning_content": parts.reasoning or None,
-            "tool_calls": list(map(_call_record, parts.calls)) or None,
-            "input": entry.carried,
+            "tool_calls": portable(list(map(_call_record, parts.calls))) or None,
+            "input": portable(entry.carried),
         }
 
     def _with_chat_columns(self, entry: Entry) -> Entry:

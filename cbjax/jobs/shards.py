@@ -2,8 +2,10 @@
 
 import collections
 import glob
+import itertools
 import json
 import re
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,8 @@ PARQUET, ARROW = ".parquet", ".arrow"
 SHARD = re.compile(r"(?P<name>.+?)-\d+-of-(?P<count>\d+)")  # As in train-00000-of-00004.parquet.
 SPLIT = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|test(ing)?|eval)(?![a-z])")
 STATE = "state.json"  # `save_to_disk` lists its files here. Caches of `map` may lie beside them.
+PARTITION = re.compile(r"([^=]+)=(.*)")  # A folder's name, as in lang=en.
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 Splits = dict[tuple[Path, str | None], list[Path]]  # Files, by their folder and their pattern.
 
@@ -19,7 +23,8 @@ def files_in(folder: Path) -> list[Path]:
     """A folder with several splits is refused, since a job on all of them is seldom meant."""
     splits: Splits = collections.defaultdict(list)
     for path in _data_files(folder):
-        splits[path.parent, _split_pattern(path)].append(path)
+        pattern = _split_pattern(path)
+        splits[path.parent if pattern else _above_partitions(path, folder), pattern].append(path)
     if not splits:
         raise ValueError(f"{folder} is a folder with no Parquet or Arrow files; give a file")
     if len(splits) > 1:
@@ -44,6 +49,27 @@ def files_matching(pattern: Path) -> list[Path]:
     if not files:
         raise FileNotFoundError(f"no Parquet or Arrow file matches {pattern}; check the pattern")
     return sorted(files, key=_in_numeric_order)
+
+
+def partition_columns(source: Path, file: Path) -> dict[str, str | None]:
+    """The columns that a partitioned table has in its folders' names, and not in its files.
+
+    Only folders below `source`, or from its first `*` on, count. Others may be named after a run.
+    """
+    fixed = list(itertools.takewhile(lambda part: "*" not in part, source.parts))
+    columns = {}
+    for match in filter(None, map(PARTITION.fullmatch, file.parent.parts[len(fixed) :])):
+        name, value = map(urllib.parse.unquote, match.groups())
+        columns[name] = None if value == NULL_PARTITION else value
+    return columns
+
+
+def _above_partitions(file: Path, top: Path) -> Path:
+    """The folder of the table that this file is a part of. A partition by split is a table."""
+    folder = file.parent
+    while folder != top and PARTITION.fullmatch(folder.name) and not SPLIT.search(folder.name):
+        folder = folder.parent
+    return folder
 
 
 def _data_files(folder: Path) -> list[Path]:

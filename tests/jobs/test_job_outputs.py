@@ -1,6 +1,7 @@
 """From a data set to an output with parsed replies, which datasets and pandas read."""
 
 import json
+import math
 import shutil
 from unittest import mock
 
@@ -112,6 +113,21 @@ def test_a_constraint_holds_for_the_answer_that_follows_reasoning(llama, job, tm
         "yes",
         "stop",
     )
+
+
+def test_values_that_datasets_or_pandas_refuse_are_null_or_text(llama, tmp_path, load_dataset):
+    import pandas as pd
+
+    given = {"gap": math.nan, "far": -math.inf, "id": [-(2**63) - 1, 2**64], "\udc3d": "\\\ud83e"}
+    written = {"gap": None, "far": "-Infinity", "id": [str(-(2**63) - 1), str(2**64)]}
+    written |= {"\\udc3d": "\\\\ud83e"}
+    kept = {"prompt": "NaN", "edge": -(2**63), "half": 0.5}
+    (tmp_path / "in.jsonl").write_text(json.dumps(given | kept))
+    output = tmp_path / "out.jsonl"
+    files = "--input", tmp_path / "in.jsonl", "--output", output
+    command("generate", llama.folder, *files, "--max-new-tokens=1", *SMALL)
+    assert load_dataset(output)[0]["input"] == written | kept
+    assert pd.read_json(output, lines=True)["input"][0] == written | kept
 
 
 USUAL = {

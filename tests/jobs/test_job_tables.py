@@ -97,6 +97,22 @@ def test_of_several_splits_each_is_offered_and_none_is_guessed(tmp_path, names):
     assert [rows_in(folder / choice) for choice in choices] == [ROWS[:1], ROWS[1:2]]
 
 
+def test_a_partitioned_table_has_the_columns_in_its_folders_names(tmp_path):
+    folder = tmp_path / "seed=1"
+    rows = [
+        {"prompt": lang or "none", "lang": lang, "year": "2024", "split": split}
+        for split in ("test", "train")
+        for lang in (None, "a/b =é", "en")
+    ]
+    table = pa.Table.from_pylist(rows)
+    pq.write_to_dataset(table, folder / "all", ["lang", "year"])
+    pq.write_to_dataset(table, folder / "splits", ["split", "lang"])
+    for source in "all", "all/**/*.parquet", "splits/*/*/*":
+        assert sorted(rows_in(folder / source), key=rows.index) == rows
+    with pytest.raises(ValueError, match=r"one of '[^']*/split=test', '[^']*/split=train'$"):
+        entries(folder / "splits")
+
+
 def test_a_folder_that_lacks_files_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no Parquet or Arrow files"):
         entries(tmp_path)

@@ -73,6 +73,8 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         row = dataclasses.asdict(completion) | changes
         row |= {"content": row["text"], "reasoning_content": None, "tool_calls": None}
         row["input"] = LINES[row["prompt_index"]]
+        if "odd" in row["input"]:
+            row["input"] = row["input"] | {"odd": ["\u2028é\\ud83e", str(2**70)]}
         left_out = "timing", "routed_experts", "draw_key", "answer", "cached_tokens"
         return {name: value for name, value in row.items() if name not in left_out}
 
