@@ -204,6 +204,11 @@ class InputProcessor:
             form = ReplyFormat(has_answer=constraint_of(params) is not None)
             if settings.knows_markup:
                 form = self.markup.reply_format(params, settings.tool_choice, start)
+            if not form.is_constrained and any(tool.is_strict for tool in form.tools):
+                raise ValueError(
+                    "a tool is strict, but the model's format for calls cannot be enforced; "
+                    "leave strict out"
+                )
             constraint = self.grammars.checked(params, form) if form.is_constrained else None
             tokenizer = self.tokenizer.printing(form.tokens) if form.tokens else self.tokenizer
             settings.replies[start] = ReplySettings(form, constraint, tokenizer)

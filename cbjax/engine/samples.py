@@ -98,9 +98,9 @@ def begin_version(samples: Iterable[Sample], version: int) -> None:
 def text_of(sample: Sample) -> OutputText:
     if sample.text is None:
         request = sample.request
-        is_constrained = request.constraint is not None
+        form = request.reply_format if request.constraint else None
         sample.text = OutputText(
-            request.tokenizer, request.prompt_ids, request.params, request.stops, is_constrained
+            request.tokenizer, request.prompt_ids, request.params, request.stops, form
         )
     return sample.text
 
@@ -143,14 +143,20 @@ def completion_of(
         timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
         routed_experts=routes.result(len(request.prompt_ids) + len(output) - 1) if routes else None,
         draw_key=sample.key,
-        answer=_answer_in(text, request),
+        answer=_answer_in(text, sample, stop_token),
         cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
     )
 
 
-def _answer_in(text: str, request: Request) -> str | None:
+def _answer_in(text: str, sample: Sample, stop_token: int | None) -> str | None:
+    """`text` may have the EOS, which is no part of a valid answer."""
+    request, constraint = sample.request, sample.constraint
     if not (request.reply_format and request.reply_format.has_answer):
         return None
+    if request.params.include_stop_in_text and request.tokenizer and constraint:
+        eos = [token for token in constraint.vocabulary.eos_ids if token == stop_token]
+        shown = request.tokenizer.printable(eos, request.params.skip_special_tokens)
+        text = text.removesuffix(request.tokenizer.decode(shown))
     parts = request.reply_format.parse(text)
     return None if parts.calls else parts.content
 

@@ -2,12 +2,17 @@
 
 from cbjax.sampling import SamplingParams
 from cbjax.text.detokenizer import Detokenizer
+from cbjax.text.replies.parser import Parser
+from cbjax.text.replies.reply_format import ReplyFormat
 from cbjax.text.stops import StopFilter, Stops
 from cbjax.text.tokenizer import Tokenizer
 
 
 class OutputText:
-    """One sample's text, up to its stop string. Without a tokenizer it stays empty."""
+    """One sample's text, up to its stop string. Without a tokenizer it stays empty.
+
+    `constrained` is the format of the reply, if a constraint holds it to one.
+    """
 
     def __init__(
         self,
@@ -15,17 +20,22 @@ class OutputText:
         prompt_ids: list[int],
         params: SamplingParams,
         stops: Stops,
-        is_constrained: bool = False,
+        constrained: ReplyFormat | None = None,
     ) -> None:
         self._detokenizer = None
         if tokenizer:
             # A constraint holds for each token's own text, whatever the prompt ends with.
-            context = tokenizer.plain_context if is_constrained else prompt_ids
+            context = tokenizer.plain_context if constrained else prompt_ids
             self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
         self._marks = stops.marks
         self._has_stops = bool(stops.by_spelling)
         self.stop_string: str | None = None
         self._stops = StopFilter(stops, params.include_stop_in_text)
+        self._without_marks = stops.without_marks
+        # A stop string in the reasoning could only cut off the answer or call that has to follow.
+        self._reasoning: Parser | None = None
+        if constrained and constrained.reasoning and not constrained.allows_free_text:
+            self._reasoning = constrained.parser() if self._has_stops else None
         self._min_length = len(prompt_ids) + params.min_new_tokens
         self._read = len(prompt_ids)
         self._pieces: list[str] = []
@@ -40,7 +50,8 @@ class OutputText:
             else:
                 piece = push(new_ids)
             if self._has_stops:
-                piece = self._stops.push(piece, armed=end > self._min_length)
+                reasoning, piece = self._split_off_reasoning(piece)
+                piece = reasoning + self._stops.push(piece, armed=end > self._min_length)
                 self.stop_string = self._stops.found
             self._pieces.append(piece)
             self._read = end
@@ -68,3 +79,15 @@ class OutputText:
         """The text that has come since the last call."""
         new, self._taken = self._pieces[self._taken :], len(self._pieces)
         return "".join(new)
+
+    def _split_off_reasoning(self, piece: str) -> tuple[str, str]:
+        """The start of the piece in which stop strings do not count, and the rest."""
+        if self._reasoning is None:
+            return "", piece
+        piece = self._without_marks(piece)
+        parts = self._reasoning.push(piece, is_last=False)
+        rest = parts.content + (self._reasoning.call_so_far or "")
+        if rest or parts.calls:
+            self._reasoning = None
+        cut = max(len(piece) - len(rest), 0)
+        return piece[:cut], piece[cut:]

@@ -230,3 +230,21 @@ def test_tools_are_refused_where_the_template_drops_them(llama):
     with serving(llama.folder) as server, pytest.raises(openai.BadRequestError) as refusal:
         server.chat(tools=TOOLS)
     assert (refusal.value.param, "drops tools" in refusal.value.message) == ("tools", True)
+
+
+@pytest.mark.parametrize(
+    ("said", "fields", "expected"),
+    [
+        ("ab\nc", {"extra_body": {"regex": "[a-c\n]+"}}, ("x\ny", "ab", [])),
+        (VALID_CALL.replace("\n", ""), {"tool_choice": "required"}, ("x\ny", "", ["tide"])),
+        ("ab", {}, ("x", "", [])),
+    ],
+    ids=["answer", "call", "free"],
+)
+def test_a_stop_string_spares_reasoning_that_an_answer_has_to_follow(
+    server, said, fields, expected
+):
+    with server.saying(f"<think>x\ny</think>\n\n{said}"):
+        (choice,) = both_ways(server, tools=TOOLS, stop="\n", **fields).choices
+    reasoning, content, calls = summary(choice)[:3]
+    assert (reasoning, content, [name for name, _ in calls]) == expected

@@ -14,8 +14,10 @@ import tokenizers
 
 import cbjax
 from cbjax import SamplingParams
+from cbjax.engine import startup
 from tests import vocabularies
 from tests.helpers import SMALL, command, random_prompts, results_in, tokens
+from tests.text.test_replies import markup_of
 from tests.tiny import ENGINE
 
 
@@ -152,6 +154,29 @@ def test_a_bias_that_bans_all_that_a_constraint_allows_is_named(llama, engine):
 def test_a_users_stop_is_an_error_where_it_leaves_invalid_text(engine, fields, ending):
     (c,) = engine.generate(PROMPTS[0], **fields)
     assert (c.text, c.finish_reason) == ending
+
+
+def test_an_answer_lacks_the_eos_that_its_text_keeps(engine):
+    keeps = {"include_stop_in_text": True, "skip_special_tokens": False}
+    (c,) = engine.generate(PROMPTS[0], choices=["a</s>"], **keeps)
+    assert (c.text, c.answer, c.finish_reason) == ("a</s></s>", "a</s>", "stop")
+
+
+@pytest.mark.parametrize("family", ["its-own", "unknown"])
+def test_a_strict_tool_is_refused_if_its_calls_cannot_be_enforced(llama, family):
+    tokenizer = vocabularies.tokenizer_that_calls("{{ c.function.name }}!")
+    if family == "its-own":
+        tokenizer = markup_of(family)[1]
+    inputs = startup.prepare(llama.folder, None, tokenizer, **ENGINE).input_processor()
+
+    def submit(strict):
+        tools = [{"type": "function", "function": {"name": "f", "strict": strict}}]
+        chat = [{"role": "user", "content": "hi"}]
+        return inputs.requests([chat], None, {"chat_template_kwargs": {"tools": tools}})[0]
+
+    assert submit(strict=False).constraint is None
+    with pytest.raises(ValueError, match="cannot be enforced; leave strict out"):
+        submit(strict=True)
 
 
 def test_sets_and_validators_hold_in_an_engine(engine):
