@@ -49,7 +49,9 @@ def read_spreadsheet(
 
 def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> Header:
     wanted = set(map(folded, prompt_names))
-    for index, line in enumerate(head):
+    for last in range(len(head)):
+        index = _start_of_row(head, last)
+        line = "".join(head[index : last + 1]).replace("\n", " ")
         splits = {separator: _cells(line, separator) for separator in SEPARATORS}
         fitting = [x for x in SEPARATORS if wanted.intersection(map(folded, splits[x]))]
         if not fitting:
@@ -68,6 +70,12 @@ def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> 
         f"{path} needs a header with {' or '.join(prompt_names)}, and starts with {first!r:.200}; "
         "name the prompt's column with --prompt-column, or put the header first"
     )
+
+
+def _start_of_row(head: list[str], index: int) -> int:
+    """The line on which this one's row starts, since a quoted cell may have line breaks."""
+    odd = [i for i in range(index) if head[i].count('"') % 2]
+    return odd[-1] if len(odd) % 2 and '"' in head[index] else index
 
 
 def _could_be_titles(widths: list[int], header: list[str]) -> bool:

@@ -57,6 +57,14 @@ def test_a_header_in_another_case_keeps_its_spelling(tmp_path, caplog):
     assert "the header is on line 3" in caplog.text
 
 
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("names", [["a\nb", "prompt"], ["id", "a\n\nb", "prompt", "c\nd"]])
+def test_a_header_may_have_line_breaks_in_its_cells(tmp_path, names, separator):
+    rows = [dict.fromkeys(names, "x")]
+    (tmp_path / "in.csv").write_text(written(rows, delimiter=separator))
+    assert rows_in(tmp_path / "in.csv") == rows
+
+
 def test_with_one_column_every_separator_is_text(tmp_path):
     (tmp_path / "in.csv").write_text('Prompt\na, b; c\n"d, ""e"""\nPrompt\n')
     assert [x.prompt for x in entries(tmp_path / "in.csv")] == ["a, b; c", 'd, "e"', "Prompt"]
