@@ -31,6 +31,7 @@ def arrangements_for(template: str) -> list[Arrangement]:
     steps: list[Arrangement] = [
         _with_described_tools,
         _with_short_call_ids,
+        _with_developer_as_system,
         _with_system_messages_joined,
         _with_one_call_each,
         _with_text_ahead_of_calls,
@@ -138,6 +139,12 @@ def _call_as_text(call: Mapping[str, Any]) -> str:
     function = function_of(call)
     fields = {"name": function.get("name"), "arguments": function.get("arguments", {})}
     return f"<tool_call>\n{json.dumps(fields, ensure_ascii=False, default=str)}\n</tool_call>"
+
+
+def _with_developer_as_system(chat: Chat) -> Chat:
+    """OpenAI has both names for that role."""
+    renamed = [{**x, "role": "system"} if x["role"] == "developer" else x for x in chat.messages]
+    return chat._replace(messages=renamed)
 
 
 def _with_system_messages_joined(chat: Chat) -> Chat:

@@ -68,6 +68,7 @@ def render(template, messages, **options):
         (NARROW, [USER, CALLING | {"content": "wait"}, RESULTS[0]], "[hi][wait][f][g][G]"),
         (REASONS, [USER, CALLING | {"content": "hm"}, *RESULTS, ANSWER], "[hi][fg][G][F][so]"),
         (NARROW, [SYSTEMS[0], USER, SYSTEMS[1]], "<one\n\ntwo>[hi]"),
+        (TWO_ROLES, [SYSTEMS[0] | {"role": "developer"}, USER], "[one\n\nhi]"),
         (TWO_ROLES, [*SYSTEMS, USER, ANSWER], "[one\n\ntwo\n\nhi][so]"),
         (ALTERNATES, [USER, USER, ANSWER, ANSWER, USER], "[hi\n\nhi][so\n\nso][hi]"),
         (ALTERNATES, [USER, CALLING, *RESULTS, USER], "[hi](fg)[G][F][][hi]"),
