@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -41,6 +41,7 @@ class WeightUpdate:
     Args:
         model: The engine's, with shapes and shardings for weights.
         attributes: Its static attributes, as they were when the engine was built.
+        has_fp8_pool: Whether the engine has a use for scales of K and V.
     """
 
     def __init__(
@@ -66,15 +67,11 @@ class WeightUpdate:
         if isinstance(model, Decoder) and not given & ours - {HEAD}:
             described = checkpoint or model.checkpoint
             self._tensors = described.packed(tensors) if described else PackedTensors(tensors)
-            given = self._tensors.headers.keys()
             wanted, strays = self._by_stored_names(model, base, is_stored)
         else:
-            sown = _names_of(nnx.Intermediate, model, source)
-            left_out = sown | kv_scales
-            wanted = {
-                n: [StoredTensor(n, x.shape)] for n, x in self._shapes.items() if n not in left_out
-            }
-            strays = sorted(given - wanted.keys() - sown)
+            wanted, strays = self._by_own_names(
+                _names_of(nnx.Intermediate, model, source), kv_scales
+            )
         if strays and ".lora." in strays[0]:
             raise ValueError(
                 f"the engine's model lacks {strays[0]}; call add_lora before building it"
@@ -84,15 +81,7 @@ class WeightUpdate:
 
         self._sources: dict[str, list[StoredTensor]] = {}
         self._partial: set[str] = set()
-        for name in self._shapes:
-            sources = wanted.get(name, [])
-            lacking = [x.name for x in sources if x.name not in given]
-            if lacking and (is_stored or isinstance(source, nnx.Module)):
-                raise ValueError(f"the new weights lack {lacking[0]}")
-            for found in (x for x in sources if x.name in given):
-                self._check(found, self._shapes[name])
-                self._sources.setdefault(name, []).append(found)
-                self._partial.update([name] if lacking else [])
+        self._add_sources(wanted, needs_all=is_stored or isinstance(source, nnx.Module))
         self._kv_scales: KVScales = {}
         if has_fp8_pool and isinstance(model, Decoder):
             self._kv_scales = _new_kv_scales(model, checkpoint or source, tensors)
@@ -133,6 +122,26 @@ class WeightUpdate:
 
     def _by_name(self, leaves: Iterable[Any]) -> dict[str, Any]:
         return named_weights(jax.tree.unflatten(self._structure, leaves))
+
+    def _add_sources(self, wanted: Mapping[str, list[StoredTensor]], needs_all: bool) -> None:
+        """Checks and keeps those of each weight's tensors that are given."""
+        given = self._tensors.headers
+        for name, sources in wanted.items():
+            lacking = [x.name for x in sources if x.name not in given]
+            if lacking and needs_all:
+                raise ValueError(f"the new weights lack {lacking[0]}")
+            for found in (x for x in sources if x.name in given):
+                self._check(found, self._shapes[name])
+                self._sources.setdefault(name, []).append(found)
+                self._partial.update([name] if lacking else [])
+
+    def _by_own_names(
+        self, sown: Set[str], kv_scales: Set[str]
+    ) -> tuple[dict[str, list[StoredTensor]], list[str]]:
+        """As `_by_stored_names`, for arrays that are named as the model's weights are."""
+        weights = ((n, x) for n, x in self._shapes.items() if n not in sown and n not in kv_scales)
+        wanted = {name: [StoredTensor(name, like.shape)] for name, like in weights}
+        return wanted, sorted(self._tensors.headers.keys() - wanted.keys() - sown)
 
     def _by_stored_names(
         self, model: Decoder, weights: set[str], is_stored: bool

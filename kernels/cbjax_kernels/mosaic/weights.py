@@ -175,9 +175,10 @@ class WeightStream:
         """Each row's scales in a piece: one for FP8, and two for MXFP4."""
         if self.packing is None:
             return []
-        groups = [div(piece, max(self.packing.group // PIECE, 1))]
         if self.packing == MXFP4:
             groups = [2 * piece, 2 * piece + 1]
+        else:
+            groups = [div(piece, self.packing.group // PIECE)]
         by_row = products.left_layout(self.card).reduce(1)
         return [plgpu.load(panel[1].at[:, x], layout=by_row, optimized=False) for x in groups]
 
