@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from cbjax.check.dumps import Launches
@@ -125,12 +126,14 @@ def test_the_programs_for_drafts_are_cuda_graphs_too():
     ("model", "flags", "op", "smallest"),
     [
         ("Llama-3.1-8B", ["--quantization=fp8", "--kv-dtype=float8_e4m3fn"], "matmul", 4096 * 4096),
-        pytest.param("gpt-oss-20b", [], "experts", 2880 * 2880, marks=on_oldest),
+        ("gpt-oss-20b", [], "experts", 2880 * 2880),
     ],
     ids=["fp8", "mxfp4"],
 )
 def test_a_decode_step_holds_no_expanded_weight(model, flags, op, smallest):
     """`smallest` is the size of the smallest packed matrix."""
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("before jax 0.12, cuBLAS's own workspace is as large as such a matrix")
     report = checked(model, "sm_90", *flags)
     assert (report["ok"], report["kernels"]) == (True, {"attention": "mosaic", op: "mosaic"})
     assert report["programs"]["decode"]["working_bytes"] < 2 * smallest
