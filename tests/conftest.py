@@ -1,7 +1,9 @@
 import gc
 import importlib.util
+import itertools
 import os
 import sys
+from pathlib import Path
 
 # Set before JAX starts. scripts/check_gpu.sh chooses the GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -17,6 +19,9 @@ from cbjax_kernels import mosaic_obstacle
 from tests import programs
 from tests.helpers import QUICK_COMPILES
 
+MOST_MAPS = 45_000  # Of the 65,530 that a process may have by default.
+_tests_run = itertools.count()
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -31,6 +36,15 @@ def pytest_collection_finish():
     # Tracing makes much garbage, and each collection would walk all that has been imported.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_runtest_teardown():
+    # XLA maps memory for each kernel that it compiles for a CPU, and crashes at Linux's limit.
+    maps = Path("/proc/self/maps")
+    if maps.exists() and next(_tests_run) % 8 == 0 and maps.read_bytes().count(b"\n") > MOST_MAPS:
+        programs.forget()
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_setup(item):

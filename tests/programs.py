@@ -43,6 +43,10 @@ def _shared_lower(programs, key):
     return _lowered[facts]
 
 
+def forget():
+    _lowered.clear()
+
+
 def shared():
     return mock.patch.object(Programs, "lower", _shared_lower)
 

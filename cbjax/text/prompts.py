@@ -68,7 +68,8 @@ def encode_prompt(
             f"its {len(text)} characters are far over {max_tokens} tokens; shorten it"
         )
     text.encode()  # A lone surrogate gets a clear error here, and an obscure one from tokenizers.
-    return tokenizer.encode(text, not is_chat if add_special_tokens is None else add_special_tokens)
+    adds = not is_chat if add_special_tokens is None else add_special_tokens
+    return tokenizer.encode(text, add_special_tokens=adds)
 
 
 def _token_id(value: Any) -> int:

@@ -62,7 +62,7 @@ def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
     odd = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text", **odd)
     assert plan(model=odd).kernels == (("mosaic",), "xla", "xla", {})
     assert "serves recurrent layers, as they need" in reason(plan(model=odd), "attention")
-    with pytest.raises(ValueError, match="the experts are 4096 by 96; use experts='xla'"):
+    with pytest.raises(ValueError, match="here are 4096 by 96; use experts='xla'"):
         plan(model=odd, experts="mosaic")
 
 

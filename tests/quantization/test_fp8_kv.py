@@ -112,6 +112,7 @@ def test_another_engines_config_serves_with_another_dtype(llama, engine):
         assert other.config.kv_dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_a_layer_that_reuses_kv_reads_it_with_its_owners_scales(tmp_path):
     def scales(layer, side):
         owner = {3: 2, 4: 1}.get(layer, layer)

@@ -30,6 +30,7 @@ from tests.tiny import ENGINE, EXPERTS, QWEN_3_5_EXPERTS, SHAPE, Reference, Tiny
 
 PROMPTS = random_prompts([5, 40])
 IDS = np.array(PROMPTS[1])
+FORMATS = "fp8_llama", pytest.param("gpt_oss", marks=pytest.mark.slow)
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -100,6 +101,7 @@ def test_a_config_may_name_experts_one_by_one(family, name):
     assert [f"layers.{n}.mlp.experts.gate_up_proj" in found for n in (0, 1)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_recurrent_layers_gates_stay_floats_beside_its_packed_projections(tmp_path):
     tiny = Tiny(tmp_path / "saved", "qwen3_5_moe_text", **QWEN_3_5_EXPERTS)
     found = check_engine(*in_fp8(tiny, tmp_path, **block_fp8((8, 8))))
@@ -111,7 +113,7 @@ def test_mxfp4(gpt_oss):
     assert len(packings(cbjax.load_model(gpt_oss[0], quantization="stored"))) == 4
 
 
-@pytest.mark.parametrize("name", ["fp8_llama", "gpt_oss"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_conversion_keeps_packed_tensors_and_their_scales(request, tmp_path, name):
     folder, _ = request.getfixturevalue(name)
     assert "Verified" in cbjax.convert(folder, tmp_path / "orbax", dtype="bfloat16", verify=True)
@@ -127,7 +129,7 @@ def test_conversion_keeps_packed_tensors_and_their_scales(request, tmp_path, nam
         assert not is_kept or torch.equal(back[name].float(), tensor.float()), name
 
 
-@pytest.mark.parametrize("name", ["fp8_llama", "gpt_oss"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_lora_trains_over_a_packed_base_and_is_saved_merged(request, tmp_path, name):
     folder, _ = request.getfixturevalue(name)
     models = [cbjax.load_model(folder, quantization=x) for x in ("stored", "none")]

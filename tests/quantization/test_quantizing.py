@@ -56,6 +56,7 @@ def test_a_module_is_packed_or_expanded_for_its_engine_alone(llama, fp8_llama):
     assert (len(packings(floats)), len(packings(packed))) == (0, 8)
 
 
+@pytest.mark.slow
 def test_an_engine_shares_a_packed_base_and_takes_its_adapters(fp8_llama):
     model = cbjax.load_model(fp8_llama[0], quantization="stored")
     cbjax.add_lora(model, "all-linear", rank=2, alpha=2)
@@ -96,6 +97,7 @@ def test_pairs_in_blocks_that_do_not_divide_a_weight_need_no_config(llama, train
         check(engine, reference)
 
 
+@pytest.mark.slow
 def test_updates_reach_experts_and_a_recurrent_layers_gates(tmp_path):
     old, new = (Tiny(tmp_path / str(n), "qwen3_5_moe_text", n, **QWEN_3_5_EXPERTS) for n in (0, 1))
     tensors = list(stored_tensors(new.folder).items())
