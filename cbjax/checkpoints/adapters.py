@@ -16,7 +16,7 @@ from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Linear
 from cbjax.models.lora import Adapter
 from cbjax.models.packing import replace_weight
-from cbjax.parallel.meshes import outside_any_mesh, put
+from cbjax.parallel.meshes import outside_any_mesh, put, replicated
 from cbjax.utils import checks
 from cbjax_kernels.packed import expand, is_packed
 
@@ -55,9 +55,7 @@ class Projection(NamedTuple):
 
     def attach(self, a: np.ndarray, b: np.ndarray, alpha: float) -> None:
         """Adapters are float32, whatever the base is, and every device has all of them."""
-        sharding = jax.tree.leaves(self.linear.matrix)[0].sharding
-        if isinstance(sharding, jax.NamedSharding):
-            sharding = sharding.update(spec=jax.P())
+        sharding = replicated(jax.tree.leaves(self.linear.matrix)[0].sharding)
         own_a, own_b = (put(np.array(x, np.float32), sharding) for x in (a, b))
         adapters = {**self.linear.adapters, self.key: Adapter(own_a, own_b, alpha, self.parts)}
         self.linear.lora = nnx.Dict(adapters)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from cbjax.checkpoints.sources import StoredTensor, fuse_on_host
-from cbjax.parallel.meshes import put
+from cbjax.parallel.meshes import put, replicated
 from cbjax.parallel.splits import weight_shapes
 from cbjax_kernels import Packed, Packing, Weight
 from cbjax_kernels.packed import MXFP4, expand, packing_of, quantize
@@ -35,7 +35,7 @@ def assemble(
         # Converting the whole weight at once takes one program, and each device only its shard.
         dtype = tensors[0].dtype if isinstance(like, Packed) and not packing else None
         return place(_fuse(sources, tensors, _shapes_as(like, packing, dtype)), like)
-    tensors = [_replicated(x, like) for x in tensors]
+    tensors = [_on_all_devices(x, like) for x in tensors]
     if not isinstance(like, Packed):
         return _fuse(sources, [_repack(x, None, like.dtype) for x in tensors], like, old)
     return _pack_and_fuse(sources, tensors, like, old)
@@ -76,14 +76,10 @@ def _packed_by_row(source: StoredTensor, tensor: Any) -> Any:
     return tensor
 
 
-def _replicated(tensor: Any, like: Any) -> Any:
+def _on_all_devices(tensor: Any, like: Any) -> Any:
     """One that is on devices goes to all of the weight's, whatever mesh it came on."""
-    sharding = _everywhere(jax.tree.leaves(like)[0].sharding)
+    sharding = replicated(jax.tree.leaves(like)[0].sharding)
     return jax.tree.map(lambda x: put(x, sharding) if isinstance(x, jax.Array) else x, tensor)
-
-
-def _everywhere(sharding: Any) -> Any:
-    return sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
 
 
 def _pack_and_fuse(
@@ -137,7 +133,7 @@ def _fuse(
     if old is None and not any(isinstance(x, jax.Array) for x in tensors):
         # A device then needs room only for its shard of a layer's experts.
         return put(fuse_on_host(sources, iter(tensors), like), like.sharding)
-    placed = [put(snapshot(x, like.dtype), _everywhere(like.sharding)) for x in tensors]
+    placed = [put(snapshot(x, like.dtype), replicated(like.sharding)) for x in tensors]
     return _fuse_on_device(old, placed, like, tuple(sources))
 
 

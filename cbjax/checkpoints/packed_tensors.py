@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, packed_header
+from cbjax.parallel.meshes import replicated
 from cbjax_kernels import Packed, Packing
 from cbjax_kernels.fp8 import FP8
 from cbjax_kernels.packed import MXFP4, expand
@@ -131,8 +132,8 @@ def _block(
 def _by_row(scales: Any, weight: Header, block: tuple[int, int]) -> Any:
     """From a scale for each block to one for each group of each row."""
     assert weight.packing is not None
-    if isinstance(sharding := getattr(scales, "sharding", None), jax.NamedSharding):
-        scales = jax.device_put(scales, sharding.update(spec=jax.P()))  # So that every host has it.
+    if isinstance(scales, jax.Array):
+        scales = jax.device_put(scales, replicated(scales.sharding))  # So that every host has it.
     grid = np.asarray(scales, np.float32).reshape(_grid(scales.shape, weight.shape))
     rows = np.arange(weight.shape[-2]) // block[0]
     groups = np.arange(0, weight.shape[-1], weight.packing.group) // block[1]

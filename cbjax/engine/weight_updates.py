@@ -47,8 +47,8 @@ class WeightUpdate:
     def __init__(
         self, model: Module, attributes: Attributes, source: Any, has_fp8_pool: bool
     ) -> None:
-        self._structure, self._shapes = jax.tree.structure(model), named_weights(model)
-        self._num_leaves = len(jax.tree.leaves(model))
+        self._structure: Any = jax.tree.structure(model)
+        self._shapes = named_weights(model)
         self._lone_head: str | None = None
         is_stored = isinstance(source, str | os.PathLike)
         adapters = _names_of(nnx.LoRAParam, model) if isinstance(model, Decoder) else set()
@@ -95,7 +95,7 @@ class WeightUpdate:
     @property
     def indices(self) -> list[int]:
         """Those of the model's leaves that it changes."""
-        numbers = self._by_name(range(self._num_leaves))
+        numbers = self._by_name(range(self._structure.num_leaves))
         return jax.tree.leaves([numbers[name] for name in [*self._sources, *self._kv_scales]])
 
     def check_tie(self, old: Sequence[jax.Array]) -> None:

@@ -83,6 +83,11 @@ def spec_on(mesh: Mesh, sharding: Any) -> jax.P:
     return jax.P(*(tuple(x for name in names if name for x in factors[name]) for names in theirs))
 
 
+def replicated(sharding: Any) -> Any:
+    """The sharding that gives each of the same devices a whole array."""
+    return sharding.update(spec=jax.P()) if isinstance(sharding, NamedSharding) else sharding
+
+
 def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Each device gets only its shard. On a CPU, it may share a NumPy array's memory."""
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
