@@ -17,8 +17,9 @@ def from_fp8(x: Array) -> Array:
 
     A cast is slower on a CPU and absent on Ampere, and XLA may drop one together with `to_fp8`'s.
     """
-    signed = lax.bitcast_convert_type(x, jnp.int8).astype(jnp.int16)
+    # Shifts extend the sign, since Mosaic's Lane semantics ignore a bitcast from uint8 to int8.
+    high_byte = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int16) << 8
     # The fields move to their places in a float16, whose exponent's bias is greater by 8.
-    half = lax.bitcast_convert_type((signed << 7) & ~0x4000, jnp.float16)
+    half = lax.bitcast_convert_type((high_byte >> 1) & ~0x4000, jnp.float16)
     wide = half.astype(jnp.float32) * 2**8
     return jnp.where(jnp.abs(wide) > LARGEST, jnp.nan, wide)

@@ -79,6 +79,7 @@ def _matmul(
     stream = WeightStream(card, packing_of(weight), inputs, size)
     bias = None if bias is None else bias.reshape(experts, -1).astype(jnp.float32)
     return mosaic.kernel(
+        card,
         _grouped_kernel,
         stream,
         join,

@@ -83,6 +83,7 @@ def _partial_sums(
     """The result for each split of the inputs."""
     outputs = len(weight.values)
     return mosaic.kernel(
+        stream.card,
         _matmul_kernel,
         stream,
         out_type=jax.ShapeDtypeStruct((splits, len(rows), outputs), dtype),

@@ -55,6 +55,7 @@ def _decode(
     q, k, v = signals.split(spec)
     matrices_ref = jax.new_ref(matrices)
     results = mosaic.kernel(
+        card,
         _recurrence_kernel,
         card,
         matrices_ref,

@@ -168,6 +168,7 @@ def attention(
         sinks = jnp.pad(jnp.tile(sink_scores(sinks), tiling.width), padding)
 
     out, partials = mosaic.kernel(
+        card,
         _decode_kernel,
         tiling,
         out_type=(
@@ -181,6 +182,7 @@ def attention(
 
     out_ref = jax.new_ref(out)
     mosaic.kernel(
+        card,
         _merge_kernel,
         tiling,
         out_ref,

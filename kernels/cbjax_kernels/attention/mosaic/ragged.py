@@ -143,6 +143,7 @@ def _launch(
         pl.when(tile.end > 0)(lambda: schedule.run(task, smem))
 
     out = mosaic.kernel(
+        schedule.card,
         ragged_kernel,
         out_type=jax.ShapeDtypeStruct((max(len(q), span(spec)), queries.shape[1]), q.dtype),
         scratch=scratch,
