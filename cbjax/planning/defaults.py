@@ -11,9 +11,15 @@ from cbjax.planning.plan import Drafting
 from cbjax.utils.units import GIB
 
 COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
+STRAIGHT_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION"
+STRAIGHT_COMMANDS += ",COLLECTIVES_KERNEL" * (jax.__version_info__ >= (0, 12, 1))
 # What goes into them: XLA's own choice, and loops, whose every pass would else wait for the host.
-GRAPH_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
-GRAPH_COMMANDS += ",COLLECTIVES_KERNEL" * (jax.__version_info__ >= (0, 12, 1))
+GRAPH_COMMANDS = f"{STRAIGHT_COMMANDS},CONDITIONAL,WHILE"
+DISABLED_PASSES = (
+    "rematerialization",  # It miscounts the pool, takes the card for full, and repeats work.
+    "dynamic-slice-annotator",  # With its fusion, it turns slices into calls that no graph takes.
+    "cublas-pad-for-gemms",  # On every step, it copies a weight whose size is no multiple of 8.
+)
 AUTOTUNE_LEVEL = "xla_gpu_autotune_level"
 # Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
 # better without tuning, and compiles sooner.
@@ -66,9 +72,7 @@ GPU = Defaults(
     compiler_options={
         # cuBLAS compiles twice as fast, and is faster on small batches.
         "xla_gpu_enable_triton_gemm": False,
-        # The first pass miscounts the pool, concludes that the card is full, and repeats work.
-        # The second and the option below turn slices into calls that no CUDA graph takes.
-        "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
+        "xla_disable_hlo_passes": ",".join(DISABLED_PASSES),
         "xla_gpu_enable_dynamic_slice_fusion": False,
         # Tuning a fusion takes a copy of its operands, and one of them may be the pool.
         "xla_gpu_experimental_enable_fusion_autotuner": False,
@@ -86,6 +90,10 @@ def for_device(device: Any) -> Defaults:
     if device.platform == "cpu":
         return CPU
     return GPU if device.platform == "gpu" else dataclasses.replace(GPU, compiler_options={})
+
+
+def has_loops_in_graphs(options: Mapping[str, Any]) -> bool:
+    return "WHILE" in options.get(COMMAND_BUFFERS, "")
 
 
 def autotune_level(options: Mapping[str, Any] | None, tokens: int) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from cbjax.utils.units import KIB, MIB
+from cbjax_kernels.matmuls.xla import is_transposed
 
 WORD = 4  # A float32 or an int32.
 # Arrays as large as the logits: in the sampler with every option on, and for prompt logprobs.
@@ -111,7 +112,8 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
     logits = stage(model.vocab * 9 / 8) + widened  # The draws' noise may be made this early.
     processors = stage(2 * model.vocab + history)  # What one is given, and what it returns.
     gathered = model.is_sharded  # The devices' parts, before they are put in order.
-    scoring = stage((SCORING_ARRAYS + gathered) * model.vocab, scored) + widened
+    scoring_arrays = SCORING_ARRAYS + (gathered or is_transposed(model.vocab))
+    scoring = stage(scoring_arrays * model.vocab, scored) + widened
     return max(logits, processors, scoring, stage(SAMPLING_ARRAYS * model.vocab))
 
 

@@ -15,6 +15,8 @@ from cbjax_kernels.packed import Packed, expand
 from cbjax_kernels.rows import Load
 
 FEW_TOKENS = 128
+ALIGNMENT = 8
+MANY_OUTPUTS = 1024  # With fewer, the launch of a transposition costs more than it saves.
 SLICE = 2**20  # The numbers of a packed weight that a CPU expands at a time.
 
 
@@ -66,9 +68,23 @@ def float_matmul(
     matrix = weight.reshape(-1, inputs)  # XLA would transpose a weight with more axes.
     y = jax.lax.platform_dependent(
         cpu=functools.partial(_on_cpu, x, matrix, dtype),
-        default=functools.partial(_einsum, "ti,oi->to", x, matrix, dtype),
+        default=functools.partial(_on_accelerator, x, matrix, dtype),
     )
     return y.reshape(len(x), *outputs)
+
+
+def is_transposed(outputs: int) -> bool:
+    """Whether an accelerator computes a product of this width transposed, in an extra array."""
+    return outputs % ALIGNMENT != 0 and outputs > MANY_OUTPUTS
+
+
+def _on_accelerator(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
+    if not is_transposed(len(matrix)):
+        return _einsum("ti,oi->to", x, matrix, dtype)
+    # cuBLAS's fast kernels need aligned rows in the result, which a vocabulary's size may prevent.
+    # So the rows run over a step's tokens. XLA cannot give a flat array another layout.
+    flat = optimization_barrier(_einsum("ti,oi->ot", x, matrix, dtype).ravel())
+    return flat.reshape(len(matrix), len(x)).T
 
 
 def _on_cpu(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
