@@ -130,7 +130,7 @@ def run(
 def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, AttentionBackend, int]:
     """The back end and page size that an engine would take, however little memory is free."""
     plan = resolve(config, model, default_device(), FreeMemory.unsplit(1024 * GIB))
-    name = plan.backends[0]
+    name = plan.kernels.attention[0].decode
     return name, attention_backend(name, default_device(), plan.has_fp8_pool), plan.layout.page_size
 
 

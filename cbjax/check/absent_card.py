@@ -10,7 +10,7 @@ import jax
 
 from cbjax.bench import processes
 from cbjax.bench.shapes import Subject, one_of_each_kind
-from cbjax.check.dumps import Launches, recorded_spills
+from cbjax.check.dumps import Launches, mosaic_dumps, spills_in
 from cbjax.check.report import Report
 from cbjax.check.targets import absent_cards
 from cbjax.checkpoints.weights import declared_shapes
@@ -56,7 +56,7 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     with (
         absent_cards(target, config.tensor_parallel or 1) as mesh,
         tempfile.TemporaryDirectory() as folder,
-        recorded_spills() as spills,
+        mosaic_dumps("PTXAS") as ptxas_log,
     ):
         # Autotuning would need the card.
         options = {**(config.compiler_options or {}), "xla_dump_to": folder, AUTOTUNE_LEVEL: 0}
@@ -76,6 +76,7 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     waits = sum(facts["host_waits"] for facts in found.values())
     in_place = len(found) == len(_keys(plan)) and all(x["pool_in_place"] for x in found.values())
     report.facts.update(host_waits=waits, pool_in_place=in_place, programs=found)
+    spills = spills_in(ptxas_log.getvalue())
     spilled = ", ".join(f"{name} {size}" for name, size in spills.items())
     report.add(f"bytes of registers spilled: {spilled or 'none'}", spills=spills)
     return report

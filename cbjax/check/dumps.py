@@ -1,6 +1,7 @@
 """Reads what the compilers report: XLA's list of a program's launches, and ptxas's spills."""
 
 import contextlib
+import io
 import os
 import re
 import sys
@@ -45,25 +46,30 @@ class Launches(NamedTuple):
 
 
 @contextlib.contextmanager
-def recorded_spills() -> Iterator[dict[str, int]]:
-    """Yields a dict that afterwards has the most bytes that each Mosaic GPU kernel spills.
+def mosaic_dumps(*kinds: str) -> Iterator[io.StringIO]:
+    """Yields a buffer that afterwards has Mosaic's dumps of these kinds, such as "PTXAS".
 
     Mosaic prints them from C++, so this takes over the process's standard output.
     """
-    spills: dict[str, int] = {}
+    dumps = io.StringIO()
+    switches = {f"MOSAIC_GPU_DUMP_{kind}": "1" for kind in kinds}
     sys.stdout.flush()
     stdout = os.dup(1)
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
-    ):
+    with tempfile.TemporaryFile("w+") as log, mock.patch.dict(os.environ, switches):
         os.dup2(log.fileno(), 1)
         try:
-            yield spills
+            yield dumps
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)
         log.seek(0)
-        for kernel, size in SPILL.findall(log.read()):
-            name = kernel.strip("_")
-            spills[name] = max(spills.get(name, 0), int(size))
+        dumps.write(log.read())
+
+
+def spills_in(ptxas_log: str) -> dict[str, int]:
+    """The most bytes of registers that each Mosaic GPU kernel spills."""
+    spills: dict[str, int] = {}
+    for kernel, size in SPILL.findall(ptxas_log):
+        name = kernel.strip("_")
+        spills[name] = max(spills.get(name, 0), int(size))
+    return spills

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from cbjax.bench.ours import CbjaxTimer
 from cbjax.bench.roofline import Machine
@@ -23,10 +24,13 @@ from cbjax.config import FP8, EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.engine import Engine
 from cbjax.execution.compile_cache import use_persistent_cache
-from cbjax.execution.selfcheck import trials
+from cbjax.execution.selfcheck import SelfCheck
+from cbjax.execution.trial import DeviceLostError
+from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
 from cbjax.models.dense_pass import DensePass
 from cbjax.models.training import dense_logits
+from cbjax.planning.plan import Plan
 from cbjax.utils.allocator import free_memory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB, format_bytes
@@ -61,13 +65,11 @@ def check(subject: Subject, config: EngineConfig, speed: bool) -> Report:
     report.add(f"{subject.model}'s shape, with random weights", model=subject.model)
     report.add_kernels(plan)
 
-    errors = report.facts.setdefault("kernel_errors", {})
-    for backend in "mosaic", "xla":
-        for trial in trials(layers, plan, setup.mesh, backend):
-            error, fault = trial.run(setup.device)
-            report.add(f"  {backend}, {trial.name}: error {error:.1e}")
-            errors[f"{backend}, {trial.name}"] = error if math.isfinite(error) else None
-            report.problems += [fault] if fault else []
+    try:
+        _run_trials(report, layers, plan, setup.mesh)
+    except DeviceLostError as error:  # No later stage could run.
+        report.problems.append(str(error))
+        return report
     with report.surviving("the engine"):
         _compare_engine(report, small, dataclasses.replace(config, dtype=plan.dtype))
     if speed:
@@ -85,6 +87,17 @@ def _describe(report: Report, device: Any) -> None:
             f"{format_bytes(free.total)} free, {format_bytes(free.largest)} as one array"
         )
     report.add(f"device: {', '.join(dict.fromkeys(facts.values()))}", device=facts)
+
+
+def _run_trials(report: Report, model: DecoderConfig, plan: Plan, mesh: Mesh) -> None:
+    errors = report.facts.setdefault("kernel_errors", {})
+    check = SelfCheck(model, mesh)
+    for trial, (error, fault) in check.verdicts(plan, ["mosaic", "xla"]):
+        label = f"{trial.backend_name}, {trial.name}"
+        report.add(f"  {label}: error {error:.1e}")
+        errors[label] = error if math.isfinite(error) else None
+        if fault:
+            report.problems.append(fault)
 
 
 def _compare_engine(report: Report, checkpoint: Checkpoint, config: EngineConfig) -> None:

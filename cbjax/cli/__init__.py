@@ -13,6 +13,7 @@ from cbjax.cli.convert import convert
 from cbjax.cli.generate import generate
 from cbjax.cli.plan import plan
 from cbjax.cli.serve import serve
+from cbjax.execution.trial import DeviceLostError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
@@ -35,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
     sys.unraisablehook = _report_unless_loop_closed
     try:
         app(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, DeviceLostError) as error:
         sys.exit(f"cbjax: {error}")
 
 

@@ -86,9 +86,8 @@ def plan(
     )
 
     kernels = planned.kernels
-    backends = " and ".join(
-        sorted({*kernels.attention, kernels.recurrence or kernels.attention[0]})
-    )
+    mixers = {*kernels.attention_names, kernels.recurrence}
+    backends = " and ".join(sorted(filter(None, mixers)))
     backends += " attention" + f" and {kernels.experts} experts" * bool(kernels.experts)
     backends += f" and {kernels.summary.get('matmul')} matmuls" * bool(kernels.matmul)
     room = format_bytes(total) + f" on each of {devices} devices" * (devices > 1)

@@ -29,7 +29,7 @@ from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.processors import check_processors
-from cbjax.execution.selfcheck import SelfCheck
+from cbjax.execution.selfcheck import SelfCheck, fallback_of
 from cbjax.models.decoder import Decoder
 from cbjax.models.packing import repacked
 from cbjax.models.protocol import (
@@ -115,8 +115,8 @@ class Setup:
         plan = self._plan(model, incoming=0)
         if faults := check.faults(plan):
             plan = self._plan(model, incoming=0, faults=faults)
-            for fault in faults.values():
-                logger.warning(f"XLA replaces a Mosaic GPU kernel, since {fault}; {REPORT_IT}")
+            for part, fault in faults.items():
+                logger.warning(f"{fallback_of(part)}, since {fault}; {REPORT_IT}")
         report(plan, self.device)
         if (
             self.mesh.size > 1
@@ -276,11 +276,15 @@ def _is_placed(weight: Any, like: Any) -> bool:
 
 @contextlib.contextmanager
 def _meanwhile(work: Callable[[], Any]) -> Iterator[Future[Any]]:
-    """Runs `work` on another thread, and waits for it unless the block fails."""
+    """Runs `work` on another thread, and waits for it unless the block fails by itself."""
     thread = ThreadPoolExecutor(1, "cbjax-start")
     done = thread.submit(work)
     thread.shutdown(wait=False)
-    yield done
+    try:
+        yield done
+    except jax.errors.JaxRuntimeError:
+        done.result()  # A kernel that crashes fails all work on its device, and `work` names it.
+        raise
     done.result()
 
 

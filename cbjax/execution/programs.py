@@ -121,13 +121,17 @@ class Programs:
     def compile(self, key: ProgramKey) -> None:
         self._compile(key, self.lower(key))
 
+    @property
+    def all_keys(self) -> list[ProgramKey]:
+        is_recurrent = bool(self._config.recurrences)
+        return program_keys.all_keys(self._plan.config, self._plan.buckets, is_recurrent)
+
     def compile_all(self) -> None:
-        plan, is_recurrent = self._plan, bool(self._config.recurrences)
-        self._compile_together(program_keys.all_keys(plan.config, plan.buckets, is_recurrent))
+        self.compile_together(self.all_keys)
 
     def compile_ahead(self, keys: list[ProgramKey]) -> None:
         """Leaves out those that are autotuned, since that needs the device to itself."""
-        self._compile_together([key for key in keys if not self._is_autotuned(key)])
+        self.compile_together([key for key in keys if not self._is_autotuned(key)])
 
     def ready_in_place_of(self, key: ProgramKey) -> ProgramKey:
         """This program, or the next larger one that is ready, while another thread compiles it."""
@@ -142,7 +146,7 @@ class Programs:
             self._background = self._background_thread.submit(self.compile, key)
         return min(larger)
 
-    def _compile_together(self, keys: list[ProgramKey]) -> None:
+    def compile_together(self, keys: list[ProgramKey]) -> None:
         """Lowers in this order, which the persistent cache needs, and compiles on other threads."""
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "cbjax-compile")
         in_order = ThreadPoolExecutor(1, "cbjax-autotune")  # Processes tune each one together.

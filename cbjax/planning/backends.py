@@ -12,10 +12,11 @@ from cbjax.parallel.layers import own_matrix
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.parallel.splits import shapes_on
 from cbjax.planning.choices import Choices
-from cbjax.planning.plan import KernelPart, Kernels
+from cbjax.planning.plan import AttentionKernels, KernelPart, Kernels
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax_kernels import (
     AttentionBackend,
+    CombinedAttention,
     ExpertBackend,
     MatmulBackend,
     MatmulSpec,
@@ -29,7 +30,7 @@ from cbjax_kernels import (
 from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking
 from cbjax_kernels.packed import is_packed
 
-# For each part of a model, how its Mosaic GPU kernel failed the self-check, if it did.
+# For each part of a plan, how it failed the self-check, if it did.
 Faults = Mapping[KernelPart, str]
 
 
@@ -71,11 +72,18 @@ class Backends(NamedTuple):
         """`config` has its `kv_dtype` and `max_batch_requests` filled in."""
         fp8, decodes = config.kv_dtype == FP8, config.max_batch_requests or 0
         return cls(
-            tuple(attention_backend(name, device, fp8) for name in kernels.attention),
+            tuple(_attention(names, device, fp8) for names in kernels.attention),
             recurrence_backend(kernels.recurrence or "xla", device),
             expert_backend(kernels.experts or "xla", device),
             {spec: matmul_backend(name, device, decodes) for spec, name in kernels.matmul.items()},
         )
+
+
+def _attention(names: AttentionKernels, device: Any, fp8: bool) -> AttentionBackend:
+    decode = attention_backend(names.decode, device, fp8)
+    if names.ragged == names.decode:
+        return decode
+    return CombinedAttention(decode, attention_backend(names.ragged, device, fp8))
 
 
 def choose_kernels(
@@ -100,7 +108,12 @@ def choose_kernels(
         layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
         backend = functools.partial(attention_backend, fp8=layout.itemsize == 1)
         found = obstacle(backend, spec, layout.page_size, layout.lanes, width)
-        mixers.append((layers, found or faults.get(group)))
+        for_decodes = found or faults.get((group, "decode"))
+        for_prompts = found or faults.get((group, "ragged"))
+        if for_decodes == for_prompts:
+            mixers += [(layers, for_decodes)] * 2
+        else:
+            mixers += [(f"decodes in {layers}", for_decodes), (f"prompts in {layers}", for_prompts)]
     for recurrence in set(model.recurrences.values()):
         found = obstacle(recurrence_backend, recurrence)
         mixers.append(("recurrent layers", found or faults.get("recurrence")))
@@ -121,7 +134,8 @@ def choose_kernels(
         packed.matrices, _choose(choices, "matmul", matrices) if matrices else (), strict=True
     )
     recurrent = names[-1] if model.recurrences else None
-    return Kernels(names[: len(layout.groups)], recurrent, experts, dict(matmul))
+    attention = (AttentionKernels(*names[2 * group : 2 * group + 2]) for group in sorted(specs))
+    return Kernels(tuple(attention), recurrent, experts, dict(matmul))
 
 
 def _choose(choices: Choices, field: str, parts: list[tuple[str, str | None]]) -> tuple[str, ...]:
@@ -136,6 +150,6 @@ def _choose(choices: Choices, field: str, parts: list[tuple[str, str | None]]) -
         return "xla", f"XLA and not the Mosaic GPU kernels serves {part}, as {obstacle}"
 
     names, reasons = zip(*(backend(*part) for part in parts), strict=True)
-    why = "; ".join(reasons) if wish == "auto" else "as configured"
+    why = "; ".join(dict.fromkeys(reasons)) if wish == "auto" else "as configured"
     choices.settle(field, names[0] if len(set(names)) == 1 else "auto", why)
     return names

@@ -12,8 +12,10 @@ from cbjax.scheduling.swap import SwapPlan
 from cbjax_kernels import MatmulSpec
 from cbjax_kernels.experts.spec import ExpertPacking
 
-# What has a back end: a layer group's attention, by its number, or one of these.
-KernelPart = int | Literal["recurrence", "experts", "matmul"]
+AttentionKernel = Literal["decode", "ragged"]
+# What can fail a self-check by itself: one of the attention kernels of the layer group with this
+# number, another op's kernel, or loops inside CUDA graphs.
+KernelPart = tuple[int, AttentionKernel] | Literal["recurrence", "experts", "matmul", "loops"]
 
 
 class Limits(NamedTuple):
@@ -70,21 +72,33 @@ class Drafting(NamedTuple):
         return max(requests, min(requests * self.width, 2 * self.max_rows))
 
 
+class AttentionKernels(NamedTuple):
+    """The back ends of a layer group's attention, by name. `ragged` serves all prompts."""
+
+    decode: str
+    ragged: str
+
+
 class Kernels(NamedTuple):
     """The back end of each layer group's attention, and of what else the model has, by name.
 
     `matmul` has one for each shape of packed weight, other than the experts'.
     """
 
-    attention: tuple[str, ...]
+    attention: tuple[AttentionKernels, ...]
     recurrence: str | None
     experts: str | None
     matmul: Mapping[MatmulSpec, str]
 
     @property
+    def attention_names(self) -> set[str]:
+        """The back ends that serve any attention."""
+        return {name for group in self.attention for name in group}
+
+    @property
     def summary(self) -> dict[str, str]:
         """The back ends of each op that the model has."""
-        several = {"attention": self.attention, "matmul": self.matmul.values()}
+        several = {"attention": self.attention_names, "matmul": self.matmul.values()}
         ops = self._asdict() | {op: " and ".join(sorted(set(x))) for op, x in several.items()}
         return {op: names for op, names in ops.items() if names}
 
@@ -155,10 +169,6 @@ class Plan:
     budget_binds: bool
     length_limit: str
     reasons: tuple[str, ...]
-
-    @property
-    def backends(self) -> tuple[str, ...]:
-        return self.kernels.attention
 
     @property
     def has_fp8_pool(self) -> bool:

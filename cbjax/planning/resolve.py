@@ -11,7 +11,13 @@ from cbjax.planning import buckets
 from cbjax.planning.backends import Backends, Faults, PackedWeights, choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
-from cbjax.planning.defaults import COMMAND_BUFFERS, GRAPH_COMMANDS, Defaults, for_device
+from cbjax.planning.defaults import (
+    COMMAND_BUFFERS,
+    GRAPH_COMMANDS,
+    STRAIGHT_COMMANDS,
+    Defaults,
+    for_device,
+)
 from cbjax.planning.footprint import Footprint, kv_layout
 from cbjax.planning.plan import Drafting, Limits, Plan, WorkloadBounds
 from cbjax.planning.program_keys import all_keys
@@ -52,14 +58,15 @@ def resolve(
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
     choices.choose("processor_args", {}, "the default")
     packed = packed or PackedWeights()
-    kernels = choose_kernels(
-        choices, model, device, dtype, layout, faults or {}, drafting.width, packed
-    )
+    faults = faults or {}
+    kernels = choose_kernels(choices, model, device, dtype, layout, faults, drafting.width, packed)
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
     _buckets(choices, defaults, start, drafting, is_recurrent)  # Again below, if the limits shrink.
     _cuda_graphs(choices, device, options)
+    if "loops" in faults:
+        _keep_loops_out_of_graphs(choices, options, faults["loops"])
     choices.choose("async_batching", defaults.async_batching, usual)
     share = _memory_share(choices)
 
@@ -220,9 +227,16 @@ def _cuda_graphs(choices: Choices, device: Any, options: dict[str, Any]) -> None
     if wanted and obstacle:
         raise ValueError(f"cuda_graphs is on, but {obstacle}; leave it unset")
     if not wanted and not obstacle:
-        if options[COMMAND_BUFFERS] != GRAPH_COMMANDS:
+        if options[COMMAND_BUFFERS] not in (GRAPH_COMMANDS, STRAIGHT_COMMANDS):
             raise ValueError(f"cuda_graphs is off, but compiler_options sets {COMMAND_BUFFERS}")
         choices.settle("compiler_options", options | {COMMAND_BUFFERS: ""}, "cuda_graphs is off")
+
+
+def _keep_loops_out_of_graphs(choices: Choices, options: dict[str, Any], fault: str) -> None:
+    if options[COMMAND_BUFFERS] != GRAPH_COMMANDS:
+        raise ValueError(f"{fault}; take WHILE out of {COMMAND_BUFFERS} in compiler_options")
+    straight = options | {COMMAND_BUFFERS: STRAIGHT_COMMANDS}
+    choices.settle("compiler_options", straight, f"loops stay out of CUDA graphs, as {fault}")
 
 
 def _memory_share(choices: Choices) -> float:

@@ -1,6 +1,12 @@
 """Matmuls; and paged attention, experts and recurrent layers, in XLA and in Mosaic GPU."""
 
-from cbjax_kernels.attention.api import AttentionBackend, attention_backend, plan_mixed, plan_short
+from cbjax_kernels.attention.api import (
+    AttentionBackend,
+    CombinedAttention,
+    attention_backend,
+    plan_mixed,
+    plan_short,
+)
 from cbjax_kernels.attention.blockwise import blockwise_attention
 from cbjax_kernels.attention.pool import PagedKV, as_stored, write_kv
 from cbjax_kernels.attention.reference import dense_attention
@@ -22,6 +28,7 @@ from cbjax_kernels.rows import Load, Rows
 __all__ = [
     "AttentionBackend",
     "AttentionSpec",
+    "CombinedAttention",
     "ExpertBackend",
     "ExpertSpec",
     "ExpertWeights",

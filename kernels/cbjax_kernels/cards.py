@@ -64,10 +64,16 @@ def cuda_capability(device: Any) -> tuple[int, int] | None:
 
 def mosaic_obstacle(device: Any, dtype: DTypeLike) -> str | None:
     """Why no Mosaic GPU kernel can run, or None. Each kernel has conditions of its own too."""
-    if (cuda_capability(device) or (0, 0)) < (8, 0):
+    capability = cuda_capability(device) or (0, 0)
+    if capability < (8, 0):
         return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     if jax.__version_info__ < (0, 11, 2):
         return f"they need jax 0.11.2 or later (on Python 3.12), and this is {jax.__version__}"
+    if capability[0] == 12 and jax.__version_info__ < (0, 12, 1):
+        return (
+            "on this card they need jax 0.12.1 or later, since earlier releases make each TMA load "
+            f"a call into the driver, and this is {jax.__version__}"
+        )
     if jnp.dtype(dtype).itemsize != 2:
         return f"they need bfloat16 or float16, and dtype is {jnp.dtype(dtype).name}"
     return None

@@ -1,6 +1,7 @@
 """How a back end's result is compared with the reference's, and how far it may be from it."""
 
 import abc
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,12 +14,20 @@ from cbjax_kernels.packed import MXFP4, Packed, Packing
 
 # The relative error that rounding explains, by dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+# A whole card would cut a small case into splits too short to refill a kernel's ring of buffers.
+# So a self-check plans for this many multiprocessors, on which no kernel's code depends.
+FEW_MULTIPROCESSORS = 6
 
 
 class Case(abc.ABC):
-    """Random inputs for one op, with NaN wherever a back end must not look."""
+    """Random inputs for one op, with NaN wherever a back end must not look.
+
+    Attributes:
+        runs: How often a self-check runs it.
+    """
 
     dtype: str
+    runs = 1
 
     @abc.abstractmethod
     def inputs(self) -> tuple[Any, ...]:
@@ -34,6 +43,14 @@ class Case(abc.ABC):
 
     def error(self, backend: Any) -> float:
         return float(self.program(backend)(*self.inputs()))
+
+
+def on_few_multiprocessors(backend: Any) -> Any:
+    """A back end as a self-check runs it. Only Mosaic GPU's know their card."""
+    if not hasattr(backend, "card"):
+        return backend
+    card = dataclasses.replace(backend.card, multiprocessors=FEW_MULTIPROCESSORS)
+    return dataclasses.replace(backend, card=card)
 
 
 def random_packed(random: np.random.Generator, shape: tuple[int, ...], packing: Packing) -> Packed:

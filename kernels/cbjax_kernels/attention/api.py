@@ -1,5 +1,6 @@
 """Attention's API: plan a batch, then call the plan on a layer's heads."""
 
+import dataclasses
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -49,6 +50,32 @@ class AttentionBackend(Protocol):
 
     def plan_ragged(self, spec: AttentionSpec, rows: Rows, tokens: int) -> PagedAttention:
         """For any rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CombinedAttention:
+    """An `AttentionBackend` that takes decodes from one back end, and prompts from another."""
+
+    decode: AttentionBackend
+    ragged: AttentionBackend
+
+    def obstacle(
+        self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
+    ) -> str | None:
+        for_decodes = self.decode.obstacle(spec, page_size, lanes, width)
+        return for_decodes or self.ragged.obstacle(spec, page_size, lanes)
+
+    def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:
+        return sum(part.workspace(spec, page_size, load) for part in (self.decode, self.ragged))
+
+    def plan_prefill(self, spec: AttentionSpec, rows: Rows, tokens: int) -> FlatAttention:
+        return self.ragged.plan_prefill(spec, rows, tokens)
+
+    def plan_decode(self, spec: AttentionSpec, rows: Rows, width: int = 1) -> PagedAttention:
+        return self.decode.plan_decode(spec, rows, width)
+
+    def plan_ragged(self, spec: AttentionSpec, rows: Rows, tokens: int) -> PagedAttention:
+        return self.ragged.plan_ragged(spec, rows, tokens)
 
 
 def plan_mixed(

@@ -19,6 +19,8 @@ from cbjax_kernels.rows import Rows
 
 Sequence = list[np.ndarray]  # The new tokens' Q, and all tokens' K and V.
 
+LONGEST_DECODE = 6000  # In keys, over all KV heads.
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionCase(Case):
@@ -142,19 +144,38 @@ def attention_cases(
     `one_block` says whether a page of the layer's group is one block of the pool. `width` is that
     of a step that verifies drafts.
     """
-    window = spec.window and min(spec.window, 300)
-    spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), window=window)
     # Random queries need the usual scale, or rounding would decide which key wins.
-    spec = dataclasses.replace(spec, scale=spec.head_dim**-0.5)
+    spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), scale=spec.head_dim**-0.5)
     tiles = None if one_block else spec.kv_heads * 2 * spec.head_dim // lanes
-    # A decode in several splits and one in one, and chunks with whole and partial tiles.
-    mixed = (1, 700), (1, 5), (9, 9), (140, 530), (0, 0)
-    prompts = (5, 5), (270, 270), (9, 9)
-    drafts = (width, 700), (1, 5), (0, 0), (2, 66)
     pool: dict[str, Any] = {"page_size": page_size, "lanes": lanes, "tiles": tiles, "fp8": fp8}
-    wide = AttentionCase("decode", spec, drafts, dtype, sinks, width=width, **pool)
-    return [
-        *[wide] * (width > 1),
-        AttentionCase("mixed", spec, mixed, dtype, sinks, poisoned=(2,), **pool),
-        AttentionCase("prefill", spec, prompts, dtype, sinks, poisoned=(0, 2)),
+
+    # One row in several splits, each of which refills the ring, and short rows in one.
+    longest = LONGEST_DECODE // spec.kv_heads
+    for_decodes = _with_window_up_to(spec, longest - 100)
+    decodes = [
+        AttentionCase(
+            "decode",
+            for_decodes,
+            ((new, longest), (1, 5), (1, 9), (0, 0), (min(new, 2), 66)),
+            dtype,
+            sinks,
+            width=new,
+            poisoned=(2,),
+            **pool,
+        )
+        for new in sorted({1, width})
     ]
+
+    # Whole and partial tiles of queries.
+    for_prompts = _with_window_up_to(spec, 300)
+    chunks = (2, 70), (9, 9), (140, 530), (0, 0)
+    prompts = (5, 5), (270, 270), (9, 9)
+    return [
+        *decodes,
+        AttentionCase("ragged", for_prompts, chunks, dtype, sinks, poisoned=(1,), **pool),
+        AttentionCase("prefill", for_prompts, prompts, dtype, sinks, poisoned=(0, 2)),
+    ]
+
+
+def _with_window_up_to(spec: AttentionSpec, most: int) -> AttentionSpec:
+    return dataclasses.replace(spec, window=spec.window and min(spec.window, most))

@@ -16,6 +16,9 @@ from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking, ExpertSpec, ExpertWeights, Routes
 from cbjax_kernels.packed import Packing
 
+PASSES = 5  # Of the Mosaic GPU kernel's loop: one more than its ring has slots.
+PIECE = 64  # The inputs that it copies at a time.
+
 
 @dataclasses.dataclass(frozen=True)
 class ExpertCase(Case):
@@ -82,11 +85,9 @@ def expert_cases(
     tile_sizes: Iterable[int],
     packing: ExpertPacking = UNPACKED,
 ) -> list[ExpertCase]:
-    """A small batch for each size of tile that the Mosaic GPU kernel will use.
-
-    The widths shrink to a few passes of the kernel's loop, and keep an odd last panel.
-    """
-    inner, hidden = (min(width, 384 + width % 128 * 3) for width in (spec.inner, hidden))
+    """A small batch for each size of tile that the Mosaic GPU kernel will use."""
+    hidden = _shrunk(hidden, packing[0])
+    inner = _shrunk(spec.inner, packing[1])
     gate_up, down = (
         own and own._replace(group=math.gcd(own.group, width))
         for own, width in zip(packing, (hidden, inner), strict=True)
@@ -97,3 +98,10 @@ def expert_cases(
         ExpertCase(spec, size, hidden, dtype, bias, idle=1, packing=(gate_up, down))
         for size in sorted(tile_sizes)
     ]
+
+
+def _shrunk(inputs: int, packing: Packing | None) -> int:
+    """Inputs that refill the kernel's ring, with as many pieces a pass as the real ones have."""
+    most_pieces = 2 * packing.per_byte if packing else 1
+    dividing = [n for n in range(1, most_pieces + 1) if inputs % (n * PIECE) == 0]
+    return min(inputs, PASSES * PIECE * max(dividing, default=1))

@@ -1,6 +1,7 @@
 """Compares a back end for packed weights with a product in float32."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,10 @@ from cbjax_kernels.matmuls.spec import MatmulSpec
 from cbjax_kernels.packed import Packed, expand
 
 TILE_SIZES = 8, 32, 64, 136  # Tokens that take each size of the Mosaic GPU kernel's tile.
+# On `FEW_MULTIPROCESSORS`, the kernel splits the first and not the second. Every split is longer
+# than its ring.
+SPLIT_INPUTS = 30 * 128
+UNSPLIT_INPUTS = 11 * 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +44,11 @@ class MatmulCase(Case):
 
 def matmul_cases(spec: MatmulSpec, dtype: str) -> list[MatmulCase]:
     """Small batches with this packing, with inputs for several splits, or for one."""
-    inputs, packing = 1536, spec.packing
-    group = inputs if packing.group == spec.inputs else min(packing.group, 128)
-    small = MatmulSpec(192, inputs, packing._replace(group=group))
-    unsplit = MatmulSpec(128, 256, packing._replace(group=min(group, 256)))
-    return [*(MatmulCase(small, n, dtype) for n in TILE_SIZES), MatmulCase(unsplit, 16, dtype)]
+
+    def shrunk(outputs: int, inputs: int) -> MatmulSpec:
+        has_one_group = spec.packing.group == spec.inputs
+        group = inputs if has_one_group else math.gcd(spec.packing.group, 128)
+        return MatmulSpec(outputs, inputs, spec.packing._replace(group=group))
+
+    split = [MatmulCase(shrunk(192, SPLIT_INPUTS), tokens, dtype) for tokens in TILE_SIZES]
+    return [*split, MatmulCase(shrunk(128, UNSPLIT_INPUTS), 16, dtype)]
