@@ -22,6 +22,7 @@ from cbjax.bench.shapes import TINY, random_model, shape
 from cbjax.execution.runner import Runner
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
+from cbjax.planning.program_keys import STEPS, Variant
 from cbjax_kernels import attention_backend
 
 # Milliseconds by (rows, context), of a bare program that writes KV, attends and takes an argmax.
@@ -66,6 +67,14 @@ def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
     return statistics.median(seconds) * 1e3
 
 
+def compile_side_by_side(engine: cbjax.Engine) -> None:
+    """Compiles every step and the greedy sampler, which on first use would compile one by one."""
+    programs = engine._client.call(lambda core: core.runner.programs)
+    keys = [key for key in programs.all_keys if key.kind in (*STEPS, Variant.GREEDY)]
+    seconds = timeit.timeit(lambda: programs.compile_together(keys), number=1)
+    print(f"{len(keys)} programs compiled in {seconds:.0f} s")
+
+
 def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200: bool) -> bool:
     passed = True
     # Prompts go first and alone, so that all rows decode in step and end near `context`.
@@ -73,6 +82,7 @@ def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200:
         print(
             f"attention: {engine.config.attention}, pool: {engine.config.kv_cache_bytes >> 20} MiB"
         )
+        compile_side_by_side(engine)
         for (rows, context), target in targets.items():
             new = SETTLING_STEPS + TIMED_STEPS + 2
             ms = time_steps(engine, "decode", add_requests(engine, rows, context - new, new))

@@ -48,13 +48,13 @@ def logprob_error(engine, reference):
     return rms(gaps)
 
 
-def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
-    assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == "mosaic"
-
-
 @pytest.mark.parametrize("tiny", ["llama"], indirect=True)
 def test_generate_at_its_defaults_takes_the_kernels_and_is_as_accurate(tiny, caplog):
     check_default_logprobs(tiny, PROMPTS, caplog)
+
+
+def test_the_mosaic_engine_is_as_accurate_as_transformers(tiny):
+    assert check_bfloat16_error(tiny, PROMPTS, experts="mosaic", **OPTIONS).attention == "mosaic"
 
 
 @pytest.mark.parametrize("tiny", ["llama", "qwen3_5_moe_text"], indirect=True)

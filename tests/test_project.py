@@ -84,25 +84,41 @@ def test_the_timing_script_runs():
     assert re.findall(r"level (\d), decode .* ms", tuning) == ["0", "4"]
 
 
-def test_the_gpu_script_runs_each_test_apart_and_reports_a_failure(tmp_path):
-    """A stand-in for Python lists three tests, fails the second, and echoes all else."""
+def check_gpu(tmp_path, stand_in, *parts, **variables):
+    """Runs the GPU script with a stand-in for Python, which is the cases of a shell's `case`."""
     python = tmp_path / "python"
-    python.write_text(
-        """#!/bin/sh
-        case "$*" in
-            -c*) ;;
-            *--collect-only*) printf 'a.py::x[p q]\\na.py::bad\\na.py::z\\n3 tests' ;;
-            *::bad) echo 'its traceback'; exit 1 ;;
-            "-m pytest"*) echo 1 passed ;;
-            *) echo "ran $* with fraction '$XLA_PYTHON_CLIENT_MEM_FRACTION'" ;;
-        esac"""
-    )
+    python.write_text(f'#!/bin/sh\ncase "$*" in\n-c*) ;;\n{stand_in}\nesac')
     python.chmod(0o755)
-    environment = os.environ | {"PYTHON": str(python), "OUT": str(tmp_path)}
-    path = ROOT / "scripts" / "check_gpu.sh"
-    result = subprocess.run([path], env=environment, text=True, capture_output=True)
+    environment = os.environ | {"PYTHON": str(python), "OUT": str(tmp_path), **variables}
+    line = [ROOT / "scripts" / "check_gpu.sh", *parts]
+    return subprocess.run(line, env=environment, text=True, capture_output=True, timeout=100)
+
+
+def test_the_gpu_script_runs_each_test_apart_and_reports_a_failure(tmp_path):
+    stand_in = """
+        *--collect-only*"tests/test_gpu.py tests/kernels")
+            printf 'a.py::x[p q]\\na.py::bad\\na.py::z\\n3 tests' ;;
+        *::bad) echo 'its traceback'; exit 1 ;;
+        "-m pytest"*) echo 1 passed ;;
+        *) echo "ran $* with fraction '$XLA_PYTHON_CLIENT_MEM_FRACTION'" ;;
+    """
+    result = check_gpu(tmp_path, stand_in)
     assert result.returncode == 1
     for line in "passed: a.py::x[p q]", "status 1: a.py::bad", "its traceback", "passed: a.py::z":
         assert line in result.stdout
     assert "--only decodes with fraction ''" in result.stdout
-    assert "--workload=top-p" in result.stdout
+    assert "--warmup --workload=few" in result.stdout
+    assert (tmp_path / "log.txt").read_text() == result.stdout
+
+
+def test_the_gpu_script_leaves_no_test_running_into_the_timings(tmp_path):
+    """The test ignores SIGTERM, as does the child that it starts. Both hold a lock."""
+    stand_in = """
+        *--collect-only*) echo a.py::hangs ;;
+        *::hangs) trap '' TERM; touch "$OUT/began"; flock "$OUT/card" sleep 60 ;;
+        *time_steps*) flock -n "$OUT/card" echo the card is free ;;
+    """
+    result = check_gpu(tmp_path, stand_in, "engine", "decodes", PART_SECONDS="2")
+    assert (tmp_path / "began").exists()
+    assert "engine FAILED with status 124" in result.stdout
+    assert "the card is free" in result.stdout
