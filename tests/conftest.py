@@ -51,9 +51,9 @@ def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if "gpu" in marks and (obstacle := mosaic_obstacle(jax.devices()[0], "bfloat16")):
         pytest.skip(f"for the Mosaic GPU kernels, and {obstacle}: run scripts/check_gpu.sh")
-    if marks & {"interprets", "compiles"} and jax.__version_info__ < (0, 11, 2):
+    if marks & {"simulates", "interprets", "compiles"} and jax.__version_info__ < (0, 11, 2):
         pytest.skip("the Mosaic GPU kernels need jax 0.11.2, on Python 3.12")
-    if "compiles" in marks and not importlib.util.find_spec("jax_cuda13_plugin"):
+    if marks & {"simulates", "compiles"} and not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("compiling for a card needs cbjax[compile]")
 
 

@@ -1,7 +1,5 @@
 """Real weights: HuggingFaceTB/SmolLM2-135M-Instruct, from the Hub."""
 
-from unittest import mock
-
 import huggingface_hub
 import numpy as np
 import pytest
@@ -11,8 +9,7 @@ import transformers
 import cbjax
 from scripts.measure_quantization import prose, scores
 from tests.helpers import command, exactly
-from tests.kernels.cards import FAMILIES, posing_as
-from tests.tiny import Reference, check_bfloat16_error, check_default_logprobs
+from tests.tiny import Reference, check_bfloat16_error, check_simulated_generate
 
 pytestmark = pytest.mark.slow
 
@@ -74,14 +71,11 @@ def first_layers(folder, tmp_path_factory):
     return Reference(target)
 
 
-@pytest.mark.interprets
-@pytest.mark.parametrize("card", FAMILIES)
-def test_its_first_layers_through_each_family_of_kernels(first_layers, caplog, card):
-    # A card's dtype and pages. The longest prompt takes two chunks, the second beside decodes.
-    config = cbjax.EngineConfig(dtype="bfloat16", page_size=64, token_buckets=(8, 96))
-    # test_selfcheck.py interprets the self-check, which takes longer than these requests.
-    with posing_as(card), mock.patch("cbjax.execution.selfcheck.trials", return_value=[]):
-        check_default_logprobs(first_layers, PROMPTS[2:], caplog, new=4, config=config)
+@pytest.mark.simulates
+@pytest.mark.parametrize("card", ["sm_80", pytest.param("sm_90", marks=pytest.mark.oldest_jax)])
+def test_generate_runs_its_first_layers_through_a_cards_ptx(first_layers, caplog, card):
+    launches = check_simulated_generate(first_layers, PROMPTS, caplog, card)
+    assert launches == {"decode_kernel", "merge_kernel", "ragged_kernel"}
 
 
 def test_fp8_kv_and_weights_each_keep_its_perplexity_within_two_percent(folder):

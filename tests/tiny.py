@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import shutil
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ import transformers
 from safetensors.numpy import load_file
 
 import cbjax
+from cbjax.execution.runner import Runner
 from tests import vocabularies
 from tests.helpers import recorded_logits, rms, stacked
+from tests.kernels.cards import posing_as
 
 VOCAB = 272  # A dozen more than the tokenizer has.
 SHAPE = {
@@ -225,6 +228,30 @@ def check_default_logprobs(reference, prompts, caplog, new=16, config=None):
     ratio = rms(ours - exact) / rms(theirs - exact)
     print(f"bfloat16 error of logprobs: {ratio:.2f} times that of transformers")
     assert ratio <= 1.5
+
+
+def check_simulated_generate(reference, prompts, caplog, card):
+    """`check_default_logprobs` through a card's PTX, self-check and all.
+
+    The only option is a small batch, so that a prompt's later chunks run beside decodes. Returns
+    the names of the kernels that the steps launched.
+    """
+    config = cbjax.EngineConfig(max_batch_tokens=64)
+    mixed_steps = []
+    launch_forward = Runner.launch_forward
+
+    def watch(runner, step):
+        if not mixed_steps:
+            simulation.launches.clear()  # Those of the self-check.
+        has_later_chunk = any(chunk.start > 0 for chunk in step.chunks)
+        mixed_steps.append(has_later_chunk and bool(step.decodes))
+        return launch_forward(runner, step)
+
+    with posing_as(card) as simulation, mock.patch.object(Runner, "launch_forward", watch):
+        check_default_logprobs(reference, prompts, caplog, new=6, config=config)
+    assert any(mixed_steps)
+    assert {level for name, level, _ in caplog.record_tuples if name == "cbjax"} == {logging.INFO}
+    return set(simulation.launches)
 
 
 def stored_tensors(folder):

@@ -1,9 +1,6 @@
-"""Every kernel, and whole models' steps, compiled for each architecture with no card."""
+"""Whole models' steps, compiled with no card."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -11,42 +8,8 @@ import pytest
 from cbjax.check.dumps import Launches
 from tests.helpers import command
 from tests.kernels.cards import UNPOLISHED
-from tests.kernels.compile_cases import CASES
 
 slow, compiles, on_oldest = pytest.mark.slow, pytest.mark.compiles, pytest.mark.oldest_jax
-NAMES = list(CASES)
-
-
-def ceiling(name, kernel):
-    """In bytes of spill stores. The sums of 64 queries by 192 or more fill the registers."""
-    case, _ = CASES[name]
-    return 512 if kernel == "ragged_kernel" and case.spec.head_dim >= 192 else 16
-
-
-@slow
-@compiles
-@pytest.mark.parametrize(
-    ("target", "names"),
-    # Each family of kernels compiles every case, on one of its architectures.
-    [
-        pytest.param("sm_80", NAMES[0::3], marks=on_oldest),
-        ("sm_86", NAMES[1::3]),
-        ("sm_89", NAMES[2::3]),
-        pytest.param("sm_90", NAMES[0::2], marks=on_oldest),
-        ("sm_90", NAMES[1::2]),
-        pytest.param("sm_100", NAMES[1::2], marks=on_oldest),
-        ("sm_120", NAMES[0::2]),
-    ],
-    ids=lambda x: x if isinstance(x, str) else x[0],
-)
-def test_kernels_fit_the_cards_shared_memory_and_registers(target, names):
-    line = [sys.executable, "-m", "tests.kernels.compile_cases", target, *names]
-    found = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2]))
-    assert list(found) == names
-    for name, spills in found.items():
-        assert spills, f"ptxas reported no kernel for {name}"
-        for kernel, size in spills.items():
-            assert size <= ceiling(name, kernel), f"{name}: {kernel}"
 
 
 def checked(model, target, *flags, options=UNPOLISHED, status=0):

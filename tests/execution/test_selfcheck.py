@@ -1,35 +1,58 @@
 """A kernel that is wrong never serves, and `cbjax check` says so."""
 
+import dataclasses
 import json
+import re
 import threading
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import cbjax
-from cbjax.bench.shapes import one_of_each_kind, shape
+from cbjax.bench.shapes import Subject, one_of_each_kind, shape, with_vocabulary
+from cbjax.check.dumps import Launches
+from cbjax.check.targets import absent_cards, shapes_like
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes
+from cbjax.engine import startup
 from cbjax.execution import selfcheck
+from cbjax.execution.graph_loops import LoopCase
 from cbjax.models.decoder import Decoder
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.planning.backends import PackedWeights
+from cbjax.planning.defaults import COMMAND_BUFFERS, GPU, GRAPH_COMMANDS
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
-from cbjax_kernels import Packed, attention_backend
+from cbjax_kernels import (
+    AttentionSpec,
+    ExpertSpec,
+    MatmulSpec,
+    Packed,
+    Packing,
+    attention_backend,
+    expert_backend,
+    matmul_backend,
+)
+from cbjax_kernels.attention.selfcheck import attention_cases
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card
+from cbjax_kernels.comparison import on_few_multiprocessors
+from cbjax_kernels.experts.selfcheck import expert_cases
+from cbjax_kernels.matmuls.selfcheck import matmul_cases
 from cbjax_kernels.matmuls.xla import XlaMatmul
-from tests.helpers import card, command, decoder_config, exactly, random_prompts
-from tests.kernels.cards import posing_as
+from cbjax_kernels.packed import MXFP4
+from tests.helpers import card, command, decoder_config, exactly, random_prompts, runner_of
+from tests.kernels.cards import posing_as, simulated
 from tests.programs import unshared
 
 pytestmark = pytest.mark.newest_jax
 
 PROMPTS = random_prompts([3, 9])
+IN_GRAPHS = {COMMAND_BUFFERS: GRAPH_COMMANDS}  # A GPU's default, which a CPU ignores.
 
 
 class Healthy(XlaAttention):
@@ -68,22 +91,164 @@ def as_mosaic(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"),
+    ("kind", "cause", "serving"),
     [
-        (ShortSighted, "mixed attention with heads of 12 failed its self-check with an error of"),
-        (ReadsUnusedSlots, "prefill attention with heads of 12 failed its self-check with NaN"),
-        (DoesNotCompile, "failed its self-check with NotImplementedError: no such layout;"),
+        (ShortSighted, "decode attention .* self-check with an error of", ("xla", "mosaic")),
+        (ReadsUnusedSlots, "prefill attention .* self-check with NaN", ("mosaic", "xla")),
+        (DoesNotCompile, "ragged .* NotImplementedError: no such layout;", ("mosaic", "xla")),
     ],
     ids=["wrong", "nan", "raises"],
 )
-def test_a_faulty_kernel_gives_way_to_xla_with_a_warning(llama, as_mosaic, caplog, kind, cause):
+def test_a_faulty_kernel_alone_gives_way_to_xla(llama, as_mosaic, caplog, kind, cause, serving):
     as_mosaic(kind)
     with llama.engine() as engine:
-        assert engine.config.attention == "xla"
+        assert engine.config.attention == "auto"
         llama.check_greedy(engine.generate(PROMPTS, exactly([4, 4])), [4, 4])
+        (backend,) = runner_of(engine).programs._backends.attention
+    names = {kind: "mosaic", XlaAttention: "xla"}
+    assert (names[type(backend.decode)], names[type(backend.ragged)]) == serving
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
-    assert cause in warning.message
+    assert re.search(cause, warning.message)
+
+
+def test_it_compiles_with_the_engines_options_and_no_autotuning(llama, as_mosaic):
+    as_mosaic(Healthy)
+    options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 4}
+    compile_ = jax.stages.Lowered.compile
+    with mock.patch.object(
+        jax.stages.Lowered, "compile", autospec=True, side_effect=compile_
+    ) as spy:
+        llama.engine(compiler_options=options).close()
+    # The first compile only tries the options out.
+    given = [call.args[1] for call in spy.call_args_list[1:]]
+    assert given == [options | {"xla_gpu_autotune_level": 0}] * 3
+
+
+def with_side_effect(effect):
+    """A back end whose ragged kernel calls `effect` while it runs."""
+
+    class Kind(XlaAttention):
+        def plan_ragged(self, spec, rows, tokens):
+            def run(lengths):
+                effect()
+                return lengths
+
+            q_lens = jax.pure_callback(run, rows.q_lens, rows.q_lens)
+            return super().plan_ragged(spec, rows._replace(q_lens=q_lens), tokens)
+
+    return Kind
+
+
+def test_a_kernel_that_hangs_is_named_at_once_with_the_way_out(
+    llama, as_mosaic, monkeypatch, caplog
+):
+    """The load is stuck behind the kernel, until the log has the news."""
+    is_over, load = threading.Event(), cbjax.engine.startup.load_weights
+    as_mosaic(with_side_effect(lambda: is_over.wait(60)))
+    monkeypatch.setattr("cbjax.execution.trial.HANG_SECONDS", 2)
+    monkeypatch.setattr(caplog.handler, "flush", is_over.set)
+    monkeypatch.setattr(
+        cbjax.engine.startup, "load_weights", lambda *x: is_over.wait(60) and load(*x)
+    )
+    news = "ragged attention with heads of 12 has hung .* new process with attention='xla'"
+    with pytest.raises(RuntimeError, match=news):
+        llama.engine()
+    assert re.search(news, caplog.text)
+
+
+@pytest.fixture
+def crashing_kernel(as_mosaic, monkeypatch):
+    """As on a card, all later work on the device fails too, including the load."""
+    has_crashed = threading.Event()
+
+    def crash():
+        has_crashed.set()
+        raise ValueError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    def use_the_device(*arguments):
+        if has_crashed.is_set():
+            raise jax.errors.JaxRuntimeError("INTERNAL: failed to copy to the device")
+
+    as_mosaic(with_side_effect(crash))
+    monkeypatch.setattr("cbjax.execution.trial._finish_queued_work", use_the_device)
+    monkeypatch.setattr(
+        cbjax.engine.startup, "load_weights", lambda *_: has_crashed.wait(60) and use_the_device()
+    )
+
+
+CRASH = "ragged attention with heads of .* crashed the device .* new process with attention='xla'"
+
+
+def test_a_kernel_that_crashes_is_named_in_place_of_the_loads_error(llama, crashing_kernel):
+    with pytest.raises(RuntimeError, match=CRASH):
+        llama.engine()
+
+
+def test_the_command_reports_a_crash_and_stops(crashing_kernel):
+    report = json.loads(command("check", "tiny", "--json", status=1).stdout)
+    (problem,) = report["problems"]
+    assert re.search(CRASH, problem)
+
+
+def test_a_kernel_that_fails_and_leaves_the_device_usable_gives_way_to_xla(
+    llama, as_mosaic, caplog
+):
+    as_mosaic(with_side_effect(lambda: 1 / 0))
+    with llama.engine() as engine:
+        llama.check_greedy(engine.generate(PROMPTS, exactly([4, 4])), [4, 4])
+    assert "XLA replaces a Mosaic GPU kernel, since ragged attention" in caplog.text
+
+
+@pytest.fixture
+def loops_end_early_in_graphs(monkeypatch):
+    compare = LoopCase.compare
+
+    def one_pass_at_most(case, backend, rows, rotation, passes, expected):
+        return compare(case, backend, rows, rotation, jnp.minimum(passes, 1), expected)
+
+    monkeypatch.setattr(LoopCase, "compare", one_pass_at_most)
+
+
+def test_loops_stay_in_graphs_if_they_pass_their_trial(llama, caplog):
+    with caplog.at_level("INFO", "cbjax"), llama.engine(compiler_options=IN_GRAPHS) as engine:
+        assert "WHILE" in engine.config.compiler_options[COMMAND_BUFFERS]
+    assert "checking a loop inside a CUDA graph" in caplog.messages
+
+
+def test_loops_that_fail_their_trial_leave_the_graphs_and_the_kernels_stay(
+    llama, as_mosaic, loops_end_early_in_graphs, caplog
+):
+    as_mosaic(Healthy)
+    run = selfcheck.Trial.run
+    with (
+        mock.patch.object(selfcheck.Trial, "run", autospec=True, side_effect=run) as spy,
+        llama.engine(compiler_options=IN_GRAPHS) as engine,
+    ):
+        assert engine.config.attention == "mosaic"
+        commands = engine.config.compiler_options[COMMAND_BUFFERS]
+    assert "FUSION" in commands and "WHILE" not in commands
+    assert spy.call_args.args[2][COMMAND_BUFFERS] == commands
+    (warning,) = caplog.messages
+    assert warning.startswith("loops run outside CUDA graphs, since a loop inside")
+
+
+def test_loops_that_the_user_put_in_graphs_are_refused_if_they_fail(
+    llama, loops_end_early_in_graphs
+):
+    with pytest.raises(ValueError, match=r"failed its self-check .* take WHILE out of"):
+        llama.engine(compiler_options={COMMAND_BUFFERS: "FUSION,WHILE"})
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_the_loops_trial_is_a_cuda_graph_with_a_cublas_call_in_its_loop(tmp_path):
+    case, options = LoopCase(), {"xla_gpu_autotune_level": 0, "xla_dump_to": str(tmp_path)}
+    with absent_cards("sm_90") as mesh:
+        lowered = case.program(None).lower(*shapes_like(case.inputs(), mesh))
+        text = lowered.compile(GPU.compiler_options | options).as_text()
+    assert Launches.read(tmp_path) == (1, 0, 0)
+    assert all(name in text for name in (" while(", " conditional(", "__cublas"))
 
 
 def test_each_start_checks_anew_and_a_kernel_that_was_asked_for_raises(llama, as_mosaic, caplog):
@@ -100,7 +265,7 @@ def test_it_runs_once_and_while_the_weights_load(llama, as_mosaic, monkeypatch):
     as_mosaic(Healthy)
     has_begun, runs, load = threading.Event(), [], cbjax.engine.startup.load_weights
 
-    def run(trial, device):
+    def run(trial, device, options):
         runs.append(trial.name)
         has_begun.set()
         return selfcheck.Verdict(0, None)
@@ -110,7 +275,8 @@ def test_it_runs_once_and_while_the_weights_load(llama, as_mosaic, monkeypatch):
         cbjax.engine.startup, "load_weights", lambda *x: has_begun.wait(60) and load(*x)
     )
     llama.engine().close()
-    assert runs == [f"{kind} attention with heads of 12" for kind in ("mixed", "prefill")]
+    kinds = "decode", "ragged", "prefill"
+    assert runs == [f"{kind} attention with heads of 12" for kind in kinds]
 
 
 def test_every_kernel_of_a_plan_has_a_trial(monkeypatch):
@@ -122,43 +288,109 @@ def test_every_kernel_of_a_plan_has_a_trial(monkeypatch):
         plan = resolve(
             cbjax.EngineConfig(**options), model, device, FreeMemory.unsplit(2**36), packed=packed
         )
-        return list(selfcheck.trials(model, plan, mesh))
+        return [x for x in selfcheck.trials(model, plan, mesh) if x.backend_name == "mosaic"]
 
-    found = [
-        (x.part, x.case.spec.head_dim, x.case.spec.window) for x in trials(shape("Gemma 4 31B"))
-    ]
-    assert found == [(0, 256, 300)] * 2 + [(1, 512, None)] * 2
+    found = [(x.part, x.case.spec.head_dim) for x in trials(shape("Gemma 4 31B"))]
+    kernels = "decode", "ragged", "ragged"
+    assert found == [((0, x), 256) for x in kernels] + [((1, x), 512) for x in kernels]
+    mixers = [*((0, kernel) for kernel in kernels), "recurrence"]
     hybrid = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text")
-    assert [x.part for x in trials(hybrid)] == [0, 0, "recurrence", *["experts"] * 4]
+    assert [x.part for x in trials(hybrid)] == [*mixers, *["experts"] * 4]
     assert [x.case.tokens for x in trials(hybrid, attention="xla", max_batch_tokens=8)] == [16]
     assert all(x.case.sinks for x in trials(shape("gpt-oss-20b"), experts="xla"))
 
     shapes = declared_shapes(Checkpoint(hybrid), "bfloat16", "fp8")
     packed = trials(hybrid, PackedWeights.of(shapes, mesh), kv_dtype="float8_e4m3fn")
-    assert [x.part for x in packed] == [0, 0, "recurrence", *["experts"] * 4, *["matmul"] * 5]
+    assert [x.part for x in packed] == [*mixers, *["experts"] * 4, *["matmul"] * 5]
     assert packed[0].case.fp8 and packed[0].backend.fp8
-    assert all(packed[3].case.packing)
+    assert all(packed[4].case.packing)
 
 
 @pytest.mark.slow
-@pytest.mark.interprets
-def test_the_real_kernels_pass_it_and_a_planted_fault_does_not(caplog):
+@pytest.mark.simulates
+def test_a_fault_in_the_real_decode_kernel_leaves_the_other_kernels_serving(caplog):
     sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 64}
     sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 64}
     config = decoder_config("qwen3_moe", num_experts=4, num_experts_per_tok=2, **sizes)
-    model, options = Decoder(config, "bfloat16", nnx.Rngs(0)), {"token_buckets": (8,)}
-    with posing_as("sm_89"), cbjax.Engine(model, page_size=64, **options) as engine:
-        assert (engine.config.attention, engine.config.experts) == ("mosaic", "mosaic")
-    assert not caplog.records
+    model = Decoder(config, "bfloat16", nnx.Rngs(0))
     # V's unused rows are no longer zeroed.
     planted = mock.patch("cbjax_kernels.attention.mosaic.decode.zero_rows_outside")
-    with planted, posing_as("sm_89"), cbjax.Engine(model, page_size=64, **options) as engine:
-        assert (engine.config.attention, engine.config.experts) == ("xla", "mosaic")
-    assert "self-check with NaN" in caplog.text
+    with (
+        planted,
+        posing_as("sm_89") as simulation,
+        cbjax.Engine(model, token_buckets=(8,), max_model_len=64) as engine,
+    ):
+        simulation.launches.clear()
+        completions = engine.generate(PROMPTS, exactly([2, 2]))
+    assert [c.finish_reason for c in completions] == ["length"] * 2
+    assert set(simulation.launches) == {"ragged_kernel", "grouped_kernel"}
+    assert "decode attention with heads of 64 failed its self-check with NaN" in caplog.text
 
 
 @pytest.mark.slow
-@pytest.mark.interprets
+@pytest.mark.simulates
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Qwen3-30B-A3B", {"quantization": "fp8", "kv_dtype": "float8_e4m3fn"}),
+        ("Qwen3.5-9B", {"dtype": "float16", "quantization": "fp8", "speculation": "ngram"}),
+        ("gpt-oss-20b", {}),
+        ("Gemma 4 31B", {}),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_the_kernels_of_published_shapes_pass_it(architecture, name, options):
+    checkpoint = Subject(name, True, {}).open()
+    layers = with_vocabulary(one_of_each_kind(checkpoint.config), 256)
+    checkpoint = Checkpoint(layers, quantization=checkpoint.quantization)
+    with posing_as(architecture):
+        setup = startup.prepare(checkpoint, cbjax.EngineConfig(max_model_len=256, **options))
+        plan = setup.forecast()
+        assert set(plan.kernels.summary.values()) == {"mosaic"}
+        assert selfcheck.SelfCheck(layers, setup.mesh).local_faults(plan) == {}
+
+
+FP8_BLOCKS = Packing("fp8", 128)
+RINGS = {
+    "decode": attention_cases(AttentionSpec(8, 4, 64, 1), "bfloat16", False, 64, 64, True)[:1],
+    "fp8-decode": attention_cases(
+        AttentionSpec(1, 4, 128, 1), "bfloat16", False, 64, 128, True, fp8=True
+    )[:1],
+    "experts": expert_cases(ExpertSpec(128, 8, 768), 2048, "bfloat16", False, [16]),
+    "fp8-experts": expert_cases(
+        ExpertSpec(128, 8, 768), 2048, "bfloat16", False, [16], (FP8_BLOCKS, FP8_BLOCKS)
+    ),
+    "mxfp4-experts": expert_cases(
+        ExpertSpec(32, 4, 2880), 2048, "bfloat16", False, [16], (MXFP4, MXFP4)
+    ),
+    "matmul": matmul_cases(MatmulSpec(4096, 4096, FP8_BLOCKS), "bfloat16"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.simulates
+@pytest.mark.parametrize("name", RINGS)
+def test_it_sees_a_fault_in_the_refill_of_a_ring(name):
+    from cbjax_kernels.mosaic.copies import Pipeline
+
+    take = Pipeline.take
+
+    def take_and_refill_with_the_first_pass(ring, index, part):
+        stale = dataclasses.replace(ring, copies=lambda _, *where: ring.copies(ring.lo, *where))
+        return take(stale, index, part)
+
+    backend = {"decode": attention_backend, "experts": expert_backend, "matmul": matmul_backend}
+    options = {"fp8": True} if name == "fp8-decode" else {}
+    planted = mock.patch.object(Pipeline, "take", take_and_refill_with_the_first_pass)
+    with planted, simulated("sm_90"):
+        mosaic = backend[name.split("-")[-1]]("mosaic", card("H100", "9.0"), **options)
+        assert all(case.error(on_few_multiprocessors(mosaic)) > 0.1 for case in RINGS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.simulates
 def test_a_packed_engine_with_fp8_kv_runs_on_hoppers_kernels_as_on_xla(monkeypatch):
     sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 64}
     sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 64}
@@ -215,7 +447,7 @@ def test_the_command_passes_on_this_device_and_measures_a_speed():
     assert (report["ok"], report["kernels"], report["problems"]) == (True, {"attention": "xla"}, [])
     assert all(0 < error < 1e-5 for error in report["kernel_errors"].values())
     assert all(0 < x["error"] < 1e-4 for x in report["engine_errors"].values())
-    assert len(report["kernel_errors"]) == len(report["engine_errors"]) == 2
+    assert (len(report["kernel_errors"]), len(report["engine_errors"])) == (3, 2)
     assert 0 < report["speed"]["roofline_share"] < 1
 
 
@@ -228,7 +460,7 @@ def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, 
     )
     with unshared():
         report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
-    assert "FAILED: mixed attention with heads of 32 failed its self-check" in report
+    assert "FAILED: decode attention with heads of 32 failed its self-check" in report
     assert "FAILED: the engine: its outputs' logprobs are off" in report
 
 

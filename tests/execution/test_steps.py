@@ -46,26 +46,13 @@ SMALL = {
     "head_dim": 64,
     "sliding_window": 20,
 }
-INTERPRETED = {
-    # Heads of two sizes, and a last layer that reads another's pages.
-    "gemma4_text": {
-        "num_hidden_layers": 3,
-        "layer_types": [SLIDING, FULL, FULL],
-        "num_kv_shared_layers": 1,
-        "global_head_dim": 128,
-        "hidden_size_per_layer_input": 0,
-    },
-    # All experts are chosen, since rounding could change a choice.
-    "qwen3_5_moe_text": {
-        "layer_types": [RECURRENT, FULL],
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 1,
-        "linear_key_head_dim": 64,
-        "linear_value_head_dim": 64,
-        "num_experts": 2,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 64,
-    },
+# Heads of two sizes, and a last layer that reads another's pages.
+GEMMA_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, FULL],
+    "num_kv_shared_layers": 1,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
 }
 
 
@@ -105,7 +92,7 @@ def check_pool_stays_in_place(plan, program):
 )
 def test_a_step_of_llama_8b_compiles_for_sm_90(h100, key, kernels_a_layer):
     plan, programs = programs_of(h100, layers=4)
-    assert plan.backends == ("mosaic",)
+    assert plan.config.attention == "mosaic"
     check_pool_stays_in_place(plan, programs[key])
     text = programs[key].as_text()
     assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 4 * kernels_a_layer
@@ -187,6 +174,26 @@ def test_two_layer_groups_share_the_pool_in_place(h100, attention):
 
 
 @compiles
+@pytest.mark.parametrize("faulty", ["decode", "ragged"])
+def test_a_step_with_one_attention_kernel_replaced_by_xla_stays_inside_its_plan(h100, faulty):
+    model = shape("Llama-3.1-8B", num_hidden_layers=2)
+    faults = {(0, faulty): "it is wrong"}
+    plan, programs = programs_for(h100, model, FREE, faults, compiler_options=UNPOLISHED)
+    program = programs[ProgramKey("mixed", 4096)]
+    check_pool_stays_in_place(plan, program)
+    kernels_a_layer = {"decode": 1, "ragged": 2}[faulty]
+    assert program.as_text().count('custom_call_target="mosaic_gpu') == 2 * kernels_a_layer
+
+
+@compiles
+@pytest.mark.parametrize("rows", [8, 512])
+def test_a_head_with_an_odd_vocabulary_gives_cublas_aligned_rows(h100, rows):
+    _, programs = programs_of(h100, layers=1, vocab_size=128_257)
+    text = programs[ProgramKey(Variant.TOP_P, rows)].as_text()
+    assert f"(f32[128257,{rows}]{{1,0}}, s8[" in text  # The product, and cuBLAS's workspace.
+
+
+@compiles
 def test_gpt2_takes_the_kernels_too(h100):
     plan, programs = programs_for(h100, decoder_config("gpt2", n_layer=2), FREE)
     program = programs[ProgramKey("decode", 64)]
@@ -217,12 +224,9 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(h100):
     assert first == second
 
 
-@pytest.mark.interprets
-@pytest.mark.parametrize(
-    ("family", "card"), list(zip(INTERPRETED, ["sm_120", "sm_89"], strict=True))
-)
-def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family, card):
-    config = decoder_config(family, **SMALL | INTERPRETED[family])
+@pytest.mark.simulates
+def test_a_simulated_engine_is_as_close_to_float32_as_the_xla_back_end():
+    config = decoder_config("gemma4_text", **SMALL | GEMMA_4)
     model = Decoder(config, "bfloat16", nnx.Rngs(0))
     prompts = random_prompts([37, 21, 70])
     prompts[2][:16] = prompts[1][:16]  # A page that one row writes and another reads in one step.
@@ -243,8 +247,8 @@ def test_an_interpreted_engine_is_as_close_to_float32_as_the_xla_back_end(family
         return stacked(recorded)
 
     exact, xla = logits("xla", "float32"), logits("xla", "bfloat16")
-    # test_selfcheck.py interprets the self-check, which takes longer than these requests.
-    with posing_as(card), mock.patch("cbjax.execution.selfcheck.trials", return_value=[]):
+    # test_selfcheck.py simulates the self-check, which takes longer than these requests.
+    with posing_as("sm_120"), mock.patch("cbjax.execution.selfcheck.trials", return_value=[]):
         mosaic = logits("mosaic", "bfloat16")
     assert not np.array_equal(mosaic, xla)
     assert rms(mosaic - xla) < 0.02 * rms(xla)

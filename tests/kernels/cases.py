@@ -51,6 +51,13 @@ ATTENTION = {
     "decode-width-3-window-sinks": attention(
         "decode", ((3, 321), (2, 9)), 1, 2, 64, width=3, window=256, sinks=True
     ),
+    # Each token's result starts at another row of the kernel's buffer.
+    "decode-width-8-group-1": attention("decode", ((8, 300), (5, 9)), 1, 1, 64, width=8),
+    "decode-width-2-fp8-cap-sinks": attention(
+        "decode", ((2, 300), (1, 9)), width=2, soft_cap=5.0, sinks=True, fp8=True
+    ),
+    # Both the kernel's ring of buffers and the window's ring of pages go round many times.
+    "decode-dim-192-long-rings": decode([9000, 1500], 4, 2, 192, window=1100, page_size=16),
     "prefill-unaligned": prefill([5, 0, 270, 1, 30], 2, 2),
     "prefill-group-3-dim-64-window": prefill([3, 300], 1, 3, 64, window=150),
     "prefill-group-16-dim-256-cap": prefill([11, 13], 1, 16, 256, scale=0.1, soft_cap=5.0),
@@ -71,6 +78,7 @@ ATTENTION = {
     "ragged-split-head": attention(
         "ragged", ((40, 150),), head_dim=192, lanes=64, tiles=4, page_size=48
     ),
+    "ragged-long-rings": attention("ragged", ((9, 9000),), 1, 8, 64, window=1100, page_size=16),
     "mixed-nan-neighbour": attention(
         "mixed", ((1, 300), (9, 9), (1, 1), (20, 70), (0, 0)), poisoned=(1,)
     ),
@@ -80,6 +88,8 @@ ATTENTION = {
         "mixed", ((1, 200), (9, 150)), 1, 8, 64, "float16", window=100, page_size=16, fp8=True
     ),
     "mixed-fp8-dim-256": attention("mixed", ((1, 70), (11, 70)), 1, 2, 256, fp8=True),
+    "mixed-fp8-dim-512": attention("mixed", ((1, 70), (5, 70)), 1, 4, 512, fp8=True),
+    "mixed-fp8-long-rings": attention("mixed", ((1, 2000), (3, 2000)), 4, 2, 64, fp8=True),
 }
 EXPERTS = {
     "decode": experts(ExpertSpec(12, 2, 64), 8, 384),
@@ -94,11 +104,15 @@ EXPERTS |= {
     "fp8-prompts": experts(ExpertSpec(2, 2, 128), 100, packing=(None, BLOCKS), dtype="float16"),
     "mxfp4": dataclasses.replace(EXPERTS["gpt-oss"], tokens=8, idle=1, packing=(MXFP4, MXFP4)),
     "mxfp4-prompts": experts(ExpertSpec(2, 2, 64), 100, 256, packing=(MXFP4, MXFP4)),
+    "long-ring": experts(ExpertSpec(2, 1, 64), 8, 1536),
+    "fp8-long-ring": experts(ExpertSpec(2, 1, 128), 8, 3072, packing=(BLOCKS, BLOCKS)),
+    "mxfp4-long-ring": experts(ExpertSpec(2, 1, 64), 8, 2880, packing=(MXFP4, MXFP4)),
 }
 MATMULS = {
     "blocks-in-splits": MatmulCase(MatmulSpec(192, 1024, BLOCKS), 10, "bfloat16"),
     "channels-in-tiles": MatmulCase(MatmulSpec(128, 320, Packing("fp8", 320)), 136, "float16"),
     "mxfp4": MatmulCase(MatmulSpec(64, 512, MXFP4), 24, "bfloat16"),
+    "long-ring": MatmulCase(MatmulSpec(128, 29 * 128, BLOCKS), 8, "bfloat16"),
 }
 STEPS = (
     ("prefill", ((0, 70), (1, 9), (2, 1))),
@@ -112,7 +126,7 @@ RECURRENCE = {
     "narrow": RecurrenceCase(RecurrenceSpec(1, 2, 64, 128, taps=2), STEPS, "bfloat16"),
 }
 
-# Too large to interpret: these fill a card.
+# Too large to simulate: these fill a card.
 LARGE_ATTENTION = {
     "decode-long-among-short": decode([32768, *[512] * 15], 8),
     "decode-many": decode([100, 384, 1000] * 16, 8),

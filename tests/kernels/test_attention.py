@@ -17,13 +17,9 @@ from cbjax_kernels import (
 from cbjax_kernels.attention.mosaic import MosaicAttention, decode
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import ARCHITECTURES
-from tests.kernels import cases
-from tests.kernels.cards import interpreted, small_card
 from tests.kernels.cases import ATTENTION, LARGE_ATTENTION, check, in_float32
 
 each_case = pytest.mark.parametrize("name", ATTENTION)
-# Blackwell has Ampere's products and Hopper's copies, so it takes one case of each kernel.
-ON_BLACKWELL = "decode-skewed", "prefill-group-3-dim-64-window", "ragged-dim-512", "mixed-sinks"
 
 
 def test_the_reference_is_jax_attention():
@@ -57,40 +53,6 @@ def test_xla(name):
 @each_case
 def test_xla_as_tiled_for_a_gpu(name):
     check(ATTENTION[name], XlaAttention.for_platform("gpu"))
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize(
-    ("card", "name"),
-    [
-        *((card, name) for card in ("sm_89", "sm_90") for name in ATTENTION),
-        *(pytest.param("sm_120", name, marks=pytest.mark.oldest_jax) for name in ON_BLACKWELL),
-    ],
-)
-def test_mosaic_interpreted_without_races(card, name):
-    with interpreted():
-        check(ATTENTION[name], MosaicAttention(small_card(card), ATTENTION[name].fp8))
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize("card", ["sm_90", "sm_120"])
-def test_a_planted_race_is_caught(monkeypatch, card):
-    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
-    with pytest.raises(Exception, match=r"(?i)\brace\b"), interpreted():
-        check(cases.decode([9]), MosaicAttention(small_card(card)))
-    jax._src.dispatch.runtime_tokens.clear()  # Or later callbacks would inherit the error.
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize("name", ["decode-dim-512", "ragged-dim-256-cap", "ragged-dim-512"])
-def test_mosaic_interpreted_with_wgmma_itself(name):
-    if "decode" not in name and jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter has no products from registers before jax 0.12")
-    with interpreted(own_wgmma=True):
-        check(ATTENTION[name], MosaicAttention(small_card("sm_90")))
 
 
 @pytest.mark.gpu

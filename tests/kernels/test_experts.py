@@ -15,7 +15,6 @@ from cbjax_kernels.experts.selfcheck import expert_cases
 from cbjax_kernels.experts.sorting import sort_by_expert
 from cbjax_kernels.experts.xla import XlaExperts
 from tests.kernels import cases
-from tests.kernels.cards import FAMILIES, interpreted, small_card
 from tests.kernels.cases import EXPERTS, LARGE_EXPERTS, check, in_float32
 
 each_case = pytest.mark.parametrize("name", EXPERTS)
@@ -61,31 +60,11 @@ def test_the_tiles_hold_each_choice_once_and_no_idle_expert(skew):
     assert (tiles[:, 2] > 0).sum() == np.ceil(np.bincount(experts.ravel()) / 16).sum()
 
 
-@pytest.mark.parametrize("card", FAMILIES)
+@pytest.mark.parametrize("card", ["sm_89", "sm_90", "sm_120"])
 def test_the_self_check_reaches_each_size_of_tile(card):
     backend = MosaicExperts(ARCHITECTURES[card])
     batches = expert_cases(ExpertSpec(128, 8, 768), 2048, "bfloat16", False, backend.tile_sizes)
     assert tuple(backend.tile_size(x.spec, x.tokens) for x in batches) == backend.tile_sizes
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize(
-    "card", ["sm_89", "sm_90", pytest.param("sm_120", marks=pytest.mark.oldest_jax)]
-)
-@each_case
-def test_mosaic_interpreted_without_races(card, name):
-    with interpreted():
-        check(EXPERTS[name], MosaicExperts(small_card(card)))
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-def test_mosaic_interpreted_with_wgmma_itself():
-    if jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter has no products into given sums before jax 0.12")
-    with interpreted(own_wgmma=True):
-        check(EXPERTS["gpt-oss"], MosaicExperts(small_card("sm_90")))
 
 
 @pytest.mark.gpu

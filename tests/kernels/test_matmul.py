@@ -8,13 +8,13 @@ import pytest
 
 from cbjax_kernels import Packed, Packing, matmul, matmul_backend
 from cbjax_kernels.cards import ARCHITECTURES
+from cbjax_kernels.comparison import on_few_multiprocessors
 from cbjax_kernels.fp8 import FP8
 from cbjax_kernels.matmuls.mosaic import MosaicMatmul
 from cbjax_kernels.matmuls.selfcheck import matmul_cases
 from cbjax_kernels.matmuls.xla import XlaMatmul
 from cbjax_kernels.mosaic.weights import tile_sizes
 from cbjax_kernels.packed import expand, quantize
-from tests.kernels.cards import interpreted, small_card
 from tests.kernels.cases import LARGE_MATMULS, MATMULS, check, in_float32
 
 BYTES = np.arange(256, dtype=np.uint8).reshape(4, 64)
@@ -57,20 +57,11 @@ def test_xla(name):
 
 @pytest.mark.parametrize("card", ["sm_89", "sm_90"])
 def test_the_self_check_reaches_each_size_of_tile_with_and_without_splits(card):
-    backend = MosaicMatmul(ARCHITECTURES[card])
+    backend = on_few_multiprocessors(MosaicMatmul(ARCHITECTURES[card]))
     cases = matmul_cases(LARGE_MATMULS["llama-down"].spec, "bfloat16")
     streams, _, splits = zip(*(backend.tiling(x.spec, x.tokens) for x in cases), strict=True)
     assert {stream.size for stream in streams} == set(tile_sizes(backend.card))
     assert min(splits[:-1]) > splits[-1] == 1
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize("card", ["sm_80", pytest.param("sm_90", marks=pytest.mark.oldest_jax)])
-@pytest.mark.parametrize("name", MATMULS)
-def test_mosaic_interpreted_without_races(card, name):
-    with interpreted():
-        check(MATMULS[name], MosaicMatmul(small_card(card)))
 
 
 @pytest.mark.gpu

@@ -8,10 +8,8 @@ import pytest
 
 from cbjax_kernels import RecurrenceSpec, dense_recurrence, recurrence_backend, stepwise_recurrence
 from cbjax_kernels.comparison import TOLERANCE, worst_error
-from cbjax_kernels.recurrence.mosaic import MosaicRecurrence
 from cbjax_kernels.recurrence.selfcheck import RecurrenceCase
 from cbjax_kernels.recurrence.xla import XlaRecurrence
-from tests.kernels.cards import interpreted, small_card
 from tests.kernels.cases import RECURRENCE, STEPS, check
 
 SMALL = RecurrenceSpec(2, 3, 8, 12, taps=4)
@@ -43,15 +41,6 @@ def test_the_training_pass_and_its_gradient():
         outcome(dense_recurrence), outcome(stepwise_recurrence), strict=True
     ):
         assert worst_error(found.ravel(), expected.ravel()) < TOLERANCE["float32"]
-
-
-@pytest.mark.slow
-@pytest.mark.interprets
-@pytest.mark.parametrize(("card", "name"), [("sm_89", "wide"), ("sm_90", "narrow")])
-def test_mosaic_interpreted_without_races(card, name):
-    """The kernel has no product, so cards differ only in its copies."""
-    with interpreted():
-        check(RECURRENCE[name], MosaicRecurrence(small_card(card)))
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from cbjax.bench.shapes import SHAPES
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.utils.device import nbytes
 from tests.helpers import command, completions_of, drain, exactly, random_prompts, runner_of
-from tests.tiny import QWEN_3_5_EXPERTS, Tiny
+from tests.tiny import ALL_CHOSEN, QWEN_3_5_EXPERTS, Tiny, check_simulated_generate
 
 PROMPTS, LENGTHS = random_prompts([45, 1, 2, 19, 33]), [5, 9, 3, 12, 1]
 SLOTS = 2
@@ -120,3 +120,15 @@ def test_the_plan_counts_it(tmp_path):
 def test_a_shape_that_cannot_run_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         Checkpoint.describe({"model_type": "qwen3_5_text"} | fields, None)
+
+
+@pytest.mark.slow
+@pytest.mark.simulates
+@pytest.mark.parametrize("card", [pytest.param("sm_80", marks=pytest.mark.oldest_jax), "sm_90"])
+def test_generate_runs_a_hybrid_with_experts_through_a_cards_ptx(tmp_path, caplog, card):
+    widths = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 64}
+    widths |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 2}
+    hybrid = Tiny(tmp_path, "qwen3_5_moe_text", **ALL_CHOSEN["qwen3_5_moe_text"] | widths)
+    launches = check_simulated_generate(hybrid, random_prompts([5, 150, 33]), caplog, card)
+    kernels = "decode", "merge", "ragged", "grouped", "recurrence"
+    assert launches == {f"{kernel}_kernel" for kernel in kernels}

@@ -45,9 +45,9 @@ EVERY_OPTION = {"host_cache_bytes": 4 * GIB, "logits_processors": [read_history]
 SMALLEST = {"max_batch_tokens": 8, "max_batch_requests": 1}
 
 
-def check_peaks(mesh, name, options):
+def check_peaks(mesh, name, options, **changes):
     depth = len(MODELS[name].get("layer_types", range(2)))
-    model = shape(name, num_hidden_layers=depth, **MODELS[name])
+    model = shape(name, num_hidden_layers=depth, **MODELS[name], **changes)
     plan, programs = programs_for(mesh, model, 48 * GIB, compiler_options=UNPOLISHED, **options)
     overhead = plan.overhead
     largest = {key.kind: key for key in all_keys(plan.config, plan.buckets)}
@@ -97,6 +97,23 @@ def check_peaks(mesh, name, options):
 def test_sm_90(name, options):
     with absent_cards("sm_90") as mesh:
         check_peaks(mesh, name, options)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({"vocab_size": 128_257}, {}),
+        pytest.param(
+            {"vocab_size": 128_257}, {"max_batch_requests": 8}, marks=pytest.mark.oldest_jax
+        ),
+        ({"vocab_size": 32_003, "intermediate_size": 14_339}, SMALLEST),
+    ],
+    ids=["sampler", "prompt-logprobs", "layers"],
+)
+def test_sizes_that_are_no_multiples_of_8_make_no_copy_of_a_weight(changes, options):
+    with absent_cards("sm_90") as mesh:
+        check_peaks(mesh, "Llama-3.1-8B", options, **changes)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.helpers import card
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 H100, A100, T4 = card("H100", "9.0"), card("A100", "8.0", 163), card("T4", "7.5", 64)
 LLAMA, GEMMA = shape("Llama-3.1-8B"), shape("Gemma 4 31B")
+MOSAIC, XLA = ("mosaic", "mosaic"), ("xla", "xla")  # For decodes, and for prompts.
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
 
 
@@ -38,7 +39,7 @@ def reason(planned, name):
 @pytest.fixture(autouse=True, scope="module")
 def recent_jax():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "__version_info__", (0, 11, 2))
+        patch.setattr(jax, "__version_info__", (0, 12, 1))
         yield
 
 
@@ -52,15 +53,15 @@ def test_a_card_needs_no_tuning(capability):
 
 def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
     hybrid = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text")
-    assert plan(model=hybrid).kernels == (("mosaic",), "mosaic", "mosaic", {})
+    assert plan(model=hybrid).kernels == ((MOSAIC,), "mosaic", "mosaic", {})
     assert plan(model=hybrid, tensor_parallel=8).kernels == plan(model=hybrid).kernels
-    assert plan(model=hybrid, attention="xla").kernels == (("xla",), "xla", "mosaic", {})
-    assert plan(model=hybrid, experts="xla").kernels == (("mosaic",), "mosaic", "xla", {})
+    assert plan(model=hybrid, attention="xla").kernels == ((XLA,), "xla", "mosaic", {})
+    assert plan(model=hybrid, experts="xla").kernels == ((MOSAIC,), "mosaic", "xla", {})
     assert "from Ampere on" in reason(plan(T4, model=hybrid), "experts")
 
     odd = {"moe_intermediate_size": 96, "linear_key_head_dim": 96}
     odd = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text", **odd)
-    assert plan(model=odd).kernels == (("mosaic",), "xla", "xla", {})
+    assert plan(model=odd).kernels == ((MOSAIC,), "xla", "xla", {})
     assert "serves recurrent layers, as they need" in reason(plan(model=odd), "attention")
     with pytest.raises(ValueError, match="here are 4096 by 96; use experts='xla'"):
         plan(model=odd, experts="mosaic")
@@ -178,7 +179,7 @@ def test_a_cpu_gives_outputs_of_unknown_length_a_modest_pool():
 )
 def test_mosaic_is_dropped_with_a_reason_or_refused(options, cause, caplog):
     automatic = plan(**options)
-    assert automatic.backends == ("xla",)
+    assert automatic.kernels.attention == (XLA,)
     assert cause in reason(automatic, "attention")
     assert not caplog.records
     with pytest.raises(ValueError, match=f"{cause}.*use attention='xla'"):
@@ -186,8 +187,9 @@ def test_mosaic_is_dropped_with_a_reason_or_refused(options, cause, caplog):
 
 
 def test_each_layer_group_gets_its_own_back_end():
-    assert plan(model=GEMMA).backends == ("mosaic", "mosaic")
-    assert plan(model=shape("Gemma 4 31B", global_head_dim=1024)).backends == ("mosaic", "xla")
+    assert plan(model=GEMMA).kernels.attention == (MOSAIC, MOSAIC)
+    too_wide = shape("Gemma 4 31B", global_head_dim=1024)
+    assert plan(model=too_wide).kernels.attention == (MOSAIC, XLA)
 
 
 def test_a_card_with_no_bfloat16_gets_float16():
@@ -209,6 +211,18 @@ def test_room_stays_spare_for_autotuning_only_where_a_step_is_autotuned():
 def test_an_old_jax_is_named_as_the_reason(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert "jax 0.11.2 or later" in reason(plan(), "attention")
+
+
+@pytest.mark.parametrize("version", [(0, 11, 2), (0, 12, 0, 1)])
+def test_sm_120_takes_xla_where_its_tma_loads_would_be_driver_calls(monkeypatch, version):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    rtx_5090 = card("RTX 5090", "12.0", 99)
+    planned = plan(rtx_5090, model=shape("Qwen3-30B-A3B"))
+    assert planned.kernels.summary == {"attention": "xla", "experts": "xla"}
+    assert "jax 0.12.1 or later, since" in reason(planned, "attention")
+    assert plan(card("B200", "10.0")).config.attention == "mosaic"
+    with pytest.raises(ValueError, match="call into the driver"):
+        plan(rtx_5090, attention="mosaic")
 
 
 def test_cuda_graphs_are_a_compiler_option():
