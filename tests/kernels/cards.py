@@ -49,6 +49,7 @@ def posing_as(architecture):
         simulated(architecture) as simulation,
         mock.patch("cbjax_kernels.cards.Card.of", return_value=ARCHITECTURES[architecture]),
         mock.patch("cbjax.planning.backends.mosaic_obstacle", return_value=None),
+        mock.patch("cbjax.execution.trial.HANG_SECONDS", 600),  # The simulator is slow.
         mock.patch("cbjax.planning.resolve.for_device", return_value=defaults.GPU),
         mock.patch("cbjax.planning.resolve.default_dtype", return_value="bfloat16"),
         mock.patch("cbjax.engine.startup.default_dtype", return_value="bfloat16"),
