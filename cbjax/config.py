@@ -17,7 +17,7 @@ DTYPES = "bfloat16", "float16", "float32"
 
 FP8 = "float8_e4m3fn"
 
-BACKENDS = "auto", "mosaic", "xla"
+BACKENDS = "auto", "mosaic", "llvm", "xla"
 QUANTIZATIONS = "stored", "fp8", "none"
 
 # From (logits, token_ids, lengths) to logits. Row i has its tokens in token_ids[i, :lengths[i]].
@@ -98,20 +98,21 @@ class EngineConfig:
         checks.integer(0),
         "The host memory for the KV of preempted requests. Unset, they are computed again.",
     )
-    attention: Literal["auto", "mosaic", "xla"] = option(
+    attention: Literal["auto", "mosaic", "llvm", "xla"] = option(
         checks.one_of(*BACKENDS),
-        "The back end for attention and recurrent layers: mosaic, xla, or auto, which takes the"
-        " Mosaic GPU kernels wherever they run and pass their self-check.",
+        "The back end for attention and recurrent layers: mosaic for a GPU's kernels, llvm for a "
+        "CPU's, xla, or auto, which takes the kernels wherever they run and pass their self-check.",
         default="auto",
     )
-    experts: Literal["auto", "mosaic", "xla"] = option(
+    experts: Literal["auto", "mosaic", "llvm", "xla"] = option(
         checks.one_of(*BACKENDS),
-        "The back end for a mixture of experts: mosaic, xla or auto.",
+        "The back end for a mixture of experts: mosaic, llvm, xla or auto.",
         default="auto",
     )
-    matmul: Literal["auto", "mosaic", "xla"] = option(
+    matmul: Literal["auto", "mosaic", "llvm", "xla"] = option(
         checks.one_of(*BACKENDS),
-        "The back end for packed weights outside the experts: mosaic, xla or auto.",
+        "The back end for packed weights outside the experts, and on a CPU for all others too: "
+        "mosaic, llvm, xla or auto.",
         default="auto",
     )
     decode_fast_path: bool = option(

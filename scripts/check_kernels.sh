@@ -12,8 +12,7 @@ for versions in newest oldest; do
     pins=()
     [ $versions = newest ] || pins=(--constraint .ci/oldest-kernels.txt)
     "$python" -m venv --clear "$environment"
-    "$environment/bin/pip" install -q "${pins[@]}" -e '.[compile]' \
-        hypothesis llvmlite pytest pytest-xdist
+    "$environment/bin/pip" install -q "${pins[@]}" -e '.[compile]' hypothesis pytest pytest-xdist
     echo "== $("$environment/bin/pip" list --format=freeze | grep '^jax==')"
     "$environment/bin/pytest" -n auto -m simulates "${@:2}" \
         tests/kernels tests/ptx tests/execution/test_selfcheck.py || status=1

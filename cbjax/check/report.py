@@ -39,7 +39,7 @@ class Report:
         summary = ", ".join(f"{names} {op}" for op, names in kernels.items())
         self.add(f"kernels: {summary}, in {plan.dtype}", kernels=kernels, dtype=plan.dtype)
         # These say why XLA serves a part.
-        self.lines += [f"  {x}" for x in plan.reasons if "XLA and not the Mosaic" in x]
+        self.lines += [f"  {x}" for x in plan.reasons if "XLA and not the" in x]
 
     @contextlib.contextmanager
     def surviving(self, stage: str) -> Iterator[None]:

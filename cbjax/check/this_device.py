@@ -92,7 +92,7 @@ def _describe(report: Report, device: Any) -> None:
 def _run_trials(report: Report, model: DecoderConfig, plan: Plan, mesh: Mesh) -> None:
     errors = report.facts.setdefault("kernel_errors", {})
     check = SelfCheck(model, mesh)
-    for trial, (error, fault) in check.verdicts(plan, ["mosaic", "xla"]):
+    for trial, (error, fault) in check.verdicts(plan, ["mosaic", "llvm", "xla"]):
         label = f"{trial.backend_name}, {trial.name}"
         report.add(f"  {label}: error {error:.1e}")
         errors[label] = error if math.isfinite(error) else None

@@ -141,7 +141,7 @@ def _fuse(
 def _fuse_on_device(
     old: jax.Array | None, tensors: list[jax.Array], like: Any, sources: tuple[StoredTensor, ...]
 ) -> Any:
-    weight = jnp.zeros(like.shape, like.dtype) if old is None else old
+    weight = jnp.zeros(like.shape, like.dtype) if old is None else old.astype(like.dtype)
     for source, tensor in zip(sources, tensors, strict=True):
         for index, piece in source.pieces(tensor, like.shape):
             weight = weight.at[index].set(piece)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.assembly import assemble, is_in_tail, place, row_packing
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.narrow import narrowed
 from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.quantized import check_names
 from cbjax.checkpoints.sources import StoredTensor
@@ -57,9 +58,13 @@ def make_room_for(shapes: Decoder, mesh: Mesh | None = None) -> None:
 
 @outside_any_mesh
 def load_weights(
-    checkpoint: Checkpoint, dtype: DTypeLike, mesh: Mesh | None = None, quantization: str = "none"
+    checkpoint: Checkpoint,
+    dtype: DTypeLike,
+    mesh: Mesh | None = None,
+    quantization: str = "none",
+    narrow: bool = False,
 ) -> Decoder:
-    loader = Loader(checkpoint, dtype, mesh, quantization)
+    loader = Loader(checkpoint, dtype, mesh, quantization, narrow)
     loader.warn_of_unused()
     loader.load()
     return loader.model
@@ -68,7 +73,8 @@ def load_weights(
 class Loader:
     """The loader of a decoder's weights. It checks every tensor's header first.
 
-    `model` has only shapes, until its weights are loaded.
+    `model` has only shapes, until its weights are loaded. With `narrow`, matrices that are stored
+    in 16 bits stay so.
     """
 
     def __init__(
@@ -77,6 +83,7 @@ class Loader:
         dtype: DTypeLike,
         mesh: Mesh | None = None,
         quantization: str = "none",
+        narrow: bool = False,
     ) -> None:
         self._name = checkpoint.name
         check_names(self._name, checkpoint.tensors.headers, checkpoint.quantization)
@@ -105,6 +112,8 @@ class Loader:
             floats, names, lambda x, _: self._tensors.headers[x.name].packing
         )
         self.model = _located(repacked(floats, quantization, packings), mesh)
+        if narrow:
+            self.model = narrowed(self.model, self._tensors.headers)
         if others := nnx.state(self.model, nnx.Not(nnx.Any(nnx.Param, Frozen))):
             nnx.update(self.model, jax.tree.map(place, initial_state(config, dtype), others))
         self.model.checkpoint = checkpoint

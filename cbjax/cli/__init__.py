@@ -34,6 +34,9 @@ def main(arguments: list[str] | None = None) -> None:
     # When Orbax fails, it logs the error too, and each transfer under way finds its loop closed.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unless_loop_closed
+    # transformers would take seconds to import PyTorch, which only the benchmark's peers use.
+    if (arguments or sys.argv[1:])[:1] != ["bench"]:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         app(arguments)
     except (ValueError, OSError, DeviceLostError) as error:

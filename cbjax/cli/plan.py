@@ -89,7 +89,7 @@ def plan(
     mixers = {*kernels.attention_names, kernels.recurrence}
     backends = " and ".join(sorted(filter(None, mixers)))
     backends += " attention" + f" and {kernels.experts} experts" * bool(kernels.experts)
-    backends += f" and {kernels.summary.get('matmul')} matmuls" * bool(kernels.matmul)
+    backends += f" and {kernels.summary.get('matmul')} matmuls" * ("matmul" in kernels.summary)
     room = format_bytes(total) + f" on each of {devices} devices" * (devices > 1)
     print(f"{model} in {_formats(planned)}, with {backends}, in {room}\n")
     print(*_bars(planned, weights, total), sep="\n")

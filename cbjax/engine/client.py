@@ -7,13 +7,16 @@ import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
+from cbjax.checkpoints.narrow import widened
 from cbjax.engine.core import EngineCore, RecoverableError
 from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
 from cbjax.engine.startup import Setup
 from cbjax.engine.weight_updates import WeightUpdate
+from cbjax.execution.weights import NarrowWeights
 from cbjax.models.attributes import static_attributes
+from cbjax.models.decoder import Decoder
 from cbjax.outputs import Delta, EngineStats
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.request import Request
@@ -57,6 +60,8 @@ class EngineClient:
         self.failure: Exception | None = None
         self._core: EngineCore | None = core
         self._model = runner.programs.model
+        if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
+            self._model = widened(cast(Decoder, self._model))
         self._has_fp8_pool = plan.has_fp8_pool
         self._attributes = static_attributes(self._model)
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")

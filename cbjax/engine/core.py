@@ -123,6 +123,8 @@ class EngineCore:
             weights.replace(update.indices, update.arrays(weights.arrays))
         except Exception as error:
             raise RecoverableError(f"{error}; so {LOST}") from error
+        finally:
+            self.runner.programs = self.runner.programs.for_weights(weights.arrays)
         self.outputs.begin_version(weights.version)
         return weights.version
 

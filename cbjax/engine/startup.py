@@ -8,6 +8,7 @@ import logging
 import os
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ from jax.sharding import Mesh
 from cbjax.checkpoints.assembly import place
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.kv_scales import kv_scales_for, with_kv_scales
+from cbjax.checkpoints.narrow import narrowed, widened
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from cbjax.checkpoints.weights import declared_shapes, load_weights
 from cbjax.config import EngineConfig
@@ -105,18 +107,31 @@ class Setup:
     @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
         incoming = self._incoming_bytes
-        forecast = self._plan(self._shapes, incoming)
+        shapes = self._shapes
+        forecast = self._plan(shapes, incoming)
+        is_narrow = self._may_be_narrow(forecast)
+        if is_narrow:
+            shapes = narrowed(cast(Decoder, shapes), self.checkpoint.packed().headers)
+            forecast = self._plan(shapes, incoming)
         use_persistent_cache()
         for device in self.mesh.local_devices:
             make_room(device, incoming)
-        check = SelfCheck(self.checkpoint.config, self.mesh)
-        with _meanwhile(functools.partial(self._work_ahead, check, forecast)) as ahead:
-            model = self._load(forecast)
-        plan = self._plan(model, incoming=0)
+        check, has_loaded = SelfCheck(self.checkpoint.config, self.mesh), threading.Event()
+        work = functools.partial(self._work_ahead, check, shapes, forecast, has_loaded)
+        with _meanwhile(work) as ahead:
+            try:
+                model = self._load(forecast, is_narrow)
+            finally:
+                has_loaded.set()
+        # The plan keeps room to widen the weights.
+        reserved = incoming - device_bytes(shapes) if is_narrow else 0
+        plan = self._plan(model, reserved)
         if faults := check.faults(plan):
-            plan = self._plan(model, incoming=0, faults=faults)
+            plan = self._plan(model, reserved, faults)
             for part, fault in faults.items():
                 logger.warning(f"{fallback_of(part)}, since {fault}; {REPORT_IT}")
+        if is_narrow and not self._may_be_narrow(plan):
+            model, is_narrow = widened(cast(Decoder, model)), False
         report(plan, self.device)
         if (
             self.mesh.size > 1
@@ -124,18 +139,29 @@ class Setup:
             and (names := undeclared_weights(model))
         ):
             logger.warning(f"{names[0]} does not declare how it splits; make it with `param`")
-        runner = Runner(model, plan, self.mesh)
+        runner = Runner(model, plan, self.mesh, is_narrow)
         if compiled := ahead.result():
             runner.programs.adopt(compiled)
         _holders[runner] = self.checkpoint.name
         return runner, plan
 
-    def _work_ahead(self, check: SelfCheck, forecast: Plan) -> Programs | None:
-        """Checks the kernels and compiles a known workload's first steps, while weights load."""
-        if check.local_faults(forecast) or self.workload is None or self.loaded is not None:
+    def _may_be_narrow(self, plan: Plan) -> bool:
+        """Whether weights that are stored in 16 bits can stay so. A module's are its user's."""
+        return self.loaded is None and plan.dtype == "float32" and plan.kernels.widen_weights
+
+    def _work_ahead(
+        self, check: SelfCheck, shapes: Module, forecast: Plan, has_loaded: threading.Event
+    ) -> Programs | None:
+        """Checks the kernels and compiles the first steps, while the weights load."""
+        if check.local_faults(forecast) or self.loaded is not None:
             return None
-        programs = Programs(self._shapes, forecast, self.mesh)
-        programs.compile_ahead(first_keys(forecast, self.workload))
+        programs = Programs(shapes, forecast, self.mesh)
+        keys = first_keys(forecast, self.workload)
+        if self.workload is not None:
+            programs.compile_ahead(keys)
+        for key in keys:  # Without a workload they are guesses, for which the load does not wait.
+            if not has_loaded.is_set():
+                programs.compile_ahead([key])
         return programs
 
     @property
@@ -164,10 +190,11 @@ class Setup:
         weights, shapes = named_weights(self.loaded), named_weights(self._shapes)
         return zip(weights.values(), shapes.values(), strict=True)
 
-    def _load(self, plan: Plan) -> Module:
+    def _load(self, plan: Plan, is_narrow: bool) -> Module:
         model: Module
         if self.loaded is None:
-            model = load_weights(self.checkpoint, plan.dtype, self.mesh, self.config.quantization)
+            quantization = self.config.quantization
+            model = load_weights(self.checkpoint, plan.dtype, self.mesh, quantization, is_narrow)
         else:
             check_arrays(self.loaded)
             placed = [jax.block_until_ready(place(x, like)) for x, like in self._given()]

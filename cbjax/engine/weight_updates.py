@@ -103,7 +103,8 @@ class WeightUpdate:
         if self._lone_head is None:
             return
         embedding = self._by_name(old)[EMBEDDING]
-        head = snapshot(next(read_floats(self._tensors, [self._lone_head])), embedding.dtype)
+        dtype = self._shapes[EMBEDDING].dtype
+        head = snapshot(next(read_floats(self._tensors, [self._lone_head])), dtype)
         if embedding.is_deleted() or not (put(head, embedding.sharding) == embedding).all():
             raise ValueError(
                 f"{self._lone_head} differs from the engine's embedding, but they are tied; "

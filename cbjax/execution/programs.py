@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding
 
 from cbjax.execution import draft_layer
 from cbjax.execution.batch import BatchShape
-from cbjax.execution.layerwise import LayerwiseStep, has_repeated_layers
 from cbjax.execution.sampler import sampler
 from cbjax.execution.sampler.logprobs import logprobs_of
 from cbjax.execution.sampler.options import Options
@@ -34,7 +34,9 @@ from cbjax.execution.state import (
 )
 from cbjax.execution.steps import Computed, LastHidden, Placement, Step, StepResult, Uncommitted
 from cbjax.models.decoder import Decoder
-from cbjax.models.packing import is_experts, packable
+from cbjax.models.layers import Linear
+from cbjax.models.lora import Adapter
+from cbjax.models.packing import multiplied
 from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
 from cbjax.parallel.layers import MatmulSplit, RecurrenceSplit, own_matrix, pool_spec
 from cbjax.parallel.splits import device_bytes, gathered, shapes_on
@@ -45,6 +47,7 @@ from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import SET_PAGES, STEPS, ProgramKey, Variant
 from cbjax.utils.units import format_bytes
 from cbjax_kernels import Packed, Rows, Signals
+from cbjax_kernels.reductions.api import using
 
 logger = logging.getLogger("cbjax")
 
@@ -81,28 +84,43 @@ class Programs:
         shardings = jax.tree.broadcast(self._state_shardings, state)
         self._state = jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
         self._compiled: dict[ProgramKey, Any] = {}
+        self._earlier_compiles = 0
         self._shapes: dict[ProgramKey, BatchShape] = {}
         self._background_thread = ThreadPoolExecutor(1, "cbjax-background")
         self._background: Future[None] | None = None
         self._autotuning = threading.Lock()  # The plan has room to tune one program at a time.
         self._on_gpu = device.platform == "gpu"
-        self._by_layer = device.platform == "cpu" and mesh.size == 1 and has_repeated_layers(model)
 
     def _for_steps(self, model: Module) -> Module:
-        """A copy with no dropout, whose packed weights go to the plan's back ends."""
+        """A copy with no dropout, whose weights go to the plan's back ends."""
         copy = without_dropout(model)
-        for name, linear in packable(copy).items() if isinstance(copy, Decoder) else ():
-            if isinstance(weight := linear.matrix, Packed) and not is_experts(name):
-                backend, spec = (
-                    self._backends.matmul[own_matrix(weight)],
-                    weight.values.sharding.spec,
-                )
-                linear.product = MatmulSplit(self._mesh.abstract_mesh, spec, backend)
+        if not isinstance(copy, Decoder):
+            return copy
+        mesh = self._mesh.abstract_mesh
+        if self._backends.floats:
+            for _, node in nnx.iter_graph(copy):
+                if isinstance(node, Linear | Adapter):
+                    node.product = MatmulSplit(mesh, jax.P(), self._backends.floats)
+                if isinstance(node, Linear):
+                    node.row_dtype = self._plan.dtype
+        for linear in multiplied(copy).values():
+            if isinstance(weight := linear.matrix, Packed):
+                backend = self._backends.matmul[own_matrix(weight)]
+                linear.product = MatmulSplit(mesh, weight.values.sharding.spec, backend)
         return copy
+
+    def for_weights(self, weights: Leaves) -> "Programs":
+        """Itself, or new programs if the weights' dtypes are no longer those that these take."""
+        if all(x.dtype == like.dtype for x, like in zip(weights, self._weights, strict=True)):
+            return self
+        model = jax.tree.unflatten(jax.tree.structure(self.model), weights)
+        programs = Programs(model, self._plan, self._mesh)
+        programs._earlier_compiles = self.compiles
+        return programs
 
     @property
     def compiles(self) -> int:
-        return len(self._compiled)
+        return self._earlier_compiles + len(self._compiled)
 
     def adopt(self, other: "Programs") -> None:
         """Takes what another has compiled, if its model and plan lead to the same programs."""
@@ -179,32 +197,26 @@ class Programs:
                 self._shapes[key] = BatchShape(key.size, rows, pages, layout, guesses)
         return self._shapes[key]
 
-    def lower(self, key: ProgramKey) -> jax.stages.Lowered | LayerwiseStep:
-        if self._by_layer and key.kind in STEPS:
-            model: Any = jax.tree.unflatten(self._structure, self._weights)
-            return LayerwiseStep.lower(self._step(key), model, self.batch_shape(key), self._lower)
+    def lower(self, key: ProgramKey) -> jax.stages.Lowered:
         program, *inputs = self._program(key)
         saved = {
             program_keys.SAVE_BLOCKS: self.pool_sharding,
             program_keys.SAVE_STATE: self.recurrent_sharding,
         }
-        return self._lower(program, self._weights, *inputs, result=saved.get(key))
-
-    def _lower(
-        self, program: Callable[..., Any], weights: Any, *inputs: Any, result: Any = None
-    ) -> jax.stages.Lowered:
-        """`result` is the sharding of the program's result, unless every device has all of it."""
-        shardings = self._state_shardings, result or self.everywhere
+        shardings = self._state_shardings, saved.get(key, self.everywhere)
         jitted = jax.jit(program, donate_argnums=1, out_shardings=shardings)
-        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-            return jitted.lower(weights, self._state, *self._abstract(inputs))
+        with (
+            jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh),
+            using(self._backends.rowwise),
+        ):
+            return jitted.lower(self._weights, self._state, *self._abstract(inputs))
 
     def _program(self, key: ProgramKey) -> tuple[Any, ...]:
         """Its function, then the shapes of its inputs."""
         if isinstance(key.kind, Variant):
             return self._head(key.kind, key.size)
         if key.kind in STEPS:
-            return self._whole_step(self._step(key), self.batch_shape(key))
+            return self._packed_step(self._step(key), self.batch_shape(key))
         if key.kind == "commit":
             return self._commit(key._replace(kind="verify"))
         if key.kind == "draft":
@@ -241,7 +253,7 @@ class Programs:
         hidden: Any = Shape((mixed.size, self._config.hidden_size), self._plan.dtype)
         return draft, Computed(placement, tokens, hidden), rows, rows, _ints()
 
-    def _whole_step(self, run: Step, shape: BatchShape) -> tuple[Any, ...]:
+    def _packed_step(self, run: Step, shape: BatchShape) -> tuple[Any, ...]:
         def step(weights: Leaves, state: State, packed: Array) -> tuple[State, StepResult]:
             return run(jax.tree.unflatten(self._structure, weights), state, shape.unpack(packed))
 
@@ -314,11 +326,10 @@ class Programs:
     def _is_autotuned(self, key: ProgramKey) -> bool:
         return bool(self._options(key).get(AUTOTUNE_LEVEL))
 
-    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered | LayerwiseStep) -> None:
+    def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> None:
         with self._autotuning if self._is_autotuned(key) else contextlib.nullcontext():
             compiled = lowered.compile(self._options(key))
-        for program in _parts(compiled):
-            self._check_memory(key, program)
+        self._check_memory(key, compiled)
         self._compiled[key] = compiled
 
     def _check_memory(self, key: ProgramKey, compiled: Any) -> None:
@@ -345,15 +356,9 @@ class Programs:
 
 def working_bytes(compiled: Any) -> int:
     """What a program needs beside its arguments: its temporaries, and the results that are new."""
-    analyses = (program.memory_analysis() for program in _parts(compiled))
-    return max(
-        x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes for x in analyses
-    )
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def _ints(*shape: int) -> Any:
     return Shape(shape, jnp.int32)
-
-
-def _parts(compiled: Any) -> list[Any]:
-    return compiled.programs if isinstance(compiled, LayerwiseStep) else [compiled]

@@ -17,7 +17,7 @@ from cbjax.execution.sampler import options
 from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import State
 from cbjax.execution.steps import LastHidden, StepResult
-from cbjax.execution.weights import Weights
+from cbjax.execution.weights import NarrowWeights, Weights
 from cbjax.models.protocol import Module, config_of
 from cbjax.parallel.meshes import put
 from cbjax.planning import program_keys
@@ -79,13 +79,14 @@ class Runner:
     """The model runner, which runs steps on the device and holds its state between them.
 
     With `pads_while_compiling`, a step takes a larger program that is ready, and does not wait for
-    its own. Timing then decides the program, and so the last bits of the logits.
+    its own. Timing then decides the program, and so perhaps the last bits of the logits. A model
+    that `is_narrow` has `NarrowWeights`.
     """
 
-    def __init__(self, model: Module, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, model: Module, plan: Plan, mesh: Mesh, is_narrow: bool = False) -> None:
         self.programs = Programs(model, plan, mesh)
         self.pads_while_compiling = False
-        self.weights = Weights(jax.tree.leaves(model))
+        self.weights = (NarrowWeights if is_narrow else Weights)(jax.tree.leaves(model))
         self.steps: dict[str, int] = dict.fromkeys(STEP_KINDS, 0)
         self.computed_tokens = self.padding_tokens = 0
         self.stopwatch = Stopwatch()

@@ -1,4 +1,4 @@
-"""Has a plan's Mosaic GPU kernels, and its loops in CUDA graphs, prove themselves on the device.
+"""Has a plan's kernels, and its loops in CUDA graphs, prove themselves on the device.
 
 No verdict is stored, so that a fork's edit, a new driver or another card is checked too.
 """
@@ -16,11 +16,13 @@ from cbjax.parallel.meshes import from_all_processes
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import COMMAND_BUFFERS, STRAIGHT_COMMANDS, has_loops_in_graphs
 from cbjax.planning.plan import AttentionKernel, KernelPart, Plan
-from cbjax_kernels.attention.selfcheck import attention_cases
+from cbjax_kernels import FloatSpec
+from cbjax_kernels.attention.selfcheck import attention_cases, cpu_attention_case
 from cbjax_kernels.comparison import on_few_multiprocessors
 from cbjax_kernels.experts.selfcheck import expert_cases
-from cbjax_kernels.matmuls.selfcheck import matmul_cases
+from cbjax_kernels.matmuls.selfcheck import MatmulCase, cpu_matmul_case, matmul_cases
 from cbjax_kernels.recurrence.selfcheck import recurrence_cases
+from cbjax_kernels.reductions.selfcheck import RowwiseCase
 
 LOOPS = Trial("loops", "a loop inside a CUDA graph", LoopCase(), "xla", None)
 
@@ -47,7 +49,7 @@ class SelfCheck:
     def local_faults(self, plan: Plan) -> dict[KernelPart, str]:
         """How each part went wrong in this process, if it did."""
         faults: dict[KernelPart, str] = {}
-        for trial, verdict in self.verdicts(plan, ["mosaic"]):
+        for trial, verdict in self.verdicts(plan, ["mosaic", "llvm"]):
             if verdict.fault:
                 faults.setdefault(trial.part, verdict.fault)
         return faults
@@ -71,7 +73,7 @@ def fallback_of(part: KernelPart) -> str:
     """What an engine does about a part that has failed."""
     if part == "loops":
         return "loops run outside CUDA graphs"
-    return "XLA replaces a Mosaic GPU kernel"
+    return "XLA replaces a kernel"
 
 
 def trials(model: DecoderConfig, plan: Plan, mesh: Mesh) -> Iterator[Trial]:
@@ -89,10 +91,12 @@ def _attention_trials(
     groups = {HeadSplit.of(model, i, mesh).local: layout.places[i].group for i in model.attentions}
     for spec, group in groups.items():
         one_block = layout.groups[group].blocks_per_page == 1
-        pool = layout.page_size, layout.lanes, one_block
-        for case in attention_cases(
-            spec, plan.dtype, model.sinks, *pool, plan.drafting.width, plan.has_fp8_pool
-        ):
+        layers = spec, plan.dtype, model.sinks, layout.page_size, layout.lanes
+        if plan.kernels.attention[group].ragged == "llvm":
+            cases = [cpu_attention_case(*layers, plan.has_fp8_pool)]
+        else:
+            cases = attention_cases(*layers, one_block, plan.drafting.width, plan.has_fp8_pool)
+        for case in cases:
             kernel: AttentionKernel = "decode" if case.kind == "decode" else "ragged"
             kind = f"windowed {case.kind}" if spec.window else case.kind
             drafts = " and drafts" if case.width > 1 else ""
@@ -120,6 +124,8 @@ def _expert_trials(
     for mixture in model.mixtures:
         spec = ExpertSplit.of(mixture, mesh).local
         sizes = {backends.experts.tile_size(spec, tokens) for tokens in buckets}
+        if backend_name == "llvm":  # Its one kernel takes tiles of any size.
+            sizes = {min(sizes)}
         for packing in plan.expert_packings:
             kind = next((f" in {x.format.upper()}" for x in packing if x), "")
             for case in expert_cases(
@@ -133,11 +139,21 @@ def _matmul_trials(
     model: DecoderConfig, plan: Plan, mesh: Mesh, backends: Backends
 ) -> Iterator[Trial]:
     # Weights of many shapes shrink to the same few cases.
-    distinct = {
-        (case, backend_name): backends.matmul[matrix]
-        for matrix, backend_name in plan.kernels.matmul.items()
-        for case in matmul_cases(matrix, plan.dtype)
-    }
+    distinct: dict[tuple[MatmulCase, str], Any] = {}
+    for matrix, backend_name in plan.kernels.matmul.items():
+        is_llvm = backend_name == "llvm"
+        cases = (
+            [cpu_matmul_case(matrix, plan.dtype)] if is_llvm else matmul_cases(matrix, plan.dtype)
+        )
+        distinct |= {(case, backend_name): backends.matmul[matrix] for case in cases}
+    if plan.kernels.floats:
+        cases = [cpu_matmul_case(spec, plan.dtype) for spec in plan.float_weights]
+        distinct |= {(case, plan.kernels.floats): backends.floats for case in cases}
     for (case, backend_name), backend in distinct.items():
-        name = f"the matmul in FP8 groups of {case.spec.packing.group} for {case.tokens} tokens"
+        spec = case.spec
+        kind = spec.dtype if isinstance(spec, FloatSpec) else f"FP8 groups of {spec.packing.group}"
+        name = f"the matmul in {kind} for {case.tokens} tokens of {spec.inputs}"
         yield Trial("matmul", name, case, backend_name, backend)
+    if plan.kernels.floats:
+        sums = RowwiseCase(model.hidden_size, model.vocab_size)
+        yield Trial("matmul", "the norm and the head's sums", sums, "llvm", backends.rowwise)

@@ -46,8 +46,8 @@ class State(NamedTuple):
     def zeros(cls, plan: Plan, model: DecoderConfig, platform: str, devices: int) -> Self:
         layout, slots, vocab_size = plan.layout, plan.max_requests, model.vocab_size
         # XLA on a CPU copies a whole array of 16-bit floats to scatter into it, so keep their bits.
-        is_xla_alone = plan.kernels.attention_names == {"xla"}
-        as_bits = platform == "cpu" and layout.itemsize == 2 and is_xla_alone
+        takes_bits = "mosaic" not in plan.kernels.attention_names
+        as_bits = platform == "cpu" and layout.itemsize == 2 and takes_bits
         dtype = jnp.uint8 if plan.has_fp8_pool else jnp.uint16 if as_bits else plan.dtype
         pool_shape = plan.blocks, devices * layout.tiles, layout.page_size, layout.lanes
         rows = layout.table_rows(plan.max_len, plan.max_tokens)

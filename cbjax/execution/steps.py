@@ -16,7 +16,6 @@ from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import (
     Decoder,
     DecoderLayer,
-    Embedded,
     LayerInputs,
     LayerOutputs,
     through_layers,
@@ -123,7 +122,7 @@ class StepResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """One kind of step for one model. It is `begin`, then `layer` for each layer, then `end`.
+    """One kind of step for one model. It embeds, runs `layer` for each layer, and then `end`.
 
     In a prefill step, rows have no past, and attend to their own keys without reading the pool.
     In a decode step, each row has one token, and in a verify step it has drafts too, up to `width`
@@ -142,7 +141,8 @@ class Step:
         """Writes the batch's KV and recurrent states, and returns what the head needs."""
         if type(model) is not Decoder:
             return self._call_own_module(model, state, batch)
-        state, (placement, token_ids, embedded) = self.begin(model, state, batch)
+        state, placement, token_ids = _place(state, batch)
+        embedded = model.embed(token_ids, placement.positions)
         # Layers of one kind are traced once, and only for this step, so no later edit is missed.
         jitted = jax.jit(functools.partial(self.layer), static_argnums=0)
         notes = Notes([], [])
@@ -156,12 +156,6 @@ class Step:
 
         hidden = through_layers(self.config, model.layers, embedded, run)
         return self.end(state, Computed(placement, token_ids, hidden), notes)
-
-    def begin(
-        self, model: Decoder, state: State, batch: Batch
-    ) -> tuple[State, tuple[Placement, Array, Embedded]]:
-        state, placement, token_ids = _place(state, batch)
-        return state, (placement, token_ids, model.embed(token_ids, placement.positions))
 
     def layer(
         self,

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Collection, Iterable
 
 import jax
+import numpy as np
+
+from cbjax.checkpoints.narrow import is_narrow
 
 LOST = (
     "some of the engine's weights are gone: their arrays were donated or deleted, or an update "
@@ -30,3 +33,32 @@ class Weights:
             self.arrays[index] = array.block_until_ready()
         self._torn.difference_update(indices)
         self.version += 1
+
+
+class NarrowWeights(Weights):
+    """The weights of an engine in float32, some of which are still in their checkpoint's 16 bits.
+
+    They stay so for as long as 16 bits hold every update exactly.
+    """
+
+    def replace(self, indices: Collection[int], new: Iterable[jax.Array]) -> None:
+        was_narrow = [index for index, array in enumerate(self.arrays) if is_narrow(array)]
+        dtypes = [self.arrays[index].dtype for index in indices]
+        try:
+            super().replace(indices, map(_narrow_if_exact, new, dtypes))
+        finally:  # All are widened at once, so that the programs compile only once more.
+            if not all(is_narrow(self.arrays[index]) for index in was_narrow):
+                for index in was_narrow:
+                    self.arrays[index] = self.arrays[index].astype(np.float32)
+
+
+def _narrow_if_exact(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """NumPy does it, since JAX would compile a program for each shape."""
+    if array.dtype == dtype:
+        return array
+    wide = np.asarray(array)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype)
+    if not np.array_equal(narrow.astype(wide.dtype), wide, equal_nan=True):
+        return array
+    return jax.device_put(narrow, array.sharding)

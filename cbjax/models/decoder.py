@@ -179,7 +179,7 @@ class Decoder(nnx.Module):
         A layer that reuses another's KV is called with that layer's K and V. A recurrent layer
         calls `recur(layer, signals, filters)` instead, and `mix` runs the experts.
 
-        Engines and the training pass call `embed` and the layers themselves, to compile each kind
+        Engines and the training pass call `embed` and the layers themselves, to trace each kind
         of layer once. So a change to the model belongs in those, or in `logits`.
         """
 
@@ -221,10 +221,7 @@ def through_layers(
     embedded: Embedded,
     run: Callable[[int, Layer, Hidden, LayerInputs], LayerOutputs],
 ) -> Hidden:
-    """Calls `run(index, layer, hidden, inputs)` for each layer in turn.
-
-    It computes nothing itself, so `layers` may be modules or compiled programs.
-    """
+    """Calls `run(index, layer, hidden, inputs)` for each layer in turn."""
     x, rotaries = embedded.hidden, config.rotaries
     reused: dict[int | None, KV | None] = {layer.kv_from: None for layer in config.layers}
     for index, (layer, own) in enumerate(zip(layers, config.layers, strict=True)):

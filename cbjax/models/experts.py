@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, GroupedRouting, LayerConfig
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, WeightAxes, normalize, param
-from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts
+from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts, rowwise
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 
@@ -31,8 +31,8 @@ def route(
         experts = jnp.where(forced[:, :1] < 0, experts, forced)
         best = jnp.take_along_axis(logits, experts, axis=1)
     if normalized:
-        return Routes(experts, jax.nn.softmax(best))
-    return Routes(experts, jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)))
+        return Routes(experts, rowwise().softmax(best))
+    return Routes(experts, jnp.exp(best - rowwise().logsumexp(logits)))
 
 
 def route_in_groups(
@@ -69,7 +69,7 @@ class Experts(nnx.Module):
         # Only here, since devices that divide an expert's width would each add it.
         choices = zip(routes.experts.T, routes.shares.T, strict=True)
         biases = (take(second.bias[...], expert) * share[:, None] for expert, share in choices)
-        return sum(biases, y).astype(y.dtype)
+        return sum(map(rowwise().rounded, biases), y).astype(y.dtype)
 
 
 class SparseMLP(nnx.Module):
@@ -108,7 +108,7 @@ class SparseMLP(nnx.Module):
         experts = experts if forced is None else jnp.where(forced[:, :1] < 0, experts, forced)
         shares = jnp.take_along_axis(scores, experts, axis=1)
         if self.normalized:
-            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+            shares /= rowwise().total(shares) + 1e-20
         return Routes(experts, shares * self.grouped.scale)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.lora import Adapter
-from cbjax_kernels import Weight, matmul
+from cbjax_kernels import Weight, matmul, rowwise
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -45,11 +45,13 @@ class Linear(nnx.Module):
 
     Attributes:
         float_tail: The outputs at the end of the last output axis that are never packed.
-        product: For a packed weight, an engine replaces it with its own back end's.
+        product: An engine may replace it with its own back end's.
+        row_dtype: That of `rows`, where an engine holds the weight in a narrower one.
     """
 
     float_tail: int = 0
     product: Callable[[Array, Weight, DTypeLike], Array] = staticmethod(matmul)
+    row_dtype: str | None = None
     weight: nnx.Variable
     lora: nnx.Dict
     e_score_correction_bias: nnx.Param  # Only some routers have it.
@@ -84,13 +86,13 @@ class Linear(nnx.Module):
 
     def rows(self, ids: Array) -> Array:
         """Uses the weight as an embedding table."""
-        return self.weight[...].at[ids].get(mode="clip")
+        rows = self.weight[...].at[ids].get(mode="clip")
+        return rows.astype(self.row_dtype or rows.dtype)
 
 
-def normalize(x: Array, eps: float) -> Array:
-    """Divides by the root mean square of the last axis, in float32."""
-    y = x.astype(jnp.float32)
-    return y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
+def normalize(x: Array, eps: float, gain: Array | None = None) -> Array:
+    """Divides by the root mean square of the last axis, and multiplies by a gain, in float32."""
+    return rowwise().normalize(x.astype(jnp.float32), eps, gain)
 
 
 def activate(activation: str, x: Array) -> Array:
@@ -112,7 +114,7 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: Array) -> Array:
         gain = self.weight[...].astype(jnp.float32)
         gain = gain + self.offset if self.offset else gain
-        return (normalize(x, self.eps) * gain).astype(x.dtype)
+        return normalize(x, self.eps, gain).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):
@@ -124,8 +126,8 @@ class LayerNorm(nnx.Module):
         self.eps = config.norm_eps
 
     def __call__(self, x: Array) -> Array:
-        centred = x - jnp.mean(x, axis=-1, dtype=jnp.float32, keepdims=True)
-        return (normalize(centred, self.eps) * self.weight[...] + self.bias[...]).astype(x.dtype)
+        centred = x - rowwise().total(x.astype(jnp.float32)) / x.shape[-1]
+        return (normalize(centred, self.eps, self.weight[...]) + self.bias[...]).astype(x.dtype)
 
 
 def hidden_norm(config: DecoderConfig, dtype: DTypeLike) -> LayerNorm | RMSNorm:

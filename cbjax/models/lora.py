@@ -1,11 +1,12 @@
 """A low-rank adapter on a linear map. `checkpoints/adapters.py` adds and merges them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax_kernels import matmul
@@ -16,7 +17,10 @@ class Adapter(nnx.Module):
 
     A `Linear` may fuse several projections. `parts` says where the rows of `b` lie in its outputs:
     each has a range along each of their first axes.
+    An engine may replace `product`, as for a `Linear`.
     """
+
+    product: Callable[[Array, Array, DTypeLike], Array] = staticmethod(matmul)
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class Adapter(nnx.Module):
 
     def add_to(self, y: Float[Array, "tokens *outputs"], x: Float[Array, "tokens inputs"]) -> Array:
         a, b = (weight[...].astype(x.dtype) for weight in (self.a, self.b))
-        change = matmul(matmul(x, a, x.dtype), b, y.dtype) * self.scale
+        change = self.product(self.product(x, a, x.dtype), b, y.dtype) * self.scale
         for ranges, piece in self.pieces(change, y.shape[1:]):
             margins = [(r.start, n - r.stop) for r, n in zip(ranges, y.shape[1:], strict=True)]
             y += jnp.pad(piece, [(0, 0), *margins])

@@ -13,6 +13,7 @@ from cbjax_kernels.packed import packing_of
 
 # The large projections. Embeddings, the head and routers stay floats, as in published checkpoints.
 PROJECTIONS = "qkv_proj", "o_proj", "in_proj", "out_proj", "gate_up_proj", "up_proj", "down_proj"
+TABLES = "embed_positions", "embed_tokens_per_layer"  # The tokens' own may be the head too.
 
 Packings = Mapping[str, Packing | None]  # By the names of the weights. None is for floats.
 
@@ -24,6 +25,16 @@ def packable(model: Decoder) -> dict[str, Linear]:
         for path, node in nnx.iter_graph(model)
         if isinstance(node, Linear) and path[-1] in PROJECTIONS
     }
+
+
+def multiplied(model: Decoder) -> dict[str, Linear]:
+    """The linear maps that are called, by their weights' names: all but experts and tables."""
+    found = {
+        ".".join([*map(str, path), "weight"]): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, Linear) and path[-1] not in TABLES
+    }
+    return {name: linear for name, linear in found.items() if not is_experts(name)}
 
 
 def is_experts(name: str) -> bool:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from cbjax_kernels import rowwise
+
 Parameters = Mapping[str, Any]
 
 
@@ -27,7 +29,8 @@ class Phases(NamedTuple):
             return jnp.concatenate([self.rotate(x[..., :size]), x[..., size:]], axis=-1)
         cos, sin = self.cos[:, None, None, None], self.sin[:, None, None, None]
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        turned = halves * cos + jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)
+        crossed = jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)
+        turned = rowwise().rounded(halves * cos) + rowwise().rounded(crossed)
         return turned.reshape(x.shape).astype(x.dtype)
 
 

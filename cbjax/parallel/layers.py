@@ -136,7 +136,7 @@ class ExpertSplit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MatmulSplit:
-    """The product with a packed weight, of which each device takes its own part to the back end.
+    """The product with a weight, of which each device takes its own part to the back end.
 
     XLA partitions a product of floats by itself, but not a kernel. `spec` is the weight's.
     """

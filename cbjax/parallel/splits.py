@@ -62,7 +62,8 @@ def shapes_on(mesh: Any, model: M, dtype: DTypeLike | None = None) -> M:
     specs = _declared_specs(model, mesh) if isinstance(model, Decoder) else {}
     for name, weight in named_weights(model).items():
         spec = specs[name] if name in specs else spec_on(mesh, getattr(weight, "sharding", None))
-        own = main if isinstance(weight, Packed) else weight.dtype
+        floats = weight.tail if isinstance(weight, Packed) else weight
+        own = main if floats is None else floats.dtype
         own = dtype if dtype and own == main and not stays_float32(name) else own
         sharding = NamedSharding(mesh, spec)
         shapes.append(weight_shapes(weight.shape, packing_of(weight), own, sharding))

@@ -1,4 +1,4 @@
-"""Chooses between the Mosaic GPU kernels and XLA, for each kind of layer."""
+"""Chooses between a device's own kernels and XLA, for each kind of layer."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
-from cbjax.models.packing import is_experts, packable
+from cbjax.models.packing import is_experts, multiplied, packable
 from cbjax.parallel.layers import own_matrix
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.parallel.splits import shapes_on
@@ -18,30 +18,38 @@ from cbjax_kernels import (
     AttentionBackend,
     CombinedAttention,
     ExpertBackend,
+    FloatSpec,
     MatmulBackend,
     MatmulSpec,
+    Packed,
     RecurrenceBackend,
     attention_backend,
     expert_backend,
+    llvm_obstacle,
     matmul_backend,
     mosaic_obstacle,
     recurrence_backend,
+    rowwise_backend,
 )
 from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking
 from cbjax_kernels.packed import is_packed
+from cbjax_kernels.reductions.xla import XlaRowwise
 
 # For each part of a plan, how it failed the self-check, if it did.
 Faults = Mapping[KernelPart, str]
+TITLES = {"mosaic": "Mosaic GPU", "llvm": "LLVM"}
 
 
 class PackedWeights(NamedTuple):
     """A model's packed weights as one device holds them, each kind once.
 
     `experts` has each way in which some layer has its experts, and `matrices` the other weights.
+    `floats` has the rest of a decoder's weights.
     """
 
     matrices: tuple[MatmulSpec, ...] = ()
     experts: tuple[ExpertPacking, ...] = (UNPACKED,)
+    floats: tuple[FloatSpec, ...] = ()
 
     @classmethod
     def of(cls, model: Any, mesh: AnyMesh) -> Self:
@@ -56,7 +64,16 @@ class PackedWeights(NamedTuple):
             if is_experts(name) and "gate_up_proj" in name
         ]
         matrices = (spec for name, spec in specs.items() if not is_experts(name))
-        return cls(tuple(dict.fromkeys(matrices)), tuple(dict.fromkeys(experts or [UNPACKED])))
+        floats = (
+            FloatSpec(x.matrix.shape[-1], x.matrix.dtype.name)
+            for x in multiplied(model).values()
+            if not isinstance(x.matrix, Packed)
+        )
+        return cls(
+            tuple(dict.fromkeys(matrices)),
+            tuple(dict.fromkeys(experts or [UNPACKED])),
+            tuple(dict.fromkeys(floats)),
+        )
 
 
 class Backends(NamedTuple):
@@ -66,6 +83,8 @@ class Backends(NamedTuple):
     recurrence: RecurrenceBackend
     experts: ExpertBackend
     matmul: Mapping[MatmulSpec, MatmulBackend]
+    floats: MatmulBackend | None
+    rowwise: XlaRowwise
 
     @classmethod
     def of(cls, kernels: Kernels, device: Any, config: EngineConfig) -> Self:
@@ -76,6 +95,8 @@ class Backends(NamedTuple):
             recurrence_backend(kernels.recurrence or "xla", device),
             expert_backend(kernels.experts or "xla", device),
             {spec: matmul_backend(name, device, decodes) for spec, name in kernels.matmul.items()},
+            matmul_backend(kernels.floats, device) if kernels.floats else None,
+            rowwise_backend(kernels.floats or "xla", device),
         )
 
 
@@ -97,59 +118,100 @@ def choose_kernels(
     packed: PackedWeights,
 ) -> Kernels:
     """The `attention` option decides for recurrent layers too."""
-    for_all = mosaic_obstacle(device, dtype)
-
-    def obstacle(backend: Callable[[str, Any], Any], *layer: Any) -> str | None:
-        return for_all or backend("mosaic", device).obstacle(*layer)
-
+    attention = _Option(choices, "attention", device, dtype)
     mixers = []
     specs = {layout.places[layer].group: spec for layer, spec in model.attentions.items()}
     for group, spec in sorted(specs.items()):
         layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
         backend = functools.partial(attention_backend, fp8=layout.itemsize == 1)
-        found = obstacle(backend, spec, layout.page_size, layout.lanes, width)
-        for_decodes = found or faults.get((group, "decode"))
+        found = attention.obstacle(backend, spec, layout.page_size, layout.lanes, width)
         for_prompts = found or faults.get((group, "ragged"))
+        for_decodes = found or faults.get((group, "decode"))
+        if attention.kernels == "llvm":  # One kernel serves both.
+            for_decodes = for_prompts
         if for_decodes == for_prompts:
             mixers += [(layers, for_decodes)] * 2
         else:
             mixers += [(f"decodes in {layers}", for_decodes), (f"prompts in {layers}", for_prompts)]
     for recurrence in set(model.recurrences.values()):
-        found = obstacle(recurrence_backend, recurrence)
+        found = attention.obstacle(recurrence_backend, recurrence)
         mixers.append(("recurrent layers", found or faults.get("recurrence")))
-    names = _choose(choices, "attention", mixers)
+    names = attention.choose(mixers)
+    by_group = (AttentionKernels(*names[2 * group : 2 * group + 2]) for group in sorted(specs))
 
-    experts = None
-    choices.settle("experts", choices.user.experts, "the model has none")
-    for mixture in model.mixtures:
-        each = (obstacle(expert_backend, mixture, model.hidden_size, x) for x in packed.experts)
-        found = next(filter(None, each), None)
-        (experts,) = _choose(choices, "experts", [("the experts", found or faults.get("experts"))])
-
-    choices.settle("matmul", choices.user.matmul, "the model has no such packed weights")
-    matrices = [
-        (str(x), obstacle(matmul_backend, x) or faults.get("matmul")) for x in packed.matrices
-    ]
-    matmul = zip(
-        packed.matrices, _choose(choices, "matmul", matrices) if matrices else (), strict=True
-    )
     recurrent = names[-1] if model.recurrences else None
-    attention = (AttentionKernels(*names[2 * group : 2 * group + 2]) for group in sorted(specs))
-    return Kernels(tuple(attention), recurrent, experts, dict(matmul))
+    experts = _choose_experts(_Option(choices, "experts", device, dtype), model, faults, packed)
+    matmul, floats = _choose_matmuls(_Option(choices, "matmul", device, dtype), faults, packed)
+    return Kernels(tuple(by_group), recurrent, experts, matmul, floats)
 
 
-def _choose(choices: Choices, field: str, parts: list[tuple[str, str | None]]) -> tuple[str, ...]:
-    """`parts` has what needs a back end, and why the kernels cannot serve it."""
-    wish = getattr(choices.user, field)
+def _choose_experts(
+    option: "_Option", model: DecoderConfig, faults: Faults, packed: PackedWeights
+) -> str | None:
+    name = None
+    option.leave("the model has none")
+    for mixture in model.mixtures:
+        layers = ((mixture, model.hidden_size, packing) for packing in packed.experts)
+        found = next(filter(None, (option.obstacle(expert_backend, *x) for x in layers)), None)
+        (name,) = option.choose([("the experts", found or faults.get("experts"))])
+    return name
 
-    def backend(part: str, obstacle: str | None) -> tuple[str, str]:
-        if wish == "xla" or obstacle is None:
-            return "xla" if wish == "xla" else "mosaic", f"the Mosaic GPU kernels serve {part}"
-        if wish == "mosaic":
-            raise ValueError(f"the Mosaic GPU kernels cannot run: {obstacle}; use {field}='xla'")
-        return "xla", f"XLA and not the Mosaic GPU kernels serves {part}, as {obstacle}"
 
-    names, reasons = zip(*(backend(*part) for part in parts), strict=True)
-    why = "; ".join(dict.fromkeys(reasons)) if wish == "auto" else "as configured"
-    choices.settle(field, names[0] if len(set(names)) == 1 else "auto", why)
-    return names
+def _choose_matmuls(
+    option: "_Option", faults: Faults, packed: PackedWeights
+) -> tuple[dict[MatmulSpec, str], str | None]:
+    """`Kernels.matmul` and `Kernels.floats`. On a GPU, cuBLAS takes the floats."""
+    fault = faults.get("matmul")
+    parts = [(str(x), option.obstacle(matmul_backend, x) or fault) for x in packed.matrices]
+    has_floats = option.kernels == "llvm" and bool(packed.floats)
+    if has_floats:
+        parts.append(("weights of floats", option.device_obstacle or fault))
+    if not parts:
+        option.leave("the model has no weights for these kernels")
+        return {}, None
+    names = option.choose(parts)
+    floats = "llvm" if has_floats and names[-1] == "llvm" else None
+    return dict(zip(packed.matrices, names, strict=False)), floats
+
+
+class _Option:
+    """One of the config's options for a back end.
+
+    Attributes:
+        kernels: Those that it asks for, or else the device's own: "mosaic" or "llvm".
+        device_obstacle: Why none of them can run, or None.
+    """
+
+    def __init__(self, choices: Choices, field: str, device: Any, dtype: str) -> None:
+        self._choices, self._field, self._device = choices, field, device
+        self._wish = getattr(choices.user, field)
+        for_mosaic = mosaic_obstacle(device, dtype)
+        own = "llvm" if device.platform == "cpu" and for_mosaic else "mosaic"
+        self.kernels = self._wish if self._wish in TITLES else own
+        self.device_obstacle = for_mosaic
+        if self.kernels == "llvm":
+            self.device_obstacle = llvm_obstacle(device, choices.config.tensor_parallel or 1)
+
+    def obstacle(self, backend: Callable[[str, Any], Any], *layer: Any) -> str | None:
+        return self.device_obstacle or backend(self.kernels, self._device).obstacle(*layer)
+
+    def leave(self, why: str) -> None:
+        self._choices.settle(self._field, self._wish, why)
+
+    def choose(self, parts: list[tuple[str, str | None]]) -> tuple[str, ...]:
+        """`parts` has what needs a back end, and why the kernels cannot serve it."""
+        names, reasons = zip(*(self._backend(*part) for part in parts), strict=True)
+        why = "; ".join(dict.fromkeys(reasons)) if self._wish == "auto" else "as configured"
+        self._choices.settle(self._field, names[0] if len(set(names)) == 1 else "auto", why)
+        return names
+
+    def _backend(self, part: str, obstacle: str | None) -> tuple[str, str]:
+        """Its name, and the reason."""
+        title = f"the {TITLES[self.kernels]} kernels"
+        if self._wish == "xla":
+            return "xla", "as configured"
+        if obstacle is None:
+            return self.kernels, f"{title} serve {part}"
+        if self._wish == self.kernels:
+            raise ValueError(f"{title} cannot run: {obstacle}; use {self._field}='xla'")
+        return "xla", f"XLA and not {title} serves {part}, as {obstacle}"

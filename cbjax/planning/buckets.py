@@ -31,11 +31,15 @@ def smallest_holding(ladder: Sequence[int], count: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    """Sizes for steps with prompts, for decode steps, and for the head and sampler."""
+    """Sizes for steps with prompts, for decode steps, and for the head and sampler.
+
+    With `has_prefill`, the largest step has a program of its own for prompts with no past.
+    """
 
     tokens: tuple[int, ...]
     decodes: tuple[int, ...]
     sampled: tuple[int, ...]
+    has_prefill: bool = True
 
     @classmethod
     def build(

@@ -63,7 +63,8 @@ class Footprint:
         sizes = buckets.Buckets.build(ladder, limits.tokens, self.drafting.sampled(limits.requests))
         tokens, rows = sizes.tokens[-1], sizes.max_rows
         drafting_rows = min(rows, self.drafting.max_rows)
-        load = Load(tokens, max(rows, drafting_rows * self.drafting.width), compiler.itemsize)
+        decodes = max(rows, drafting_rows * self.drafting.width)
+        load = Load(tokens, decodes, compiler.itemsize, self.max_len)
         workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
         products = [x.workspace(spec, load) for spec, x in self.backends.matmul.items()]
         state = self._state_bytes
@@ -92,7 +93,8 @@ class Footprint:
         tokens = next((n for n in sizes if autotune_level(self.user.compiler_options, n)), 0)
         if not (self.on_gpu and tokens):
             return 0
-        load, hidden = Load(tokens, tokens, self._compiler.itemsize), self.model.hidden_size
+        load = Load(tokens, tokens, self._compiler.itemsize, self.max_len)
+        hidden = self.model.hidden_size
         experts = (self.backends.experts.workspace(x, hidden, load) for x in self.model.mixtures)
         return peaks.autotuning_peak(self._widths, self._compiler, tokens, max(experts, default=0))
 
@@ -159,7 +161,7 @@ class Footprint:
 
     @property
     def _compiler(self) -> peaks.Compiler:
-        return peaks.Compiler.of(self.platform, self.dtype)
+        return peaks.Compiler.of(self.platform, self.dtype, self.backends.floats is not None)
 
     @functools.cached_property
     def _widths(self) -> peaks.Widths:

@@ -61,9 +61,10 @@ class Compiler:
     widens_weights: bool = False
 
     @classmethod
-    def of(cls, platform: str, dtype: str) -> Self:
+    def of(cls, platform: str, dtype: str, has_own_matmuls: bool) -> Self:
         if platform == "cpu":
-            return cls(WORD, CPU_MARGIN, 256 * KIB, widens_weights=dtype == "float16")
+            widens_weights = dtype == "float16" and not has_own_matmuls
+            return cls(WORD, CPU_MARGIN, 256 * KIB, widens_weights)
         return cls(WORD if dtype == "float32" else 2, GPU_MARGIN, 40 * MIB)
 
     def with_margin(self, size: float) -> int:

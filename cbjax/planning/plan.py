@@ -1,7 +1,7 @@
 """What planning starts from, besides the config, and what it arrives at."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, Self
 
 from cbjax.config import FP8, EngineConfig
@@ -9,7 +9,7 @@ from cbjax.planning.buckets import Buckets
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
-from cbjax_kernels import MatmulSpec
+from cbjax_kernels import FloatSpec, MatmulSpec
 from cbjax_kernels.experts.spec import ExpertPacking
 
 AttentionKernel = Literal["decode", "ragged"]
@@ -82,13 +82,15 @@ class AttentionKernels(NamedTuple):
 class Kernels(NamedTuple):
     """The back end of each layer group's attention, and of what else the model has, by name.
 
-    `matmul` has one for each shape of packed weight, other than the experts'.
+    `matmul` has one for each shape of packed weight, other than the experts'. `floats` is "llvm" if
+    that back end multiplies by the other weights, and then it takes norms and other sums too.
     """
 
     attention: tuple[AttentionKernels, ...]
     recurrence: str | None
     experts: str | None
     matmul: Mapping[MatmulSpec, str]
+    floats: str | None = None
 
     @property
     def attention_names(self) -> set[str]:
@@ -98,9 +100,19 @@ class Kernels(NamedTuple):
     @property
     def summary(self) -> dict[str, str]:
         """The back ends of each op that the model has."""
-        several = {"attention": self.attention_names, "matmul": self.matmul.values()}
-        ops = self._asdict() | {op: " and ".join(sorted(set(x))) for op, x in several.items()}
-        return {op: names for op, names in ops.items() if names}
+        ops: dict[str, Iterable[str | None]] = {
+            "attention": self.attention_names,
+            "recurrence": {self.recurrence},
+            "experts": {self.experts},
+            "matmul": {*self.matmul.values(), self.floats},
+        }
+        summary = {op: " and ".join(sorted(filter(None, names))) for op, names in ops.items()}
+        return {op: names for op, names in summary.items() if names}
+
+    @property
+    def widen_weights(self) -> bool:
+        """Whether every product can take a weight in 16 bits and compute in float32."""
+        return self.floats == "llvm" and self.experts in ("llvm", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +154,7 @@ class Plan:
     Attributes:
         kernels: The back ends, by name.
         expert_packings: Each way in which some layer has its experts.
+        float_weights: Each kind of weight that is neither packed nor an expert's.
         budget: The bytes that the pool and the `overhead` have to fit in.
         autotuning: What compiling a step may take beside the budget.
         largest_program: The bytes beside the pool and the slots that a program can really get.
@@ -161,6 +174,7 @@ class Plan:
     blocks: int
     kernels: Kernels
     expert_packings: tuple[ExpertPacking, ...]
+    float_weights: tuple[FloatSpec, ...]
     swap: SwapPlan | None
     budget: int
     overhead: Overhead

@@ -54,11 +54,16 @@ def step_key(kind: str, tokens: int, buckets: Buckets) -> ProgramKey:
     size = smallest_holding(
         buckets.decodes if kind in ("decode", "verify") else buckets.tokens, tokens
     )
-    return ProgramKey("mixed" if kind == "prefill" and size < buckets.tokens[-1] else kind, size)
+    has_prefill = buckets.has_prefill and size == buckets.tokens[-1]
+    return ProgramKey("mixed" if kind == "prefill" and not has_prefill else kind, size)
 
 
-def first_keys(plan: Plan, workload: WorkloadBounds) -> list[ProgramKey]:
-    """The steps that a workload begins with: its prompts, and then a full batch of decodes."""
+def first_keys(plan: Plan, workload: WorkloadBounds | None) -> list[ProgramKey]:
+    """The steps that a workload begins with: its prompts, and then a full batch of decodes.
+
+    One that is unknown is taken to fill the batch.
+    """
+    workload = workload or WorkloadBounds(plan.max_len, None, plan.max_requests, plan.max_tokens)
     keys = [step_key("prefill", min(workload.prompt_tokens, plan.max_tokens), plan.buckets)]
     if workload.longest_output != 1 and plan.config.decode_fast_path:
         keys.append(step_key("decode", min(workload.samples, plan.buckets.max_rows), plan.buckets))
@@ -72,7 +77,7 @@ def all_keys(
     drafted = sorted({*buckets.tokens, *buckets.decodes}) if config.speculation == "mtp" else []
     return [
         *(ProgramKey("mixed", size) for size in buckets.tokens),
-        ProgramKey("prefill", buckets.tokens[-1]),
+        *([ProgramKey("prefill", buckets.tokens[-1])] if buckets.has_prefill else []),
         *(ProgramKey("decode", size) for size in buckets.decodes if config.decode_fast_path),
         *(ProgramKey("verify", size) for size in verified),
         *(ProgramKey("commit", size) for size in verified if is_recurrent),

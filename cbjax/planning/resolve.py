@@ -1,6 +1,7 @@
 """Fills in a config, choice by choice. An explicit value wins, or is refused with the reason."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -63,7 +64,11 @@ def resolve(
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
-    _buckets(choices, defaults, start, drafting, is_recurrent)  # Again below, if the limits shrink.
+    has_prefill = kernels.attention_names != {"llvm"}  # That kernel reads the pool as fast.
+    choose_buckets = functools.partial(
+        _buckets, choices, defaults, drafting, is_recurrent, has_prefill
+    )
+    choose_buckets(start)  # Again below, if the limits shrink.
     _cuda_graphs(choices, device, options)
     if "loops" in faults:
         _keep_loops_out_of_graphs(choices, options, faults["loops"])
@@ -83,7 +88,7 @@ def resolve(
         length_limit = _way_to_a_larger_pool(device, division)
     if held < max_len:
         choices.settle("max_model_len", held, f"the pool holds no more; for more, {length_limit}")
-    sizes = _buckets(choices, defaults, division.limits, drafting, is_recurrent)
+    sizes = choose_buckets(division.limits)
     state = division.blocks * layout.block_bytes + division.overhead.slots
     return Plan(
         config=choices.config,
@@ -97,6 +102,7 @@ def resolve(
         blocks=division.blocks,
         kernels=kernels,
         expert_packings=packed.experts,
+        float_weights=packed.floats,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         budget=budget.size,
         overhead=division.overhead,
@@ -187,15 +193,21 @@ def _speculation(choices: Choices, model: DecoderConfig, defaults: Defaults) -> 
 
 
 def _buckets(
-    choices: Choices, defaults: Defaults, limits: Limits, drafting: Drafting, is_recurrent: bool
+    choices: Choices,
+    defaults: Defaults,
+    drafting: Drafting,
+    is_recurrent: bool,
+    has_prefill: bool,
+    limits: Limits,
 ) -> buckets.Buckets:
     user, bound = choices.user, choices.user.max_cached_programs
 
     def build(ladder: tuple[int, ...]) -> buckets.Buckets:
         rows = drafting.sampled(limits.requests)
-        return buckets.Buckets.build(
+        sizes = buckets.Buckets.build(
             ladder, limits.tokens, rows, small_heads=defaults.pays_for_each_row
         )
+        return dataclasses.replace(sizes, has_prefill=has_prefill)
 
     def programs(sizes: buckets.Buckets) -> int:
         return len(all_keys(user, sizes, is_recurrent))

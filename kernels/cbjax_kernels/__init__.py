@@ -1,4 +1,4 @@
-"""Matmuls; and paged attention, experts and recurrent layers, in XLA and in Mosaic GPU."""
+"""Matmuls; and paged attention, experts and recurrent layers, in XLA, Mosaic GPU and LLVM."""
 
 from cbjax_kernels.attention.api import (
     AttentionBackend,
@@ -12,17 +12,19 @@ from cbjax_kernels.attention.pool import PagedKV, as_stored, write_kv
 from cbjax_kernels.attention.reference import dense_attention
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.cards import mosaic_obstacle
+from cbjax_kernels.cpus import llvm_obstacle
 from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
 from cbjax_kernels.matmuls.api import MatmulBackend, matmul, matmul_backend
-from cbjax_kernels.matmuls.spec import MatmulSpec
+from cbjax_kernels.matmuls.spec import FloatSpec, MatmulSpec
 from cbjax_kernels.packed import Packed, Packing, Weight
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
 from cbjax_kernels.recurrence.chunks import dense_recurrence
 from cbjax_kernels.recurrence.drafts import recur_drafts
 from cbjax_kernels.recurrence.reference import stepwise_recurrence
 from cbjax_kernels.recurrence.spec import Filters, RecurrenceSpec, Signals, States, Values
+from cbjax_kernels.reductions.api import rowwise, rowwise_backend
 from cbjax_kernels.rows import Load, Rows
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "ExpertSpec",
     "ExpertWeights",
     "Filters",
+    "FloatSpec",
     "Heads",
     "KeysOrValues",
     "Load",
@@ -57,6 +60,7 @@ __all__ = [
     "dense_experts",
     "dense_recurrence",
     "expert_backend",
+    "llvm_obstacle",
     "matmul",
     "matmul_backend",
     "mix_experts",
@@ -66,6 +70,8 @@ __all__ = [
     "recur",
     "recur_drafts",
     "recurrence_backend",
+    "rowwise",
+    "rowwise_backend",
     "stepwise_recurrence",
     "write_kv",
 ]

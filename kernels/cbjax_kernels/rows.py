@@ -28,11 +28,15 @@ class Rows(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The largest batch that a back end sizes its workspace for, and an activation's bytes."""
+    """The largest batch that a back end sizes its workspace for, and an activation's bytes.
+
+    `longest` is the most tokens that one sequence has, its past included.
+    """
 
     tokens: int
     rows: int
     itemsize: int
+    longest: int
 
 
 def spread_counts(counts: Array, capacity: int) -> tuple[Array, Array, Array]:

@@ -104,7 +104,7 @@ def test_a_report_as_a_table_as_json_and_as_a_trace(llama, tmp_path):
     assert 0 < row["first_token"][0] < row["seconds"]
     assert "real weights, float32 on cpu (10 GB/s, 100 GFLOP/s)" in table
     assert table.splitlines()[-1].split()[:4] == [
-        *("few", "cbjax", "(xla)"),
+        *("few", "cbjax", "(llvm)"),
         f"{row['tokens_per_second']:,.1f}",
     ]
     assert list(traces.glob("few/**/*.xplane.pb"))
@@ -128,7 +128,7 @@ def test_a_workload_that_fails_costs_no_other_its_row(llama, tmp_path):
         ("--pool-tokens=100", "the limit is 100"),
         ("--top-p=0.9", "need a --temperature"),
         ("--temperature=-1", "temperature must be"),
-        ("--compare=tgi", "transformers, generate, vllm, not 'tgi'"),
+        ("--compare=tgi", "transformers, generate, vllm, openvino, not 'tgi'"),
         ("--compare=vllm --vllm-python=/no/python", "/no/python, which is not a program"),
         ("--compare=vllm --vllm-python=false", "false has no vLLM"),
         ("--vllm-python=python", "need --compare vllm"),
@@ -161,7 +161,7 @@ def test_the_kernel_benchmark_runs(monkeypatch):
     monkeypatch.setattr(kernels, "LAYERS", 2)
     report = json.loads(bench("tiny", "--kernels", "--json=-"))
     assert [(row["kind"], row["kernel"]) for row in report["rows"]] == [
-        *[("decode", "xla"), ("prefill", "xla"), ("prefill", "dense xla"), ("chunk", "xla")]
+        *[("decode", "llvm"), ("prefill", "llvm"), ("prefill", "dense xla"), ("chunk", "llvm")]
     ]
     assert all(row["share"] > 0 for row in report["rows"])
 

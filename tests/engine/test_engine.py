@@ -152,7 +152,8 @@ def test_added_requests_keep_their_deltas_while_another_call_steps(llama, engine
     llama.check_greedy(completions_of(drain(engine)), [4])
 
 
-def test_threads_share_the_batch(llama):
+def test_threads_share_the_batch(llama, monkeypatch):
+    monkeypatch.setattr("cbjax.engine.core.TURN_SECONDS", 0)  # Or one turn could end a request.
     with llama.engine() as engine, concurrent.futures.ThreadPoolExecutor(4) as threads:
         calls = [threads.submit(engine.generate, [p], exactly([40])) for p in PROMPTS[:4]]
         llama.check_greedy([call.result()[0] for call in calls], [40] * 4)

@@ -9,9 +9,10 @@ import pytest
 
 import cbjax
 from cbjax.execution.programs import Programs
+from cbjax.execution.steps import Step
 from cbjax.planning.program_keys import LOAD_MASKS, ProgramKey
 from cbjax_kernels import matmul
-from tests.helpers import compilations, exactly, random_prompts, runner_of
+from tests.helpers import exactly, random_prompts, runner_of
 from tests.programs import unshared
 from tests.tiny import ENGINE, GEMMA_4, Tiny
 
@@ -25,12 +26,13 @@ DEEP = GEMMA_4 | {
 
 
 @pytest.mark.newest_jax
-def test_a_deep_model_compiles_each_kind_of_layer_once(tmp_path):
+def test_a_deep_model_traces_each_kind_of_layer_once(tmp_path):
     deep = Tiny(tmp_path, "gemma4_text", **DEEP)
-    with deep.engine() as engine, compilations() as compiled:
+    traced = mock.patch.object(Step, "layer", autospec=True, side_effect=Step.layer)
+    with unshared(), traced as layer, deep.engine() as engine:
         completions = engine.generate(PROMPTS, exactly([3, 3]), logprobs=0)
-        assert all(engine.stats().steps.values())
-    assert sum("step_layer" in x["fun_name"] for x in compiled) == 3 * 4
+    steps = {call.args[0] for call in layer.call_args_list}
+    assert layer.call_count == 4 * len(steps) > 0
     deep.check_greedy(completions, [3, 3])
     deep.check_logprobs(completions)
 
@@ -59,7 +61,7 @@ def test_generate_compiles_its_first_steps_while_the_weights_load(llama, plan_ch
         completions = cbjax.generate(llama.folder, PROMPTS, exactly([3, 3]), config=config)
     llama.check_greedy(completions, [3, 3])
     ahead = {key for key, thread in threads.items() if thread.startswith("cbjax-start")}
-    assert ahead == (set() if plan_changes else {("prefill", 32), ("decode", 8)})
+    assert ahead == (set() if plan_changes else {("mixed", 32), ("decode", 8)})
 
 
 def test_a_server_pads_to_a_ready_program_while_the_right_one_compiles(llama):

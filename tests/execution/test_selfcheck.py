@@ -52,6 +52,7 @@ from tests.programs import unshared
 pytestmark = pytest.mark.newest_jax
 
 PROMPTS = random_prompts([3, 9])
+ON_A_CPU = {"attention": "llvm", "matmul": "llvm"}
 IN_GRAPHS = {COMMAND_BUFFERS: GRAPH_COMMANDS}  # A GPU's default, which a CPU ignores.
 
 
@@ -197,7 +198,7 @@ def test_a_kernel_that_fails_and_leaves_the_device_usable_gives_way_to_xla(
     as_mosaic(with_side_effect(lambda: 1 / 0))
     with llama.engine() as engine:
         llama.check_greedy(engine.generate(PROMPTS, exactly([4, 4])), [4, 4])
-    assert "XLA replaces a Mosaic GPU kernel, since ragged attention" in caplog.text
+    assert "XLA replaces a kernel, since ragged attention" in caplog.text
 
 
 @pytest.fixture
@@ -444,10 +445,10 @@ def test_the_command_refuses_what_it_cannot_check(flags, message):
 @pytest.mark.slow
 def test_the_command_passes_on_this_device_and_measures_a_speed():
     report = json.loads(command("check", "tiny", "--json", "--token-buckets=512").stdout)
-    assert (report["ok"], report["kernels"], report["problems"]) == (True, {"attention": "xla"}, [])
+    assert (report["ok"], report["kernels"], report["problems"]) == (True, ON_A_CPU, [])
     assert all(0 < error < 1e-5 for error in report["kernel_errors"].values())
     assert all(0 < x["error"] < 1e-4 for x in report["engine_errors"].values())
-    assert (len(report["kernel_errors"]), len(report["engine_errors"])) == (3, 2)
+    assert (len(report["kernel_errors"]), len(report["engine_errors"])) == (4, 2)
     assert 0 < report["speed"]["roofline_share"] < 1
 
 
@@ -468,4 +469,4 @@ def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, 
 def test_the_command_passes_with_weights_and_kv_in_fp8():
     flags = "--quantization=fp8", "--kv-dtype=float8_e4m3fn", "--no-speed", "--json"
     report = json.loads(command("check", "tiny", *flags).stdout)
-    assert (report["ok"], report["kernels"]) == (True, {"attention": "xla", "matmul": "xla"})
+    assert (report["ok"], report["kernels"]) == (True, ON_A_CPU)

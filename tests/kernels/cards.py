@@ -13,8 +13,10 @@ from cbjax import EngineConfig
 from cbjax.execution.programs import Programs
 from cbjax.models.decoder import abstract_decoder
 from cbjax.planning import defaults
+from cbjax.planning.backends import PackedWeights
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
+from cbjax.utils.device import default_dtype
 from cbjax_kernels.cards import ARCHITECTURES
 
 # The architectures of each family of kernels: mma with cp.async, wgmma with TMA, and mma with TMA.
@@ -26,8 +28,10 @@ UNPOLISHED = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optim
 def programs_for(mesh, model, free_bytes, faults=None, **options):
     config = EngineConfig(tensor_parallel=mesh.size, **options)
     free = FreeMemory.unsplit(free_bytes)
-    plan = resolve(config, model, mesh.devices.flat[0], free, faults=faults)
-    return plan, Programs(abstract_decoder(model, plan.dtype), plan, mesh)
+    device = mesh.devices.flat[0]
+    shapes = abstract_decoder(model, config.dtype or default_dtype(device))
+    plan = resolve(config, model, device, free, None, faults, PackedWeights.of(shapes, mesh))
+    return plan, Programs(shapes, plan, mesh)
 
 
 def small_card(architecture):

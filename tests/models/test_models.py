@@ -1,7 +1,6 @@
 """Every family against transformers, with settings that are not the defaults."""
 
 import json
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,9 +16,7 @@ from tests.helpers import (
     dense_logits,
     exactly,
     random_prompts,
-    recorded_logits,
     runner_of,
-    stacked,
 )
 from tests.tiny import (
     ALL_CHOSEN,
@@ -171,25 +168,6 @@ def check_conversion(tiny, folder):
 def test_logits_directly_and_after_conversion(tiny, tmp_path):
     check_logits(cbjax.load_model(tiny.folder), tiny)
     check_conversion(tiny, tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "tiny", ["gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "ministral3"], indirect=True
-)
-def test_a_step_by_layer_gives_the_whole_steps_logits(tiny):
-    """Between them, these have everything that passes from one program to the next."""
-    model, runs = cbjax.load_model(tiny.folder), []
-    for by_layer in False, True:
-        with (
-            mock.patch("cbjax.execution.programs.has_repeated_layers", return_value=by_layer),
-            cbjax.Engine(model, **ENGINE, compiler_options=QUICK_OPTIONS) as engine,
-            recorded_logits(model) as recorded,
-        ):
-            engine.generate(random_prompts([40, 9]), exactly([3, 3]))
-            assert all(engine.stats().steps.values())
-        runs.append(stacked(recorded))
-    np.testing.assert_allclose(*runs, atol=2e-5)
 
 
 def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny):

@@ -56,7 +56,7 @@ def check_peaks(mesh, name, options, **changes):
         return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    peaks = [(overhead.layer_peak, needed(STEP_KINDS))]
+    peaks = [(overhead.layer_peak, needed(largest.keys() & STEP_KINDS))]
     if name not in HEAD_LIKE_ANOTHERS:
         peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
     for planned, compiled in peaks:
@@ -122,6 +122,7 @@ def test_sizes_that_are_no_multiples_of_8_make_no_copy_of_a_weight(changes, opti
         ("SmolLM2-135M", EVERY_OPTION),
         ("SmolLM2-135M", SMALLEST),
         ("Qwen3-0.6B", {"dtype": "float16"}),
+        ("Qwen3-0.6B", {"dtype": "float16", "attention": "xla", "matmul": "xla"}),
         pytest.param(
             "Llama-3.1-8B",
             {"dtype": "bfloat16", "max_batch_tokens": 8192},

@@ -53,15 +53,15 @@ def test_a_card_needs_no_tuning(capability):
 
 def test_experts_and_recurrent_layers_take_the_kernels_where_they_can():
     hybrid = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text")
-    assert plan(model=hybrid).kernels == ((MOSAIC,), "mosaic", "mosaic", {})
+    assert plan(model=hybrid).kernels == ((MOSAIC,), "mosaic", "mosaic", {}, None)
     assert plan(model=hybrid, tensor_parallel=8).kernels == plan(model=hybrid).kernels
-    assert plan(model=hybrid, attention="xla").kernels == ((XLA,), "xla", "mosaic", {})
-    assert plan(model=hybrid, experts="xla").kernels == ((MOSAIC,), "mosaic", "xla", {})
+    assert plan(model=hybrid, attention="xla").kernels == ((XLA,), "xla", "mosaic", {}, None)
+    assert plan(model=hybrid, experts="xla").kernels == ((MOSAIC,), "mosaic", "xla", {}, None)
     assert "from Ampere on" in reason(plan(T4, model=hybrid), "experts")
 
     odd = {"moe_intermediate_size": 96, "linear_key_head_dim": 96}
     odd = shape("Qwen3.5-9B", model_type="qwen3_5_moe_text", **odd)
-    assert plan(model=odd).kernels == ((MOSAIC,), "xla", "xla", {})
+    assert plan(model=odd).kernels == ((MOSAIC,), "xla", "xla", {}, None)
     assert "serves recurrent layers, as they need" in reason(plan(model=odd), "attention")
     with pytest.raises(ValueError, match="here are 4096 by 96; use experts='xla'"):
         plan(model=odd, experts="mosaic")

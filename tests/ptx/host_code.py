@@ -8,7 +8,7 @@ import ctypes
 import dataclasses
 from collections.abc import Sequence
 
-import llvmlite.binding as llvm  # type: ignore[import-untyped]
+import llvmlite.binding as llvm
 import numpy as np
 
 from tests.ptx import Unsupported

@@ -7,15 +7,16 @@ from cbjax.execution.sampler.draws import Scores, above_floor
 from cbjax.execution.sampler.filters import filter_scores, shortlist
 from cbjax.execution.sampler.options import Options
 from cbjax.request import Logprobs
+from cbjax_kernels import rowwise
 
 
 def log_total(logits: Scores, top: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:
     """The normalizer of `logits - top`. It is NaN if a row holds NaN or +inf, or is all -inf."""
-    return jnp.log(jnp.exp(logits - top).sum(axis=1, keepdims=True))
+    return jnp.log(rowwise().total_exp(logits, top))
 
 
 def logprobs_of(logits: Scores, tokens: Int[Array, "rows"], ranked: bool) -> Logprobs:
-    top = logits.max(axis=1, keepdims=True)
+    top, _ = rowwise().top(logits)
     total = log_total(logits, top)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip") - top - total
     if not ranked:

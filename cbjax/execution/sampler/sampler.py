@@ -22,6 +22,7 @@ from cbjax.execution.sampler.verification import verify, with_drafts
 from cbjax.execution.state import State
 from cbjax.planning.program_keys import Variant
 from cbjax.request import Logprobs
+from cbjax_kernels import rowwise
 
 Logits = Float[Array, "rows vocab"]
 
@@ -66,7 +67,8 @@ def sample(
         logits = jnp.where(_bits(allowed, logits.shape[1]), logits, -jnp.inf)
         logits = jnp.where(wanted, _prolong(logits, token_stats, lengths, options), logits)
 
-    top, tokens = logits.max(axis=1, keepdims=True), logits.argmax(axis=1)
+    top, likeliest = rowwise().top(logits)
+    tokens = likeliest[:, 0]
     failure = jnp.where(jnp.isnan(log_total(logits, top)[:, 0]), NO_TOKEN, 0)
     failure = jnp.where(top[:, 0] == -jnp.inf, ALL_BANNED, failure)
     greedy = options.temperature == 0

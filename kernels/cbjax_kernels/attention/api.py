@@ -9,6 +9,7 @@ from cbjax_kernels.attention.pool import PagedKV
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card
+from cbjax_kernels.cpus import Cpu
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.rows import Load, Rows
 
@@ -34,6 +35,10 @@ class AttentionBackend(Protocol):
     belong to no row. No sequence's values, not even NaN, reach another's result.
     """
 
+    @property
+    def has_one_kernel(self) -> bool:
+        """Whether `plan_ragged` serves every kind of row as well as the other plans would."""
+
     def obstacle(
         self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
     ) -> str | None:
@@ -58,6 +63,7 @@ class CombinedAttention:
 
     decode: AttentionBackend
     ragged: AttentionBackend
+    has_one_kernel = False
 
     def obstacle(
         self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
@@ -82,6 +88,8 @@ def plan_mixed(
     backend: AttentionBackend, spec: AttentionSpec, rows: Rows, tokens: int
 ) -> PagedAttention:
     """Sends rows with one new token to the decode kernel, and the others to the ragged one."""
+    if backend.has_one_kernel:
+        return backend.plan_ragged(spec, rows, tokens)
     single = rows.q_lens == 1
     singles = rows._replace(q_starts=jnp.arange(len(single)), q_lens=single.astype(jnp.int32))
     decode = backend.plan_decode(spec, singles)
@@ -100,6 +108,8 @@ def plan_short(
     backend: AttentionBackend, spec: AttentionSpec, rows: Rows, tokens: int, width: int
 ) -> PagedAttention:
     """Sends rows of up to `width` new tokens, which lie end to end, to the decode kernel."""
+    if backend.has_one_kernel:
+        return backend.plan_ragged(spec, rows, tokens)
     at = rows.token_indices(width, padding=tokens).ravel()
     spaced = rows._replace(q_starts=jnp.arange(len(rows.slots)) * width)
     decode = backend.plan_decode(spec, spaced, width)
@@ -111,9 +121,15 @@ def plan_short(
 
 
 def attention_backend(name: str, device: Any, fp8: bool = False) -> AttentionBackend:
-    """The back end called "xla" or "mosaic", tuned for a JAX device, and for an `fp8` pool."""
+    """The back end called "xla", "llvm" or "mosaic", for a JAX device and for an `fp8` pool."""
     if name == "xla":
         return XlaAttention.for_platform(device.platform)
+    if name == "llvm":
+        from cbjax_kernels.attention.llvm import (
+            LlvmAttention,  # An engine on a GPU needs no llvmlite.
+        )
+
+        return LlvmAttention(Cpu.host())
     from cbjax_kernels.attention.mosaic import MosaicAttention  # Pallas is slow to import.
 
     return MosaicAttention(Card.of(device), fp8)

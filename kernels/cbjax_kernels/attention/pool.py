@@ -18,8 +18,8 @@ class PagedKV(NamedTuple):
     Tile `t` of a page is `pool[table[slot, page % pages, t // tiles], t % tiles]`. The layer's
     tiles start at `first_tile` and run in the order (KV head, K or V, part of the head).
 
-    Whatever no live token owns may hold anything, NaN included. The XLA back end also takes a
-    pool of unsigned integers that hold the floats' bits. A pool of bytes holds those of 8-bit
+    Whatever no live token owns may hold anything, NaN included. Other back ends than Mosaic's also
+    take a pool of unsigned integers that hold the floats' bits. A pool of bytes holds 8-bit
     floats, for every back end.
     """
 

@@ -177,5 +177,15 @@ def attention_cases(
     ]
 
 
+def cpu_attention_case(
+    spec: AttentionSpec, dtype: str, sinks: bool, page_size: int, lanes: int, fp8: bool
+) -> AttentionCase:
+    """One batch for the LLVM kernel: a decode in splits, and a chunk of several tiles."""
+    spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), scale=spec.head_dim**-0.5)
+    lengths = (1, 1200), (3, 3), (100, 170)
+    pool: dict[str, Any] = {"page_size": page_size, "lanes": lanes, "fp8": fp8}
+    return AttentionCase("ragged", spec, lengths, dtype, sinks, poisoned=(1,), **pool)
+
+
 def _with_window_up_to(spec: AttentionSpec, most: int) -> AttentionSpec:
     return dataclasses.replace(spec, window=spec.window and min(spec.window, most))

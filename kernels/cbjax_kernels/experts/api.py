@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbjax_kernels.cards import Card
+from cbjax_kernels.cpus import Cpu
 from cbjax_kernels.experts.sorting import sort_by_expert
 from cbjax_kernels.experts.spec import (
     UNPACKED,
@@ -19,6 +20,7 @@ from cbjax_kernels.experts.spec import (
 )
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
+from cbjax_kernels.reductions.api import rowwise
 from cbjax_kernels.rows import Load
 
 
@@ -55,13 +57,17 @@ def mix_experts(
         jnp.where(row[:, None] < 0, 0, take(results, row)) * share[:, None].astype(jnp.float32)
         for row, share in zip(sorting.rows.T, routes.shares.T, strict=True)
     )
-    return functools.reduce(jnp.add, terms).astype(x.dtype)
+    return functools.reduce(jnp.add, map(rowwise().rounded, terms)).astype(x.dtype)
 
 
 def expert_backend(name: str, device: Any) -> ExpertBackend:
-    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+    """The back end called "xla", "llvm" or "mosaic", tuned for a JAX device."""
     if name == "xla":
         return XlaExperts(device.platform)
+    if name == "llvm":
+        from cbjax_kernels.experts.llvm import LlvmExperts  # An engine on a GPU needs no llvmlite.
+
+        return LlvmExperts(Cpu.host())
     from cbjax_kernels.experts.mosaic import MosaicExperts  # Pallas is slow to import.
 
     return MosaicExperts(Card.of(device))

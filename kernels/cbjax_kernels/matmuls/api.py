@@ -1,4 +1,4 @@
-"""The matmul's API: one call for every kind of weight, and back ends for the packed ones."""
+"""The matmul's API: one call for every kind of weight, and its back ends."""
 
 from typing import Any, Protocol
 
@@ -7,14 +7,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax_kernels.cards import Card
+from cbjax_kernels.cpus import Cpu
 from cbjax_kernels.matmuls.spec import MatmulSpec
-from cbjax_kernels.matmuls.xla import XlaMatmul, float_matmul
+from cbjax_kernels.matmuls.xla import XlaMatmul
 from cbjax_kernels.packed import Packed, Weight
 from cbjax_kernels.rows import Load
 
 
 class MatmulBackend(Protocol):
-    """A back end for packed weights."""
+    """A back end for products with a weight."""
 
     def obstacle(self, spec: MatmulSpec) -> str | None:
         """Why it cannot serve such a weight, or None if it can."""
@@ -23,7 +24,10 @@ class MatmulBackend(Protocol):
         """The bytes that it needs beside its inputs and its result."""
 
     def run(self, x: Array, weight: Packed, dtype: DTypeLike) -> Array:
-        """`matmul`, for a weight that has no tail."""
+        """`matmul`, for a packed weight that has no tail."""
+
+    def run_floats(self, x: Array, weight: Array, dtype: DTypeLike) -> Array:
+        """`matmul`, for a weight of floats."""
 
 
 def matmul(
@@ -37,18 +41,23 @@ def matmul(
     A packed weight counts as its expansion to the dtype of `x`. XLA does that, unless a `backend`
     is given.
     """
+    backend = backend or XlaMatmul()
     if not isinstance(weight, Packed):
-        return float_matmul(x, weight, dtype)
-    y = (backend or XlaMatmul()).run(x, Packed(weight.values, weight.scales), dtype)
+        return backend.run_floats(x, weight, dtype)
+    y = backend.run(x, Packed(weight.values, weight.scales), dtype)
     if weight.tail is None:
         return y
-    return jnp.concatenate([y, float_matmul(x, weight.tail.astype(x.dtype), dtype)], axis=-1)
+    return jnp.concatenate([y, backend.run_floats(x, weight.tail.astype(x.dtype), dtype)], axis=-1)
 
 
 def matmul_backend(name: str, device: Any, decode_tokens: int = 0) -> MatmulBackend:
-    """The back end called "xla" or "mosaic", for a JAX device and decode steps up to a size."""
+    """The back end called "xla", "llvm" or "mosaic", for a device and decode steps up to a size."""
     if name == "xla":
         return XlaMatmul()
+    if name == "llvm":
+        from cbjax_kernels.matmuls.llvm import LlvmMatmul  # An engine on a GPU needs no llvmlite.
+
+        return LlvmMatmul(Cpu.host())
     from cbjax_kernels.matmuls.mosaic import MosaicMatmul  # Pallas is slow to import.
 
     return MosaicMatmul(Card.of(device), decode_tokens)

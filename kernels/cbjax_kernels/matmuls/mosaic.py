@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from cbjax_kernels import mosaic
 from cbjax_kernels.cards import Card
 from cbjax_kernels.matmuls.spec import MatmulSpec
-from cbjax_kernels.matmuls.xla import XlaMatmul
+from cbjax_kernels.matmuls.xla import XlaMatmul, float_matmul
 from cbjax_kernels.mosaic import copies, registers, weights
 from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, div, full, rem
 from cbjax_kernels.mosaic.weights import PANELS, PIECE, WeightStream
@@ -59,6 +59,9 @@ class MosaicMatmul:
             .reshape(len(x), *weight.shape[:-1])
             .astype(dtype)
         )
+
+    def run_floats(self, x: Array, weight: Array, dtype: DTypeLike) -> Array:
+        return float_matmul(x, weight, dtype)
 
     @property
     def _most_tokens(self) -> int:

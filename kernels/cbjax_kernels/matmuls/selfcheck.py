@@ -1,4 +1,4 @@
-"""Compares a back end for packed weights with a product in float32."""
+"""Compares a back end for weights with a product in float32."""
 
 import dataclasses
 import math
@@ -10,28 +10,36 @@ from jax import Array
 
 from cbjax_kernels.comparison import Case, random_packed, worst_error
 from cbjax_kernels.matmuls.api import MatmulBackend, matmul
-from cbjax_kernels.matmuls.spec import MatmulSpec
-from cbjax_kernels.packed import Packed, expand
+from cbjax_kernels.matmuls.spec import FloatSpec, MatmulSpec
+from cbjax_kernels.packed import Weight, expand
 
 TILE_SIZES = 8, 32, 64, 136  # Tokens that take each size of the Mosaic GPU kernel's tile.
 # On `FEW_MULTIPROCESSORS`, the kernel splits the first and not the second. Every split is longer
 # than its ring.
 SPLIT_INPUTS = 30 * 128
 UNSPLIT_INPUTS = 11 * 128
+FEW_OUTPUTS = 56  # For the LLVM kernel, two items of work, whose last panel is not whole.
+CPU_TOKENS = 65  # It takes a whole tile of them, and a single row.
 
 
 @dataclasses.dataclass(frozen=True)
 class MatmulCase(Case):
-    """A batch for one packed weight."""
+    """A batch for one weight. One of floats has `FEW_OUTPUTS`."""
 
-    spec: MatmulSpec
+    spec: MatmulSpec | FloatSpec
     tokens: int
     dtype: str
 
-    def inputs(self) -> tuple[Any, Packed]:
-        random, (outputs, inputs, packing) = np.random.default_rng(0), self.spec
-        x = random.standard_normal((self.tokens, inputs), np.float32).astype(jnp.dtype(self.dtype))
-        return x, random_packed(random, (outputs, inputs), packing)
+    def inputs(self) -> tuple[Any, Weight]:
+        random, spec = np.random.default_rng(0), self.spec
+
+        def normal(rows: int, dtype: str) -> Any:
+            return random.standard_normal((rows, spec.inputs), np.float32).astype(jnp.dtype(dtype))
+
+        x = normal(self.tokens, self.dtype)
+        if isinstance(spec, FloatSpec):
+            return x, normal(FEW_OUTPUTS, spec.dtype)
+        return x, random_packed(random, (spec.outputs, spec.inputs), spec.packing)
 
     def compare(self, backend: MatmulBackend, /, *inputs: Any) -> Array:
         """The back end gets NaN for the first token."""
@@ -52,3 +60,10 @@ def matmul_cases(spec: MatmulSpec, dtype: str) -> list[MatmulCase]:
 
     split = [MatmulCase(shrunk(192, SPLIT_INPUTS), tokens, dtype) for tokens in TILE_SIZES]
     return [*split, MatmulCase(shrunk(128, UNSPLIT_INPUTS), 16, dtype)]
+
+
+def cpu_matmul_case(spec: MatmulSpec | FloatSpec, dtype: str) -> MatmulCase:
+    """A batch that runs the very LLVM kernel that such a weight will."""
+    if isinstance(spec, MatmulSpec):
+        spec = spec._replace(outputs=FEW_OUTPUTS)
+    return MatmulCase(spec, CPU_TOKENS, dtype)

@@ -1,9 +1,16 @@
-"""What a back end has to know of a packed weight before it gets one."""
+"""What a back end has to know of a weight before it gets one."""
 
 import math
 from typing import NamedTuple, Self
 
 from cbjax_kernels.packed import Packed, Packing
+
+
+class FloatSpec(NamedTuple):
+    """What a kernel for a weight of floats is compiled for."""
+
+    inputs: int
+    dtype: str
 
 
 class MatmulSpec(NamedTuple):

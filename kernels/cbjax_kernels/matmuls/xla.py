@@ -39,6 +39,9 @@ class XlaMatmul:
             cpu=functools.partial(_expanding_in_slices, x, weight, dtype), default=whole
         )
 
+    def run_floats(self, x: Array, weight: Array, dtype: DTypeLike) -> Array:
+        return float_matmul(x, weight, dtype)
+
 
 def _expanding(x: Array, weight: Packed, dtype: DTypeLike) -> Array:
     # Without this barrier, XLA may expand all of a model's weights before it uses the first.

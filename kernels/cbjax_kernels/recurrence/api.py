@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cbjax_kernels.cards import Card
+from cbjax_kernels.cpus import Cpu
 from cbjax_kernels.indexing import put, take
 from cbjax_kernels.recurrence.convolution import convolve_rows
 from cbjax_kernels.recurrence.spec import (
@@ -90,9 +91,15 @@ def recur(
 
 
 def recurrence_backend(name: str, device: Any) -> RecurrenceBackend:
-    """The back end called "xla" or "mosaic", tuned for a JAX device."""
+    """The back end called "xla", "llvm" or "mosaic", tuned for a JAX device."""
     if name == "xla":
         return XlaRecurrence.for_platform(device.platform)
+    if name == "llvm":
+        from cbjax_kernels.recurrence.llvm import (
+            LlvmRecurrence,  # An engine on a GPU needs no llvmlite.
+        )
+
+        return LlvmRecurrence(Cpu.host())
     from cbjax_kernels.recurrence.mosaic import MosaicRecurrence  # Pallas is slow to import.
 
     return MosaicRecurrence(Card.of(device))

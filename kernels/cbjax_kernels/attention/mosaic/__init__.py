@@ -24,6 +24,7 @@ class MosaicAttention:
     card: Card
     fp8: bool = False
     decode_stages: int = 2
+    has_one_kernel = False
 
     def obstacle(
         self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1

@@ -20,6 +20,7 @@ class XlaAttention:
 
     decode: Tiling
     ragged: Tiling
+    has_one_kernel = False
 
     @classmethod
     def for_platform(cls, platform: str) -> Self:

@@ -1,0 +1,1 @@
+"""Reductions along the last axis: norms, sums and maxima."""
