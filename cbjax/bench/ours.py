@@ -12,10 +12,12 @@ from cbjax.bench.results import Output, Result, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject, random_model
 from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes, load_weights, make_room_for
 from cbjax.config import EngineConfig
 from cbjax.engine.engine import Engine
 from cbjax.execution.programs import Programs
+from cbjax.models.decoder import Decoder
 from cbjax.outputs import EngineStats
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.sampling import SamplingParams
@@ -38,8 +40,11 @@ class CbjaxTimer:
         checkpoint, mesh = subject.open(), choose_mesh(None, machine.devices)
         if config.speculation == "mtp":
             checkpoint = checkpoint.with_draft_layer()
+        self._model: Decoder | Checkpoint
         if subject.is_random:
             self._model = random_model(checkpoint, machine.dtype, mesh, config.quantization)
+        elif machine.platform == "cpu":
+            self._model = checkpoint  # Only an engine that loads its own weights keeps 16 bits.
         else:
             make_room_for(declared_shapes(checkpoint, machine.dtype, config.quantization), mesh)
             self._model = load_weights(checkpoint, machine.dtype, mesh, config.quantization)

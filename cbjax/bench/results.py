@@ -27,7 +27,7 @@ class Result:
         first_token, between_tokens: The median and the 99th percentile over samples, the latter
             of each sample's mean gap.
         startup: From loaded weights to an engine that has all the programs for this workload.
-            vLLM's includes loading them.
+            vLLM's and OpenVINO's include loading them.
         host_per_step, dispatch_per_step: The host's own work, and its calls of programs.
         padding: The share of the steps' tokens that only filled their buckets.
         tokens_per_step: What a step adds to a sample, which only speculation raises above 1.

@@ -12,6 +12,7 @@ from flax import nnx
 
 from cbjax.bench.workloads import Workload
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.narrow import narrowed
 from cbjax.checkpoints.weights import declared_shapes
 from cbjax.config import EngineConfig
 from cbjax.models.config import DecoderConfig
@@ -68,6 +69,7 @@ class Machine:
         subject: DecoderConfig | Checkpoint,
         workload: Workload,
         config: EngineConfig | None = None,
+        is_loaded: bool = False,
     ) -> float:
         """Reading the weights or multiplying by them, whichever is slower, plus reading the KV.
 
@@ -75,18 +77,19 @@ class Machine:
         those that a step's rows choose. A shared prefix and a prompt with several samples are
         computed once, but read by each sample. Each token reads and writes a recurrent state.
         Several devices share all of it evenly, and communicate in no time. Weights and KV take the
-        bytes that they have in an engine with this `config`.
+        bytes that they have in an engine with this `config`. `is_loaded` says that the weights are
+        the checkpoint's own, which a CPU reads as they are stored.
         """
         checkpoint = subject if isinstance(subject, Checkpoint) else Checkpoint(subject)
         model, config = checkpoint.config, config or EngineConfig()
         shapes = declared_shapes(checkpoint, self.dtype, config.quantization)
-        itemsize, (prompts, outputs) = (
-            jnp.dtype(self.dtype).itemsize,
-            np.array(workload.lengths()).T,
-        )
+        if is_loaded and self.platform == "cpu":
+            shapes = narrowed(shapes, checkpoint.packed().headers)
+        head_bytes = nbytes((shapes.lm_head or shapes.embed_tokens).matrix)
+        prompts, outputs = np.array(workload.lengths()).T
         head, new = model.vocab_size * model.hidden_size, workload.n * outputs.sum()
         rows = workload.n * (len(outputs) - np.bincount(outputs).cumsum()[:-1])  # In each step.
-        reading = (layer_bytes(shapes, rows) + head * itemsize).sum() / self.bandwidth
+        reading = (layer_bytes(shapes, rows) + head_bytes).sum() / self.bandwidth
         layers = layer_weights(model, np.ones(1)).item()
         operations = 2 * layers * (workload.shared_prefix + prompts.sum() + new) + 2 * head * new
 

@@ -3,22 +3,26 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cbjax.bench import processes
+from cbjax.bench.installation import Installation
+from cbjax.bench.openvino import OpenVinoTimer
 from cbjax.bench.report import Report
 from cbjax.bench.results import Result
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
-from cbjax.bench.vllm import Installation, VllmTimer
+from cbjax.bench.vllm import VllmTimer
 from cbjax.bench.workloads import Workload
 from cbjax.config import EngineConfig
 from cbjax.sampling import SamplingParams
 
 TORCH_PEERS = {"transformers": "ContinuousBatching", "generate": "PaddedGenerate"}
-PEERS = [*TORCH_PEERS, "vllm"]
+INSTALLED_APART: dict[str, Any] = {"vllm": VllmTimer, "openvino": OpenVinoTimer}
+PEERS = [*TORCH_PEERS, *INSTALLED_APART]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Suite:
     limits: tuple[float | None, float | None]
     warmup: bool
     traces: Path | None
-    vllm: Installation
+    installations: Mapping[str, Installation]
 
     def check(self) -> None:
         """Refuses what can be refused before anything is loaded."""
@@ -65,8 +69,8 @@ class Suite:
             call(processes.build, "cbjax.bench.ours:CbjaxTimer", self.subject, machine, *options)
             yield from self._add_rows(report, "cbjax", partial(call, processes.run))
         for peer in self.peers:
-            if peer == "vllm":
-                timer = VllmTimer(self.subject, machine, self.vllm)
+            if peer in INSTALLED_APART:
+                timer = INSTALLED_APART[peer](self.subject, machine, self.installations[peer])
                 yield from self._add_rows(report, peer, timer.run)
                 continue
             with processes.process(apart=True) as call:
@@ -81,8 +85,8 @@ class Suite:
     def _check_peer(self, peer: str) -> None:
         if peer not in PEERS:
             raise ValueError(f"--compare takes one of {', '.join(PEERS)}, not {peer!r}")
-        if peer == "vllm":
-            self.vllm.version()
+        if peer in INSTALLED_APART:
+            self.installations[peer].version()
         elif self._devices > 1:
             raise ValueError(f"--compare {peer} runs on one device; drop it or --tensor-parallel")
         elif not importlib.util.find_spec("torch"):
@@ -93,15 +97,15 @@ class Suite:
         if TORCH_PEERS.keys() & self.peers:
             libraries.append("torch")
         versions = {name: importlib.metadata.version(name) for name in libraries}
-        if "vllm" in self.peers:
-            versions["vllm"] = self.vllm.version()
+        for peer in INSTALLED_APART.keys() & self.peers:
+            versions[peer] = self.installations[peer].version()
         return Report(
             subject=self.subject,
             machine=machine,
             versions=versions,
             workloads=self.workloads,
             rooflines={
-                name: machine.least_seconds(model, x, self.config)
+                name: machine.least_seconds(model, x, self.config, not self.subject.is_random)
                 for name, x in self.workloads.items()
             },
         )

@@ -11,9 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from cbjax.bench import kernels as kernel_bench
+from cbjax.bench.installation import Installation
+from cbjax.bench.openvino import OpenVino
 from cbjax.bench.shapes import SHAPES, Subject
 from cbjax.bench.suite import Suite
-from cbjax.bench.vllm import Installation
+from cbjax.bench.vllm import Vllm
 from cbjax.bench.workloads import WORKLOADS, parse_span, select
 from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
 from cbjax.config import EngineConfig
@@ -21,8 +23,8 @@ from cbjax.config import EngineConfig
 MODEL = f"A Hub id, a folder, or a shape to fill with random weights: {', '.join(SHAPES)}."
 WORKLOAD = f"What to time: suite, or one of {', '.join(WORKLOADS)}. Repeatable. By default, few."
 COMPARE = (
-    "A peer to time too: vllm, transformers for its continuous batching, or generate for its "
-    "padded generation. Repeatable."
+    "A peer to time too: vllm, openvino, transformers for its continuous batching, or generate for "
+    "its padded generation. Repeatable."
 )
 
 
@@ -39,6 +41,10 @@ def bench(
         str | None, typer.Option(help="The Python that has vLLM, if it is not this one.")
     ] = None,
     vllm_options: Annotated[str, typer.Option(help="More arguments of vllm.LLM, as JSON.")] = "{}",
+    openvino_python: Annotated[
+        str | None, typer.Option(help="The Python that has OpenVINO, if it is not this one.")
+    ] = None,
+    openvino_options: Annotated[str, typer.Option(help="OpenVINO's properties, as JSON.")] = "{}",
     kernels: Annotated[bool, typer.Option("--kernels", help="Time attention alone.")] = False,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="A file for the results as JSON, or - for stdout.")
@@ -97,9 +103,10 @@ def bench(
         **{"n": n, "temperature": temperature, "top_k": top_k, "top_p": top_p},
     }
     changes = {name: value for name, value in fields.items() if value is not None}
-    vllm_arguments = parse_flag("vllm_options", vllm_options, json_object)
-    if (vllm_python or vllm_arguments) and "vllm" not in (compare or ()):
-        raise ValueError("--vllm-python and --vllm-options need --compare vllm")
+    installations = {
+        "vllm": _installation(Vllm, vllm_python, vllm_options, compare),
+        "openvino": _installation(OpenVino, openvino_python, openvino_options, compare),
+    }
     if kernels:
         if (config.tensor_parallel or 1) > 1:
             raise ValueError("--kernels times one device; drop --tensor-parallel")
@@ -114,12 +121,21 @@ def bench(
             raise ValueError("a workload of real text needs real weights and their tokenizer")
         tokenizer = subject.open().tokenizer
         workloads = {name: x.tokenized(tokenizer) for name, x in workloads.items()}
-    vllm = Installation(vllm_python or sys.executable, vllm_arguments)
-    suite = Suite(subject, workloads, config, peers, limits, warmup, profile, vllm)
+    suite = Suite(subject, workloads, config, peers, limits, warmup, profile, installations)
     suite.check()
     if profile:
         profile.mkdir(parents=True, exist_ok=True)
     _show(suite.run(), json_path)
+
+
+def _installation(
+    kind: type[Installation], python: str | None, options: str, compare: list[str] | None
+) -> Installation:
+    name = kind.name
+    parsed = parse_flag(f"{name}_options", options, json_object)
+    if (python or parsed) and name not in (compare or ()):
+        raise ValueError(f"--{name}-python and --{name}-options need --compare {name}")
+    return kind(python or sys.executable, parsed)
 
 
 def _show(reports: Iterator[Any], json_path: Path | None) -> None:

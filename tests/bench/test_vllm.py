@@ -7,7 +7,7 @@ import pytest
 
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
-from cbjax.bench.vllm import Installation, VllmTimer
+from cbjax.bench.vllm import Vllm, VllmTimer
 from cbjax.bench.workloads import LengthRange, Workload
 
 MACHINE = Machine("gpu", "H200", "bfloat16", 1, 1, devices=2)
@@ -49,7 +49,7 @@ def seen(tmp_path, monkeypatch):
 
 
 def run(subject, **options):
-    return VllmTimer(subject, MACHINE, Installation(sys.executable, options)).run("", WORKLOAD)
+    return VllmTimer(subject, MACHINE, Vllm(sys.executable, options)).run("", WORKLOAD)
 
 
 def test_it_gets_the_same_work_and_keeps_its_log_out_of_the_report(llama, seen, capfd):
@@ -87,4 +87,4 @@ def test_a_failure_shows_its_log(llama, seen, capfd):
 
 
 def test_its_version_is_found_under_any_distributions_name(seen):
-    assert Installation(sys.executable, {}).version() == "1.2"
+    assert Vllm(sys.executable, {}).version() == "1.2"
