@@ -83,6 +83,19 @@ def test_with_adapters(wide_llama):
     check_every_batch(jax.tree.map(lambda weight: weight + 0.01, model))
 
 
+@pytest.mark.slow
+def test_beside_requests_that_sample_in_other_ways(wide_llama):
+    """Alone, each takes the cheapest sampler that serves it. Together they take one for all."""
+    kinds = [{"temperature": 0}, {"top_p": 0.8}, {"top_k": 20}, {"top_k": 200}, {"min_p": 0.1}]
+    sampling = [cbjax.SamplingParams(**SAMPLING | kind) for kind in kinds]
+    prompts = random_prompts([9] * len(kinds))
+    with cbjax.Engine(wide_llama.folder, logprobs_mode="processed") as engine:
+        pairs = zip(prompts, sampling, strict=True)
+        alone = [outcome(*engine.generate([prompt], [params])) for prompt, params in pairs]
+        together = engine.generate(prompts * 5, sampling * 5)
+    assert [outcome(completion) for completion in together] == alone * 5
+
+
 def test_chunked_cached_drafted_or_scored_as_a_prompt(wide_llama):
     prompt, few = PROMPTS[0], {"max_batch_requests": 8}
     with cbjax.Engine(wide_llama.folder, token_buckets=(512,), **few) as engine:
