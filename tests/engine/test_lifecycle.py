@@ -126,10 +126,10 @@ def test_the_pool_and_the_thread_are_freed(llama, how):
 def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatch):
     with llama.engine() as first:
         monkeypatch.setattr(
-            "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(1_400_000)
+            "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(1_100_000)
         )
         with llama.engine() as second:
-            assert second.config.kv_cache_bytes < min(first.config.kv_cache_bytes, 1_400_000)
+            assert second.config.kv_cache_bytes < min(first.config.kv_cache_bytes, 1_100_000)
         monkeypatch.setattr(
             "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(1000)
         )

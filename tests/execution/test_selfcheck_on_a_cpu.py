@@ -13,7 +13,7 @@ from tests.programs import unshared
     ("backend", "method", "option"),
     [
         (LlvmAttention, "_attend", "attention"),
-        (LlvmMatmul, "run", "matmul"),
+        (LlvmMatmul, "run_floats", "matmul"),
         pytest.param(LlvmRowwise, "normalize", "matmul", marks=pytest.mark.slow),
     ],
     ids=["attention", "matmul", "norm"],
