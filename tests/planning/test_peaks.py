@@ -69,7 +69,7 @@ def check_peaks(mesh, name, options, **changes):
                 max(1.25 * compiled, compiled + 256 * MIB), 3 * compiled + 48 * MIB
             )
 
-    masks = plan.max_requests * model.vocab_size // 8  # Those on their way to the device.
+    masks = device_bytes(programs._state.masks)  # As many may be on their way to the device.
     beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
     if plan.swap:
         assert (
