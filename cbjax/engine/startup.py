@@ -159,6 +159,7 @@ class Setup:
         keys = first_keys(forecast, self.workload)
         if self.workload is not None:
             programs.compile_ahead(keys)
+            return programs
         for key in keys:  # Without a workload they are guesses, for which the load does not wait.
             if not has_loaded.is_set():
                 programs.compile_ahead([key])

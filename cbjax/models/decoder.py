@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values
 
 Attend = Callable[..., Heads]  # (layer, q, k, v), and the sinks of a layer that has them.
 Recur = Callable[[int, Signals, Filters], Values]
-Layer = TypeVar("Layer")
 
 
 class Embedded(NamedTuple):
@@ -217,9 +216,9 @@ class Decoder(nnx.Module):
 
 def through_layers(
     config: DecoderConfig,
-    layers: Iterable[Layer],
+    layers: Iterable[DecoderLayer],
     embedded: Embedded,
-    run: Callable[[int, Layer, Hidden, LayerInputs], LayerOutputs],
+    run: Callable[[int, DecoderLayer, Hidden, LayerInputs], LayerOutputs],
 ) -> Hidden:
     """Calls `run(index, layer, hidden, inputs)` for each layer in turn."""
     x, rotaries = embedded.hidden, config.rotaries
