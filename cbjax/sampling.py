@@ -112,10 +112,9 @@ class SamplingParams:
         "The most tokens to generate. Unset, a request runs to its EOS or to max_model_len. 0 "
         "only scores the prompt.",
     )
-    min_new_tokens: int = option(
+    min_new_tokens: int | None = option(
         checks.integer(0),
         "The tokens to generate before any stop counts, unless a constraint is complete sooner.",
-        default=0,
     )
     temperature: float | None = option(
         checks.real("finite and at least 0", lambda x: 0 <= x < math.inf),
@@ -198,7 +197,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
-        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+        if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise ValueError(
                 f"min_new_tokens ({self.min_new_tokens}) must not exceed "
                 f"max_new_tokens ({self.max_new_tokens})"
@@ -215,17 +214,50 @@ def constraint_of(params: SamplingParams) -> str | None:
     return given[0] if given else None
 
 
-def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
-    """Fills in what was left unset. `defaults` are the checkpoint's."""
-    given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
-    if params.max_new_tokens == 0 and params.prompt_logprobs is None:
-        params = dataclasses.replace(params, prompt_logprobs=0)
-    if "temperature" in given:
-        return dataclasses.replace(params, **(NEUTRAL | given))
-    fields = NEUTRAL | dict(defaults) | given
-    filters = (params.top_k or 0) > 0 or params.top_p not in (None, 1) or params.min_p
-    if filters and fields["temperature"] == 0:
-        fields["temperature"] = 1.0
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointDefaults:
+    """What a checkpoint's generation config means for requests.
+
+    Attributes:
+        distribution, min_new_tokens: The defaults, which a request's `temperature` sets aside.
+        unsupported: The names of further defaults, which cbjax cannot honour.
+        suppress_tokens, stop_strings: These apply to every request.
+        origin: The name of the file that all of them come from.
+    """
+
+    distribution: Mapping[str, Any] = dataclasses.field(default_factory={"temperature": 0.0}.copy)
+    min_new_tokens: int = 0
+    unsupported: tuple[str, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    origin: str = "generation_config.json"
+
+
+def with_defaults(params: SamplingParams, defaults: CheckpointDefaults) -> SamplingParams:
+    """Fills in what a request left unset, and adds what its checkpoint asks of every request."""
+    fields: dict[str, Any] = NEUTRAL | {"min_new_tokens": 0}
+    only_scores = params.max_new_tokens == 0
+    if params.temperature is None:
+        if defaults.unsupported and not only_scores:
+            raise ValueError(
+                f"the checkpoint's {defaults.origin} sets {' and '.join(defaults.unsupported)}, "
+                "which cbjax does not support; give a temperature, which sets its defaults aside"
+            )
+        fields |= defaults.distribution
+        limit = math.inf if params.max_new_tokens is None else params.max_new_tokens
+        fields["min_new_tokens"] = min(defaults.min_new_tokens, limit)
+        filters = (params.top_k or 0) > 0 or params.top_p not in (None, 1) or params.min_p
+        if filters and fields["temperature"] == 0:
+            fields["temperature"] = 1.0
+    fields |= {name: value for name in fields if (value := getattr(params, name)) is not None}
+
+    if only_scores and params.prompt_logprobs is None:
+        fields["prompt_logprobs"] = 0
+    if defaults.suppress_tokens and not only_scores:
+        bans = dict.fromkeys(defaults.suppress_tokens, -math.inf)
+        fields["logit_bias"] = bans | dict(params.logit_bias or {})
+    if defaults.stop_strings and not only_scores:
+        fields["stop"] = tuple(dict.fromkeys([*params.stop, *defaults.stop_strings]))
     return dataclasses.replace(params, **fields)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from flax import nnx
 
 from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.narrow import is_narrow
 from cbjax.checkpoints.sources import Part
 from cbjax.models.decoder import Decoder
-from cbjax.models.layers import Linear
+from cbjax.models.layers import Frozen, Linear
 from cbjax.models.lora import Adapter
 from cbjax.models.packing import replace_weight
 from cbjax.parallel.meshes import outside_any_mesh, put, replicated
@@ -118,23 +119,35 @@ def add_lora(
 def merge_lora(model: Decoder) -> None:
     """Adds the adapters to their weights and removes them, in place.
 
-    A tied head that has an adapter becomes a weight of its own, and a packed weight floats.
+    A tied head that has an adapter becomes a weight of its own, and a packed weight floats. A
+    model in 16 bits becomes float32, since 16 bits would round most of a small adapter away.
     """
     check_decoder("merge_lora", model)
     adapted = [x for _, x in nnx.iter_graph(model) if isinstance(x, Linear) and x.adapters]
     if not adapted:
         raise ValueError("the model has no adapters to merge")
+    _widen(model)
     if model.embed_tokens.adapters:
         adapted.remove(model.embed_tokens)
         adapted.append(untie_head(model))
     for linear in adapted:
         old = jax.tree.leaves(linear.matrix)[0]
         if is_packed(linear.matrix):  # Packing it again would round the adapters' change away.
-            replace_weight(linear, put(merged_weight(linear).astype(model.dtype), old.sharding))
+            replace_weight(linear, put(merged_weight(linear), old.sharding))
         else:
-            linear.weight.set_value(put(merged_weight(linear).astype(old.dtype), old.sharding))
+            linear.weight.set_value(put(merged_weight(linear), old.sharding))
         del linear.lora
-    model.checkpoint = model.checkpoint and model.checkpoint.merged_into()
+
+
+def _widen(model: Decoder) -> None:
+    """Casts a model's 16-bit weights to float32, one at a time."""
+
+    def widen(array: jax.Array) -> jax.Array:
+        return array.astype(jnp.float32) if is_narrow(array) else array
+
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Param | Frozen):
+            node.set_value(jax.tree.map(widen, node.get_value()))
 
 
 def untie_head(model: Decoder) -> Linear:

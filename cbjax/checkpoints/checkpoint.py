@@ -10,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 from huggingface_hub.errors import StrictDataclassError
 
+from cbjax.checkpoints.checksums import Checksums
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
+from cbjax.checkpoints.generation_config import fields_in_config, read_defaults
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.kv_scales import read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT
@@ -18,14 +20,14 @@ from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.packed_tensors import PackedTensors
 from cbjax.checkpoints.quantized import Quantization, declared_in_config, declared_in_files
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
-from cbjax.checkpoints.tokenizer_files import load_tokenizer
+from cbjax.checkpoints.tokenizer_files import load_tokenizer, tokenizer_in
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.models.families import MULTIMODAL, check_model_type, decoder_config
-from cbjax.sampling import NEUTRAL, SamplingParams
+from cbjax.sampling import CheckpointDefaults
 from cbjax.text.tokenizer import Tokenizer
+from cbjax.utils import checks
 from cbjax.utils.transformers_import import import_transformers
 
-GREEDY = {"temperature": 0.0}
 TIED = "tie_word_embeddings"
 GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
@@ -34,19 +36,26 @@ GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 class Checkpoint:
     """A model's config and generation settings, with its tokenizer and tensors on demand.
 
-    `settings` is transformers' config. A model built in memory has neither that nor `files`.
-    `tokenizer_files` are an adapter's, if it has a tokenizer of its own. `is_merged_into` says that
-    the module which was loaded from it has had adapters merged since.
+    Attributes:
+        settings: transformers' config. A model built in memory has neither this nor `files`.
+        overrides: The `config_overrides` that it was opened with.
+        tokenizer_files: An adapter's, if that has a tokenizer of its own.
+        has_long_factors: Whether `config` has the rotary factors of a `longrope` for long texts.
+        checksums: Of a module's base weights, as `load_model` gave them.
+        unused_tensors: Those that such a module has no weight for, such as a vision tower's.
     """
 
     config: DecoderConfig
     files: Files | None = None
     settings: Any = None
     eos_ids: tuple[int, ...] = ()
-    sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=GREEDY.copy)
+    defaults: CheckpointDefaults = dataclasses.field(default_factory=CheckpointDefaults)
     quantization: Quantization | None = None
     tokenizer_files: Files | None = None
-    is_merged_into: bool = False
+    overrides: Mapping[str, Any] | None = None
+    has_long_factors: bool = False
+    checksums: Checksums | None = dataclasses.field(default=None, repr=False)
+    unused_tensors: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
@@ -55,20 +64,19 @@ class Checkpoint:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         files = self.tokenizer_files or self.files
-        return load_tokenizer(files, self.settings) if files else None
+        if files is None:
+            return None
+        if not (files.folder.is_dir() and files.is_unchanged):  # `load_model` kept a copy.
+            return tokenizer_in(self.companions, files.name, self.settings)
+        with files.one_version():
+            return load_tokenizer(files, self.settings)
 
     @functools.cached_property
     def companions(self) -> dict[str, bytes]:
-        """The files that go with the weights, by their names in the folder."""
+        """The contents of the files that go with the weights, by their names in the folder."""
         assert self.files is not None
-        return {
-            path.relative_to(files.folder).as_posix(): path.read_bytes()
-            for files, patterns in [
-                (self.tokenizer_files or self.files, COMPANIONS),
-                (self.files, ("generation_config.json", *EXTRAS)),
-            ]
-            for path in files.matching(patterns)
-        }
+        contents = (self.tokenizer_files or self.files).read(COMPANIONS)
+        return contents | self.files.read(["config.json", "generation_config.json", *EXTRAS])
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -85,21 +93,15 @@ class Checkpoint:
         blocks = self.quantization.blocks if self.quantization else ()
         return PackedTensors(tensors or self.tensors, blocks)
 
-    def merged_into(self) -> Self:
-        return self._changed(is_merged_into=True)
-
-    def with_config(self, config: DecoderConfig) -> Self:
-        return self._changed(config=config)
-
-    def _changed(self, **fields: Any) -> Self:
-        """It keeps what has been read, since the files may be gone by now."""
+    def changed(self, **fields: Any) -> Self:
+        """Returns a copy with other fields. It keeps what has been read: the files may be gone."""
         other = copy.copy(self)
         vars(other).update(fields)
         return other
 
     def for_length(self, max_model_len: int | None) -> Self:
         config = self.config.for_length(max_model_len)
-        return self if config is self.config else dataclasses.replace(self, config=config)
+        return self if config is self.config else self.changed(config=config, has_long_factors=True)
 
     def with_draft_layer(self) -> Self:
         """With the layer for multi-token prediction in its config, if its tensors have one."""
@@ -109,7 +111,7 @@ class Checkpoint:
                 f"{self.name} has no draft layer, which would be its tensors {DRAFT_ROOT}*; "
                 "use speculation='ngram'"
             )
-        return dataclasses.replace(self, config=config)
+        return self.changed(config=config)
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:
@@ -127,17 +129,19 @@ class Checkpoint:
         revision: str | None = None,
         config_overrides: Mapping[str, Any] | None = None,
     ) -> Self:
-        return cls.of_files(Files.find(source, revision), config_overrides)
+        files = Files.find(source, revision)
+        check_is_no_adapter(files)
+        return cls.of_files(files, config_overrides)
 
     @classmethod
     def of_files(cls, files: Files, config_overrides: Mapping[str, Any] | None = None) -> Self:
+        with files.one_version():
+            return cls._read(files, config_overrides)
+
+    @classmethod
+    def _read(cls, files: Files, config_overrides: Mapping[str, Any] | None) -> Self:
         files.is_converted()  # A later format may not mean the same by its other files.
         stored = files.read_json("config.json")
-        if files.matching([ADAPTER]):
-            raise ValueError(
-                f"{files.name} has {ADAPTER}, so it is a PEFT adapter; "
-                "load it with cbjax.load_model, and use that, or merge it with cbjax.save_model"
-            )
         if stored is None:
             raise FileNotFoundError(
                 f"{files.name} has no config.json; give a Hugging Face or converted checkpoint "
@@ -149,20 +153,33 @@ class Checkpoint:
             raise ValueError(f"{files.name}: config.json: {error}") from error
 
         quantization = declared_in_files(files, described.quantization)
-        config, settings = described.config, described.settings
-        generation = files.read_json("generation_config.json") or {}
-        sources = generation, settings.to_dict(), settings.get_text_config().to_dict()
+        settings = described.settings
+        generation = files.read_json("generation_config.json")
+        origin = "config.json" if generation is None else "generation_config.json"
+        sources = generation or {}, settings.to_dict(), settings.get_text_config().to_dict()
         eos = next((x["eos_token_id"] for x in sources if x.get("eos_token_id") is not None), ())
-        defaults = {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
-        if not generation.get("do_sample"):
-            defaults = {
-                name: value for name, value in defaults.items() if "penalty" in name
-            } | GREEDY
+        if generation is None:
+            generation = fields_in_config(stored)
         try:
-            checked = SamplingParams(stop_token_ids=eos, **defaults)
+            eos_ids = checks.several(checks.integer(0))("eos_token_id", eos)
+            defaults = read_defaults(generation, described.config.vocab_size)
         except ValueError as error:
-            raise ValueError(f"{files.name}: generation_config.json: {error}") from error
-        return cls(config, files, settings, tuple(checked.stop_token_ids), defaults, quantization)
+            raise ValueError(f"{files.name}: {origin}: {error}") from error
+        return described.changed(
+            files=files,
+            eos_ids=eos_ids,
+            defaults=dataclasses.replace(defaults, origin=origin),
+            quantization=quantization,
+            overrides=config_overrides,
+        )
+
+
+def check_is_no_adapter(files: Files) -> None:
+    if files.has(ADAPTER):
+        raise ValueError(
+            f"{files.name} has {ADAPTER}, so it is a PEFT adapter; "
+            "load it with cbjax.load_model, and use that, or merge it with cbjax.save_model"
+        )
 
 
 def _read_settings(
@@ -187,6 +204,8 @@ def _read_settings(
     if fields.get("text_config") and kind not in MULTIMODAL:
         raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")
     settings = auto_config.for_model(**fields)
+    if not all(getattr(x, "is_causal", True) for x in (settings, settings.get_text_config())):
+        raise ValueError("is_causal is false, so this model does not generate text")
     if TIED in overrides or TIED not in stored:  # The outer default may not suit the text model.
         setattr(
             settings,

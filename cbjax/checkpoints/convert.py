@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ from cbjax.checkpoints import hf_format, orbax_format
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, EXTRAS, MODELOPT_FILE, Files
 from cbjax.checkpoints.packed_tensors import is_scale
-from cbjax.checkpoints.staging import check_target, local_folder, staged
+from cbjax.checkpoints.staging import staged
+from cbjax.checkpoints.targets import check_target, local_folder
 from cbjax.checkpoints.tensors import FLOATS, Piece, divide
+from cbjax.checkpoints.tokenizer_files import write_files
 from cbjax.checkpoints.verify import verify as verify_logits
 from cbjax.checkpoints.weights import Loader
 from cbjax.config import dtype_name
@@ -113,12 +114,13 @@ def cast_tensor(name: str, tensor: np.ndarray, dtype: str | None) -> np.ndarray:
 
 
 def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
-    for path in files.matching([*COMPANIONS, *EXTRAS, MODELOPT_FILE]):
-        copy = folder / path.relative_to(files.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+    contents = files.read([*COMPANIONS, *EXTRAS, MODELOPT_FILE])
+    write_files(folder, contents)
+    stored = json.loads(contents["config.json"])
+    config = {name: x for name, x in stored.items() if name != hf_format.WEIGHTS_FIELD}
     if dtype:  # transformers loads a model in the dtype that its config names.
-        config = _with_dtype(files.read_json("config.json"), dtype) | {"dtype": dtype}
+        config = _with_dtype(config, dtype) | {"dtype": dtype}
+    if config != stored:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -130,7 +132,9 @@ def keep_tokenizer_class(source: Checkpoint, folder: Path) -> None:
     copied = Checkpoint.open(folder).tokenizer
     if copied and copied.class_name != source.tokenizer.class_name:
         fields = Files.find(folder).read_json("tokenizer_config.json") or {}
-        fields["tokenizer_class"] = source.tokenizer.class_name
+        name = source.tokenizer.class_name
+        # transformers 4 knows the general class only by its older name.
+        fields["tokenizer_class"] = name.replace("TokenizersBackend", "PreTrainedTokenizerFast")
         (folder / "tokenizer_config.json").write_text(json.dumps(fields, indent=2) + "\n")
 
 

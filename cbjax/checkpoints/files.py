@@ -1,19 +1,20 @@
 """Finds a checkpoint's files, and fetches them from the Hub if that is where they are."""
 
+import contextlib
 import dataclasses
-import functools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import tqdm
+from cbjax.checkpoints import hub
+from cbjax.checkpoints.staging import recover
 
+SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FORMAT_FILE, FORMAT_VERSION = "cbjax.json", 1  # Of a converted folder.
+WEIGHTS = "weights"  # The Orbax checkpoint in a converted folder.
 TEKKEN = "tekken.json"  # Mistral's.
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN
 # The files that go with the weights in either format.
@@ -45,57 +46,97 @@ SMALL_FILES = *COMPANIONS, *EXTRAS, *QUANTIZERS_FILES, INDEX, FORMAT_FILE, ADAPT
 DECISIVE_FILES = "config.json", "generation_config.json", FORMAT_FILE, ADAPTER
 
 
+class Stamp(NamedTuple):
+    """What tells one version of a file from the next."""
+
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """A folder with a checkpoint's small files. For a Hub model, the weights come on request."""
+    """A folder with a checkpoint's small files. For a Hub model, the weights come on request.
+
+    Attributes:
+        stamps: Those of a local folder's files when it was found. A Hub snapshot never changes.
+    """
 
     name: str
     folder: Path
     on_hub: bool
+    stamps: dict[Path, Stamp] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> Self:
-        name, path = os.fspath(source), Path(source).expanduser()
+        name = os.fspath(source)
+        path = Path(source).expanduser()
+        recover(path)
         if path.is_dir():
             if revision is not None:
                 raise ValueError(f"revision applies to Hub models, and {name} is a folder")
-            return cls(name, path.absolute(), on_hub=False)
+            folder = path.absolute()
+            return cls(name, folder, on_hub=False, stamps=_stamps_in(folder))
         if path.suffix.lower() == ".gguf":
             raise ValueError(f"{name}: GGUF is not supported; use the unquantized safetensors")
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         if isinstance(source, os.PathLike):
             raise FileNotFoundError(f"there is no folder {name}; check the path")
-        try:
-            folder = _download(name, revision, SMALL_FILES)
-        except FileNotFoundError as error:
-            if not isinstance(error.__cause__, errors.IncompleteSnapshotError):
-                raise
-            # The Hub is out of reach. transformers caches only the files that it reads.
-            folder = _download(name, revision, DECISIVE_FILES, local_files_only=True)
+        folder = hub.download(name, revision, wanted=SMALL_FILES, needed=DECISIVE_FILES)
         return cls(name, folder, on_hub=True)
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the folder still has the version that was found."""
+        return self.on_hub or _stamps_in(self.folder) == self.stamps
+
+    @property
+    def has_same_weights(self) -> bool:
+        """As `is_unchanged`, whatever has been done to the small files."""
+        now = _stamps_in(self.folder)
+        small = self.matching(SMALL_FILES)
+        return all(now.get(path) == then for path, then in self.stamps.items() if path not in small)
+
+    @contextlib.contextmanager
+    def one_version(self) -> Iterator[None]:
+        """Raises `OSError` if the folder has changed by the end of a block that reads it."""
+        try:
+            yield
+        except (ValueError, OSError):
+            if self.is_unchanged:
+                raise
+        if not self.is_unchanged:
+            raise self.changed_error()
+
+    def changed_error(self) -> OSError:
+        return OSError(f"{self.name} was changed or replaced while it was read; read it again")
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a file, even if it has yet to be downloaded."""
+        if (self.folder / name).exists():
+            return True
+        return self.on_hub and name in (hub.listing(self.name, self.folder) or ())
+
     def fetch(self, names: Iterable[str]) -> None:
-        """`names` may be patterns."""
+        """Downloads those of a Hub model's files that are missing. `names` may be patterns."""
         missing = [name for name in names if not (self.folder / name).exists()]
         if self.on_hub and missing:
-            _download(self.name, self.folder.name, missing)  # A snapshot is named after its commit.
-
-    def remote_tensor_names(self, name: str) -> Iterable[str]:
-        """Those in a safetensors file on the Hub, from its header alone."""
-        if not self.on_hub:
-            return ()
-        try:
-            return (
-                huggingface_hub.HfApi()
-                .parse_safetensors_file_metadata(self.name, name, revision=self.folder.name)
-                .tensors
-            )
-        except Exception:  # Whatever is wrong with the file or the Hub, its download will report.
-            return ()
+            commit = self.folder.name
+            hub.download(self.name, commit, wanted=missing)
 
     def matching(self, patterns: Iterable[str]) -> list[Path]:
         return sorted({path for x in patterns for path in self.folder.glob(x) if path.is_file()})
+
+    def read(self, patterns: Iterable[str]) -> dict[str, bytes]:
+        """Returns the contents of the files that match, by their names in the folder."""
+        with self.one_version():
+            paths = self.matching(patterns)
+            return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def is_converted(self) -> bool:
         """Raises if it is in a format that this release does not know."""
@@ -121,43 +162,11 @@ class Files:
         return content
 
 
-class _PatientBar(tqdm):
-    """A download's progress bar, which stays hidden when everything is in the cache."""
-
-    __init__ = functools.partialmethod(tqdm.__init__, delay=2)
-
-
-def _download(
-    name: str, revision: str | None, files: Iterable[str], local_files_only: bool = False
-) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=list(files),
-            tqdm_class=_PatientBar,
-            local_files_only=local_files_only,
-        )
-    except errors.HFValidationError as error:
-        raise FileNotFoundError(f"there is no folder {name}; check the path") from error
-    except errors.GatedRepoError as error:
-        raise PermissionError(
-            f"{name} is gated: ask for access at https://huggingface.co/{name}, "
-            "then run `hf auth login`"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise FileNotFoundError(f"{name} has no revision {revision!r}; check the name") from error
-    except errors.RepositoryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name} is neither a folder nor a Hub model; check the spelling, "
-            "or run `hf auth login` if it is private"
-        ) from error
-    except errors.IncompleteSnapshotError as error:
-        raise FileNotFoundError(f"{name}: {error}") from error
-    except errors.LocalEntryNotFoundError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{name} is not a folder, is not cached, and the Hub did not supply it ({cause}); "
-            "check the spelling and the connection"
-        ) from error
-    return Path(folder)
+def _stamps_in(folder: Path) -> dict[Path, Stamp]:
+    stamps: dict[Path, Stamp] = {}
+    for pattern in *SMALL_FILES, "*.safetensors", f"{WEIGHTS}/*":
+        with contextlib.suppress(FileNotFoundError):  # An overwrite may be moving the folder.
+            stamps |= {
+                path: Stamp.of(path.stat()) for path in folder.glob(pattern) if path.exists()
+            }
+    return stamps

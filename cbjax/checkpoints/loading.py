@@ -1,6 +1,5 @@
 """`load_model`: from a checkpoint, and perhaps an adapter, to a module."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
+from cbjax.checkpoints.checksums import base_checksums
 from cbjax.checkpoints.files import ADAPTER, VOCABULARY_FILES, Files
 from cbjax.checkpoints.peft_format import PeftFolder
 from cbjax.checkpoints.weights import Loader, declared_shapes, make_room_for
@@ -35,7 +35,8 @@ def load_model(
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
 
     Args:
-        source: If it is a PEFT adapter, the base that it names is loaded with it.
+        source: If it is a PEFT adapter, its base is loaded with it: the weights in its folder,
+            or else the model that it names.
         adapter: The Hub id or folder of a PEFT adapter. Its weights stay apart from the base's.
         revision: A branch, tag or commit of a Hub model.
         dtype: Unless given, bfloat16 on a GPU, float16 on one without it, and float32 on a CPU.
@@ -54,13 +55,15 @@ def load_model(
     length = max_model_len and checks.integer(2)("max_model_len", max_model_len)
     files = Files.find(source, revision)
     peft = None if adapter is None else PeftFolder.open(Files.find(adapter))
-    if peft is None and files.matching([ADAPTER]):
+    if files.has(ADAPTER) and (peft is None or peft.files.folder.samefile(files.folder)):
         peft = PeftFolder.open(files)
         files = peft.base()
+    else:
+        check_is_no_adapter(files)
     checkpoint = Checkpoint.of_files(files, config_overrides).for_length(length)
     checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
     if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
-        checkpoint = dataclasses.replace(checkpoint, tokenizer_files=peft.files)
+        checkpoint = checkpoint.changed(tokenizer_files=peft.files)
     _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
 
     make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)
@@ -68,7 +71,11 @@ def load_model(
     _ = checkpoint.kv_scales  # Likewise, for an engine.
     adapters = peft.read(loader.model) if peft else []  # A misfit should not cost a load.
     loader.warn_of_unused()
+    unused_tensors = loader.unused_tensors()
     loader.load()
+    loader.model.checkpoint = checkpoint.changed(
+        checksums=base_checksums(loader.model), unused_tensors=unused_tensors
+    )
     for projection, a, b, alpha in adapters:
         projection.attach(a, b, alpha)
     return loader.model

@@ -10,11 +10,10 @@ from unittest import mock
 
 import numpy as np
 
-from cbjax.checkpoints.files import FORMAT_FILE, FORMAT_VERSION, Files
+from cbjax.checkpoints.files import FORMAT_FILE, FORMAT_VERSION, WEIGHTS, Files
 from cbjax.checkpoints.tensors import Header, Piece, divide
 from cbjax.utils.units import KIB, MIB
 
-WEIGHTS = "weights"
 # Each call to Orbax goes through the metadata of every tensor, so with many it should read more.
 READ_BYTES, READ_BYTES_A_TENSOR = 128 * MIB, 64 * KIB
 CHUNK_BYTES = 16 * MIB
@@ -25,6 +24,7 @@ class OrbaxTensors:
 
     def __init__(self, files: Files) -> None:
         files.fetch([f"{WEIGHTS}/*"])
+        self._files = files
         self._folder = (files.folder / WEIGHTS).absolute()
         if not self._folder.is_dir():
             raise FileNotFoundError(f"{self._folder} is missing; copy or convert the model again")
@@ -50,13 +50,14 @@ class OrbaxTensors:
         ocp = _import_orbax()
         context = ocp.Context()
         context.pytree.loading.partial_load = True
-        try:
-            with context:
-                yield ocp
-        except Exception as error:  # Orbax raises plain `Exception` too.
-            raise ValueError(
-                f"{self._folder} is damaged ({_cause(error)}); copy or convert the model again"
-            ) from error
+        with self._files.one_version():
+            try:
+                with context:
+                    yield ocp
+            except Exception as error:  # Orbax raises plain `Exception` too.
+                raise ValueError(
+                    f"{self._folder} is damaged ({_cause(error)}); copy or convert the model again"
+                ) from error
 
 
 def write(folder: Path, pieces: Iterator[Piece], count: int) -> None:

@@ -23,7 +23,7 @@ MXFP4_PART = re.compile(rf"(.*\.experts\.\w+_proj)({BLOCKS}|{SCALES})")
 BLOCK_BYTES = 16
 FP8_SCALES = "_scale_inv", "_scale"  # Both multiply.
 # Activations are never quantized, so these are of no use. `kv_scales.py` reads those of K and V.
-OTHER_SCALES = re.compile(r"[._](input|output|activation|prob|q|k|v|kv)_scale$")
+OTHER_SCALES = re.compile(r"[._](input|output|activation|prob|q|k|v|kv)_scale(_ub)?$")
 
 
 class Stored(NamedTuple):
@@ -109,6 +109,8 @@ def fp8_packing(block_inputs: int, inputs: int) -> Packing:
 
 def _grid(scales: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
     """The scales' shape with the weight's rank. Those of a tensor or of rows may lack axes."""
+    if len(weight) == 2 and len(scales) == 4 and scales[1::2] == (1, 1):  # ModelOpt's blocks.
+        return scales[::2]
     return *scales, *[1] * (len(weight) - len(scales))
 
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from cbjax.checkpoints import hf_format
 from cbjax.checkpoints.adapters import Projection, on_host, projections
-from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.files import ADAPTER, ADAPTER_WEIGHTS, Files
+from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
+from cbjax.checkpoints.checksums import base_checksums
+from cbjax.checkpoints.files import ADAPTER, ADAPTER_WEIGHTS, FORMAT_FILE, Files
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.tensors import Unwrapped
 from cbjax.models.decoder import Decoder
@@ -57,7 +58,8 @@ class PeftFolder:
 
     @classmethod
     def open(cls, files: Files) -> Self:
-        settings = files.read_json(ADAPTER)
+        with files.one_version():
+            settings = files.read_json(ADAPTER)
         if settings is None:
             raise FileNotFoundError(f"{files.name} has no {ADAPTER}, so it is no PEFT adapter")
         if (kind := settings.get("peft_type")) != "LORA":
@@ -75,7 +77,11 @@ class PeftFolder:
         return cls(files, settings)
 
     def base(self) -> Files:
-        """The files of the model that it names."""
+        """Finds its base. As in transformers, a local folder's own weights come first."""
+        weights = FORMAT_FILE, hf_format.weights_file(self.files)
+        is_whole_model = self.files.has("config.json") and any(map(self.files.has, weights))
+        if is_whole_model and not self.files.on_hub:
+            return self.files
         advice = "give the base, as in load_model(BASE, adapter=...)"
         if (
             not isinstance(source := self.settings.get("base_model_name_or_path"), str)
@@ -83,13 +89,14 @@ class PeftFolder:
         ):
             raise ValueError(f"{self.files.name} is a PEFT adapter that names no base; {advice}")
         try:
-            return Files.find(
-                source, None if Path(source).is_dir() else self.settings.get("revision")
-            )
+            revision = None if Path(source).is_dir() else self.settings.get("revision")
+            files = Files.find(source, revision)
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"the base of {self.files.name}: {error}; or {advice}"
             ) from error
+        check_is_no_adapter(files)
+        return files
 
     def read(self, model: Decoder) -> list[StoredAdapter]:
         """Refuses what does not fit this model, of which only the shapes matter."""
@@ -154,6 +161,31 @@ class PeftFolder:
         )
 
 
+def check_base_is_stored(model: Decoder) -> None:
+    """Refuses a model whose adapters, on the base that they would name, would be another model."""
+    source: Checkpoint = model.checkpoint
+    files = source.files
+    assert files is not None and source.checksums is not None
+    checksums = base_checksums(model)
+    changed = [name for name, value in checksums.items() if value != source.checksums.get(name)]
+    as_stored = Checkpoint.describe(json.loads(source.companions["config.json"]), None).config
+    has_other_config = dataclasses.replace(source.config, draft_layer=None) != as_stored
+    if changed:
+        cause = f"{changed[0]} has changed since the load, as by training or merge_lora"
+    elif has_other_config:
+        cause = "config_overrides or max_model_len changed the model"
+    elif files.has(ADAPTER):
+        cause = "that folder has an adapter of its own"
+    elif files.folder.exists() and not files.has_same_weights:
+        cause = "that folder has been overwritten"
+    else:
+        return
+    raise ValueError(
+        f"{source.name} is not the base of these adapters: {cause}; "
+        "save the whole model with format='hf'"
+    )
+
+
 def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.ndarray]) -> None:
     """Writes the adapters of a loaded model, under the names of transformers' modules."""
     checkpoint: Checkpoint = model.checkpoint
@@ -169,7 +201,7 @@ def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.nda
     }
     hf_format.save_file(folder / ADAPTER_WEIGHTS, tensors)
     [((rank, alpha), _)] = Counter((x.rank, x.alpha) for x in adapters.values()).most_common(1)
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": files.name if files.on_hub else str(files.folder),
@@ -181,4 +213,14 @@ def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.nda
         "alpha_pattern": {name: x.alpha for name, x in adapters.items() if x.alpha != alpha},
         "fan_in_fan_out": storage.transposed,
     }
+    if checkpoint.settings.model_type in MULTIMODAL:
+        # For CAUSAL_LM, peft may build the text model alone, whose modules have other names.
+        base_class = type(checkpoint.settings).__name__.replace(
+            "Config", "ForConditionalGeneration"
+        )
+        settings["task_type"] = None
+        settings["auto_mapping"] = {
+            "base_model_class": base_class,
+            "parent_library": "transformers",
+        }
     (folder / ADAPTER).write_text(json.dumps(settings, indent=2) + "\n")

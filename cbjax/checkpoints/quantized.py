@@ -11,8 +11,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from cbjax.checkpoints.files import INDEX, MODELOPT_FILE, QUANTIZERS_FILES, Files
-from cbjax.checkpoints.hf_format import SINGLE_FILE, Safetensors
+from cbjax.checkpoints import hub
+from cbjax.checkpoints.files import MODELOPT_FILE, QUANTIZERS_FILES, Files
+from cbjax.checkpoints.hf_format import INDEX_SUFFIX, Safetensors, weights_file
 from cbjax.checkpoints.packed_tensors import fp8_packing
 from cbjax.models.packing import is_experts
 from cbjax_kernels import Packing
@@ -26,6 +27,13 @@ FOREIGN = re.compile(
 MODIFIERS = re.compile(rf"{FOREIGN.pattern}|\.weight_scale")
 ALL = sys.maxsize  # For a block that spans an axis.
 EVERY_MODULE = re.compile("")
+CONFIG_FIELDS = "quantization_config", "compression_config", "quantization"
+# The rows and inputs that share a scale, by ModelOpt's `quant_algo`.
+MODELOPT_BLOCKS = {
+    "FP8": (ALL, ALL),
+    "FP8_PER_CHANNEL_PER_TOKEN": (1, ALL),
+    "FP8_PB_WO": (128, 128),
+}
 
 
 class Target(NamedTuple):
@@ -60,7 +68,7 @@ class Quantization:
 def declared_in_config(fields: Mapping[str, Any]) -> Quantization | None:
     """Raises if the fields of a config.json declare a format that cbjax does not read."""
     for own in fields, fields.get("text_config") or {}:
-        for field in "quantization_config", "compression_config", "quantization":
+        for field in CONFIG_FIELDS:
             if details := own.get(field):
                 return _read(details if isinstance(details, dict) else {}, field, fields)
     return None
@@ -93,13 +101,14 @@ def _tensor_names(files: Files) -> Iterable[str]:
     """As far as they are known without the weights. Loading checks them all."""
     if files.is_converted():
         return ()
-    if (files.folder / SINGLE_FILE).exists():  # It wins over an index.
+    main_file = weights_file(files)
+    if main_file.endswith(INDEX_SUFFIX):
+        names = (files.read_json(main_file) or {}).get("weight_map")
+        return names if isinstance(names, dict) else ()
+    if (files.folder / main_file).exists():
         with contextlib.suppress(ValueError):  # Planning needs no weights, so they may be damaged.
             return Safetensors(files).headers
-        return ()
-    if (index := files.read_json(INDEX)) is None:
-        return files.remote_tensor_names(SINGLE_FILE)
-    return names if isinstance(names := index.get("weight_map"), dict) else ()
+    return hub.tensor_names(files.name, files.folder, main_file) if files.on_hub else ()
 
 
 def _read(details: Mapping[str, Any], field: str, config: Mapping[str, Any]) -> Quantization:
@@ -119,9 +128,12 @@ def _read_method(
             return _block_fp8(details)
         case "compressed-tensors":
             return _compressed_tensors(details)
-        case "modelopt" if details.get("quant_algo") == "FP8":
+        case "fbgemm_fp8":
+            ignored = details.get("modules_to_not_convert")
+            return Quantization("fp8", (Target(EVERY_MODULE, (1, ALL)),), _pattern(ignored))
+        case "modelopt" if block := MODELOPT_BLOCKS.get(str(details.get("quant_algo")).upper()):
             ignored = details.get("exclude_modules") or details.get("ignore")
-            return Quantization("fp8", (Target(EVERY_MODULE, (ALL, ALL)),), _pattern(ignored))
+            return Quantization("fp8", (Target(EVERY_MODULE, block),), _pattern(ignored))
     raise _unsupported(details.get("quant_algo") or method)
 
 
@@ -180,5 +192,6 @@ def _pattern(modules: Iterable[str] | None) -> re.Pattern[str]:
 
 def _unsupported(method: Any) -> ValueError:
     return ValueError(
-        f"quantized checkpoints ({method}) are not supported; use FP8 or unquantized weights"
+        f"quantized checkpoints ({method}) are not supported; use unquantized weights, "
+        "or FP8 in a format that docs/quantization.md lists"
     )

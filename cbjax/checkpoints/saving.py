@@ -1,9 +1,7 @@
 """Saves a decoder as a checkpoint, under the names that its source had."""
 
-import copy
-import dataclasses
 import functools
-import logging
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,23 +14,23 @@ from jax.typing import DTypeLike
 
 from cbjax.checkpoints import peft_format
 from cbjax.checkpoints.adapters import check_decoder, merged_weight, on_host, untie_head
-from cbjax.checkpoints.checkpoint import TIED, Checkpoint
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.convert import WRITERS, cast_tensor, check_written, keep_tokenizer_class
 from cbjax.checkpoints.names import Names
-from cbjax.checkpoints.packed_tensors import read_floats
+from cbjax.checkpoints.saved_config import saved_config
 from cbjax.checkpoints.sources import StoredTensor
-from cbjax.checkpoints.staging import check_target, local_folder, staged
+from cbjax.checkpoints.staging import staged
+from cbjax.checkpoints.targets import check_target, local_folder
 from cbjax.checkpoints.tensors import Header, Piece, divide
+from cbjax.checkpoints.tokenizer_files import write_files
 from cbjax.config import dtype_name
 from cbjax.models.attributes import first_difference, static_attributes
-from cbjax.models.decoder import Decoder
-from cbjax.models.layers import Frozen, Linear
-from cbjax.models.protocol import named_weights
+from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.layers import Frozen, Linear, stays_float32
+from cbjax.models.protocol import named_weights, without_dropout
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.utils import checks
-from cbjax_kernels.packed import is_packed
-
-logger = logging.getLogger("cbjax")
+from cbjax_kernels.packed import expand, is_packed
 
 Cast = Callable[[str, np.ndarray], np.ndarray]
 
@@ -67,7 +65,7 @@ def save_model(
     Args:
         format: `hf` for transformers, `orbax` as `convert` writes it, or `peft` for the adapters
             alone. The first two merge any adapters, and leave `model` as it is.
-        dtype: Casts the weights.
+        dtype: Casts the weights. Unset, nothing is rounded, so merged adapters make it float32.
         overwrite: Replaces a checkpoint that is at `folder`.
     """
     checks.one_of(*WRITERS, "peft")("format", format)
@@ -76,26 +74,20 @@ def save_model(
     source: Checkpoint = model.checkpoint
     assert source.files is not None
     has_adapters = bool(nnx.state(model, nnx.LoRAParam))
-    if format == "peft" and has_adapters and source.is_merged_into:
-        raise ValueError(
-            f"since merge_lora, {source.name} is not the base of these adapters; save the model "
-            "in another format, or load a merged one before add_lora"
-        )
     if format == "peft" and not has_adapters:
         raise ValueError("the model has no adapters; call add_lora, or save it in another format")
+    if format == "peft":
+        peft_format.check_base_is_stored(model)
     target = local_folder(folder)
     # Adapters name their base, which so has to stay as it is.
     check_target(target, overwrite, source=source.files.folder if has_adapters else None)
     cast = functools.partial(cast_tensor, dtype=dtype)
     with staged(target, overwrite) as stage:
-        for name, content in source.companions.items():
-            if name != "config.json":
-                (stage / name).parent.mkdir(exist_ok=True)
-                (stage / name).write_bytes(content)
+        write_files(stage, {n: x for n, x in source.companions.items() if n != "config.json"})
         if format == "peft":
             peft_format.write(stage, model, cast)
         else:
-            _write_whole(stage, model, WRITERS[format], cast, dtype or model.dtype.name)
+            _write_whole(stage, model, WRITERS[format], cast, dtype or _exact_dtype(model))
 
 
 def _check_model(model: Any) -> None:
@@ -114,6 +106,22 @@ def _check_model(model: Any) -> None:
     )
     if difference := first_difference(loaded, now, "its checkpoint"):
         raise ValueError(f"the model's {difference}; set that with load_model's config_overrides")
+    built = static_attributes(without_dropout(abstract_decoder(model.config, model.dtype)))
+    edited = {
+        path: x for path, x in static_attributes(without_dropout(model)).items() if path in built
+    }
+    if difference := first_difference(built, edited, "one built from its config"):
+        raise ValueError(
+            f"the model's {difference}, and no checkpoint can say so; save its state with Orbax"
+        )
+
+
+def _exact_dtype(model: Decoder) -> str:
+    """Returns the narrowest dtype that holds all of a model's weights, with adapters merged."""
+    weights = named_weights(nnx.state(model, nnx.Param))
+    dtypes = {x.dtype.name for name, x in weights.items() if not stays_float32(name)}
+    is_merged = bool(nnx.state(model, nnx.LoRAParam))
+    return "float32" if is_merged or len(dtypes) > 1 else model.dtype.name
 
 
 def _write_whole(
@@ -123,39 +131,34 @@ def _write_whole(
     if model.embed_tokens.adapters:
         model = jax.tree.map(lambda x: x, model)
         untie_head(model)
-    _settings(source, model.config.tied_head, dtype).to_json_file(folder / "config.json")
+    config = saved_config(source, model.config, dtype)
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     keep_tokenizer_class(source, folder)
 
-    stored = source.packed().headers
-    names = Names.find(model.config, stored)
-    weights = _weights(model, names)
+    weights = _weights(model, Names.find(model.config, source.packed().headers))
     written = {x.name for weight in weights.values() for x in weight.sources}
-    # Other tensors, such as a vision encoder's, go on unchanged. A tied head's copy would be stale.
-    others = stored.keys() - written - {names.head}
-    others -= {*names.unexpected(others)}
-    kept = _still_stored(source, sorted(others))
-
-    sizes = {
-        name: Header((), dtype, x.param.size * np.dtype(dtype).itemsize)
-        for name, x in weights.items()
-    }
+    unused = {name: x for name, x in source.unused_tensors.items() if name not in written}
+    itemsize = np.dtype(dtype).itemsize
+    sizes = {name: Header((), dtype, x.param.size * itemsize) for name, x in weights.items()}
     limit = sum(x.nbytes for x in sizes.values()) // len(model.config.layers)
-    own_runs = divide(sizes, sizes, limit)
-    kept_runs = divide(sorted(others), kept.headers, limit) if kept else []
+    weight_runs = divide(sizes, sizes, limit)
+    unused_runs = divide(unused, source.packed().headers, limit)
+
+    def passed_on(name: str) -> np.ndarray:
+        if is_packed(unused[name]):
+            return cast_tensor(name, np.asarray(expand(unused[name], np.float32)), dtype)
+        return cast(name, unused[name])
 
     def pieces() -> Iterator[Piece]:
-        for run in own_runs:
+        for run in weight_runs:
             yield {n: cast_tensor(n, x, dtype) for name in run for n, x in weights[name].tensors()}
-        for run in kept_runs:
-            yield {
-                n: cast_tensor(n, x, dtype) if kept.headers[n].packing else cast(n, x)
-                for n, x in zip(run, read_floats(kept, run), strict=True)
-            }
+        for run in unused_runs:
+            yield {name: passed_on(name) for name in run}
         if source.kv_scales:
             yield source.kv_scales
 
-    write(folder, pieces(), len(own_runs) + len(kept_runs) + bool(source.kv_scales))
-    check_written(folder, written)
+    write(folder, pieces(), len(weight_runs) + len(unused_runs) + bool(source.kv_scales))
+    check_written(folder, written | unused.keys())
 
 
 def _weights(model: Decoder, names: Names) -> dict[str, Weight]:
@@ -165,31 +168,3 @@ def _weights(model: Decoder, names: Names) -> dict[str, Weight]:
             name = ".".join(map(str, path))
             weights[name] = Weight(node, nodes[path[:-1]], names.sources(name, node.shape))
     return weights
-
-
-def _still_stored(source: Checkpoint, names: list[str]) -> Any:
-    """The source's tensors as they are now, if any are needed. A trainer may have deleted them."""
-    if not names:
-        return None
-    try:
-        tensors = dataclasses.replace(source).packed()
-    except FileNotFoundError:
-        tensors = None
-    if tensors and tensors.headers.keys() >= set(names):
-        return tensors
-    logger.warning(
-        f"{source.name} is gone, so the checkpoint lacks {len(names)} tensors that cbjax does not "
-        f"use, such as {names[0]}"
-    )
-    return None
-
-
-def _settings(source: Checkpoint, tied_head: bool, dtype: str) -> Any:
-    """transformers' config, with any overrides. Packed weights are saved expanded."""
-    settings = copy.deepcopy(source.settings)
-    for own in settings, settings.get_text_config():
-        setattr(own, TIED, tied_head)
-        own.dtype = dtype
-        for field in "quantization_config", "compression_config":
-            vars(own).pop(field, None)
-    return settings

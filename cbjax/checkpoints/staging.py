@@ -1,78 +1,72 @@
-"""Builds a checkpoint beside its target, and moves it there only when it is whole."""
+"""Builds a checkpoint beside its target, and moves it there only when it is whole.
+
+An overwrite takes two renames. If it is stopped between them, the old checkpoint is put back: at
+once after an error, and by the next reader or writer after a kill.
+"""
 
 import contextlib
-import fnmatch
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from cbjax.checkpoints.files import ADAPTER_WEIGHTS, FORMAT_FILE, SMALL_FILES
-from cbjax.checkpoints.orbax_format import WEIGHTS
-from cbjax.utils.locks import lock
+from cbjax.utils.locks import locked
 
 SUFFIX = ".cbjax-partial"
-SAFETENSORS = "model*.safetensors", ADAPTER_WEIGHTS
-REPLACEABLE = WEIGHTS, *SAFETENSORS, *(name.partition("/")[0] for name in SMALL_FILES)
-
-
-def local_folder(target: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(target):
-        raise ValueError(f"{target} is not a local folder; write to one, then upload it")
-    return Path(target).expanduser().resolve()
-
-
-def check_target(target: Path, overwrite: bool, source: Path | None) -> None:
-    """`source` is a folder that has to stay."""
-    if source and source.resolve().is_relative_to(target):
-        raise ValueError(f"{target} holds the source; choose another folder")
-    if target.is_mount() or target == Path.cwd():
-        raise ValueError(f"{target} cannot be replaced; give a new folder inside it")
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not any(any(target.glob(pattern)) for pattern in (FORMAT_FILE, *SAFETENSORS)):
-        raise FileExistsError(f"{target} exists and is not a checkpoint; choose another folder")
-    for name in sorted(path.name for path in target.iterdir()):
-        if not any(fnmatch.fnmatch(name, pattern) for pattern in REPLACEABLE):
-            raise FileExistsError(
-                f"{target} holds {name} beside a checkpoint, and is not replaced; "
-                "choose another folder"
-            )
-    if not overwrite:
-        raise FileExistsError(
-            f"{target} exists; choose another folder, or pass --overwrite (overwrite=True)"
-        )
+NEW = "new"
+OLD = "old"
+RENAME_SECONDS = 10  # The most that a reader waits for a writer's second rename.
 
 
 @contextlib.contextmanager
 def staged(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder. What a killed run left is cleared away."""
-    stage = target.with_name(target.name + SUFFIX)
-    new, old = stage / "new", stage / "old"
-    stage.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(stage, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        lock(descriptor, target)
-        # After one of Orbax's writes fails, others may still be adding files.
-        stack.callback(shutil.rmtree, stage, ignore_errors=True)
-        for leftover in stage.iterdir():
-            shutil.rmtree(leftover)
-        new.mkdir()
+    """Yields an empty folder, which takes the place of `target` when the block ends."""
+    stage = _stage_of(target)
+    new = stage / NEW
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with locked(target):
+        _clear_stage(target)
         try:
-            yield new
-        except OSError as error:
-            raise OSError(f"{target} could not be written: {error}") from error
-        for path in new.rglob("*"):  # Unsynced, they could be empty after a power cut.
-            _sync(path)
-        if overwrite and target.exists():
-            target.rename(old)
-        new.rename(target)
+            new.mkdir(parents=True)
+            try:
+                yield new
+            except OSError as error:
+                raise OSError(f"{target} could not be written: {error}") from error
+            _sync_files(new)
+            if target.exists() and (overwrite or not any(target.iterdir())):
+                target.rename(stage / OLD)
+            new.rename(target)
+        finally:
+            _clear_stage(target)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def recover(target: Path) -> None:
+    """Makes sure that a checkpoint is at `target`, if an overwrite has just moved it aside."""
+    target = target.resolve()
+    if target.name and _is_moved_aside(target):
+        with locked(target, RENAME_SECONDS):
+            _clear_stage(target)
+
+
+def _stage_of(target: Path) -> Path:
+    return target.with_name(target.name + SUFFIX)
+
+
+def _is_moved_aside(target: Path) -> bool:
+    return not target.exists() and (_stage_of(target) / OLD).is_dir()
+
+
+def _clear_stage(target: Path) -> None:
+    stage = _stage_of(target)
+    if _is_moved_aside(target):
+        (stage / OLD).rename(target)
+    # After one of Orbax's writes fails, others may still be adding files.
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def _sync_files(folder: Path) -> None:
+    """Writes a folder's files to the disk, so that a power cut cannot leave them empty."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())

@@ -1,7 +1,11 @@
 """Loads a tokenizer from a checkpoint's files, as `AutoTokenizer` would."""
 
 import copy
+import importlib.util
 import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from cbjax.checkpoints.files import VOCABULARY_FILES, Files
@@ -19,10 +23,24 @@ def given_tokenizer(source: Any) -> Tokenizer:
     return tokenizer
 
 
+def tokenizer_in(contents: Mapping[str, bytes], name: str, settings: Any) -> Tokenizer | None:
+    """Loads a tokenizer from the contents of a checkpoint's files, which may be gone by now."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), contents)
+        return load_tokenizer(Files(name, Path(folder), on_hub=False), settings)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def load_tokenizer(files: Files, settings: Any = None) -> Tokenizer | None:
     """The tokenizer in these files, if there is one. `settings` is transformers' config."""
     # Without a vocabulary, transformers would build an empty tokenizer and not complain.
-    if not any((files.folder / name).exists() for name in VOCABULARY_FILES):
+    vocabularies = [path.name for path in files.matching(VOCABULARY_FILES)]
+    if not vocabularies:
         return None
     try:
         settings = copy.copy(settings) or _settings_in(files)
@@ -36,6 +54,10 @@ def load_tokenizer(files: Files, settings: Any = None) -> Tokenizer | None:
             tokenizer.chat_template = processor.get("chat_template")
         return Tokenizer(tokenizer)
     except Exception as error:  # The tokenizers library raises plain `Exception`.
+        if vocabularies == ["tokenizer.model"] and not importlib.util.find_spec("sentencepiece"):
+            raise ValueError(
+                f"{files.name} has only a tokenizer.model; `pip install sentencepiece` to read it"
+            ) from error
         raise ValueError(f"{files.name}: the tokenizer's files do not load: {error}") from error
 
 

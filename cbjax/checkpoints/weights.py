@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,11 @@ class Loader:
         for name, shape in needed.items():
             self._check(name, shape)
         self._unused = names.unexpected(stored - needed.keys())
+        # A tied head's copy would be stale after training.
+        self._passed_on = stored - needed.keys() - {names.head}
+        if checkpoint.overrides:
+            depth = len(config.layers)
+            self._passed_on -= {x for x in self._unused if _layer_number(x) >= depth}
 
         packings = _stored_packings(
             floats, names, lambda x, _: self._tensors.headers[x.name].packing
@@ -123,6 +129,11 @@ class Loader:
         if self._unused:
             details = self._name, len(self._unused), self._unused[0]
             logger.warning("%s: %d tensors are unused, such as %s", *details)
+
+    def unused_tensors(self) -> dict[str, Any]:
+        """Reads the tensors that a save has to pass on, less the layers that overrides cut off."""
+        names = sorted(self._passed_on)
+        return dict(zip(names, self._tensors.read(names), strict=True))
 
     def load(self, wanted: Callable[[tuple[Any, ...]], bool] = any) -> None:
         """Loads the weights whose paths are `wanted`, one at a time."""
@@ -162,6 +173,12 @@ def _stored_packings(
         if len(own) == len(body):
             packings[name] = Packing(own[0].format, math.gcd(*(x.group for x in own)), tail)
     return packings
+
+
+def _layer_number(tensor_name: str) -> int:
+    """Returns -1 for a tensor outside the layers."""
+    number = re.search(r"\.(\d+)\.", tensor_name)
+    return int(number[1]) if number else -1
 
 
 def _located(shapes: Decoder, mesh: Mesh | None) -> Decoder:

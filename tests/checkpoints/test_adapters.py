@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shutil
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from flax import nnx
 import cbjax
 from tests.helpers import dense_logits, exactly, random_prompts, runner_of
 from tests.models.test_models import FAMILIES
-from tests.tiny import ENGINE, Reference, Tiny, edit_json
+from tests.tiny import ENGINE, QWEN_3_5, SHAPE, Reference, Tiny, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -178,7 +179,69 @@ def test_adapters_are_never_saved_beside_a_base_that_is_not_theirs(llama, tmp_pa
     cbjax.add_lora(model, "q_proj", rank=2, alpha=2)
     with pytest.raises(ValueError, match="holds the source"):
         cbjax.save_model(model, folder, overwrite=True)
-    cbjax.merge_lora(model)
+    cbjax.merge_lora(train(model))
     cbjax.add_lora(model, "q_proj", rank=2, alpha=2)
-    with pytest.raises(ValueError, match=r"since merge_lora, .* is not the base"):
+    with pytest.raises(ValueError, match=r"is not the base .* merge_lora"):
         cbjax.save_model(model, tmp_path / "adapter", format="peft")
+
+
+@pytest.mark.parametrize("merges_first", [False, True])
+def test_a_small_adapter_on_a_16_bit_base_survives_its_merge(llama, tmp_path, merges_first):
+    model = cbjax.load_model(llama.folder, dtype="bfloat16")
+    cbjax.save_model(model, tmp_path / "base")
+    cbjax.add_lora(model, ["o_proj"], rank=4, alpha=8)
+    adapter = model.layers[0].self_attn.o_proj.adapters["o_proj"]
+    adapter.b.set_value(adapter.b[...] + 1e-4)
+    change = 2 * np.asarray(adapter.b[...]) @ np.asarray(adapter.a[...])
+    if merges_first:
+        cbjax.merge_lora(model)
+    cbjax.save_model(model, tmp_path / "saved")
+    before, after = (
+        Reference(tmp_path / name).load("auto").model.layers[0].self_attn.o_proj.weight.float()
+        for name in ("base", "saved")
+    )
+    np.testing.assert_allclose((after - before).detach(), change, atol=1e-7)
+
+
+@pytest.mark.parametrize("cause", ["training", "config_overrides", "overwritten"])
+def test_adapters_alone_are_refused_unless_their_base_is_the_stored_one(
+    llama, trained, tmp_path, cause
+):
+    base = copy.copy(llama)
+    base.folder = llama.copy(tmp_path)
+    model = adapted(base, config_overrides={"rope_theta": 9.0} if "config" in cause else None)
+    if cause == "training":
+        model.norm.weight.set_value(model.norm.weight[...][::-1])
+    if cause == "overwritten":
+        cbjax.save_model(cbjax.load_model(trained.folder), base.folder, overwrite=True)
+    with pytest.raises(ValueError, match=f"is not the base of these adapters: .*{cause}"):
+        cbjax.save_model(model, tmp_path / "adapter", format="peft")
+
+
+def test_autopeft_opens_the_adapter_of_a_multimodal_checkpoint(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    text = SHAPE | QWEN_3_5 | {"head_dim": 128}
+    tiny = Tiny(tmp_path / "base", "qwen3_5", text_config=text, vision_config=vision)
+    model = adapted(tiny)
+    cbjax.save_model(model, tmp_path / "adapter", format="peft")
+    found = tiny.logits(IDS, peft.AutoPeftModel.from_pretrained(tmp_path / "adapter"))
+    np.testing.assert_allclose(found, dense_logits(model, np.array(IDS)), atol=1e-3)
+
+
+def test_an_adapter_beside_weights_takes_those_as_its_base(llama, trained, tmp_path):
+    folder = pefts_own(llama, tmp_path / "both", target_modules=["q_proj"])
+    cbjax.save_model(cbjax.load_model(trained.folder), tmp_path / "shards")
+    shutil.copytree(tmp_path / "shards", folder, dirs_exist_ok=True)
+    expected = Reference(folder).logits(IDS)
+    for adapter in None, folder:
+        found = dense_logits(cbjax.load_model(folder, adapter=adapter), np.array(IDS))
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_an_update_with_another_alpha_is_refused(llama):
+    other = cbjax.load_model(llama.folder)
+    cbjax.add_lora(other, ["q_proj", "v_proj", "up_proj"], rank=4, alpha=32)
+    with cbjax.Engine(adapted(llama), **ENGINE) as engine:
+        for source in train(other), nnx.state(other, nnx.LoRAParam):
+            with pytest.raises(ValueError, match=r"alpha is 32\.0, where .* has 6\.0"):
+                engine.update_weights(source)

@@ -5,8 +5,11 @@ import hashlib
 import http.server
 import json
 import re
+import shutil
 import threading
+from unittest import mock
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_url
 
@@ -15,11 +18,17 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from tests.helpers import command
 from tests.quantization.checkpoints import edit_tensors
-from tests.tiny import edit_json
+from tests.tiny import Reference, edit_json
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.oldest_jax]
 
 COMMIT = "c0ffee" + "0" * 34
+FAULTS = {}
+
+
+def failing(statuses):
+    """Has the Hub answer paths that have a key in them with that key's statuses, once each."""
+    return mock.patch.dict(FAULTS, statuses)
 
 
 @contextlib.contextmanager
@@ -29,7 +38,10 @@ def serve(folder, fetched):
             path = self.path.partition("?")[0]
             files = {file.name: file.read_bytes() for file in folder.iterdir()}
             name = path.rpartition("/")[2]
-            if "lab/absent" in path:
+            if due := next((x for part, x in FAULTS.items() if part in path), None):
+                status = due.pop()
+                self.reply(status, b"", {"X-Error-Code": "GatedRepo"} if status == 403 else None)
+            elif "lab/absent" in path:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             elif "/tree/" in path:
                 tree = [
@@ -145,6 +157,7 @@ def test_a_format_that_config_json_does_not_declare_costs_no_download(
     hub, tmp_path, name, content, message
 ):
     (tmp_path / "copy" / name).write_text(json.dumps(content))
+    (tmp_path / "copy" / "model.safetensors").rename(tmp_path / "copy" / "shard.safetensors")
     for run in cbjax.load_model, lambda source: command("plan", source, "--memory=80GiB"):
         with pytest.raises(ValueError, match=f"{message}.* unquantized"):
             run("lab/tiny")
@@ -156,3 +169,41 @@ def test_a_single_file_is_refused_by_its_header_alone(hub, tmp_path):
     with pytest.raises(ValueError, match=r"up_proj\.weight_scale_2, so"):
         cbjax.load_model("lab/tiny")
     assert "model.safetensors" not in hub[0]
+
+
+def test_a_single_file_wins_over_an_older_index(llama, trained, hub, tmp_path):
+    cbjax.save_model(cbjax.load_model(trained.folder), tmp_path / "older")
+    for path in (tmp_path / "older").glob("model*"):
+        path.rename(tmp_path / "copy" / path.name)
+    found = cbjax.load_model("lab/tiny").norm.weight[...]
+    np.testing.assert_array_equal(found, llama.model.model.norm.weight.detach())
+    assert [name for name in hub[0] if name.endswith("safetensors")] == ["model.safetensors"]
+
+
+def test_the_file_that_config_json_names_has_the_weights(trained, hub, tmp_path):
+    shutil.copy(trained.folder / "model.safetensors", tmp_path / "copy" / "best.safetensors")
+    edit_json(tmp_path / "copy" / "config.json", transformers_weights="best.safetensors")
+    cbjax.convert("lab/tiny", tmp_path / "converted", to="hf")
+    found = Reference(tmp_path / "converted").logits([4, 5])
+    np.testing.assert_array_equal(found, trained.logits([4, 5]))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, status):
+    with failing({"/api/": [status]}):
+        command("plan", "lab/tiny", "--memory=1GiB", "--revision=v2")
+    assert "generation_config.json" in hub[0]
+
+
+def test_a_gated_model_loads_from_the_cache(hub, tmp_path):
+    (tmp_path / "copy" / "LICENSE").write_text("")
+    expected = cbjax.load_model("lab/tiny").config
+    next(tmp_path.glob("cache/*/snapshots/*/LICENSE")).unlink()
+    with failing({"/resolve/": [403] * 9}):
+        assert cbjax.load_model("lab/tiny").config == expected
+
+
+def test_a_download_that_fails_is_an_os_error_of_one_line(hub):
+    refusal = pytest.raises(OSError, match=r"^lab/tiny .*\(.*\); .*$")
+    with failing({"/model.safetensors": [400] * 9}), refusal:
+        cbjax.load_model("lab/tiny")

@@ -1,6 +1,7 @@
 """`save_model`, against what transformers loads."""
 
 import dataclasses
+import json
 import shutil
 
 import jax
@@ -10,9 +11,9 @@ from flax import nnx
 
 import cbjax
 from examples.custom_model import ParallelTransformer
-from tests.helpers import file_size_limit, random_prompts
+from tests.helpers import dense_logits, file_size_limit, random_prompts
 from tests.models.test_models import FAMILIES
-from tests.tiny import SHAPE, Reference, Tiny, check_same_tensors, stored_tensors
+from tests.tiny import SHAPE, Reference, Tiny, check_same_tensors, edit_json, stored_tensors
 
 IDS = random_prompts([30])[0]
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 28}
@@ -47,12 +48,13 @@ def test_another_modalitys_tensors_go_on_unchanged(multimodal, tmp_path):
     check_same_tensors(stored_tensors(tmp_path / "saved"), stored_tensors(multimodal.folder))
 
 
-def test_a_model_whose_source_is_gone_is_still_saved(multimodal, tmp_path, caplog):
-    model = cbjax.load_model(multimodal.folder)
+def test_a_model_whose_source_is_gone_keeps_its_tensors_and_tokenizer(multimodal, tmp_path):
+    model, expected = cbjax.load_model(multimodal.folder), stored_tensors(multimodal.folder)
     shutil.rmtree(multimodal.folder)
     cbjax.save_model(model, tmp_path / "saved")
-    assert "is gone, so the checkpoint lacks" in caplog.text
-    np.testing.assert_array_equal(Reference(tmp_path / "saved").logits(IDS), multimodal.logits(IDS))
+    check_same_tensors(stored_tensors(tmp_path / "saved"), expected)
+    with cbjax.Engine(model, kv_cache_bytes=2**20) as engine:
+        assert engine.tokenizer.encode("hi") == multimodal.tokenizer.encode("hi")
 
 
 def test_orbax_with_a_cast_and_overrides_loads_and_converts(llama, tmp_path):
@@ -99,3 +101,38 @@ def test_what_cannot_be_saved_is_refused_with_the_cause(llama, tmp_path):
     with pytest.raises(ValueError, match=r"norm\.weight has been donated"):
         cbjax.save_model(model, target)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("overrides", [{}, {"rope_theta": 77.0}, {"rope_scaling": None}])
+def test_the_sources_fields_stay_and_agree_with_overrides(llama, tmp_path, overrides):
+    folder = llama.copy(tmp_path)
+    older = {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    edit_json(folder / "config.json", rope_parameters=None, torch_dtype="float32", mine=1, **older)
+    model = cbjax.load_model(folder, config_overrides=overrides)
+    cbjax.save_model(model, tmp_path / "saved", dtype="float16")
+    saved = json.loads((tmp_path / "saved" / "config.json").read_text())
+    assert saved.items() >= (older | overrides | {"torch_dtype": "float16", "mine": 1}).items()
+    assert cbjax.load_model(tmp_path / "saved").config == model.config
+
+
+def test_a_module_with_long_rotary_factors_is_saved_with_them(tmp_path):
+    tiny = Tiny(tmp_path / "source", "phi3", **FAMILIES["phi3"])
+    model = cbjax.load_model(tiny.folder, max_model_len=256)
+    cbjax.save_model(model, tmp_path / "saved")
+    found = Reference(tmp_path / "saved").logits(IDS)
+    np.testing.assert_allclose(found, dense_logits(model, np.array(IDS)), atol=1e-3)
+
+
+def test_weights_in_several_dtypes_are_not_rounded(llama, tmp_path):
+    model = cbjax.load_model(llama.folder, dtype="bfloat16")
+    model.norm.weight.set_value(model.norm.weight[...].astype("float32") + 1e-4)
+    cbjax.save_model(model, tmp_path / "saved")
+    saved = Reference(tmp_path / "saved").load("auto").model.norm.weight
+    np.testing.assert_array_equal(saved.detach().numpy(), model.norm.weight[...])
+
+
+def test_an_edit_that_no_config_can_say_is_refused(llama, tmp_path):
+    model = cbjax.load_model(llama.folder)
+    model.layers[1].input_layernorm.eps = 0.5
+    with pytest.raises(ValueError, match=r"layers\.1\.input_layernorm\.eps is 0\.5"):
+        cbjax.save_model(model, tmp_path / "saved")

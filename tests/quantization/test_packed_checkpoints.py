@@ -7,6 +7,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from flax import nnx
 from safetensors.torch import load_file
@@ -74,6 +75,22 @@ def test_modelopts_fp8_which_config_json_does_not_declare(llama, tmp_path):
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": details}))
     cbjax.convert(folder, tmp_path / "converted")
     assert len(check_logits(tmp_path / "converted", reference)) == 6
+
+
+@pytest.mark.parametrize(
+    ("config", "block"),
+    [
+        ({"quant_method": "fbgemm_fp8"}, (1, WHOLE)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, WHOLE)),
+        ({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, (128, 128)),
+    ],
+)
+def test_other_names_for_fp8_by_row_and_by_block(llama, tmp_path, config, block):
+    folder, reference = in_fp8(llama, tmp_path, block, "_scale", config)
+    if block == (128, 128):  # ModelOpt keeps an axis for each side of a block.
+        tensors = safetensors.torch.load_file(folder / "model.safetensors").items()
+        edit_tensors(folder, **{n: x[:, None, :, None] for n, x in tensors if n.endswith("_scale")})
+    assert len(check_logits(folder, reference)) == 8
 
 
 def test_a_fused_weight_that_is_only_partly_fp8_is_expanded(llama, tmp_path):
