@@ -23,7 +23,7 @@ from cbjax.execution.runner import Runner
 from cbjax.execution.steps import LastHidden, StepResult
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import GPU
-from cbjax.server import app, listening
+from cbjax.server import access, app, listening
 
 FIELDS = "page_size", "max_batch_tokens", "max_batch_requests", "async_batching"
 VOCAB = 49152
@@ -82,7 +82,9 @@ def time_server(model: Decoder, tokens: int, **options: Any) -> float:
         EngineClient(startup.prepare(model, None, **options), steps_itself=True) as client,
         listening.listen("127.0.0.1", 0) as listener,
     ):
-        server = listening.build_server(app.build_app(client, "model", None, 10**6), 0, False)
+        server = listening.build_server(
+            app.build_app(client, "model", access.Access(), 10**6), 0, False
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         arguments = listener.getsockname()[1], GPU.max_batch_requests, tokens

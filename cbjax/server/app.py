@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from cbjax.engine.client import EngineClient
+from cbjax.server.access import Access
 from cbjax.server.answers import Responder, WhileConnected
 from cbjax.server.calls import Call, Served
 from cbjax.server.chat import ChatCall
@@ -29,21 +29,11 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 200  # The parser's own limit.
 
 
-def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: int) -> FastAPI:
+def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -> FastAPI:
     served, metrics = Served.of(name, client.inputs), Metrics(lambda: client.last_stats)
     responder = Responder(client, metrics, max_queue)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
     model["max_model_len"] = client.inputs.max_len
-
-    async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if api_key is None:
-            return
-        if scheme.lower() != "bearer" or not secrets.compare_digest(
-            given.encode(), api_key.encode()
-        ):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
 
     async def answer(kind: Callable[[Any, Served], Call], request: Request) -> Response:
         call = await asyncio.to_thread(kind, await _read_json(request), served)
@@ -55,7 +45,7 @@ def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: i
         headers = {"retry-after": "1"} if error.code == "queue_full" else None
         return Response(encoded(error.body), error.status, headers, "application/json")
 
-    api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+    api = APIRouter(prefix="/v1", dependencies=[Depends(access.check_key)])
 
     @api.post("/completions")
     async def completions(request: Request) -> Response:
@@ -84,7 +74,9 @@ def build_app(client: EngineClient, name: str, api_key: str | None, max_queue: i
         return model
 
     handlers: Any = dict.fromkeys([ApiError, HTTPException, Exception], refuse)
-    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app = FastAPI(
+        openapi_url=None, exception_handlers=handlers, dependencies=[Depends(access.check_site)]
+    )
     app.include_router(api)
 
     @app.get("/health")

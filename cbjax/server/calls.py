@@ -32,10 +32,11 @@ class Served:
     def of(cls, name: str, inputs: InputProcessor) -> Self:
         tokenizer, checkpoint = inputs.tokenizer, inputs.checkpoint
         assert tokenizer
-        if checkpoint.sampling_defaults.get("temperature") == 0:  # OpenAI's API samples by default.
-            defaults = {**checkpoint.sampling_defaults, "temperature": 1.0}
-            checkpoint = dataclasses.replace(checkpoint, sampling_defaults=defaults)
-            inputs = dataclasses.replace(inputs, checkpoint=checkpoint)
+        distribution = checkpoint.defaults.distribution
+        if distribution.get("temperature") == 0:  # OpenAI's API samples by default.
+            distribution = {**distribution, "temperature": 1.0}
+            defaults = dataclasses.replace(checkpoint.defaults, distribution=distribution)
+            inputs = dataclasses.replace(inputs, checkpoint=checkpoint.changed(defaults=defaults))
         return cls(name, inputs, tokenizer, TokenNames(tokenizer, checkpoint.config.vocab_size))
 
     def check_name(self, wanted: str) -> None:

@@ -41,6 +41,7 @@ class ChoicesCall(Call):
         self._prompt_ranks = body.prompt_logprobs
         self._choices: dict[int, Choice] = {}
         self._output_tokens = 0
+        self._cached_tokens: dict[int, int] = {}  # By prompt.
         self._header = {
             "id": new_id(f"{self.id_prefix}-"),
             "created": int(time.time()),
@@ -91,6 +92,9 @@ class ChoicesCall(Call):
         if done := delta.completion:
             check_succeeded(done, f"choice {self._index(request, delta)}")
             self._output_tokens += len(done.token_ids)
+            # A prompt counts once, and its later samples find the pages of its first.
+            fewest = self._cached_tokens.get(request.prompt_index, done.cached_tokens)
+            self._cached_tokens[request.prompt_index] = min(fewest, done.cached_tokens)
 
     def _choice_for(self, request: Request, delta: Delta) -> Json:
         done, index = delta.completion, self._index(request, delta)
@@ -125,6 +129,7 @@ class ChoicesCall(Call):
         prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
         return {
             "prompt_tokens": prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
             "completion_tokens": self._output_tokens,
             "total_tokens": prompt_tokens + self._output_tokens,
         }

@@ -12,9 +12,16 @@ from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS, SamplingParams
 from cbjax.server.calls import Served
 from cbjax.server.errors import bad
-from cbjax.server.protocol.chat import AllowedTools, ChatBody, ChatMessage, Effort, PastCall
+from cbjax.server.protocol.chat import (
+    AllowedTools,
+    ChatBody,
+    ChatMessage,
+    Effort,
+    NamedFunction,
+    PastCall,
+)
 from cbjax.server.protocol.common import Json
-from cbjax.text.arrangements import CALL_ID_LENGTH
+from cbjax.text.arrangements import CALL_ID_LENGTH, PART_SEPARATOR
 from cbjax.text.replies.parser import Parser
 from cbjax.text.replies.reply_format import Start, ToolChoice
 from cbjax.text.tokenizer import Tokenizer
@@ -125,7 +132,10 @@ class Conversation:
 def for_template(message: ChatMessage) -> Json:
     result = dict(message.model_extra or {})
     result["role"] = "system" if message.role == "developer" else message.role
-    result["content"] = "".join(getattr(part, part.type) for part in message.content or ())
+    texts = [getattr(part, part.type) for part in message.content or ()]
+    if message.refusal:
+        texts = [*filter(None, texts), message.refusal]
+    result["content"] = PART_SEPARATOR.join(texts)
     if isinstance(result.get("reasoning"), str):  # vLLM's name for it, which few templates read.
         result.setdefault("reasoning_content", result["reasoning"])
     if message.tool_calls:
@@ -152,7 +162,8 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
         raise bad("tool_choice", f"tool_choice names {name!r}, and tools has no such function")
     if not names:
         raise bad("tool_choice", "tool_choice allows no tool; set it to 'none'")
-    return ToolChoice(given.mode == "required", names, body.parallel_tool_calls)
+    is_parallel = body.parallel_tool_calls and not isinstance(given, NamedFunction)
+    return ToolChoice(given.mode == "required", names, is_parallel)
 
 
 def _template_options(body: ChatBody, tokenizer: Tokenizer) -> Json:

@@ -11,7 +11,7 @@ from cbjax.server.conversations import Conversation, SentCall
 from cbjax.server.errors import ApiError
 from cbjax.server.protocol.chat import ChatBody
 from cbjax.server.protocol.common import Json
-from cbjax.server.protocol.responses import ResponsesBody
+from cbjax.server.protocol.responses import FunctionTool, ResponsesBody
 
 # The fields of a request that its response repeats, with their defaults.
 REPEATED: Json = {
@@ -50,7 +50,7 @@ class ResponseCall(Call):
         self._conversation = Conversation(
             ChatBody.parse(chat), chat["tools"], self.sampling, served, "input"
         )
-        self._output = Output()
+        self._output = Output(body.functions)
         self._numbers = itertools.count()
         self._response = {
             "id": new_id("resp_"),
@@ -135,7 +135,8 @@ class Output:
         items: Those that are finished.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, functions: dict[str, FunctionTool]) -> None:
+        self._functions = functions
         self.items: list[Json] = []
         # The item that text is being added to.
         self._kind: TextKind | None = None
@@ -181,13 +182,16 @@ class Output:
     def _add_call(self, call: SentCall) -> list[Json]:
         id, arguments = new_id("fc_"), call.arguments
         item = {"type": "function_call", "id": id, "call_id": call.id, "name": call.name}
+        function = self._functions.get(call.name)
+        if function and function.namespace:
+            item |= {"name": function.name, "namespace": function.namespace}
         return [
             self._of_item(
                 "output_item.added", item=item | {"arguments": "", "status": "in_progress"}
             ),
             self._of_item("function_call_arguments.delta", item_id=id, delta=arguments),
             self._of_item(
-                "function_call_arguments.done", item_id=id, name=call.name, arguments=arguments
+                "function_call_arguments.done", item_id=id, name=item["name"], arguments=arguments
             ),
             self._done(item | {"arguments": arguments, "status": "completed"}),
         ]

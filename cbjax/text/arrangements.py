@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 Message = Mapping[str, Any]
 
 CALL_ID_LENGTH = 9  # Mistral's templates take no other.
+PART_SEPARATOR = "\n"  # Between the text parts of one message, as in vLLM.
 # Copies in place of references could otherwise be far larger and deeper than a tool's schema.
 MAX_GROWTH, MAX_DEPTH = 16, 32
 

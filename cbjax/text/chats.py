@@ -9,7 +9,7 @@ import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbjax.text.arrangements import (
     Arrangement,
@@ -30,43 +30,53 @@ TAGS = re.compile(rf"{TAG}x(\d+)x")
 RESULT = {"role": "tool", "tool_call_id": "123456789", "content": "the result"}
 
 
-def chat_text(messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions) -> str:
-    """A chat that the template refuses as it stands is rearranged as far as it has to be."""
+class RenderedChat(NamedTuple):
+    """The messages and options that a template took, and the text that it made of them."""
+
+    messages: list[Message]
+    options: TemplateOptions
+    text: str
+
+
+def render_chat(
+    messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions
+) -> RenderedChat:
+    """Renders a chat. If the template refuses it, it is rearranged as far as it has to be."""
     for index, message in enumerate(messages):
         _check_message(index, message)
     if not isinstance(options.get("documents") or [], list | tuple):
         raise ValueError(f"documents must be a list, not {options['documents']!r:.60}")
     chat = Chat(list(messages), tool_schemas(options))
     try:
-        return _whole_text(chat, tokenizer, options)
+        return _render_whole(chat, tokenizer, options)
     except ValueError:
-        if text := _rearranged(chat, tokenizer, options):
-            return text
+        if rendered := _rearranged(chat, tokenizer, options):
+            return rendered
         raise
 
 
-def _rearranged(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> str | None:
+def _rearranged(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> RenderedChat | None:
     """Adds arrangements until the template takes the chat, and then drops the needless ones."""
 
-    def text_with(steps: list[Arrangement]) -> str | None:
+    def render_with(steps: list[Arrangement]) -> RenderedChat | None:
         arranged = functools.reduce(lambda so_far, step: step(so_far), steps, chat)
         with contextlib.suppress(ValueError):
-            return _whole_text(arranged, tokenizer, options)
+            return _render_whole(arranged, tokenizer, options)
         return None
 
-    needed, last, text = [], chat, None
+    needed, last, rendered = [], chat, None
     for step in arrangements_for(tokenizer.chat_template):
-        if text is None and (arranged := step(last)) != last:
+        if rendered is None and (arranged := step(last)) != last:
             needed.append(step)
-            last, text = arranged, text_with(needed)
-    for step in needed[:-1] if text else ():
+            last, rendered = arranged, render_with(needed)
+    for step in needed[:-1] if rendered else ():
         fewer = [other for other in needed if other is not step]
-        if simpler := text_with(fewer):
-            needed, text = fewer, simpler
-    return text
+        if simpler := render_with(fewer):
+            needed, rendered = fewer, simpler
+    return rendered
 
 
-def _whole_text(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> str:
+def _render_whole(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> RenderedChat:
     """Raises `ValueError` if the template refuses the chat, or drops a part of it."""
     if chat.tools:
         options = {**options, "tools": chat.tools}
@@ -77,7 +87,7 @@ def _whole_text(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> s
         options = {**options, "tools": tools}
         text = tokenizer.render_chat(chat.messages, options)
     _check_nothing_is_dropped(chat.messages, tokenizer, options)
-    return text
+    return RenderedChat(chat.messages, options, text)
 
 
 def tool_schemas(options: TemplateOptions) -> list[Mapping[str, Any]]:

@@ -36,7 +36,7 @@ class OutputText:
         self._reasoning: Parser | None = None
         if constrained and constrained.reasoning and not constrained.allows_free_text:
             self._reasoning = constrained.parser() if self._has_stops else None
-        self._min_length = len(prompt_ids) + params.min_new_tokens
+        self._min_length = len(prompt_ids) + (params.min_new_tokens or 0)
         self._read = len(prompt_ids)
         self._pieces: list[str] = []
         self._taken = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from cbjax.text.arrangements import Message
-from cbjax.text.chats import chat_text
+from cbjax.text.chats import render_chat
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.checks import plain
 
@@ -60,16 +60,20 @@ def encode_prompt(
     if tokenizer is None:
         raise ValueError("the model has no tokenizer; pass token ids, or Engine(tokenizer=...)")
     if isinstance(prompt, str):
-        text = prompt
-    else:
-        text = chat_text(cast(Sequence[Message], prompt), tokenizer, chat_options)
+        _check_text(prompt, tokenizer, max_tokens)
+        return tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+    chat = render_chat(cast(Sequence[Message], prompt), tokenizer, chat_options)
+    _check_text(chat.text, tokenizer, max_tokens)
+    ahead, behind = tokenizer.added_around if add_special_tokens else ([], [])
+    return ahead + tokenizer.encode_chat(*chat) + behind
+
+
+def _check_text(text: str, tokenizer: Tokenizer, max_tokens: int) -> None:
     if len(text) > max_tokens and len(text) > max_tokens * tokenizer.longest_token:
         raise TooLongError(
             f"its {len(text)} characters are far over {max_tokens} tokens; shorten it"
         )
     text.encode()  # A lone surrogate gets a clear error here, and an obscure one from tokenizers.
-    adds = not is_chat if add_special_tokens is None else add_special_tokens
-    return tokenizer.encode(text, add_special_tokens=adds)
 
 
 def _token_id(value: Any) -> int:

@@ -19,6 +19,8 @@ DECODERS_OF_SINGLE_TOKENS = {
     "Fuse",
     "Strip",
 }
+SANITIZE = "sanitize_control_tokens"  # transformers' option that keeps a user's text from markup.
+SEPARATORS = "\n", ".", "0"  # Few tokens span the end of one of these and what follows.
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
@@ -37,6 +39,7 @@ class Tokenizer:
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         added = tokenizer.added_tokens_decoder
         self.special_ids = {token.content: i for i, token in added.items() if token.special}
+        self.sanitizes_chats: bool = getattr(tokenizer, SANITIZE, False)
         self.eos_id: int | None = tokenizer.eos_token_id
         self._special = frozenset(self.special_ids.values())
         self._backend.no_truncation()
@@ -113,6 +116,26 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    @functools.cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` adds ahead of a text, and those behind it."""
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        ids = encoded["input_ids"]
+        in_text = [i for i, is_added in enumerate(encoded["special_tokens_mask"]) if not is_added]
+        return (ids[: in_text[0]], ids[in_text[-1] + 1 :]) if in_text else (ids, [])
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenizes text that follows other tokens, where SentencePiece must add no space."""
+        alone = self.encode(text, add_special_tokens=False)
+        if self.decode_after(self.plain_context, alone) == text:
+            return alone
+        for separator in SEPARATORS:
+            ahead = self.encode(separator, add_special_tokens=False)
+            both = self.encode(separator + text, add_special_tokens=False)
+            if ahead and both[: len(ahead)] == ahead and len(both) > len(ahead):
+                return both[len(ahead) :]
+        return alone
+
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of a string prompt starts."""
         encoded = self._tokenizer(
@@ -122,13 +145,17 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         """The template's text, which holds all the special tokens that the model should get."""
-        if not self.has_chat_template:
-            raise ValueError("the tokenizer has no chat template; pass a string or token ids")
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        try:
-            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template refused the messages: {error}") from error
+        return self._apply_template(messages, options, tokenize=False)
+
+    def encode_chat(
+        self, messages: Sequence[Any], options: Mapping[str, Any], text: str
+    ) -> list[int]:
+        """Returns the ids of a chat whose `render_chat` is `text`, as transformers gives them."""
+        sanitizes = options.get(SANITIZE)
+        if not (self.sanitizes_chats if sanitizes is None else sanitizes):
+            return self.encode(text, add_special_tokens=False)
+        settings = {"tokenize": True, "return_dict": False, SANITIZE: True}
+        return self._apply_template(messages, options, **settings)
 
     def printing(self, token_ids: Iterable[int]) -> Self:
         """A copy that never skips these special tokens."""
@@ -148,6 +175,18 @@ class Tokenizer:
     def decode_after(self, context: list[int], token_ids: list[int]) -> str:
         """The text that these tokens add to that of `context`."""
         return self.decode(context + token_ids)[len(self.decode(context)) :]
+
+    def _apply_template(
+        self, messages: Sequence[Any], options: Mapping[str, Any], **settings: Any
+    ) -> Any:
+        if not self.has_chat_template:
+            raise ValueError("the tokenizer has no chat template; pass a string or token ids")
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        options.pop(SANITIZE, None)
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), **settings, **options)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template refused the messages: {error}") from error
 
     def _fragment(self, token: int) -> bytes:
         piece = self._backend.id_to_token(token) or ""

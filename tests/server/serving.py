@@ -16,12 +16,18 @@ from cbjax.engine.core import EngineCore
 from cbjax.engine.output_processor import OutputProcessor
 from cbjax.execution.sampler.sampler import ALL_BANNED
 from cbjax.server import app, listening
+from cbjax.server.access import Access
 from scripts.serving import KEY, MODEL, Client
 from tests import vocabularies
 from tests.text.constraints.walks import allowed
 from tests.tiny import ENGINE
 
 QUEUE = 40
+
+
+def token_counts(usage):
+    """Without the cached tokens, of which a repeated request has more."""
+    return usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
 
 
 @dataclasses.dataclass
@@ -85,7 +91,9 @@ def serving(folder, tokenizer=None, **config):
     )
     with client, listening.listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Quick to fill.
-        server = listening.build_server(app.build_app(client, MODEL, KEY, QUEUE), 1, verbose=False)
+        server = listening.build_server(
+            app.build_app(client, MODEL, Access(KEY), QUEUE), 1, verbose=False
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -16,7 +16,7 @@ from cbjax.server.conversations import for_template
 from cbjax.server.protocol.chat import ChatMessage
 from cbjax.text.tokenizer import Tokenizer
 from scripts.serving import MODEL
-from tests.server.serving import serving
+from tests.server.serving import serving, token_counts
 from tests.vocabularies import tokenizer_that_calls
 
 pytestmark = pytest.mark.newest_jax
@@ -51,7 +51,7 @@ def both_ways(server, *messages, **fields):
         state.handle_chunk(chunk)
     streamed = state.current_completion_snapshot
     assert list(map(summary, streamed.choices)) == list(map(summary, whole.choices))
-    assert streamed.usage == whole.usage
+    assert token_counts(streamed.usage) == token_counts(whole.usage)
     return whole
 
 
@@ -70,7 +70,7 @@ def test_it_answers_the_templates_prompt_with_transformers_logprobs(llama, serve
     fields["logit_bias"] = dict.fromkeys(range(260, 272), -100)  # The markup.
     answer = both_ways(server, messages, max_completion_tokens=9, extra_body=IDS, **fields)
     prompt = answer.prompt_token_ids
-    assert server.tokenizer.decode(prompt) == "[system]é</s>[user]why not?</s>[assistant]"
+    assert server.tokenizer.decode(prompt) == "[system]é</s>[user]why \nnot?</s>[assistant]"
     assert answer.choices[0].token_ids != answer.choices[1].token_ids
     for choice in answer.choices:
         ids, entries = choice.token_ids, choice.logprobs.content
@@ -128,7 +128,7 @@ def test_a_forced_call_follows_its_tools_schema(server):
     tools = [openai.pydantic_function_tool(Tide, name="tide"), TOOLS[1]]
     fields = {"tools": tools, "temperature": 5, "seed": 0, **NO_BLANKS}
     fields |= NO_THINK
-    answer = both_ways(server, tool_choice="required", n=8, **fields)
+    answer = both_ways(server, tool_choice="required", parallel_tool_calls=False, n=8, **fields)
     calls = [call for choice in answer.choices for call in summary(choice)[2]]
     assert (len(calls), {name for name, _ in calls}) == (8, {"tide", "moon"})
     for name, arguments in calls:
@@ -248,3 +248,37 @@ def test_a_stop_string_spares_reasoning_that_an_answer_has_to_follow(
         (choice,) = both_ways(server, tools=TOOLS, stop="\n", **fields).choices
     reasoning, content, calls = summary(choice)[:3]
     assert (reasoning, content, [name for name, _ in calls]) == expected
+
+
+def test_parts_refusals_and_broken_calls_reach_the_prompt(server):
+    parts = [{"type": "text", "text": "Sum"}, {"type": "text", "text": "up"}]
+    call = {"id": "1", "type": "function", "function": {"name": "moon", "arguments": '{"a": "ne'}}
+    messages = [
+        {"role": "user", "content": parts},
+        {"role": "assistant", "content": None, "refusal": "No."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Bad."},
+    ]
+    answer = server.chat(messages, tools=TOOLS, max_tokens=1, extra_body=IDS)
+    prompt = server.tokenizer.decode(answer.prompt_token_ids)
+    for text in "[user]Sum\nup", "[assistant]No.", json.dumps('{"a": "ne'):
+        assert text in prompt
+
+
+def test_usage_counts_cached_tokens_once_and_vllms_defaults_are_accepted(server):
+    fields = {"use_beam_search": False, "priority": 0, "echo": False, "request_id": "a"}
+    first, second = (
+        server.chat("uncached " * 4, n=2, max_tokens=1, extra_body=fields).usage for _ in range(2)
+    )
+    assert first.prompt_tokens_details.cached_tokens <= 8
+    assert second.prompt_tokens_details.cached_tokens == (second.prompt_tokens - 1) // 4 * 4
+    with pytest.raises(openai.BadRequestError, match="use_beam_search"):
+        server.chat(extra_body={"use_beam_search": True})
+
+
+def test_required_allows_several_calls_and_a_named_function_one(server):
+    with server.saying(VALID_CALL * 2):
+        (choice,) = server.chat(tools=TOOLS, tool_choice="required").choices
+        assert len(choice.message.tool_calls) == 2
+        with pytest.raises(openai.BadRequestError, match="ban them all"):
+            server.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "tide"}})

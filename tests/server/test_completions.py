@@ -12,7 +12,7 @@ from cbjax.server import encoding
 from scripts.serving import MODEL
 from tests import vocabularies
 from tests.helpers import random_prompts
-from tests.server.serving import serving
+from tests.server.serving import serving, token_counts
 
 pytestmark = pytest.mark.newest_jax
 
@@ -50,7 +50,7 @@ def test_whole_and_streamed_it_gives_the_librarys_samples(server, engine, theirs
 
     usage = {"stream_options": {"include_usage": True}}
     *chunks, last = server.complete(PROMPTS, **SAMPLED, **theirs, stream=True, **usage)
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, token_counts(last.usage)) == ([], token_counts(whole.usage))
     assert {(chunk.id, chunk.model, chunk.usage) for chunk in chunks} == {(last.id, MODEL, None)}
     for choice in whole.choices:
         own = [x for chunk in chunks for x in chunk.choices if x.index == choice.index]

@@ -93,7 +93,7 @@ def test_its_items_go_back_into_the_prompt_as_one_turn(server):
     with server.saying(lambda prompt: prompts.append(prompt) or ""):
         server.respond([question, *output, call, result], tools=[TIDE])
     called = CALL.replace("\n", "")
-    assert prompts == [f"(tide)[user]ab</s>[assistant]Wait.{called}</s>[tool]high</s>[assistant]"]
+    assert prompts == [f"(tide)[user]a\nb</s>[assistant]Wait.{called}</s>[tool]high</s>[assistant]"]
 
 
 def test_the_client_parses_a_structured_answer_after_reasoning(server):
@@ -113,3 +113,18 @@ def test_a_sample_that_fails_ends_its_stream_with_named_events(server):
         _, text = server.ask("/v1/responses", body | {"stream": True})
     names = [event.partition("\n")[0] for event in text.split("\n\n")]
     assert names[-3:] == ["event: error", "event: response.failed", ""]
+
+
+@pytest.mark.parametrize("shown", ["tide", "sea__tide"])
+def test_a_function_in_a_namespace_is_called_under_it(server, shown):
+    group = {"type": "namespace", "name": "sea", "description": "Seas.", "tools": [TIDE]}
+    tools = [group] if shown == "tide" else [TIDE, group]
+    with server.saying(VALID_CALL.replace("tide", shown)):
+        (call,) = both_ways(server, tools=tools, extra_body={"client_metadata": {"a": "1"}}).output
+    assert (call.namespace, call.name) == ("sea", "tide")
+
+    prompts = []
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Low."}
+    with server.saying(lambda prompt: prompts.append(prompt) or "Ok"):
+        server.respond([{"role": "user", "content": "?"}, call.to_dict(), result], tools=tools)
+    assert f'"name": "{shown}"' in prompts[0]

@@ -7,7 +7,7 @@ import pytest
 
 import cbjax
 from cbjax.text.arrangements import MAX_GROWTH, with_references_replaced
-from cbjax.text.chats import chat_text
+from cbjax.text.chats import render_chat
 from cbjax.text.tokenizer import Tokenizer
 from tests import vocabularies
 from tests.tiny import ENGINE
@@ -56,7 +56,7 @@ TAGGED = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 def render(template, messages, **options):
     tokenizer = vocabularies.byte_level()
     tokenizer.chat_template = template
-    return chat_text(messages, Tokenizer(tokenizer), options)
+    return render_chat(messages, Tokenizer(tokenizer), options).text
 
 
 @pytest.mark.parametrize(

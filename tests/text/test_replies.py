@@ -2,11 +2,13 @@
 
 import enum
 import functools
+import json
+import re
 from unittest import mock
 
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cbjax import SamplingParams
@@ -32,6 +34,12 @@ FORMATS = {
         "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>",
         "<tool_call>\n<function=a-b>\n<parameter=n>\n2\n</parameter>\n"
         "<parameter=s>\n7\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "glm": (
+        f"<tool_call>{NAME}\n{EACH}"
+        "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>",
+        "<tool_call>a-b\n<arg_key>n</arg_key>\n<arg_value>2</arg_value>\n"
+        "<arg_key>s</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
     ),
     "llama": (
         f'{{"name": "{NAME}", "parameters": {JSON} }}',
@@ -228,8 +236,9 @@ def test_a_long_call_is_not_searched_again_at_every_token():
 
 
 def test_a_parameter_that_is_never_closed_runs_to_the_end_of_its_call():
-    call = FORMATS["qwen3-coder"][1].replace("7\n</parameter>", "<parameter=a>" * 9999)
-    assert read("qwen3-coder", [call])[2] == [("a-b", {"n": 2, "s": "<parameter=a>" * 9999})]
+    call = FORMATS["qwen3-coder"][1].replace("7\n</parameter>", "7")
+    assert read("qwen3-coder", [call])[2] == [CALL]
+    assert read("qwen3-coder", [call.replace("7", "<parameter=a>" * 9999)])[2] == []
 
 
 def test_an_unknown_format_is_not_guessed():
@@ -248,3 +257,34 @@ def test_the_parts_do_not_depend_on_where_the_text_is_cut(family, data):
     has_markup = text.lstrip().startswith("<think>") or "<|start|>" in text
     if not whole[2] and not has_markup:
         assert whole == ("", text, [])
+
+
+@pytest.mark.parametrize("family", FORMATS)
+@given(text=st.text('ab/ \n{}"<', min_size=1, max_size=12).map(lambda x: f"p{x}q"), data=st.data())
+@settings(max_examples=4)
+def test_a_reply_that_is_cut_anywhere_has_only_whole_calls(family, text, data):
+    value = text if family in ("qwen3-coder", "glm", "gemma4") else json.dumps(text)[1:-1]
+    call = re.sub("7(?!8)", lambda _: value, FORMATS[family][1])
+    count = 1 if family in ("mistral-list", "gpt-oss") else 2
+    reply = call * count
+    assert read(family, [reply])[2] == [with_text(text)] * count
+    for end in range(len(reply)):
+        cut = data.draw(st.integers(0, end))
+        whole = read(family, [reply[:end]])
+        assert whole == read(family, [reply[:cut], reply[cut:end]])
+        assert whole[2] == [with_text(text)] * len(whole[2])
+        assert len(whole[2]) <= reply[:end].count(value)
+
+
+@pytest.mark.parametrize(
+    ("family", "closing"), [("qwen3-coder", "</parameter>"), ("glm", "</arg_value>")]
+)
+def test_a_value_that_is_not_closed_takes_in_no_other_argument(family, closing):
+    call = FORMATS[family][1].replace(closing, "", 1)
+    assert read(family, [call]) == read(family, call) == ("", call, [])
+
+
+def test_glm_calls_with_no_arguments_and_with_no_line_breaks():
+    terse = FORMATS["glm"][1].replace("\n", "")
+    for text in f"{terse}<tool_call>f</tool_call>", f"{terse}\n<tool_call>f\n</tool_call>":
+        assert read("glm", [text]) == read("glm", text) == ("", "", [CALL, ("f", {})])

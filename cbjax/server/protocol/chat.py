@@ -1,12 +1,22 @@
 """The body of a request to `/v1/chat/completions`."""
 
+import contextlib
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
-from cbjax.server.protocol.common import ChoicesBody, Json, Limit, ListOf, Object, Ranks, required
+from cbjax.server.protocol.common import (
+    VLLM_DEFAULTS,
+    ChoicesBody,
+    Json,
+    Limit,
+    ListOf,
+    Object,
+    Ranks,
+    required,
+)
 from cbjax.utils import checks
 
 MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.
@@ -35,11 +45,16 @@ def _as_parts(content: Any) -> Any:
 
 
 def _parsed_arguments(arguments: Any) -> Any:
-    """OpenAI has them as text, and templates as a dict."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"must be a JSON object: {error}") from error
+    """Reads OpenAI's text as the dict that templates take.
+
+    A model's broken call stays in the history of every later turn, so it is shown, not refused.
+    """
+    if not isinstance(arguments, str):
+        return arguments
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
+            return parsed
+    return {"invalid_json": arguments}
 
 
 PastArguments = Annotated[Json, BeforeValidator(_parsed_arguments)]
@@ -70,6 +85,7 @@ class ChatMessage(Object):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[ListOf[ContentPart], BeforeValidator(_as_parts)] | None = None
+    refusal: str | None = None
     tool_calls: ListOf[PastCall] = Field([])
 
     @pydantic.model_validator(mode="after")
@@ -106,6 +122,10 @@ class AllowedTools(Object):
     tools: ListOf[Tool]
 
 
+class NamedFunction(AllowedTools):
+    """A `tool_choice` that names a function, which is called exactly once."""
+
+
 class AllowedToolsChoice(Object):
     """A `tool_choice` that lists tools."""
 
@@ -118,7 +138,7 @@ def _tool_choice(value: Any) -> str | AllowedTools:
         return checks.one_of("auto", "none", "required")("tool_choice", value)
     if isinstance(value, dict) and value.get("type") == "allowed_tools":
         return AllowedToolsChoice.model_validate(value).allowed_tools
-    return AllowedTools.model_construct(mode="required", tools=[Tool.model_validate(value)])
+    return NamedFunction.model_construct(mode="required", tools=[Tool.model_validate(value)])
 
 
 class ConversationFields(Object):
@@ -134,7 +154,11 @@ class ConversationFields(Object):
 class ChatBody(ChoicesBody, ConversationFields):
     """The body of a request to `/v1/chat/completions`."""
 
-    neutral: ClassVar = {"modalities": ["text"], "verbosity": "medium"}
+    neutral: ClassVar = VLLM_DEFAULTS | {
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "echo": False,
+    }
 
     messages: Annotated[ListOf[ChatMessage], Field(max_length=MAX_MESSAGES)]
     max_tokens: Limit | None = None

@@ -26,7 +26,21 @@ MAX_STOPS = 1024  # Both their number, and each one's characters.
 UNUSED_FIELDS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("request_id", "client_metadata"),
 )
+# vLLM's own fields, which its clients often send at these values.
+VLLM_DEFAULTS = {
+    "use_beam_search": False,
+    "length_penalty": 1.0,
+    "priority": 0,
+    "include_reasoning": True,
+    "spaces_between_special_tokens": True,
+    "bad_words": [],
+    "routed_experts_prompt_start": 0,
+    "return_token_offsets": False,
+    "enable_response_messages": False,
+    "mm_payload": "tensors",
+}
 # Fields that mean what they do in `SamplingParams`, and their names there.
 SAMPLING_NAMES = {
     name: name

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
-from cbjax.server.protocol.common import ChoicesBody, Ranks, unsupported
+from cbjax.server.protocol.common import VLLM_DEFAULTS, ChoicesBody, Ranks, unsupported
 from cbjax.text.prompts import Prompt, split_prompts
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
@@ -28,7 +28,7 @@ def _prompts(value: Any) -> list[Prompt]:
 class CompletionBody(ChoicesBody):
     """The body of a request to `/v1/completions`."""
 
-    neutral: ClassVar = {"suffix": ""}
+    neutral: ClassVar = VLLM_DEFAULTS | {"suffix": ""}
 
     prompt: Annotated[Any, AfterValidator(_prompts)]
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = None

@@ -1,5 +1,7 @@
 """The body of a request to `/v1/responses`, and the chat that it stands for."""
 
+import functools
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -15,6 +17,7 @@ from cbjax.server.protocol.chat import (
 from cbjax.server.protocol.common import (
     ANY_OBJECT,
     UNUSED_FIELDS,
+    VLLM_DEFAULTS,
     Body,
     Json,
     Limit,
@@ -24,6 +27,7 @@ from cbjax.server.protocol.common import (
     required,
     unsupported,
 )
+from cbjax.text.arrangements import PART_SEPARATOR
 from cbjax.utils import checks
 
 NO_STATE = "needs stored state, which this server has none of; send the whole conversation as input"
@@ -92,6 +96,7 @@ class CallItem(Item):
 
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: PastArguments = Field({})
 
     def add_to(self, messages: list[Json]) -> None:
@@ -120,7 +125,7 @@ ITEMS: dict[str, type[Item]] = {
 
 
 def _joined(parts: list[TextPart]) -> str:
-    return "".join(part.text for part in parts)
+    return PART_SEPARATOR.join(part.text for part in parts)
 
 
 def _turn(messages: list[Json], without: str = "") -> Json:
@@ -150,19 +155,40 @@ class FunctionTool(Function):
     neutral: ClassVar = {"defer_loading": False}
 
     type: Literal["function"]
+    namespace: str | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _is_the_clients_own(cls, value: Any) -> Any:
         if isinstance(value, dict) and (kind := value.get("type")) not in (None, "function"):
             raise unsupported(
-                "type", f"is {kind!r:.60}; this server hosts no tools, and takes only 'function'"
+                "type", f"is {kind!r:.60}; this server hosts no tools, and takes only functions"
             )
         return value
 
-    def for_chat(self) -> Json:
-        fields = self.model_dump(include=set(Function.model_fields), exclude_unset=True)
-        return {"type": "function", "function": fields}
+
+class Namespace(Object):
+    """A tool that groups functions."""
+
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: ListOf[FunctionTool]
+
+    def functions(self) -> list[FunctionTool]:
+        """Returns its tools, each with the group's description, as templates know no groups."""
+        functions = []
+        for tool in self.tools:
+            description = "\n".join(filter(None, [self.description, tool.description]))
+            changes = {"namespace": self.name, "description": description}
+            functions.append(tool.model_copy(update=changes))
+        return functions
+
+
+def _functions(value: Any) -> list[FunctionTool]:
+    if isinstance(value, dict) and value.get("type") == "namespace":
+        return Namespace.model_validate(value).functions()
+    return [FunctionTool.model_validate(value)]
 
 
 class AllowedFunctions(Object):
@@ -172,17 +198,12 @@ class AllowedFunctions(Object):
     mode: Literal["auto", "required"]
     tools: ListOf[FunctionTool]
 
-    def for_chat(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}
-        return {"type": self.type, "allowed_tools": allowed}
 
-
-def _tool_choice(value: Any) -> str | Json:
-    """In a chat's form."""
+def _tool_choice(value: Any) -> str | AllowedFunctions | FunctionTool:
     if isinstance(value, str):
         return checks.one_of("auto", "none", "required")("tool_choice", value)
     is_list = isinstance(value, dict) and value.get("type") == "allowed_tools"
-    return (AllowedFunctions if is_list else FunctionTool).model_validate(value).for_chat()
+    return (AllowedFunctions if is_list else FunctionTool).model_validate(value)
 
 
 class TextFormat(NamedSchema):
@@ -218,7 +239,11 @@ class ResponsesBody(Body, ConversationFields):
     """The body of a request to `/v1/responses`."""
 
     ignored = (*UNUSED_FIELDS, "max_tool_calls")  # That limits only hosted tools.
-    neutral: ClassVar = {"background": False, "truncation": "disabled", "top_logprobs": 0}
+    neutral: ClassVar = VLLM_DEFAULTS | {
+        "background": False,
+        "truncation": "disabled",
+        "top_logprobs": 0,
+    }
 
     input: Annotated[
         ListOf[Annotated[Any, AfterValidator(_item)]],
@@ -227,7 +252,7 @@ class ResponsesBody(Body, ConversationFields):
     ]
     instructions: str | None = None
     max_output_tokens: Limit | None = None
-    tools: ListOf[FunctionTool] = Field([])
+    tools: ListOf[Annotated[Any, AfterValidator(_functions)]] = Field([])
     tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = "auto"
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -249,14 +274,41 @@ class ResponsesBody(Body, ConversationFields):
             return None
         return form.schema_ if form.type == "json_schema" else ANY_OBJECT
 
+    @functools.cached_property
+    def functions(self) -> dict[str, FunctionTool]:
+        """The functions on offer, in a namespace or not, by the names that the model sees."""
+        return {self._shown_name(tool): tool for group in self.tools for tool in group}
+
     def as_chat(self) -> Json:
         """The body of the chat request that has the same prompt and the same tools."""
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
+            if isinstance(item, CallItem):
+                item = item.model_copy(update={"name": self._shown_name(item)})
             item.add_to(messages)
+        choice = self.tool_choice
+        if isinstance(choice, FunctionTool):
+            choice = self._for_chat(choice)
+        elif isinstance(choice, AllowedFunctions):
+            allowed = {"mode": choice.mode, "tools": list(map(self._for_chat, choice.tools))}
+            choice = {"type": choice.type, "allowed_tools": allowed}
         return self.model_dump(include=set(ConversationFields.model_fields)) | {
             "messages": messages,
-            "tools": [tool.for_chat() for tool in self.tools],
-            "tool_choice": self.tool_choice,
+            "tools": [self._for_chat(tool) for group in self.tools for tool in group],
+            "tool_choice": choice,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
         }
+
+    def _for_chat(self, tool: FunctionTool) -> Json:
+        fields = tool.model_dump(include=set(Function.model_fields), exclude_unset=True)
+        return {"type": "function", "function": fields | {"name": self._shown_name(tool)}}
+
+    def _shown_name(self, function: FunctionTool | CallItem) -> str:
+        """Puts a function's namespace ahead of its name, if another function has that name."""
+        if function.namespace and self._uses_of_names[function.name] > 1:
+            return f"{function.namespace}__{function.name}"
+        return function.name
+
+    @functools.cached_property
+    def _uses_of_names(self) -> Counter[str]:
+        return Counter(tool.name for group in self.tools for tool in group)

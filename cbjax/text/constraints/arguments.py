@@ -11,7 +11,7 @@ from cbjax.text.constraints.lark import ANYTHING, Rules, regex, string
 from cbjax.text.constraints.references import Node, Schema, subschemas, target_of
 from cbjax.text.constraints.unique_items import needs_unique_items
 from cbjax.text.replies.arguments import GEMMA_KEY, GEMMA_QUOTE, types_of
-from cbjax.text.replies.formats import BLANKS, Syntax, literal
+from cbjax.text.replies.formats import BLANKS, TAGS, Syntax, literal
 
 MAX_PROPERTIES = 64  # The bits of a rule's parameter, which records those that have been written.
 MAX_ALTERNATIVES = 256
@@ -41,13 +41,14 @@ def arguments_rule(rules: Rules, syntax: Syntax, schema: Node) -> str:
     """`schema` is narrowed, and is that of an object."""
     is_large = sum(1 for _ in subschemas(schema)) > MAX_SUBSCHEMAS
     if syntax is not Syntax.JSON and not is_large and not needs_unique_items(schema):
-        kind = XmlArguments if syntax is Syntax.XML else GemmaArguments
+        kinds = {Syntax.QWEN: QwenArguments, Syntax.GLM: GlmArguments}
+        kind = kinds.get(syntax, GemmaArguments)
         try:
             kind(Rules(), schema).rule()  # A trial, so that a failure leaves no rule undefined.
             return kind(rules, schema).rule()
         except (NeedsJsonError, RecursionError):
             pass
-    blanks = rules.terminal(regex(BLANKS)) if syntax is Syntax.XML else ""
+    blanks = rules.terminal(regex(BLANKS)) if syntax in TAGS else ""
     return f"{blanks} {rules.json(schema)}"
 
 
@@ -155,9 +156,10 @@ class Arguments:
         raise NeedsJsonError
 
 
-class XmlArguments(Arguments):
+class QwenArguments(Arguments):
     """Qwen3-Coder's: each in a `<parameter=key>` tag, a string as it is, and the rest in JSON."""
 
+    OPEN = "<parameter={key}>\n"
     END = "</parameter>|</tool_call>"
     CLOSE = string("\n</parameter>")
 
@@ -168,7 +170,7 @@ class XmlArguments(Arguments):
         if key is not None and not re.fullmatch(r"[^<>\n]+", key):
             raise NeedsJsonError
         name = PLAIN_KEY if key is None else literal(key)
-        tag = self._rules.terminal(regex(f"{BLANKS}<parameter={name}>\n"))
+        tag = self._rules.terminal(regex(BLANKS + self.OPEN.replace("{key}", name)))
         return f"{tag} {self._rules.rule(*self._values(schema))}"
 
     def _values(self, schema: Schema) -> list[str]:
@@ -192,6 +194,14 @@ class XmlArguments(Arguments):
             if "string" in types_of(node, self._root):
                 values.append(terminal(self._text(node, self.END), self.CLOSE))
         return values
+
+
+class GlmArguments(QwenArguments):
+    """GLM's: the same, in `<arg_key>` and `<arg_value>` tags."""
+
+    OPEN = "<arg_key>{key}</arg_key>\n?<arg_value>"
+    END = "</arg_value>|</tool_call>"
+    CLOSE = string("</arg_value>")
 
 
 class GemmaArguments(Arguments):

@@ -119,7 +119,7 @@ class Grammars:
         with_sets = {name: x for name, x in parameters.items() if needs_unique_items(x)}
         schema_with_sets = schema if schema and needs_unique_items(schema) else None
         # The guard against repeated items follows one call.
-        is_parallel = form.choice.is_parallel and not (form.choice.is_required or with_sets)
+        is_parallel = form.choice.is_parallel and not with_sets
         with _enforcing("tools" if form.calls else constraint_of(params)):
             rules = ReplyGrammar(form, params, schema, parameters, is_parallel).text()
             fuel = min(DEFAULT_FUEL + FUEL_PER_TOOL * len(parameters), MAX_FUEL)
@@ -189,11 +189,16 @@ def _enforceable_schema(name: str, params: SamplingParams) -> Node | None:
     """None for a constraint that is no schema."""
     _check_size(name, getattr(params, name))
     given: Any = params.json_schema
-    if isinstance(given, ModelSchema):
-        from cbjax.text.constraints.pydantic_models import strict_schema
+    return None if given is None else narrowed(enforced_schema(given))
 
-        given = strict_schema(given.model, given)
-    return None if given is None else narrowed(given)
+
+def enforced_schema(schema: Node) -> Node:
+    """Adds to a pydantic model's schema what the model demands and the schema leaves out."""
+    if not isinstance(schema, ModelSchema):
+        return schema
+    from cbjax.text.constraints.pydantic_models import strict_schema
+
+    return dict(strict_schema(schema.model, schema))
 
 
 def _of_an_object(parameters: Node) -> Node:

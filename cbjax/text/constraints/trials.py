@@ -7,6 +7,7 @@ memory. The child can be killed, or die, at no cost to other requests.
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import weakref
@@ -23,8 +24,14 @@ MAX_BYTES = 256 * 2**20
 # A child reuses what earlier grammars freed, which hides up to this much of a later one's size.
 MAX_SLACK = 2 * 2**20
 DEFAULT_FUEL = 200_000  # llguidance's limit on its lexer's work for one mask.
+ATTEMPTS = 3
+CRASHES = "SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGTRAP"
 POLL_SECONDS = 0.01
 SCRIPT = Path(__file__).with_name("trial_process.py")
+
+
+class KilledError(RuntimeError):
+    """A child was killed from outside, as when the machine is short of memory."""
 
 
 class Trials:
@@ -35,10 +42,15 @@ class Trials:
 
     def bytes_to_compile(self, grammar: str, fuel: int = DEFAULT_FUEL) -> int:
         """An upper bound on the compiled grammar's size. Raises `ValueError` for a bad one."""
+        for _ in range(ATTEMPTS - 1):
+            with contextlib.suppress(KilledError):
+                return self._try(grammar, fuel)
+        return self._try(grammar, fuel)
+
+    def _try(self, grammar: str, fuel: int) -> int:
         child = self._take()
         try:
-            error = child.ask(grammar, fuel)
-            growth = child.growth
+            error, growth = child.ask(grammar, fuel)
         except BaseException:
             child.close()
             raise
@@ -72,33 +84,50 @@ class Child:
         )
         self._reader = ThreadPoolExecutor(1, "cbjax-grammar")
         self.close = weakref.finalize(self, _end, self._process)
-        if not self._process.stdout.readline():
-            raise RuntimeError(f"`{sys.executable} {SCRIPT}` failed; is llguidance installed?")
-        self._first_size = self._process.memory_info().rss
+        self._first_size: int | None = None
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    @property
-    def growth(self) -> int:
-        return self._process.memory_info().rss - self._first_size
+    def ask(self, grammar: str, fuel: int) -> tuple[str, int]:
+        """Returns llguidance's error, which is empty for a good grammar, and the child's growth."""
+        try:
+            if self._first_size is None:
+                self._wait_until_ready()
+            return self._exchange(grammar, fuel), self._growth()
+        except (EOFError, BrokenPipeError, psutil.NoSuchProcess):
+            status = self._process.wait()
+        if status < 0 and signal.Signals(-status).name not in CRASHES:
+            raise KilledError(f"the process that checks constraints got signal {-status}")
+        if self._first_size is None:
+            raise RuntimeError(f"`{sys.executable} {SCRIPT}` failed; is llguidance installed?")
+        raise ValueError("it crashes llguidance")
 
-    def ask(self, grammar: str, fuel: int) -> str:
-        """llguidance's error, which is empty for a good grammar."""
+    def _wait_until_ready(self) -> None:
+        self._read_line()
+        self._first_size = self._process.memory_info().rss
+
+    def _exchange(self, grammar: str, fuel: int) -> str:
         deadline = self._seconds() + MAX_SECONDS
         self._process.stdin.write(json.dumps([grammar, fuel]).encode() + b"\n")
         self._process.stdin.flush()
-        reply = self._reader.submit(self._process.stdout.readline)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while not wait([reply], POLL_SECONDS).done:
-                if self._seconds() > deadline:
-                    raise ValueError(f"it takes over {MAX_SECONDS} s to compile")
-                if self.growth > MAX_BYTES:
-                    raise ValueError(f"it takes over {format_bytes(MAX_BYTES)} to compile")
-        if not reply.result():
-            raise ValueError("it crashes llguidance")
+        reply = self._reader.submit(self._read_line)
+        while not wait([reply], POLL_SECONDS).done:
+            if self._seconds() > deadline:
+                raise ValueError(f"it takes over {MAX_SECONDS} s to compile")
+            if self._growth() > MAX_BYTES:
+                raise ValueError(f"it takes over {format_bytes(MAX_BYTES)} to compile")
         return json.loads(reply.result())
+
+    def _read_line(self) -> bytes:
+        line = self._process.stdout.readline()
+        if not line.endswith(b"\n"):
+            raise EOFError
+        return line
+
+    def _growth(self) -> int:
+        return self._process.memory_info().rss - self._first_size
 
     def _seconds(self) -> float:
         times = self._process.cpu_times()

@@ -6,15 +6,13 @@ Each reader raises `ValueError` for text that is malformed.
 import ast
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbjax.text.constraints.references import Node, Schema, applicable, flattened
 
 Arguments = dict[str, Any]
 
 JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-# One that is never closed runs to the end, or each would be searched to the end in vain.
-XML_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
 GEMMA_QUOTE = '<|"|>'
 GEMMA_STRING = r'<\|"\|>(?P<text>.*?)(?:<\|"\|>|\Z)'
 GEMMA_KEY = r'[^\s{}\[\],:<"](?:[^\n{}\[\],:<"]*[^\s{}\[\],:<"])?'
@@ -34,13 +32,38 @@ TYPE_NAMES = {
 }
 
 
-def read_xml(text: str) -> Any:
-    """Qwen3-Coder's `<parameter=key>` tags, whose values are all text; or else a JSON object."""
-    if text.lstrip().startswith("{"):
-        return json.loads(text)
-    if XML_PARAMETER.sub("", text).strip():
-        raise ValueError("there is text outside the parameters")
-    return dict(XML_PARAMETER.findall(text))
+class Tags(NamedTuple):
+    """A syntax in which each argument lies in tags, and every value is text.
+
+    Attributes:
+        argument: The pattern of a key and its value. A value that is never closed runs to the
+            end, or each would be searched to the end in vain.
+        opening: The pattern of markup that starts another argument or another call.
+    """
+
+    argument: re.Pattern[str]
+    opening: re.Pattern[str]
+
+    def read(self, text: str, is_enforced: bool) -> Any:
+        """Reads the arguments, or else a JSON object. A constraint closes every value."""
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        if self.argument.sub("", text).strip():
+            raise ValueError("there is text outside the arguments")
+        arguments = dict(self.argument.findall(text))
+        if not is_enforced and any(map(self.opening.search, arguments.values())):
+            raise ValueError("a value lacks its closing tag")
+        return arguments
+
+
+QWEN_TAGS = Tags(
+    re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL),
+    re.compile(r"<(parameter|function)=[^<>\n]+>"),
+)
+GLM_TAGS = Tags(
+    re.compile(r"<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL),
+    re.compile(r"<arg_key>|<arg_value>"),
+)
 
 
 def read_gemma(text: str) -> Any:

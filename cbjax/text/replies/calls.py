@@ -1,20 +1,14 @@
 """The tools on offer, and the calls to them that a stretch of a reply holds."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from regex import Match
 
 from cbjax.text.arrangements import function_of
-from cbjax.text.replies.arguments import Arguments, cast, read_gemma, read_xml
-from cbjax.text.replies.formats import CallFormat, Syntax
-
-READERS: dict[Syntax, Callable[[str], Any]] = {
-    Syntax.JSON: json.loads,
-    Syntax.XML: read_xml,
-    Syntax.GEMMA: read_gemma,
-}
+from cbjax.text.replies.arguments import Arguments, cast, read_gemma
+from cbjax.text.replies.formats import TAGS, CallFormat, Syntax
 
 
 class Tool(NamedTuple):
@@ -52,20 +46,24 @@ def read_calls(
     tools: Sequence[Tool],
     is_enforced: bool,
 ) -> list[ToolCall]:
-    """The calls between a format's markers. There are none if any is malformed.
+    """The calls between a format's markers. There are none if any is malformed or cut off.
 
     `is_enforced` says that a constraint has given the arguments the types of their schema.
     """
+    # Only JSON and its like show by themselves that they are whole.
+    needs_closing = form.syntax in TAGS or (form.response_field and form.close)
+    if needs_closing and not closing:
+        return []
     parsed: Any
     try:
         if form.response_field:
             parsed = _parse_with_transformers(opening[0] + body + closing, form, tools)
         elif name := opening.groupdict().get("name"):
-            parsed = {"name": name, "arguments": READERS[form.syntax](body)}
+            parsed = {"name": name, "arguments": _read_arguments(form.syntax, body, is_enforced)}
         else:
             parsed = json.loads(body)
         calls = _as_calls(parsed)
-        are_text = form.syntax is Syntax.XML and not body.lstrip().startswith("{")
+        are_text = form.syntax in TAGS and not body.lstrip().startswith("{")
         if are_text or not is_enforced:
             schemas = {tool.name: tool.parameters for tool in tools}
             calls = [ToolCall(name, cast(x, schemas.get(name, {}), are_text)) for name, x in calls]
@@ -73,6 +71,12 @@ def read_calls(
     except (ValueError, KeyError, RecursionError):
         return []
     return calls
+
+
+def _read_arguments(syntax: Syntax, text: str, is_enforced: bool) -> Any:
+    if syntax in TAGS:
+        return TAGS[syntax].read(text, is_enforced)
+    return read_gemma(text) if syntax is Syntax.GEMMA else json.loads(text)
 
 
 def _parse_with_transformers(text: str, form: CallFormat, tools: Sequence[Tool]) -> Any:

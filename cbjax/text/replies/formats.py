@@ -9,7 +9,7 @@ import enum
 import re
 from typing import NamedTuple
 
-from cbjax.text.replies.arguments import GEMMA_STRING, JSON_STRING
+from cbjax.text.replies.arguments import GEMMA_STRING, GLM_TAGS, JSON_STRING, QWEN_TAGS
 
 NAME = r'[^ \t\r\n"\\<>{}\[\]]+'
 JSON_NAME = r'[^"\\\x00-\x1f]+'
@@ -34,8 +34,12 @@ class Syntax(enum.Enum):
     """How a call's arguments are written."""
 
     JSON = enum.auto()
-    XML = enum.auto()
+    QWEN = enum.auto()
+    GLM = enum.auto()
     GEMMA = enum.auto()
+
+
+TAGS = {Syntax.QWEN: QWEN_TAGS, Syntax.GLM: GLM_TAGS}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,13 +144,26 @@ QWEN3_CODER = CallFormat(
         rf"<parameter=.*?(</parameter>|(?=</function>\s*</tool_call>)|\Z)|{_STRING_SO_FAR}",
         r"</function>(\s*</tool_call>)?",
     ),
-    syntax=Syntax.XML,
+    syntax=Syntax.QWEN,
     frame=Frame(
         first=_XML_CALL,
         further=_XML_END + _XML_CALL,
         closing=BLANKS + "</function>",
         end=_XML_END,
         trigger="<tool_call>|<function=",
+    ),
+)
+
+GLM = CallFormat(
+    open=rf"<tool_call>{_NAMED}(?=\s*(<arg_key>[^<>\n]+</arg_key>|</tool_call>|\{{))",
+    close=_outside(rf"<arg_value>.*?(</arg_value>|\Z)|{_STRING_SO_FAR}", "</tool_call>"),
+    syntax=Syntax.GLM,
+    frame=Frame(
+        first="<tool_call>NAME",
+        further=BLANKS + "<tool_call>NAME",
+        closing=BLANKS + "</tool_call>",
+        end=BLANKS,
+        trigger="<tool_call>",
     ),
 )
 
@@ -223,7 +240,7 @@ GPT_OSS = CallFormat(
     ),
 )
 
-CALL_FORMATS = HERMES, QWEN3_CODER, LLAMA_3, MISTRAL_LIST, MISTRAL, GEMMA_4, GPT_OSS
+CALL_FORMATS = HERMES, QWEN3_CODER, GLM, LLAMA_3, MISTRAL_LIST, MISTRAL, GEMMA_4, GPT_OSS
 
 # What a model is made to write if it has to call, and its own format cannot be enforced.
 _BARE_CALL = _after_brace(_json_call("arguments"))

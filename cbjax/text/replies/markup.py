@@ -148,7 +148,9 @@ def _call_format(tokenizer: Tokenizer, eos_ids: Collection[int]) -> CallFormat |
         written = written.replace(tokenizer.decode([token]), "")
     candidates = list(formats.CALL_FORMATS)
     if (own := tokenizer.response_fields.get("tool_calls")) and (open := _pattern(own, "open")):
-        candidates.append(CallFormat(open=open, close=_pattern(own, "close"), response_field=own))
+        close = _pattern(own, "close")
+        if close or own.get("content") == "json":  # Otherwise a cut call would look whole.
+            candidates.append(CallFormat(open=open, close=close, response_field=own))
     for form in candidates:
         if ReplyFormat(calls=form, tools=tools_of([_TOOL])).parse(written).calls == [PROBE]:
             return form

@@ -21,7 +21,7 @@ class ToolChoice(NamedTuple):
     """Which calls a reply may have, as OpenAI's `tool_choice` and `parallel_tool_calls` say.
 
     Attributes:
-        is_required: Whether the reply is one call and nothing else.
+        is_required: Whether the reply is one or more calls and nothing else.
         names: The tools that it may call, if not all.
     """
 

@@ -109,3 +109,17 @@ def test_the_cache_is_bounded_in_bytes_and_the_child_ends_with_its_engine():
     assert len(set(psutil.Process().children()) - before) == 1
     del own, first, _
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("moment", ["_wait_until_ready", "_exchange"])
+def test_a_child_that_is_killed_is_replaced(moment):
+    method, killed = getattr(trials.Child, moment), []
+
+    def after_a_kill(child, *arguments):
+        if not killed:
+            killed.append(child._process.kill())
+        return method(child, *arguments)
+
+    with mock.patch.object(trials.Child, moment, after_a_kill):
+        assert trials.Trials().bytes_to_compile('start: "a"') > 0
+    assert killed
