@@ -51,6 +51,8 @@ USED_IN_VERSION_1 = (
         ("format-2/job-with-chats", ["--sampling-columns=none"]),
         ("format-2/job", ["--sampling-columns=n,temperature,max_new_tokens"]),
         ("format-3/job", ["--sampling-columns=n", "--last-assistant=drop", "--on-too-long=skip"]),
+        ("format-3/job-with-older-reading", []),
+        ("format-4/job", ["--chat-text=parse"]),
     ],
 )
 def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags):
@@ -59,8 +61,8 @@ def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags)
     files = "--input", *folder.glob("prompts.*"), "--output", folder / "results.jsonl"
     sampling = "--max-new-tokens=5", "--seed=0", "--repetition-penalty=1.3", "--dtype=float32"
     model = shutil.copytree(VERSION_1 / "model", tmp_path / "model")
-    for template in folder.glob("chat_template.jinja"):
-        shutil.copy(template, model)
+    for replacement in *folder.glob("chat_template.jinja"), *folder.glob("*_config.json"):
+        shutil.copy(replacement, model)
     command("generate", model, *files, *sampling, *flags, *SMALL)
     found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
     for row in expected:

@@ -35,7 +35,8 @@ def main(arguments: list[str] | None = None) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unless_loop_closed
     # transformers would take seconds to import PyTorch, which only the benchmark's peers use.
-    if (arguments or sys.argv[1:])[:1] != ["bench"]:
+    is_bench = (arguments or sys.argv[1:])[:1] == ["bench"]
+    if not is_bench and "transformers" not in sys.modules:  # Once imported, it counts on PyTorch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         app(arguments)

@@ -7,7 +7,7 @@ import typer
 
 from cbjax.bench.shapes import SHAPES, Subject
 from cbjax.check import absent_card, this_device
-from cbjax.cli.flags import from_flags, json_object, parse_flag, with_flags
+from cbjax.cli.flags import Revision, from_flags, json_object, parse_flag, with_flags
 from cbjax.config import EngineConfig
 from cbjax_kernels.cards import ARCHITECTURES
 
@@ -22,6 +22,7 @@ TARGET = f"Only compile, for a card that need not be there: {', '.join(ARCHITECT
 def check(
     model: Annotated[str | None, typer.Argument(help=MODEL, show_default=False)] = None,
     target: Annotated[str | None, typer.Option(help=TARGET, show_default=False)] = None,
+    revision: Revision = None,
     speed: Annotated[bool, typer.Option(help="Time a workload on the whole model too.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     config_overrides: Annotated[
@@ -33,12 +34,12 @@ def check(
     config = from_flags(EngineConfig, flags)
     overrides = parse_flag("config_overrides", config_overrides, json_object)
     if target is not None:
-        subject = Subject(model or "Llama-3.1-8B", True, overrides)
+        subject = Subject(model or "Llama-3.1-8B", True, overrides, revision)
         report = absent_card.check(subject, config, target)
     elif speed and (config.tensor_parallel or 1) > 1:
         raise ValueError("the roofline is for one device; add --no-speed to --tensor-parallel")
     else:
-        subject = Subject(model or this_device.default_model(), True, overrides)
+        subject = Subject(model or this_device.default_model(), True, overrides, revision)
         report = this_device.check(subject, config, speed)
     print(json.dumps(report.as_dict(), indent=1) if as_json else report)
     raise typer.Exit(bool(report.problems))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from cbjax.checkpoints import convert as conversion
+from cbjax.cli.flags import Revision
 from cbjax.config import dtype_name
 from cbjax.utils import checks
 
@@ -22,9 +23,7 @@ def convert(
     dtype: Annotated[
         str | None, typer.Option(help="Cast the weights to bfloat16, float16 or float32.")
     ] = None,
-    revision: Annotated[
-        str | None, typer.Option(help="A branch, tag or commit of a Hub model.")
-    ] = None,
+    revision: Revision = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare the result's logits with the source's.")
     ] = False,

@@ -18,6 +18,8 @@ from cbjax.utils.units import parse_bytes
 T = TypeVar("T")
 Command = Callable[..., None]
 
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")]
+
 PANELS: dict[type, str] = {SamplingParams: "Sampling", EngineConfig: "Engine"}
 
 

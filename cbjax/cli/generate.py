@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import from_flags, json_object, log_to_stderr, parse_flag, with_flags
+from cbjax.cli.flags import Revision, from_flags, json_object, log_to_stderr, parse_flag, with_flags
 from cbjax.config import EngineConfig
 from cbjax.engine import engine
-from cbjax.jobs.entries import Columns, parse_chat_columns, parse_sampling_columns
+from cbjax.jobs.entries import ChatText, Columns, parse_chat_columns, parse_sampling_columns
 from cbjax.jobs.job import Job
 from cbjax.jobs.rules import LastAssistant
 from cbjax.jobs.spool import OnTooLong
@@ -37,6 +37,7 @@ def generate(
         typer.Option(help="A user's message, if the model has a chat template. Repeatable."),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False,
+    revision: Revision = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Explain the engine's choices.")
     ] = False,
@@ -44,7 +45,7 @@ def generate(
         Path | None,
         _for_jobs(
             "Prompts, in a .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt file, "
-            "a data set's folder, or a pattern such as 'data/train-*'."
+            "perhaps with .gz; a data set's folder, or a pattern such as 'data/train-*'."
         ),
     ] = None,
     output: Annotated[
@@ -62,6 +63,10 @@ def generate(
     chat_columns: Annotated[
         str, _for_jobs("Which of the columns system and tools go into the chat; or none.")
     ] = "system,tools",
+    chat_text: Annotated[
+        ChatText | None,
+        _for_jobs("Whether to parse or keep a prompt's text that spells out a conversation."),
+    ] = None,
     last_assistant: Annotated[
         LastAssistant | None,
         _for_jobs("Whether to drop or continue an assistant's message that ends a conversation."),
@@ -78,15 +83,16 @@ def generate(
     sampling, config = _sampling(flags), from_flags(EngineConfig, flags)
     log_to_stderr(verbose)
     if prompt and not input and not output:
-        _answer(Checkpoint.open(model), prompt, sampling, config, raw)
+        _answer(Checkpoint.open(model, revision), prompt, sampling, config, raw)
     elif input and output and not prompt:
         job = Job(
             model=model,
+            revision=revision,
             input=input.expanduser(),
             output=output.expanduser(),
             sampling=sampling,
             config=config,
-            columns=_columns(prompt_column, sampling_columns, chat_columns),
+            columns=_columns(prompt_column, sampling_columns, chat_columns, chat_text),
             last_assistant=last_assistant,
             on_too_long=on_too_long,
             raw=raw,
@@ -112,8 +118,12 @@ def _read_schema(value: str) -> dict[str, Any]:
         raise ValueError(f"the file could not be read ({error.strerror})") from error
 
 
-def _columns(prompt: str | None, sampling: str | None, chat: str) -> Columns:
-    columns = Columns(prompt, chat=parse_flag("chat_columns", chat, parse_chat_columns))
+def _columns(
+    prompt: str | None, sampling: str | None, chat: str, chat_text: ChatText | None
+) -> Columns:
+    columns = Columns(
+        prompt, chat=parse_flag("chat_columns", chat, parse_chat_columns), chat_text=chat_text
+    )
     if sampling is None:
         return columns
     names = parse_flag("sampling_columns", sampling, parse_sampling_columns)

@@ -9,7 +9,7 @@ import typer
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes
-from cbjax.cli.flags import from_flags, parse_flag, with_flags
+from cbjax.cli.flags import Revision, from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
 from cbjax.parallel.meshes import described_mesh
 from cbjax.parallel.splits import device_bytes, shapes_on
@@ -63,12 +63,13 @@ def plan(
     device: Annotated[
         Device, typer.Option(help="The kind of device. gpu is any other card from Ampere on.")
     ] = Device.HOPPER,
+    revision: Revision = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Explain each choice.")] = False,
     **flags: Any,
 ) -> None:
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
-    checkpoint, described = Checkpoint.open(model), DEVICES[device]
+    checkpoint, described = Checkpoint.open(model, revision), DEVICES[device]
     decoder = checkpoint.config.for_length(config.max_model_len)
     decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1

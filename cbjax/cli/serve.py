@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.cli.flags import from_flags, log_to_stderr, with_flags
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.cli.flags import Revision, from_flags, log_to_stderr, with_flags
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
@@ -27,6 +28,10 @@ def serve(
     api_key: Annotated[
         str | None, _option("The bearer token that clients have to send.", envvar="CBJAX_API_KEY")
     ] = None,
+    allowed_host: Annotated[
+        list[str] | None, _option("A further name for the server, such as a proxy's. Repeatable.")
+    ] = None,
+    revision: Revision = None,
     served_model_name: Annotated[
         str | None, _option("The name that clients ask for, in place of MODEL.")
     ] = None,
@@ -46,7 +51,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     try:
-        from cbjax.server import app, listening
+        from cbjax.server import access, app, listening
     except ModuleNotFoundError as error:
         raise ValueError(f"{error}; install cbjax with its serve extra: '.[serve]'") from error
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
@@ -54,7 +59,7 @@ def serve(
     config, name = from_flags(EngineConfig, flags), served_model_name or model
     log_to_stderr(verbose)
     with listening.listen(host, port) as listener:  # A port that is taken should not cost a load.
-        setup = startup.prepare(model, config)
+        setup = startup.prepare(Checkpoint.open(model, revision), config)
         if setup.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer, which a server needs")
         client = EngineClient(setup, steps_itself=True)
@@ -62,10 +67,12 @@ def serve(
             client.pad_while_compiling()
             if warmup:
                 client.warmup()
-            routes = app.build_app(client, name, api_key, max_queue)
+            is_loopback = listening.is_loopback(listener)
+            rules = access.Access(api_key, is_loopback, allowed_host or ())
+            routes = app.build_app(client, name, rules, max_queue)
             server = listening.build_server(routes, drain_seconds, verbose)
             listening.own_the_process(server)
-            is_open = api_key is None and not listening.is_loopback(listener)
+            is_open = api_key is None and not is_loopback
             warning = " to anyone who can reach it; see --api-key" if is_open else ""
             print(f"Serving {name} at {listening.url_of(listener)}/v1{warning}", file=sys.stderr)
             server.run([listener])

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.records import Record
 from cbjax.jobs.shards import PARQUET
 
@@ -18,11 +19,13 @@ RANDOM_ACCESS_MAGIC = b"ARROW1"  # Hugging Face's datasets writes the streaming 
 LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 
-def read_table(path: Path) -> Iterator[Record]:
+def read_table(path: Path, behaviours: Behaviours) -> Iterator[Record]:
     """The values are those that JSON has, and bytes."""
-    batches = _parquet(path) if path.suffix.lower() == PARQUET else _arrow(path)
+    is_parquet = path.suffix.lower() == PARQUET
     try:
-        rows = (row for batch in batches for row in _values(batch.to_struct_array()))
+        rows = _rows(_parquet(path) if is_parquet else _arrow(path))
+        if is_parquet and behaviours.reads_far_timestamps and _has_int96(path):
+            rows = map(_with_far_timestamps, rows, _rows(_parquet(path, int96_unit="us")))
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", row
     except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
@@ -32,8 +35,31 @@ def read_table(path: Path) -> Iterator[Record]:
         ) from error
 
 
-def _parquet(path: Path) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False) as file:
+def _rows(batches: Iterator[pa.RecordBatch]) -> Iterator[Any]:
+    return (row for batch in batches for row in _values(batch.to_struct_array()))
+
+
+def _has_int96(path: Path) -> bool:
+    """Whether it has Spark's timestamps, which Arrow reads as nanoseconds that may overflow."""
+    return any(column.physical_type == "INT96" for column in pq.read_metadata(path).schema)
+
+
+def _with_far_timestamps(in_ns: Any, in_us: Any) -> Any:
+    """Merges two readings of a value. Nanoseconds are right where they agree with microseconds."""
+    if isinstance(in_ns, dict):
+        return dict(
+            zip(in_ns, map(_with_far_timestamps, in_ns.values(), in_us.values()), strict=True)
+        )
+    if isinstance(in_ns, list):
+        return list(map(_with_far_timestamps, in_ns, in_us))
+    has_overflowed = isinstance(in_ns, str) and not in_ns.startswith(in_us.removesuffix("Z"))
+    return in_us if has_overflowed else in_ns
+
+
+def _parquet(path: Path, int96_unit: str | None = None) -> Iterator[pa.RecordBatch]:
+    with pq.ParquetFile(
+        path, buffer_size=BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit
+    ) as file:
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
 

@@ -1,24 +1,41 @@
 """Turns a data set's messages and tools into those that a chat template takes."""
 
+import ast
+import contextlib
+import re
 from typing import Any
 
+from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.padding import schema_without_padding, without_nulls
 from cbjax.jobs.records import from_json
+from cbjax.text.arrangements import PART_SEPARATOR
 
 Message = dict[str, Any]
 
 # ShareGPT's messages have "from" and "value".
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant")}
+SHAREGPT_ROLES |= dict.fromkeys(["observation", "function_response"], "tool")
+SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
+SHAREGPT_CALLERS = "function_call", "tool_call"
+
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*,?\s*\]\s*", re.DOTALL)
+SPEAKER = re.compile(rf"""["'](role["']\s*:|from["']\s*:\s*["']({"|".join(SHAREGPT_ROLES)})["'])""")
 
 
-def read_messages(value: Any) -> list[Message]:
-    """What is still wrong with one is reported when the chat is rendered."""
+def spells_a_chat(value: Any) -> bool:
+    """Whether it is text that looks like a list of messages, in JSON or as Python prints one."""
+    if not isinstance(value, str):
+        return False
+    return bool(LIST_OF_OBJECTS.fullmatch(value) and SPEAKER.search(value))
+
+
+def read_messages(value: Any, behaviours: Behaviours) -> list[Message]:
+    """Reads a conversation. What is still wrong with it is reported when it is rendered."""
     messages = _objects("messages", "chat messages", value)
     # A call's null argument is meant, unless the messages themselves are padded.
     if any(item is None for x in messages for key, item in x.items() if key != "content"):
         messages = without_nulls(messages)
-    return list(map(_message, messages))
+    return [_message(message, behaviours) for message in messages]
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
@@ -59,8 +76,8 @@ def _is_blank(value: Any) -> bool:
 
 
 def _objects(name: str, what: str, value: Any) -> list[dict[str, Any]]:
-    """The list, or each of its items, may be JSON text."""
-    items = from_json(name, value)
+    """Reads a list of objects. The list, or each of its items, may be text."""
+    items = _from_text(name, value)
     if isinstance(items, list):
         items = [from_json(f"an item of {name}", item) for item in items]
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
@@ -68,14 +85,39 @@ def _objects(name: str, what: str, value: Any) -> list[dict[str, Any]]:
     return items
 
 
-def _message(message: Message) -> Message:
+def _from_text(name: str, value: Any) -> Any:
+    """Reads JSON, or a list as Python or NumPy prints it, which is how pandas writes a CSV."""
+    try:
+        return from_json(name, value)
+    except ValueError:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(re.sub(r"\}\r?\n \{", "}, {", value.strip()))
+        raise
+
+
+def _from_sharegpt(speaker: str, text: str) -> Message:
+    if speaker in SHAREGPT_CALLERS:
+        value = from_json(f"a message from {speaker}", text)
+        functions = _objects(speaker, "calls", value if isinstance(value, list) else [value])
+        calls = [x if "function" in x else {"type": "function", "function": x} for x in functions]
+        return {"role": "assistant", "tool_calls": calls}
+    if speaker not in SHAREGPT_ROLES:
+        raise ValueError(f"a message is from {speaker!r:.40}; give it a role and a content")
+    return {"role": SHAREGPT_ROLES[speaker], "content": text}
+
+
+def _message(message: Message, behaviours: Behaviours) -> Message:
     match message:
-        case {"from": str(speaker), "value": str(text)} if "role" not in message:
-            if speaker not in SHAREGPT_ROLES:
-                raise ValueError(f"a message is from {speaker!r:.40}; give it a role and a content")
-            return {"role": SHAREGPT_ROLES[speaker], "content": text}
+        case {"from": str(speaker), "value": str(text), **others} if "role" not in message:
+            message = _from_sharegpt(speaker, text)
+            if behaviours.reads_whole_messages:
+                message = others | message
         case {"content": list(parts)}:
-            message = message | {"content": "".join(map(_text_of, parts))}
+            separator = PART_SEPARATOR if behaviours.separates_text_parts else ""
+            message = message | {"content": separator.join(map(_text_of, parts))}
+    if behaviours.reads_whole_messages and isinstance(message.get("refusal"), str):
+        texts = filter(None, [message.get("content"), message["refusal"]])
+        message = message | {"content": PART_SEPARATOR.join(map(str, texts))}
     calls = from_json("tool_calls", message.get("tool_calls") or [])
     if not calls:
         return {key: item for key, item in message.items() if key != "tool_calls"}
@@ -85,7 +127,7 @@ def _message(message: Message) -> Message:
 
 def _text_of(part: Any) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
     raise ValueError(f"a message may have only parts of type text, not {part!r:.60}")
 

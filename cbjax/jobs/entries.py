@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import difflib
+import enum
 import functools
 import json
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
-from cbjax.jobs.conversations import read_messages
+from cbjax.jobs.behaviours import NEWEST, Behaviours
+from cbjax.jobs.conversations import read_messages, spells_a_chat
 from cbjax.jobs.padding import schema_without_padding, without_nulls
 from cbjax.jobs.records import TextRow, column, folded, from_json
 from cbjax.sampling import FOREIGN_NAMES, PYTHON_ONLY, SamplingParams, with_integer_keys
@@ -29,6 +31,13 @@ COUNTS = "max_new_tokens", "min_new_tokens", "n", "seed", "top_k"
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # As much of Europe writes them.
 
 
+class ChatText(enum.StrEnum):
+    """What to do with a prompt's text that spells out a conversation."""
+
+    PARSE = "parse"
+    KEEP = "keep"
+
+
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """What the flags say about the input's columns. None stands for a flag that is not given."""
@@ -36,6 +45,7 @@ class Columns:
     prompt: str | None = None
     sampling: Collection[str] | None = None
     chat: Collection[str] = CHAT_COLUMNS
+    chat_text: ChatText | None = None
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
@@ -56,7 +66,7 @@ class Entry(NamedTuple):
     carried: dict[str, Any]
 
     @classmethod
-    def parse(cls, record: Any, columns: Columns) -> Self:
+    def parse(cls, record: Any, columns: Columns, behaviours: Behaviours = NEWEST) -> Self:
         """Tables write null where a row has no value, so null counts as absent."""
         if isinstance(record, str):
             return cls(record, {}, {"prompt": record})
@@ -64,7 +74,7 @@ class Entry(NamedTuple):
             raise ValueError(
                 f"it must be an object with prompt, prompt_ids or messages, not {record!r:.40}"
             )
-        prompt = _prompt(record, columns.prompt_names)
+        prompt = _prompt(record, columns, behaviours)
         taken = set(map(folded, columns.prompt_names))
         others = [x for x, value in record.items() if value is not None and folded(x) not in taken]
         if columns.sampling is None:
@@ -132,9 +142,10 @@ def _check_spelling(names: list[str], expected: Collection[str]) -> None:
             )
 
 
-def _prompt(record: dict[str, Any], names: tuple[str, ...]) -> Prompt:
+def _prompt(record: dict[str, Any], columns: Columns, behaviours: Behaviours) -> Prompt:
+    names = columns.prompt_names
     given = {
-        name: _prompt_value(folded(name), value)
+        name: _prompt_value(folded(name), value, columns.chat_text, behaviours)
         for name in names
         if (value := column(record, name)) is not None
     }
@@ -152,17 +163,24 @@ def _prompt(record: dict[str, Any], names: tuple[str, ...]) -> Prompt:
     return given.popitem()[1]
 
 
-def _prompt_value(name: str, value: Any) -> Any:
-    """Text stays text, except under the two names that call for a list."""
+def _prompt_value(name: str, value: Any, chat_text: ChatText | None, behaviours: Behaviours) -> Any:
+    """Text stays text, unless its column's name or `--chat-text` calls for a list."""
     if name == "messages":
-        return read_messages(value)
+        return read_messages(value, behaviours)
     if name == "prompt_ids":
         ids = from_json(name, value)
         if not isinstance(ids, list) or not all(isinstance(item, int) for item in ids):
             raise ValueError(f"prompt_ids must be a list of token ids, not {value!r:.60}")
         return ids
     is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-    return read_messages(value) if is_chat else value
+    if behaviours.notices_chats_in_text and spells_a_chat(value):
+        if chat_text is None:
+            raise ValueError(
+                f"its {name} is text that spells out a conversation; pass --chat-text parse to "
+                "read it as one, or --chat-text keep to send the text as it stands"
+            )
+        is_chat = chat_text is ChatText.PARSE
+    return read_messages(value, behaviours) if is_chat else value
 
 
 def _repeats(prompt: Prompt, messages: list[dict[str, Any]]) -> bool:

@@ -16,8 +16,10 @@ from cbjax.checkpoints.tensors import FLOATS
 from cbjax.config import FP8
 from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.startup import Setup
+from cbjax.jobs.behaviours import NEWEST, Behaviours
+from cbjax.jobs.old_formats import OLD_RULES
 from cbjax.jobs.results import writing
-from cbjax.jobs.rules import RULES, Rules
+from cbjax.jobs.rules import Rules
 from cbjax.utils.device import default_dtype
 from cbjax.utils.progress import status
 
@@ -26,26 +28,20 @@ SUFFIX = ".job"
 Identity = dict[str, Any]
 
 
-def rules_for(output: Path) -> type[Rules]:
-    """Those of the job that the output has results of, or else a new job's."""
+def format_of(output: Path) -> tuple[type[Rules], Behaviours]:
+    """Returns the rules of the job that the output has results of, or else a new job's."""
     # What is wrong with a job file is reported when the job resumes.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         if output.stat().st_size:
-            return RULES[json.loads(_job_path(output).read_bytes())["format_version"]]
-    return Rules
+            stored = json.loads(_job_path(output).read_bytes())
+            if stored["format_version"] in OLD_RULES:
+                return OLD_RULES[stored["format_version"]], Behaviours()
+            return Rules, Behaviours(**stored["behaviours"])
+    return Rules, NEWEST
 
 
 def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
-    """Leaves out what is at its default, so that a later release's new fields change nothing."""
-    settings = {
-        field.name: value
-        for field in dataclasses.fields(rules.sampling)
-        if (value := getattr(rules.sampling, field.name)) != field.default
-    }
-    settings |= {
-        "raw": rules.raw or None,
-        "prompt_column": rules.columns.prompt,
-        "last_assistant": rules.last_assistant,
+    settings = rules.flags() | {
         "dtype": setup.config.dtype or default_dtype(setup.device),
         "kv_dtype": FP8 if setup.config.kv_dtype == FP8 else None,
         "quantization": "fp8" if setup.config.quantization == "fp8" else None,
@@ -54,6 +50,7 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
     }
     identity = {
         "format_version": rules.version,
+        "behaviours": dataclasses.asdict(rules.behaviours),
         "model": _fingerprint(setup.checkpoint),
         "input": input_digest,
         "settings": {name: value for name, value in settings.items() if value is not None},
@@ -102,10 +99,16 @@ class JobFile:
         then, now = dict(json.loads(self._path.read_bytes())), self._identity
         if then["format_version"] != now["format_version"]:
             return ["the format's version"]
+        is_old = then["format_version"] in OLD_RULES
+        if not is_old and dict(then["behaviours"]).keys() - now["behaviours"].keys():
+            return ["the release of cbjax, which was a later one,"]
         self.length_limit = int(then["length_limit"])
         if self.length_limit < 1:
             raise ValueError("length_limit must be positive")
-        parts = {"model": "the model", "input": "--chat-columns, --sampling-columns or the input"}
+        parts = {
+            "model": "the model",
+            "input": "--chat-columns, --chat-text, --sampling-columns or the input",
+        }
         changes = [words for part, words in parts.items() if then[part] != now[part]]
         return changes + _changed_flags(dict(then["settings"]), now["settings"])
 
@@ -132,8 +135,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     # transformers reads Mistral's own vocabulary only where there is no other.
     unread = [TEKKEN] if len(files.matching(VOCABULARY_FILES)) > 1 else []
-    for path in files.matching(x for x in COMPANIONS if x not in unread):
-        digest.update(path.read_bytes())
+    for content in files.read(x for x in COMPANIONS if x not in unread).values():
+        digest.update(content)
     headers = tensors.headers
     names = sorted(
         x for x in headers if headers[x].dtype in (*FLOATS, FP8) or MXFP4_PART.fullmatch(x)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.jobs.entries import Columns, Entry
-from cbjax.jobs.identity import JobFile, identify, rules_for
+from cbjax.jobs.identity import JobFile, format_of, identify
 from cbjax.jobs.inputs import input_files, read_input
 from cbjax.jobs.ordering import put_types_first
 from cbjax.jobs.results import Results, check_output
@@ -47,6 +48,7 @@ class Job:
     """One run of `cbjax generate --input`, with its flags."""
 
     model: str
+    revision: str | None
     input: Path
     output: Path
     sampling: SamplingParams
@@ -58,16 +60,17 @@ class Job:
     encoding: str
 
     def run(self) -> Summary:
-        files = input_files(self.input, self.encoding)
+        files = input_files(self.input, self.encoding, self.output)
         check_output(self.output, files)
-        setup = startup.prepare(self.model, self.config)
-        rules = rules_for(self.output)(
-            self.sampling, self.columns, self.last_assistant, self.raw, setup.tokenizer
-        )
+        setup = startup.prepare(Checkpoint.open(self.model, self.revision), self.config)
+        kind, behaviours = format_of(self.output)
+        flags = self.sampling, self.columns, self.last_assistant, self.raw
+        rules = kind(*flags, setup.tokenizer, behaviours)
+        setup = rules.model_as_it_was(setup)
         inputs, names = setup.input_processor(), self.columns.prompt_names
         with Spool(self.output, rules, inputs, self.on_too_long) as spool:
             with status("Checking the prompts"):
-                spool.fill(read_input(self.input, files, self.encoding, names))
+                spool.fill(read_input(self.input, files, self.encoding, names, behaviours))
             self._check_any_left(spool)
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)

@@ -8,7 +8,8 @@ from typing import Any
 Record = tuple[str, Any]  # Its place, such as "prompts.jsonl, line 3", and its value.
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-INTEGERS = range(-(2**63), 2**64)  # Those that pandas and Arrow take from JSON.
+SIGNED = range(-(2**63), 2**63)  # The integers that pandas and datasets read exactly.
+UNSIGNED_TOO = range(-(2**63), 2**64)
 
 
 class TextRow(dict[str, str | None]):
@@ -49,14 +50,15 @@ def as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def portable(value: Any) -> Any:
+def portable(value: Any, spells_out_unsigned: bool = False) -> Any:
     """A copy without the values for which datasets or pandas refuse a whole file.
 
     NaN becomes null. Infinity, an integer past 64 bits and a lone surrogate are spelt out as text.
     """
+    integers = SIGNED if spells_out_unsigned else UNSIGNED_TOO
     text = json.dumps(value, ensure_ascii=False, default=as_text)
     return json.loads(
         SURROGATE.sub(lambda match: rf"\\u{ord(match[0]):04x}", text),
-        parse_int=lambda digits: int(digits) if int(digits) in INTEGERS else digits,
+        parse_int=lambda digits: int(digits) if int(digits) in integers else digits,
         parse_constant=lambda word: None if word == "NaN" else word,
     )

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from cbjax.engine.input_processor import naming
-from cbjax.jobs.inputs import JSON_LINES
 from cbjax.jobs.records import as_text
+from cbjax.jobs.shards import JSON_LINES
 from cbjax.sampling import MAX_SAMPLES
-from cbjax.utils.locks import lock
+from cbjax.utils.locks import locked
 
 # JSON allows these unescaped, but many readers would end a line at them.
 SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -56,19 +56,17 @@ class Results:
         self.count = self.failures = 0
         self._earlier = np.empty(0, np.int64)  # A number for each sample, sorted.
         self._size = 0
-        with writing(path):
-            self._file = path.open("ab", buffering=0)
 
     def __enter__(self) -> Self:
-        try:
-            lock(self._file.fileno(), self.path)
-        except OSError:
-            self._file.close()
-            raise
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locked(self.path))
+            with writing(self.path):
+                self._file = stack.enter_context(self.path.open("ab", buffering=0))
+            self._held = stack.pop_all()
         return self
 
     def __exit__(self, *details: object) -> None:
-        with self._file, writing(self.path):
+        with self._held, writing(self.path):
             os.fsync(self._file.fileno())
 
     @property

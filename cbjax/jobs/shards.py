@@ -1,15 +1,29 @@
-"""Finds the Parquet or Arrow files of one split of a data set, from a folder or a pattern."""
+"""Finds the files of one split of a data set, from a folder or a pattern."""
 
+import bz2
 import collections
 import glob
+import gzip
 import itertools
 import json
+import lzma
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 PARQUET, ARROW = ".parquet", ".arrow"
+TABLES = PARQUET, ARROW
+JSON_LINES = ".jsonl", ".ndjson"
+JSON = ".json"
+SPREADSHEETS = ".csv", ".tsv"
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+METADATA = "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"
 SHARD = re.compile(r"(?P<name>.+?)-\d+-of-(?P<count>\d+)")  # As in train-00000-of-00004.parquet.
 SPLIT = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|test(ing)?|eval)(?![a-z])")
 STATE = "state.json"  # `save_to_disk` lists its files here. Caches of `map` may lie beside them.
@@ -19,14 +33,22 @@ NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 Splits = dict[tuple[Path, str | None], list[Path]]  # Files, by their folder and their pattern.
 
 
-def files_in(folder: Path) -> list[Path]:
+def format_of_file(path: Path) -> str:
+    """Returns the extension that tells a file's format, which stands ahead of any `.gz`."""
+    is_compressed = path.suffix.lower() in DECOMPRESSORS
+    return (Path(path.stem) if is_compressed else path).suffix.lower()
+
+
+def files_in(folder: Path, output: Path | None) -> list[Path]:
     """A folder with several splits is refused, since a job on all of them is seldom meant."""
     splits: Splits = collections.defaultdict(list)
-    for path in _data_files(folder):
+    for path in _with_rows(_data_files(folder), output):
         pattern = _split_pattern(path)
         splits[path.parent if pattern else _above_partitions(path, folder), pattern].append(path)
     if not splits:
-        raise ValueError(f"{folder} is a folder with no Parquet or Arrow files; give a file")
+        raise ValueError(
+            f"{folder} is a folder with no Parquet, Arrow, JSON or CSV files; give a file"
+        )
     if len(splits) > 1:
         choices = ", ".join(f"'{choice}'" for choice in _choices(splits))
         raise ValueError(
@@ -42,12 +64,14 @@ def files_in(folder: Path) -> list[Path]:
     return files
 
 
-def files_matching(pattern: Path) -> list[Path]:
+def files_matching(pattern: Path, output: Path | None) -> list[Path]:
     """`*` matches within a name, and `**` any folders."""
     escaped = "*".join(map(glob.escape, str(pattern).split("*")))
-    files = [path for path in map(Path, glob.glob(escaped, recursive=True)) if _is_table(path)]
+    files = _with_rows(map(Path, glob.glob(escaped, recursive=True)), output)
     if not files:
-        raise FileNotFoundError(f"no Parquet or Arrow file matches {pattern}; check the pattern")
+        raise FileNotFoundError(
+            f"no Parquet, Arrow, JSON or CSV file matches {pattern}; check the pattern"
+        )
     return sorted(files, key=_in_numeric_order)
 
 
@@ -85,21 +109,28 @@ def _data_files(folder: Path) -> list[Path]:
             continue
         if path.is_dir():
             files += _data_files(path)
-        elif _is_table(path):
+        else:
             files.append(path)
     return files
 
 
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in (PARQUET, ARROW) and not path.is_dir()
+def _with_rows(paths: Iterable[Path], output: Path | None) -> list[Path]:
+    """Picks the tables, or if there are none, the rows in text. A job's output is never input."""
+    files = [path for path in paths if not path.is_dir()]
+    if tables := [path for path in files if path.suffix.lower() in TABLES]:
+        return tables
+    texts = (path for path in files if format_of_file(path) in (*JSON_LINES, JSON, *SPREADSHEETS))
+    results = output and output.resolve()
+    return [path for path in texts if path.name not in METADATA and path.resolve() != results]
 
 
 def _split_pattern(path: Path) -> str | None:
     """A pattern for the files of this one's split in its folder, if its name tells the split."""
+    extension = path.name[path.name.lower().rindex(format_of_file(path)) :]
     if shard := SHARD.match(path.name):
-        return f"{shard['name']}-*{path.suffix}"
-    split = SPLIT.search(path.stem)
-    return f"{path.stem[: split.end()]}*{path.suffix}" if split else None
+        return f"{shard['name']}-*{extension}"
+    split = SPLIT.search(path.name.removesuffix(extension))
+    return f"{path.name[: split.end()]}*{extension}" if split else None
 
 
 def _choices(splits: Splits) -> Iterator[Path]:

@@ -4,19 +4,26 @@ It uses Python's reader, since pyarrow's has no strict mode: there a stray quote
 takes the following rows into its cell, without an error.
 """
 
+import contextlib
 import csv
 import itertools
 import logging
+import re
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.records import Record, TextRow, folded
+from cbjax.jobs.shards import format_of_file
+from cbjax.jobs.tsv import has_plain_quotes
 
 logger = logging.getLogger("cbjax")
 
 SEPARATORS = ",", ";", "\t", "|"
 NO_SEPARATOR = "\x1f"  # With one column, a spreadsheet may leave any of the usual ones unquoted.
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)  # Excel's, above the header.
 HEAD_LINES = 100  # The header is among these.
 INDEX = "Unnamed: 0"  # pandas writes its index first with no name, and reads it under this one.
 
@@ -27,10 +34,15 @@ class Header(NamedTuple):
     lines_above: int
     separator: str
     has_blank_after_separator: bool
+    has_plain_quotes: bool = False
 
 
 def read_spreadsheet(
-    path: Path, lines: Iterator[str], prompt_names: Collection[str], longest_cell: int
+    path: Path,
+    lines: Iterator[str],
+    prompt_names: Collection[str],
+    longest_cell: int,
+    behaviours: Behaviours,
 ) -> Iterator[Record]:
     """The header is the first row that names the prompt's column."""
     csv.field_size_limit(longest_cell)
@@ -38,7 +50,21 @@ def read_spreadsheet(
     if not "".join(head).strip():
         return
     header = _find_header(path, head, prompt_names)
-    rows = _rows(path, itertools.chain(head[header.lines_above :], lines), header)
+    lines = itertools.chain(head[header.lines_above :], lines)
+    has_one_column = header.separator == NO_SEPARATOR
+    is_tsv = header.separator == "\t" or (has_one_column and format_of_file(path) == ".tsv")
+    with contextlib.ExitStack() as stack:
+        if is_tsv and behaviours.reads_plain_tsv:
+            # The whole file decides what a quote means, and a pipe can be read only once.
+            copy = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", newline=""))
+            copy.writelines(lines)
+            header = header._replace(has_plain_quotes=has_plain_quotes(copy, header.separator))
+            copy.seek(0)
+            lines = copy
+        yield from _records(_rows(path, lines, header))
+
+
+def _records(rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
     place, titles = next(rows)
     names = _column_names(place, titles)
     for place, cells in rows:
@@ -49,15 +75,18 @@ def read_spreadsheet(
 
 def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> Header:
     wanted = set(map(folded, prompt_names))
-    for last in range(len(head)):
+    declared = SEPARATOR_LINE.fullmatch(head[0])
+    separators = (declared[1],) if declared else SEPARATORS
+    first_line = 1 if declared else 0
+    for last in range(first_line, len(head)):
         index = _start_of_row(head, last)
-        line = "".join(head[index : last + 1]).replace("\n", " ")
-        splits = {separator: _cells(line, separator) for separator in SEPARATORS}
-        fitting = [x for x in SEPARATORS if wanted.intersection(map(folded, splits[x]))]
+        line = _as_one_line(head[index : last + 1])
+        splits = {separator: _cells(line, separator) for separator in separators}
+        fitting = [x for x in separators if wanted.intersection(map(folded, splits[x]))]
         if not fitting:
             continue
         separator = max(fitting, key=lambda x: len(splits[x]))
-        above = [_filled(_cells(earlier, separator)) for earlier in head[:index]]
+        above = [_filled(_cells(earlier, separator)) for earlier in head[first_line:index]]
         if not _could_be_titles(above, splits[separator]):
             break  # It is a row of data that has such a word in it.
         if any(above):
@@ -70,6 +99,10 @@ def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> 
         f"{path} needs a header with {' or '.join(prompt_names)}, and starts with {first!r:.200}; "
         "name the prompt's column with --prompt-column, or put the header first"
     )
+
+
+def _as_one_line(lines: list[str]) -> str:
+    return re.sub(r"\r\n|\r|\n", " ", "".join(lines))
 
 
 def _start_of_row(head: list[str], index: int) -> int:
@@ -98,6 +131,7 @@ def _rows(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[st
         lines,
         delimiter=header.separator,
         skipinitialspace=header.has_blank_after_separator,
+        quoting=csv.QUOTE_NONE if header.has_plain_quotes else csv.QUOTE_MINIMAL,
         strict=True,
     )
     while True:

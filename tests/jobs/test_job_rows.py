@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbjax import SamplingParams
+from cbjax.jobs.behaviours import NEWEST
 from cbjax.jobs.entries import Columns
 from cbjax.jobs.padding import schema_without_padding
 from cbjax.jobs.rules import LastAssistant, Rules
@@ -33,7 +34,7 @@ def calling(arguments):
 def read(row, last_assistant=None, raw=False, sampling=None, **columns):
     """Its prompt, and its template's variables."""
     params = SamplingParams(**sampling or {})
-    rules = Rules(params, Columns(**columns), last_assistant, raw, TOKENIZER)
+    rules = Rules(params, Columns(**columns), last_assistant, raw, TOKENIZER, NEWEST)
     before = json.dumps(row)
     entry = rules.entry(row)
     assert json.dumps(entry.carried) == before
@@ -45,7 +46,7 @@ def padded(rows):
 
 
 SHAREGPT = [{"from": "system", "value": "Be brief."}, {"from": "human", "value": "Why?"}]
-PARTS = [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]
+PARTS = [{"type": "text", "text": "Why?"}]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_the_prompt_of_a_row(row, flags, expected):
             {},
             "only parts of type",
         ),
-        ({"messages": [{"from": "observation", "value": ""}]}, {}, "is from 'observation'"),
+        ({"messages": [{"from": "narrator", "value": ""}]}, {}, "is from 'narrator'"),
         ({"messages": [USER, ANSWER]}, {}, "ends with the assistant's .* --last-assistant drop"),
         ({"prompt": "Why?", "messages": [USER, calling({})]}, {}, "ends with the assistant's"),
         ({"messages": [ANSWER]}, {"last_assistant": LastAssistant.DROP}, "leaves no prompt"),

@@ -29,8 +29,8 @@ SAVED = {
     "clean": CLEAN,
     **{f"separated by {x!r}": written(ROWS, delimiter=x) for x in ";\t|"},
     "all quoted": written(ROWS, quoting=csv.QUOTE_ALL),
-    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
-    "old Mac": CLEAN.replace("\n", "\r"),
+    "Windows": "\ufeff" + written(ROWS, lineterminator="\r\n"),
+    "old Mac": written(ROWS, lineterminator="\r", quoting=csv.QUOTE_ALL),
     "no last newline": CLEAN[:-1],
     "empty rows": "\n,,\n" + CLEAN.replace("NA,", " \n,,\nNA,") + ",,\n\n",
     "title": "Prompts for March;;\n" + written(ROWS, delimiter=";"),
@@ -130,3 +130,38 @@ def test_what_could_be_misread_is_refused(tmp_path, content, message):
     (tmp_path / "in.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
         entries(tmp_path / "in.csv", sampling=["top_p", "n"])
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Hamlet', "Name a bird", 'It is 5"'],
+        ['"OPEN" on a sign', "a door"],
+        ['"Quoted"', "plain"],
+        ['"One, two"', 'say "hi"'],
+        ['"never closed', "a door"],
+    ],
+)
+def test_a_plain_tsv_keeps_its_quotes(tmp_path, prompts):
+    lines = (f"{number}\t{prompt}\n" for number, prompt in enumerate(prompts))
+    (tmp_path / "in.tsv").write_text("id\tprompt\n" + "".join(lines))
+    assert [entry.prompt for entry in entries(tmp_path / "in.tsv")] == prompts
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "prompt", ["def f():\n\treturn 1", "Sum:\na\t1\nb\t2", '"OPEN" sign', "a\r\nb", "a\rb"]
+)
+def test_a_tsv_with_quoted_cells_reads_as_it_was_written(tmp_path, prompt, quoting):
+    text = written(
+        [{"id": 1, "prompt": prompt}], dialect="excel-tab", quoting=quoting, lineterminator="\r\n"
+    )
+    (tmp_path / "in.tsv").write_bytes(text.encode())
+    assert rows_in(tmp_path / "in.tsv") == [{"id": "1", "prompt": prompt}]
+
+
+@pytest.mark.parametrize("text", ["sep=,\r\nprompt\r\na\r\n", "sep=:\nid:prompt\n1:a\n"])
+def test_excels_line_that_names_the_separator(tmp_path, text, caplog):
+    (tmp_path / "in.csv").write_bytes(text.encode())
+    assert [entry.prompt for entry in entries(tmp_path / "in.csv")] == ["a"]
+    assert not caplog.text

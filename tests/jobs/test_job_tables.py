@@ -114,9 +114,9 @@ def test_a_partitioned_table_has_the_columns_in_its_folders_names(tmp_path):
 
 
 def test_a_folder_that_lacks_files_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="no Parquet or Arrow files"):
+    with pytest.raises(ValueError, match="no Parquet, Arrow, JSON or CSV files"):
         entries(tmp_path)
-    with pytest.raises(FileNotFoundError, match="no Parquet or Arrow file matches"):
+    with pytest.raises(FileNotFoundError, match="no Parquet, Arrow, JSON or CSV file matches"):
         entries(tmp_path / "train-*")
     write(tmp_path, {f"data/train-0000{i}-of-00003.parquet": ROWS[:1] for i in (0, 2)})
     with pytest.raises(ValueError, match=r"has 2 of the 3 files of train; .*/train-\*.parquet'"):
@@ -126,11 +126,12 @@ def test_a_folder_that_lacks_files_is_refused(tmp_path):
 
 def test_a_large_row_group_is_not_held_in_memory(tmp_path):
     from cbjax.jobs.arrow import read_table
+    from cbjax.jobs.behaviours import NEWEST
 
     table = pa.table({"prompt": [f"{i:2000}" for i in range(20_000)]})
     pq.write_table(table, tmp_path / "in.parquet", compression=None)
     before = pa.total_allocated_bytes()
-    peak = max(pa.total_allocated_bytes() for _ in read_table(tmp_path / "in.parquet"))
+    peak = max(pa.total_allocated_bytes() for _ in read_table(tmp_path / "in.parquet", NEWEST))
     assert 0 < peak - before < table.nbytes / 4
 
 

@@ -75,7 +75,7 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         row["input"] = LINES[row["prompt_index"]]
         if "odd" in row["input"]:
             row["input"] = row["input"] | {"odd": ["\u2028é\\ud83e", str(2**70)]}
-        left_out = "timing", "routed_experts", "draw_key", "answer", "cached_tokens"
+        left_out = "timing", "routed_experts", "draw_key", "answer", "cached_tokens", "sampling"
         return {name: value for name, value in row.items() if name not in left_out}
 
     def user(text):
