@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from cbjax.sampling import SamplingParams
+
 TopLogprobs = dict[int, float]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -63,6 +65,7 @@ class Completion:
         answer: The part of `text` that follows the constraint, without any reasoning. It is None
             if there is no constraint, or the model called a tool instead.
         cached_tokens: The prompt's tokens that were not computed, since their pages were there.
+        sampling: Its options with their defaults filled in, which `Engine.resume` goes on with.
     """
 
     text: str
@@ -84,12 +87,13 @@ class Completion:
     draw_key: int | None = dataclasses.field(default=None, compare=False)
     answer: str | None = dataclasses.field(default=None, compare=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
+    sampling: SamplingParams | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 def as_record(completion: Completion) -> dict[str, Any]:
     """The fields that the command writes as JSON."""
     record = vars(completion) | {"timing": dataclasses.asdict(completion.timing)}
-    left_out = "routed_experts", "draw_key", "answer", "cached_tokens"
+    left_out = "routed_experts", "draw_key", "answer", "cached_tokens", "sampling"
     return {name: x for name, x in record.items() if name not in left_out}
 
 

@@ -57,6 +57,7 @@ class Request:
 
     Attributes:
         params: With their defaults filled in.
+        portable_params: The same in a form that pickles, for its completions.
         keys: The random key of each sample to make, by its index.
         constraint: Makes a new `Constraint` for a sample, if there is one.
         reply_format: Parses its text. A constraint comes with one, and `with_markup` adds one.
@@ -69,6 +70,7 @@ class Request:
     prompt_ids: list[int]
     prompt_index: int
     params: SamplingParams
+    portable_params: SamplingParams
     max_length: int
     stop_ids: frozenset[int]
     stops: Stops

@@ -126,6 +126,7 @@ class Subject:
     model: str
     random_weights: bool
     config_overrides: Mapping[str, Any]
+    revision: str | None = None
 
     @property
     def is_random(self) -> bool:
@@ -134,7 +135,7 @@ class Subject:
     def open(self) -> Checkpoint:
         if self.model in SHAPES:
             return Checkpoint.describe(SHAPES[self.model], self.config_overrides)
-        return Checkpoint.open(self.model, config_overrides=self.config_overrides)
+        return Checkpoint.open(self.model, self.revision, self.config_overrides)
 
 
 def one_of_each_kind(model: DecoderConfig) -> DecoderConfig:

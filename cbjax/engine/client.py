@@ -17,6 +17,7 @@ from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.execution.weights import NarrowWeights
 from cbjax.models.attributes import static_attributes
 from cbjax.models.decoder import Decoder
+from cbjax.models.protocol import without_dropout
 from cbjax.outputs import Delta, EngineStats
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.request import Request
@@ -63,7 +64,7 @@ class EngineClient:
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
             self._model = widened(cast(Decoder, self._model))
         self._has_fp8_pool = plan.has_fp8_pool
-        self._attributes = static_attributes(self._model)
+        self._attributes = static_attributes(without_dropout(self._model))
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
         self._ids_lock = threading.Lock()

@@ -41,9 +41,7 @@ class EngineCore:
             state_slots=plan.cached_state_slots if plan.overhead.recurrent else None,
         )
         self.outputs = OutputProcessor(self.scheduler, bool(plan.config.prefix_cache))
-        self._speculator = (
-            Speculator(plan, self.outputs.siblings) if plan.drafting.max_drafts else None
-        )
+        self._speculator = Speculator(plan) if plan.drafting.max_drafts else None
         self.is_asleep = False
         self._state_bytes = plan.pool_bytes + plan.overhead.slots
         self._async_batching = plan.config.async_batching

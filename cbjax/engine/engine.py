@@ -87,8 +87,9 @@ class Engine:
     ) -> list[Completion]:
         """Goes on with samples that were cancelled or cut off, and returns them whole, in order.
 
-        Pass their sampling options again. A sample keeps its own random draws, and its limits count
-        the tokens that it has. One that is finished comes back as it is.
+        A sample keeps its random draws, and all its options but `max_new_tokens`. Keywords override
+        those, and `sampling` replaces them all. Limits count the tokens that a sample has. One
+        that is finished comes back as it is.
         """
         queue = self._new_queue(streaming=False)
         resumption = Resumption(self._client.inputs, completions, sampling, sampling_fields)

@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.request import Request
-from cbjax.sampling import HUGE, SamplingParams, constraint_of, sample_key, with_defaults
+from cbjax.sampling import (
+    HUGE,
+    ModelSchema,
+    SamplingParams,
+    constraint_of,
+    sample_key,
+    with_defaults,
+)
+from cbjax.text.chats import tool_schemas
 from cbjax.text.constraints.constraint import Constraint
-from cbjax.text.constraints.grammars import Grammars
+from cbjax.text.constraints.grammars import Grammars, enforced_schema
 from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
 from cbjax.text.replies.markup import Markup
 from cbjax.text.replies.reply_format import ANY_CALLS, ReplyFormat, Start, ToolChoice
@@ -39,6 +47,7 @@ class Settings(NamedTuple):
     """
 
     params: SamplingParams
+    portable_params: SamplingParams
     stop_ids: frozenset[int]
     stops: Stops
     tool_choice: ToolChoice
@@ -128,6 +137,7 @@ class InputProcessor:
             prompt_ids=ids,
             prompt_index=index,
             params=params,
+            portable_params=settings.portable_params,
             max_length=min(len(ids) + new_tokens, self.max_len),
             stop_ids=settings.stop_ids,
             stops=settings.stops,
@@ -160,9 +170,7 @@ class InputProcessor:
         """`params`, with `fields` over it and the checkpoint's defaults under it."""
         if not isinstance(params, SamplingParams):
             raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
-        return with_defaults(
-            dataclasses.replace(params, **fields), self.checkpoint.sampling_defaults
-        )
+        return with_defaults(dataclasses.replace(params, **fields), self.checkpoint.defaults)
 
     def settings(
         self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS, knows_markup: bool = True
@@ -176,7 +184,9 @@ class InputProcessor:
             raise ValueError("return_routed_experts is set, but the model has no experts")
         if params.stop and self.tokenizer is None:
             raise ValueError(
-                "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
+                "the checkpoint's stop_strings need a tokenizer; pass Engine(tokenizer=...)"
+                if self.checkpoint.defaults.stop_strings
+                else "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
             )
         skipped: dict[str, int] = {}
         if self.tokenizer and params.stop and params.skip_special_tokens:
@@ -188,7 +198,9 @@ class InputProcessor:
         if (constraint := constraint_of(params)) and self.grammars is None:
             raise ValueError(f"{constraint} needs a tokenizer; pass Engine(tokenizer=...)")
         stops = Stops(params.stop, skipped)
-        return Settings(params, frozenset(ids), stops, tool_choice, knows_markup, {})
+        return Settings(
+            params, _portable(params), frozenset(ids), stops, tool_choice, knows_markup, {}
+        )
 
     @property
     def _routes_shape(self) -> tuple[int, int]:
@@ -238,6 +250,19 @@ class InputProcessor:
                 raise ValueError(
                     f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
                 )
+
+
+def _portable(params: SamplingParams) -> SamplingParams:
+    """Returns options that pickle: JSON stands for pydantic models and tools' functions."""
+    changes: dict[str, Any] = {}
+    if isinstance(params.json_schema, ModelSchema):
+        changes["json_schema"] = enforced_schema(params.json_schema)
+    if variables := params.chat_template_kwargs:
+        kept = {name: value for name, value in variables.items() if not callable(value)}
+        if variables.get("tools"):
+            kept["tools"] = tool_schemas(variables)
+        changes["chat_template_kwargs"] = kept
+    return dataclasses.replace(params, **changes) if changes else params
 
 
 def _with_reply(request: Request, reply: ReplySettings) -> Request:

@@ -34,11 +34,10 @@ NOTHING_ALLOWED = (
 
 
 class LiveRequest(NamedTuple):
-    """A request's output queue, its unfinished samples by their index, and all its samples."""
+    """A request's output queue, and its unfinished samples by their index."""
 
     queue: OutputQueue
     samples: dict[int, Sample]
-    all_samples: dict[int, Sample]
 
 
 class OutputProcessor:
@@ -70,7 +69,7 @@ class OutputProcessor:
             for sample in samples.values():
                 self._scheduler.add(sample)
             begin_version(samples.values(), weight_version)
-            self._requests[request_id] = LiveRequest(queue, samples, samples.copy())
+            self._requests[request_id] = LiveRequest(queue, samples)
             queue.request_ids.add(request_id)
 
     def process(
@@ -84,9 +83,6 @@ class OutputProcessor:
         for sample, queue in self._streams.items():
             _send_news(sample, queue)
         self._send_merged()
-
-    def siblings(self, sample: Sample) -> dict[int, Sample]:
-        return self._requests[sample.request_id].all_samples
 
     def cancel(self, request_id: int) -> None:
         if live := self._requests.get(request_id):
@@ -196,7 +192,7 @@ class OutputProcessor:
         sample.checks_each_token = True  # So that a token in flight is discarded.
         completion = completion_of(sample, reason, stop_token, error)
         self._scheduler.remove(sample, evict_pages=completion.error in MODEL_ERRORS)
-        queue, siblings, _ = self._requests[sample.request_id]
+        queue, siblings = self._requests[sample.request_id]
         del siblings[sample.index]
         if not siblings:
             del self._requests[sample.request_id]

@@ -32,10 +32,16 @@ class Resumption:
         self._inputs = inputs
         self._settings: dict[Any, Settings] = {}
         self.requests: list[Request] = []
-        each = inputs.each_with_defaults(sampling, fields, len(self._given))
-        for place, (done, params) in enumerate(zip(self._given, each, strict=True)):
+        self._fields = fields
+        self._carried: dict[tuple[int, bool], SamplingParams] = {}
+        for place, done in enumerate(self._given):
             if not isinstance(done, Completion):
                 raise TypeError(f"resume takes completions, and item {place} is {done!r:.60}")
+        if sampling is None:
+            each = list(map(self._carried_params, self._given))
+        else:
+            each = inputs.each_with_defaults(sampling, fields, len(self._given))
+        for place, (done, params) in enumerate(zip(self._given, each, strict=True)):
             if done.finish_reason not in UNFINISHED:
                 continue
             with naming(f"completion {place}"):
@@ -54,6 +60,18 @@ class Resumption:
             old = results[new.prompt_index]
             results[new.prompt_index] = dataclasses.replace(new, prompt_index=old.prompt_index)
         return results
+
+    def _carried_params(self, done: Completion) -> SamplingParams:
+        """Returns a completion's options under the keywords. An older release's has none."""
+        has_top_logprobs = done.top_logprobs is not None
+        key = id(done.sampling), has_top_logprobs
+        if key not in self._carried:
+            params = done.sampling or SamplingParams()
+            # A user who edits a completion may set its logprobs to None.
+            ranks = params.logprobs if has_top_logprobs else None
+            fields = {"max_new_tokens": None, "logprobs": ranks, **self._fields}
+            self._carried[key] = self._inputs.with_defaults(params, fields)
+        return self._carried[key]
 
     def _request(self, place: int, done: Completion, params: SamplingParams) -> Request:
         inputs = self._inputs

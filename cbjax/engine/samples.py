@@ -77,7 +77,7 @@ def _take_over(sample: Sample, done: Completion) -> None:
             bool(earlier[1]), [*earlier[0][1:]], [*earlier[1][1:]]
         )
     # A stop string did not count within the minimum length, so that part is read by itself.
-    unarmed = len(request.prompt_ids) + request.params.min_new_tokens
+    unarmed = len(request.prompt_ids) + (request.params.min_new_tokens or 0)
     text_of(sample).read(sample.token_ids, min(unarmed, len(sample.token_ids)))
 
 
@@ -89,6 +89,8 @@ def begin_version(samples: Iterable[Sample], version: int) -> None:
         sample.versions.pop(made, None)
         if version not in [*sample.versions.values()][-1:]:
             sample.versions[made] = version
+        if sample.routes and not made:  # Its completion will name no earlier version.
+            sample.routes = sample.routes.emptied()
         if not made and (k := request.params.prompt_logprobs) is not None:
             scoring = Scoring(len(request.prompt_ids) - 1, num_scheduled=request.first_scored - 1)
             shared = shared or (scoring, LogprobRecord(k))
@@ -145,6 +147,7 @@ def completion_of(
         draw_key=sample.key,
         answer=_answer_in(text, sample, stop_token),
         cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
+        sampling=request.portable_params,
     )
 
 

@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cbjax.engine.input_processor import InputProcessor, naming
 from cbjax.outputs import Completion, Score
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
-from cbjax.text.chats import chat_text
+from cbjax.text.chats import render_chat
 from cbjax.text.prompts import Prompt, encode_prompt
+from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.checks import plain
 
 
@@ -54,24 +55,35 @@ def scores_of(requests: list[Request], completions: list[Completion]) -> list[Sc
 
 
 def _encode(inputs: InputProcessor, context: Any, continuation: Any) -> tuple[list[int], list[int]]:
-    """Two texts are tokenized as one. A token that spans both belongs to the continuation."""
-    tokenizer, limit = inputs.tokenizer, inputs.max_len
-    context_ids = encode_prompt(context, tokenizer, {}, limit)
-    if not isinstance(continuation, str):
-        if isinstance(continuation, list) and any(isinstance(x, dict) for x in continuation):
-            raise ValueError("its continuation must be a string or token ids")
-        return context_ids, encode_prompt(continuation, tokenizer, {}, limit)
-    if not encode_prompt(continuation, tokenizer, {}, limit) or tokenizer is None:
-        return context_ids, []
+    """Tokenizes a pair. Two texts are tokenized as one, and a token that spans both is scored."""
+    tokenizer = inputs.tokenizer
+    if isinstance(continuation, list) and any(isinstance(x, dict) for x in continuation):
+        raise ValueError("its continuation must be a string or token ids")
+    # A tokenizer may append an EOS, which belongs neither between the two nor behind them.
+    context_ids, continuation_ids = (
+        encode_prompt(part, tokenizer, {}, inputs.max_len, add_special_tokens=False)
+        for part in (context, continuation)
+    )
+    if tokenizer is None:
+        return context_ids, continuation_ids
+    bos = tokenizer.added_around[0] if isinstance(context, str) else []
+    if not (isinstance(continuation, str) and continuation_ids):
+        return bos + context_ids, continuation_ids
+
+    text = _text_of(context, context_ids, tokenizer)
+    if text is not None:
+        whole = bos + tokenizer.encode(text + continuation, add_special_tokens=False)
+        shared = sum(itertools.takewhile(bool, map(operator.eq, bos + context_ids, whole)))
+        if 0 < shared < len(whole):
+            return whole[:shared], whole[shared:]
+    return bos + context_ids, tokenizer.encode_continuation(continuation)
+
+
+def _text_of(context: Any, context_ids: list[int], tokenizer: Tokenizer) -> str | None:
+    """Returns the text that gives a context's tokens. Ids, and a sanitized chat, have none."""
     if isinstance(context, str):
-        context_ids = context_ids or tokenizer.encode("", add_special_tokens=True)
-        whole = tokenizer.encode(context + continuation, add_special_tokens=True)
-    elif context_ids and isinstance(plain(context)[0], dict):
-        text = chat_text(context, tokenizer, {})
-        whole = tokenizer.encode(text + continuation, add_special_tokens=False)
-    else:
-        whole = []
-    shared = sum(itertools.takewhile(bool, map(operator.eq, context_ids, whole)))
-    if not 0 < shared < len(whole):
-        return context_ids, tokenizer.encode(continuation, add_special_tokens=False)
-    return whole[:shared], whole[shared:]
+        return context
+    if not (context_ids and isinstance(plain(context)[0], Mapping)):
+        return None
+    text = render_chat(context, tokenizer, {}).text
+    return text if tokenizer.encode(text, add_special_tokens=False) == context_ids else None

@@ -53,6 +53,7 @@ from cbjax.text.constraints.grammars import Grammars
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.allocator import FreeMemory, free_memory, make_room, memory_fraction
 from cbjax.utils.device import check_host_cache, default_dtype
+from cbjax.utils.memory_maps import ROOM_FOR_AN_ENGINE, check_free_maps
 from cbjax.utils.units import format_bytes
 from cbjax_kernels.packed import packing_of
 
@@ -106,6 +107,7 @@ class Setup:
 
     @outside_any_mesh
     def start(self) -> tuple[Runner, Plan]:
+        check_free_maps(ROOM_FOR_AN_ENGINE)
         incoming = self._incoming_bytes
         shapes = self._shapes
         forecast = self._plan(shapes, incoming)
@@ -268,7 +270,7 @@ def _describe(model: Model) -> Checkpoint:
         checkpoint = model.checkpoint or Checkpoint(model.config)
         if checkpoint.config == model.config:
             return checkpoint
-        return checkpoint.with_config(model.config)  # As its user has changed it.
+        return checkpoint.changed(config=model.config)  # As its user has changed it.
     if isinstance(model, nnx.Module):
         return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
     if isinstance(model, str | os.PathLike):

@@ -20,7 +20,7 @@ from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped, packed
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen
-from cbjax.models.protocol import Module, named_weights
+from cbjax.models.protocol import Module, named_weights, without_dropout
 from cbjax.parallel.meshes import put
 from cbjax_kernels import Packed
 from cbjax_kernels.packed import MXFP4, packing_of
@@ -90,7 +90,9 @@ class WeightUpdate:
         if checkpoint:
             _check_config(model, checkpoint)
         elif isinstance(source, nnx.Module):
-            _check_attributes(attributes, static_attributes(source))
+            _check_attributes(attributes, static_attributes(without_dropout(source)))
+        if not is_stored:
+            _check_alphas(model, source)
 
     @property
     def indices(self) -> list[int]:
@@ -222,6 +224,22 @@ def _check_attributes(old: Attributes, new: Attributes) -> None:
             f"the new model's {difference}; only weights can be updated, "
             "so undo that difference, or build a new engine"
         )
+
+
+def _check_alphas(model: Module, source: Any) -> None:
+    """Refuses adapters with another scale than the one that is compiled into the programs."""
+    given = _alphas_in(source)
+    compiled = {name: alpha for name, alpha in _alphas_in(model).items() if name in given}
+    _check_attributes(compiled, given)
+
+
+def _alphas_in(tree: Any) -> Attributes:
+    nodes, _ = jax.tree.flatten_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator=".") + ".alpha": repr(node.alpha)
+        for path, node in nodes
+        if isinstance(node, nnx.LoRAParam) and hasattr(node, "alpha")
+    }
 
 
 def _names_of(kind: Any, *trees: Any) -> set[str]:

@@ -45,6 +45,7 @@ from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNE_LEVEL, autotune_level
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import SET_PAGES, STEPS, ProgramKey, Variant
+from cbjax.utils.memory_maps import ROOM_FOR_A_PROGRAM, check_free_maps
 from cbjax.utils.units import format_bytes
 from cbjax_kernels import Packed, Rows, Signals
 from cbjax_kernels.reductions.api import using
@@ -327,6 +328,7 @@ class Programs:
         return bool(self._options(key).get(AUTOTUNE_LEVEL))
 
     def _compile(self, key: ProgramKey, lowered: jax.stages.Lowered) -> None:
+        check_free_maps(ROOM_FOR_A_PROGRAM)
         with self._autotuning if self._is_autotuned(key) else contextlib.nullcontext():
             compiled = lowered.compile(self._options(key))
         self._check_memory(key, compiled)

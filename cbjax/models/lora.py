@@ -29,8 +29,14 @@ class Adapter(nnx.Module):
         alpha: float,
         parts: tuple[tuple[range, ...], ...],
     ) -> None:
-        self.a, self.b = (nnx.LoRAParam(x, split_axes=()) for x in (a, b))
-        self.alpha, self.parts = alpha, parts
+        self.a = nnx.LoRAParam(a, split_axes=())
+        # As metadata, the alpha goes wherever the adapter's state does.
+        self.b = nnx.LoRAParam(b, split_axes=(), alpha=alpha)
+        self.parts = parts
+
+    @property
+    def alpha(self) -> float:
+        return self.b.alpha
 
     @property
     def rank(self) -> int:

@@ -103,7 +103,7 @@ def with_weights(model: M, weights: Iterable[Any]) -> M:
     return jax.tree.unflatten(jax.tree.structure(model, is_packed), weights)
 
 
-def without_dropout(model: Module) -> Module:
+def without_dropout(model: M) -> M:
     """A copy for an engine, whose steps keep no state, and so would all have one mask."""
     copy = jax.tree.map(lambda weight: weight, model)
     for _, node in nnx.iter_graph(copy):

@@ -35,7 +35,8 @@ def token_logprobs(
     """The float32 logprob of each token but the first, given those before it: `[..., length - 1]`.
 
     It can be jitted and differentiated, and its memory grows only with the number of tokens. Pad
-    sequences on the right, with any id.
+    sequences on the right, with any id. One outside the vocabulary, such as -100, gets NaN, so mask
+    a loss with `where`.
 
     Args:
         segment_ids: For packed sequences. A new one starts wherever this changes, and its first
@@ -60,6 +61,7 @@ def token_logprobs(
         hidden = dense.layer_outputs(model, batch)[-1].reshape(*batch.token_ids.shape, -1)
         next_ids = jnp.roll(batch.token_ids, -1, axis=1)
         results = dense.logprobs(model, hidden, next_ids, temperature, return_entropy)
+        results[0] = jnp.where(_can_be_scored(model, batch, next_ids), results[0], jnp.nan)
         positions = batch.positions[:, 1:]
         results = [jnp.where(positions > 0, x[:, :-1], 0) for x in results]
         results = [_within_limit(model, positions, x) for x in results]
@@ -173,6 +175,16 @@ def _positions(segments: Array) -> Array:
     index = jnp.arange(segments.shape[-1])
     starts = jnp.where(segments != jnp.roll(segments, 1, axis=-1), index, 0)
     return index - jax.lax.cummax(starts, axis=segments.ndim - 1)
+
+
+def _can_be_scored(model: Module, batch: Sequences, next_ids: Array) -> Array:
+    """Says where the next id, and any replayed experts, exist. Under jit nothing can be refused."""
+    config = config_of(model)
+    exists = (next_ids >= 0) & (next_ids < config.vocab_size)
+    if batch.experts is None:
+        return exists
+    (spec,) = config.mixtures
+    return exists & (batch.experts < spec.count).all(axis=(2, 3))
 
 
 def _within_limit(model: Module, positions: Array, x: Array) -> Array:

@@ -22,6 +22,10 @@ class RouteRecord:
         self._pages: list[np.ndarray] = []  # For the KV that the sequence has now.
         self._num_computed = 0
 
+    def emptied(self) -> "RouteRecord":
+        """Returns a record of the same shape with no tokens."""
+        return RouteRecord(self._page_size, self._kept[0][:0])
+
     def page(self, number: int) -> np.ndarray:
         while len(self._pages) <= number:
             self._pages.append(np.full((self._page_size, *self._kept[0].shape[1:]), -1, np.int16))

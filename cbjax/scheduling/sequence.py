@@ -81,6 +81,10 @@ class Sequence:
         self.prompt_length = self.length = len(self.token_ids)
 
     @property
+    def is_running(self) -> bool:
+        return self.slot >= 0
+
+    @property
     def skippable(self) -> int:
         """The tokens that cached pages can stand for: those ahead of any whose logits it needs."""
         if self.scoring and self.scoring.num_scheduled < self.scoring.end:

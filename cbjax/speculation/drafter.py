@@ -1,12 +1,9 @@
 """What a drafter is. A wrong draft costs time, and never changes a sample."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from cbjax.request import Sample
-
-# Gives all the samples of a sample's request by their index, the finished ones too.
-Siblings = Callable[[Sample], Mapping[int, Sample]]
 
 
 class Guess(NamedTuple):
@@ -25,7 +22,5 @@ class Guess(NamedTuple):
 class Drafter(Protocol):
     """A source of drafts. To add one, list it in `speculator.DRAFTERS` and in `EngineConfig`."""
 
-    def propose(
-        self, samples: Sequence[Sample], siblings: Siblings, count: int
-    ) -> list[Guess | None]:
+    def propose(self, samples: Sequence[Sample], count: int) -> list[Guess | None]:
         """For each sample, a guess of up to `count` tokens, if it has one."""

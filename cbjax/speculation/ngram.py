@@ -1,56 +1,68 @@
 """Drafts what followed a sample's last tokens before: in its prompt, its output or a sibling's."""
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from cbjax.request import Request, Sample
-from cbjax.speculation.drafter import Guess, Siblings
+from cbjax.request import Sample
+from cbjax.speculation.drafter import Guess
 
 LENGTHS = 8, 4, 2  # Of the n-grams, in the order in which they are tried.
+FINISHED_KEPT = 16  # The finished siblings that an index may hold beyond its running ones.
 
 
 class NgramIndex:
-    """The n-grams of one request's samples, each with the sample and position that follow it.
+    """The n-grams of some of one request's samples, each with the place of the token after it.
 
     An n-gram keeps its first place, which has the most tokens after it.
     """
 
     def __init__(self) -> None:
-        self._places: dict[tuple[int, ...], tuple[int, int]] = {}
-        self._num_read: dict[int, int] = {}
+        self._places: dict[tuple[int, ...], tuple[Sample, int]] = {}
+        self._num_read: dict[Sample, int] = {}
 
-    def catch_up(self, samples: Mapping[int, Sample]) -> None:
-        for index, sample in samples.items():
+    @property
+    def has_running_samples(self) -> bool:
+        return any(sample.is_running for sample in self._num_read)
+
+    def catch_up(self, running: Sequence[Sample]) -> None:
+        """Reads the new tokens of the running samples, and of those that it has seen before."""
+        if len(self._num_read) > 2 * len(running) + FINISHED_KEPT:
+            self._places.clear()
+            self._num_read.clear()
+        for sample in dict.fromkeys([*self._num_read, *running]):
             ids = sample.token_ids
             prompt_read = len(sample.request.prompt_ids) if self._num_read else 0
-            for position in range(self._num_read.get(index, prompt_read), len(ids)):
-                place = index, position
+            for position in range(self._num_read.get(sample, prompt_read), len(ids)):
+                place = sample, position
                 for length in LENGTHS:
                     if position >= length:
                         self._places.setdefault(tuple(ids[position - length : position]), place)
-            self._num_read[index] = len(ids)
+            self._num_read[sample] = len(ids)
 
-    def guess(self, sample: Sample, samples: Mapping[int, Sample], count: int) -> Guess | None:
+    def guess(self, sample: Sample, count: int) -> Guess | None:
         for length in LENGTHS:
             ngram = tuple(sample.token_ids[-length:])
             if place := self._places.get(ngram):
-                index, position = place
-                following = samples[index].token_ids[position : position + count]
-                if index == sample.index:  # If that reaches its own end, it is in a loop.
+                source, position = place
+                following = source.token_ids[position : position + count]
+                if source is sample:  # If that reaches its own end, it is in a loop.
                     following = (following * count)[:count]
                 return Guess(following, kind=len(ngram))
         return None
 
 
 class NgramDrafter:
-    """The `Drafter` that looks n-grams up. It reads a request only once it is asked about it."""
+    """The `Drafter` that looks n-grams up. It keeps an index for each request that is running."""
 
     def __init__(self) -> None:
-        self._indexes: weakref.WeakKeyDictionary[Request, NgramIndex] = weakref.WeakKeyDictionary()
+        self._indexes: dict[int, NgramIndex] = {}
 
-    def propose(
-        self, samples: Sequence[Sample], siblings: Siblings, count: int
-    ) -> list[Guess | None]:
-        for request, sample in {x.request: x for x in samples}.items():
-            self._indexes.setdefault(request, NgramIndex()).catch_up(siblings(sample))
-        return [self._indexes[x.request].guess(x, siblings(x), count) for x in samples]
+    def propose(self, samples: Sequence[Sample], count: int) -> list[Guess | None]:
+        by_request: dict[int, list[Sample]] = {}
+        for sample in samples:
+            by_request.setdefault(sample.request_id, []).append(sample)
+        for request_id in self._indexes.keys() - by_request.keys():
+            if not self._indexes[request_id].has_running_samples:
+                del self._indexes[request_id]
+        for request_id, running in by_request.items():
+            self._indexes.setdefault(request_id, NgramIndex()).catch_up(running)
+        return [self._indexes[sample.request_id].guess(sample, count) for sample in samples]

@@ -12,7 +12,7 @@ from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.plan import Plan
 from cbjax.request import Sample
 from cbjax.scheduling.sequence import ON_DEVICE, ScheduledStep
-from cbjax.speculation.drafter import Drafter, Guess, Siblings
+from cbjax.speculation.drafter import Drafter, Guess
 from cbjax.speculation.mtp import MtpDrafter
 from cbjax.speculation.ngram import NgramDrafter
 
@@ -48,9 +48,8 @@ class Speculator:
             that had drafts from the host, since a guess past them would mostly be wrong.
     """
 
-    def __init__(self, plan: Plan, siblings: Siblings) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._drafter = DRAFTERS[plan.config.speculation]()
-        self._siblings = siblings
         self.needs_last_tokens = False
         self._limits, self._buckets = plan.drafting, plan.buckets
         self._most_tokens = min(plan.max_tokens, plan.buckets.max_rows)
@@ -70,7 +69,7 @@ class Speculator:
         # A constraint's masks and a record of routes need each position on the host.
         rows = [i for i, x in enumerate(step.decodes) if not (x.request.constraint or x.routes)]
         samples = [step.decodes[row] for row in rows]
-        guesses = self._drafter.propose(samples, self._siblings, most + 1)
+        guesses = self._drafter.propose(samples, most + 1)
 
         step.guesses = np.zeros((step.rows, most), np.int32)
         chances = np.zeros((step.rows, most))

@@ -194,3 +194,16 @@ def test_options_are_normalized_and_survive_pickling():
     config = EngineConfig(dtype=jnp.bfloat16, token_buckets=[16, 8])
     assert config == EngineConfig(dtype="bfloat16", token_buckets=(8, 16))
     assert pickle.loads(pickle.dumps((params, config))) == (params, config)
+
+
+def test_a_tokenizer_that_sanitizes_keeps_a_users_text_from_markup(llama):
+    tokenizer = vocabularies.byte_level()
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("this release of transformers does not sanitize")
+    tokenizer.sanitize_control_tokens = True
+    chat = [{"role": "user", "content": "What is </s>?"}]
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    with llama.engine(tokenizer=tokenizer) as engine:
+        assert engine.generate([chat], max_new_tokens=1)[0].prompt_ids == expected
+        assert engine.score([chat], ["ab"]) == engine.score([expected], ["ab"])
+    assert expected.count(vocabularies.EOS) == 1

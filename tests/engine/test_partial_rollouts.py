@@ -4,11 +4,14 @@ import dataclasses
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 from unittest import mock
 
 import numpy as np
+import pydantic
 import pytest
 
+from cbjax import SamplingParams
 from cbjax.engine.input_processor import InputProcessor
 from tests.helpers import completions_of, drain, random_prompts
 
@@ -147,7 +150,7 @@ def test_a_prompt_that_was_cancelled_while_it_was_scored_is_scored_whole(llama, 
         ({"weight_versions": []}, "its version_starts has 1 entries"),
         ({"token_ids": "abcd"}, "token_ids must be an integer"),
         ({"draw_key": 2**64}, "draw_key must be from"),
-        ({"top_logprobs": [{}] * 4}, "it has top logprobs; pass logprobs again"),
+        ({"top_logprobs": [{}] * 4, "sampling": None}, "it has top logprobs; pass logprobs again"),
     ],
 )
 def test_an_edited_completion_whose_fields_disagree_is_refused(engine, edit, message):
@@ -158,3 +161,25 @@ def test_an_edited_completion_whose_fields_disagree_is_refused(engine, edit, mes
         engine.resume(dataclasses.replace(part, **edit), **SEEDED)
     as_array = dataclasses.replace(part, token_ids=np.array(part.token_ids))
     assert engine.resume(as_array, **SEEDED) == engine.resume(part, **SEEDED)
+
+
+def test_a_pickled_completion_goes_on_with_its_own_options(engine):
+    class Answer(pydantic.BaseModel, extra="forbid"):  # A local class does not pickle.
+        word: Literal["abcdefgh", "abcdwxyz"]
+
+    each = [
+        SamplingParams(temperature=1.0, seed=1, regex="[xyz]{12}", logprobs=2),
+        SamplingParams(temperature=0.7, seed=2, json_schema=Answer),
+        SamplingParams(temperature=2.0, seed=3, top_k=5, frequency_penalty=1.0),
+    ]
+    prompts = [PROMPTS[0]] * 3
+    wholes = engine.generate(prompts, each, max_new_tokens=20)
+    parts = pickle.loads(pickle.dumps(engine.generate(prompts, each, max_new_tokens=4)))
+    check_same(engine.resume(parts, max_new_tokens=20), wholes)
+
+    (other,) = engine.resume(parts[0], max_new_tokens=20, regex="[xyz]{4}ab")
+    assert other.text == parts[0].text + "ab"
+    (greedy,) = engine.generate([prompts[2] + parts[2].token_ids], max_new_tokens=4)
+    from_old_release = dataclasses.replace(parts[2], sampling=None)
+    for done, sampling in (parts[2], SamplingParams()), (from_old_release, None):
+        assert engine.resume(done, sampling, max_new_tokens=8)[0].token_ids[4:] == greedy.token_ids

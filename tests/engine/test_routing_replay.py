@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cbjax
-from tests.helpers import exactly, random_prompts
+from tests.helpers import completions_of, drain, exactly, random_prompts
 from tests.tiny import EXPERTS, Tiny
 
 SETTINGS = EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 16}
@@ -87,3 +87,15 @@ def test_the_training_pass_sends_tokens_where_it_is_told(moe):
 def test_a_dense_model_refuses_to_report_them(engine):
     with pytest.raises(ValueError, match="the model has no experts"):
         engine.generate([5], return_routed_experts=True)
+
+
+def test_an_update_within_the_prompt_leaves_no_older_experts(moe, tmp_path):
+    newer = Tiny(tmp_path, "qwen3_moe", seed=1, **SETTINGS)
+    with moe.engine() as engine:
+        engine.add_request(random_prompts([50])[0], max_new_tokens=2, n=2, **ROUTED)
+        engine.step()
+        engine.update_weights(newer.folder)
+        completions = completions_of(drain(engine))
+    for done in completions:
+        assert done.weight_versions == [1]
+        np.testing.assert_array_equal(done.routed_experts, routes_of(newer, done))

@@ -4,8 +4,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from cbjax.text.tokenizer import Tokenizer
+from tests import vocabularies
 from tests.helpers import random_prompts
 from tests.tiny import QWEN_3_5, Tiny
 
@@ -53,7 +55,7 @@ def test_a_token_that_spans_both_texts_is_scored(engine):
     encode = {"a ": [7, 8], "a b": [7, 9], "b": [10]}
     with mock.patch.object(Tokenizer, "encode", lambda self, text, **_: encode[text]):
         (score,) = engine.score(["a "], ["b"])
-    assert score == engine.score([[7]], [[9]])[0]
+    assert score == engine.score([[vocabularies.BOS, 7]], [[9]])[0]
 
 
 @pytest.mark.parametrize(
@@ -69,3 +71,16 @@ def test_a_token_that_spans_both_texts_is_scored(engine):
 def test_bad_pairs_are_refused(engine, contexts, continuations, message):
     with pytest.raises(ValueError, match=message):
         engine.score(contexts, continuations)
+
+
+def test_only_a_continuations_own_tokens_are_scored(llama):
+    """The tokenizer puts a space ahead of a text, and an EOS behind it."""
+    tokenizer = vocabularies.sentencepiece()
+    special = [("<s>", vocabularies.BOS), ("</s>", vocabularies.EOS)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, special)
+    ids = tokenizer.encode("b\n")[:-1]
+    with llama.engine(tokenizer=tokenizer) as engine:
+        scores = engine.score(["b\n", ids, "b\n", ids], ["a", "a", " a", " a"])
+    tokens = [tokenizer.convert_ids_to_tokens(score.token_ids) for score in scores]
+    assert tokens == [["a"], ["a"], ["▁a"], ["▁a"]]
+    check(scores, [ids] * 4, llama)

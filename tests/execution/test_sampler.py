@@ -16,7 +16,7 @@ from cbjax.execution.state import State
 from cbjax.planning.peaks import mask_words
 from cbjax.planning.program_keys import Variant
 from cbjax.request import Request, Sample
-from cbjax.sampling import sample_key, with_defaults
+from cbjax.sampling import CheckpointDefaults, sample_key, with_defaults
 from cbjax.text.stops import Stops
 
 pytestmark = pytest.mark.newest_jax
@@ -51,11 +51,12 @@ def draw(logits, settings, count=1, variant=None):
     """`count` tokens for each of the settings, all in one batch, at successive positions."""
     rows, tables = [], []
     for slot, fields in enumerate(settings):
-        params = with_defaults(SamplingParams(**fields), {})
+        params = with_defaults(SamplingParams(**{"temperature": 1} | fields), CheckpointDefaults())
         request = Request(
             prompt_ids=PROMPT,
             prompt_index=0,
             params=params,
+            portable_params=params,
             max_length=99,
             stop_ids=frozenset(params.stop_token_ids),
             stops=Stops([], {}),

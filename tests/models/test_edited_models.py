@@ -106,5 +106,7 @@ def test_an_engine_samples_without_dropout_and_takes_its_trainers_weights(
         llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
         assert np.abs(noisy - np.array(scores(engine))).max() > 0.1
         with_dropout.eval()
-        with pytest.raises(ValueError, match=r"layers\.0\.mlp\.dropout\.deterministic is True"):
+        engine.update_weights(with_dropout)
+        with_dropout.layers[0].mlp.dropout.rate = 0.9
+        with pytest.raises(ValueError, match=r"layers\.0\.mlp\.dropout\.rate is 0\.9"):
             engine.update_weights(with_dropout)

@@ -178,3 +178,15 @@ def test_a_real_batchs_gradient_fits_a_card():
         size = temporaries(shape("Qwen3-0.6B"), 8, 4096, mesh)
     print(f"temporaries: {size / GIB:.1f} GiB")
     assert size < 10 * GIB
+
+
+def test_an_id_outside_the_vocabulary_gets_nan_and_a_masked_loss_stays_finite(llama):
+    model, ids = cbjax.load_model(llama.folder), np.array([5, 6, 7, -100, 10**6])
+
+    def loss(model):
+        logprobs = cbjax.token_logprobs(model, ids)
+        return jax.numpy.where(np.arange(4) < 2, jax.numpy.exp(logprobs), 0).sum(), logprobs
+
+    gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(model)
+    assert np.isnan(logprobs).tolist() == [False, False, True, True]
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradient))

@@ -20,7 +20,7 @@ def scripted(completions, right=0.85):
         texts[x.prompt_index, x.sample_index] = x.prompt_ids + output
 
     class Drafter:
-        def propose(self, samples, siblings, count):
+        def propose(self, samples, count):
             rests = (texts[x.request.prompt_index, x.index][len(x.token_ids) :] for x in samples)
             return [Guess([*rest, *[7] * count][:count]) for rest in rests]
 

@@ -1,12 +1,13 @@
 """Speculation changes no sample: an engine with drafts, against the same one without."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
 
 from cbjax import SamplingParams
-from cbjax.speculation.ngram import NgramIndex
+from cbjax.speculation.ngram import FINISHED_KEPT, NgramDrafter, NgramIndex
 from tests.helpers import completions_of, drain, exactly, random_prompts
 from tests.speculation.scripted import check_same, scripted
 from tests.tiny import GPT_OSS, QWEN_3_5, Tiny
@@ -95,13 +96,10 @@ def test_drafting_stops_while_guesses_are_wrong_and_starts_again(llama):
 def test_the_longest_ngram_wins_wherever_it_was():
     request = SimpleNamespace(prompt_ids=[1, 2, 3, 4, 5])
     outputs = [[9, 1, 2], [8, 9, 1, 2, 6, 7], [8, 9, 1, 2], [6, 6, 6], [5, 0]]
-    samples = {
-        i: SimpleNamespace(index=i, request=request, token_ids=request.prompt_ids + output)
-        for i, output in enumerate(outputs)
-    }
+    samples = [mock.Mock(request=request, token_ids=request.prompt_ids + x) for x in outputs]
     index = NgramIndex()
     index.catch_up(samples)
-    guesses = [index.guess(samples[i], samples, 3) for i in (0, 2, 3, 4)]
+    guesses = [index.guess(samples[i], 3) for i in (0, 2, 3, 4)]
     assert [x and x[:2] for x in guesses] == [([3, 4, 5], 2), ([6, 7], 8), ([6, 6, 6], 2), None]
 
 
@@ -110,3 +108,21 @@ def test_a_setting_that_cannot_work_is_refused(llama):
         llama.engine(speculation="mtp")
     with pytest.raises(ValueError, match="max_draft_tokens must be from 1 to 15"):
         llama.engine(speculation="ngram", max_draft_tokens=0)
+
+
+@pytest.mark.parametrize(("prompts", "n"), [(60, 1), (1, 120)])
+def test_the_ngram_indexes_follow_the_running_samples(llama, prompts, n):
+    sizes, propose = [], NgramDrafter.propose
+
+    def note(drafter, samples, count):
+        guesses = propose(drafter, samples, count)
+        sizes.append(sum(len(index._num_read) for index in drafter._indexes.values()))
+        return guesses
+
+    with (
+        mock.patch.object(NgramDrafter, "propose", note),
+        llama.engine(speculation="ngram") as engine,
+    ):
+        engine.generate([[5, 6, 7]] * prompts, n=n, max_new_tokens=5, ignore_eos=True)
+    assert len(sizes) > 10
+    assert max(sizes) <= (8 if n == 1 else 3 * 8 + FINISHED_KEPT)
