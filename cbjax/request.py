@@ -87,6 +87,14 @@ class Request:
     def only_scores(self) -> bool:
         return self.params.max_new_tokens == 0
 
+    @property
+    def needs_token_tables(self) -> bool:
+        """Whether its options change single tokens' logits, for which a slot needs large tables."""
+        params = self.params
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        has_penalty = penalties != (1, 0, 0)
+        return bool(has_penalty or params.logit_bias or params.min_new_tokens or self.constraint)
+
     @functools.cached_property
     def shared_prompt_ids(self) -> Any:
         """For its completions, each of which makes a list of it when that is first read."""

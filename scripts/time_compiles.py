@@ -18,7 +18,7 @@ from cbjax.execution.programs import Programs
 from cbjax.execution.selfcheck import trials
 from cbjax.models.decoder import abstract_decoder
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
-from cbjax.planning.program_keys import ProgramKey, Variant
+from cbjax.planning.program_keys import ProgramKey, StepKind, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.units import GIB
@@ -55,7 +55,11 @@ def main() -> None:
                 trial.case.program(trial.backend).lower(*shapes_like(trial.case.inputs(), mesh))
 
         print(f"the self-check lowers in {seconds(lower_self_check):.1f} s")
-        for key in ProgramKey("prefill", 4096), ProgramKey("mixed", 512), ProgramKey("decode", 64):
+        for key in (
+            ProgramKey(StepKind.PREFILL, 4096),
+            ProgramKey(StepKind.MIXED, 512),
+            ProgramKey(StepKind.DECODE, 64),
+        ):
             print(f"a {key.kind} step lowers in {seconds(programs.lower, key):.1f} s")
 
         totals = dict.fromkeys(Variant, 0.0)

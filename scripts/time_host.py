@@ -19,8 +19,9 @@ import cbjax
 from cbjax.bench.shapes import TINY, shape
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
+from cbjax.execution.placement import LastHidden
 from cbjax.execution.runner import Runner
-from cbjax.execution.steps import LastHidden, StepResult
+from cbjax.execution.steps import StepResult
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import GPU
 from cbjax.server import access, app, listening
@@ -113,7 +114,7 @@ def main() -> None:
     )
     options = {name: getattr(GPU, name) for name in FIELDS} | {"tokenizer": arguments.tokenizer}
     with mock.patch.multiple(
-        Runner, _run=lambda *_: ENDS, _sample=lambda *_, **__: (next(TOKENS), None)
+        Runner, run=lambda *_: ENDS, _sample=lambda *_, **__: (next(TOKENS), None)
     ):
         with cbjax.Engine(model, **options) as engine:
             for streaming, calls in (False, "generate"), (True, "step"):

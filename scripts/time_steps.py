@@ -22,7 +22,7 @@ from cbjax.bench.shapes import TINY, random_model, shape
 from cbjax.execution.runner import Runner
 from cbjax.models.decoder import Decoder
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
-from cbjax.planning.program_keys import STEPS, Variant
+from cbjax.planning.program_keys import StepKind, Variant
 from cbjax_kernels import attention_backend
 
 # Milliseconds by (rows, context), of a bare program that writes KV, attends and takes an argmax.
@@ -70,7 +70,7 @@ def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
 def compile_side_by_side(engine: cbjax.Engine) -> None:
     """Compiles every step and the greedy sampler, which on first use would compile one by one."""
     programs = engine._client.call(lambda core: core.runner.programs)
-    keys = [key for key in programs.all_keys if key.kind in (*STEPS, Variant.GREEDY)]
+    keys = [key for key in programs.all_keys if key.kind in (*StepKind, Variant.GREEDY)]
     seconds = timeit.timeit(lambda: programs.compile_together(keys), number=1)
     print(f"{len(keys)} programs compiled in {seconds:.0f} s")
 
@@ -99,14 +99,14 @@ def time_idling(name: str, model: Decoder, rows: int) -> None:
         requests = add_requests(engine, rows, 64, SETTLING_STEPS + TIMED_STEPS + 8)
         while not engine.stats().steps["decode"]:
             engine.step()
-        with mock.patch.object(Runner, "_run", autospec=True, side_effect=Runner._run) as spy:
+        with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as spy:
             engine.step()
         before = engine.stats()
         ms, after = time_steps(engine, "decode", requests), engine.stats()
 
         def replay() -> None:  # Only now, since it writes to pages that are free.
             for call in spy.call_args_list * TIMED_STEPS:
-                result = Runner._run(*call.args)
+                result = Runner.run(*call.args)
             jax.block_until_ready(result)
 
         bare = min(timeit.repeat(replay, repeat=2, number=1)) / TIMED_STEPS * 1e3

@@ -134,17 +134,17 @@ def recorded_logits(model):
     recorded, prompt_in, launch, sample = {}, {}, Runner.launch_forward, Runner._sample
 
     def note_slots(self, step):
-        prompt_in.update({s.slot: s.request.prompt_index for s in step.newcomers})
+        prompt_in.update({s.slot: s.request.prompt_index for s in step.admitted})
         return launch(self, step)
 
-    def record(self, head, ends, **options):
+    def record(self, head, ends, with_logprobs):
         logits = np.asarray(jax.jit(type(model).logits)(model, ends.hidden))
         for slot, length, row in zip(
             ends.slots.tolist(), ends.lengths.tolist(), logits, strict=True
         ):
             if slot in prompt_in:
                 recorded.setdefault(prompt_in[slot], {})[length] = row
-        return sample(self, head, ends, **options)
+        return sample(self, head, ends, with_logprobs)
 
     with mock.patch.multiple(Runner, launch_forward=note_slots, _sample=record):
         yield recorded

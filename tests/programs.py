@@ -26,7 +26,7 @@ def _shared_lower(programs, key):
         return _lower(programs, key)
     if nnx.state(programs.model, nnx.LoRAParam):  # Their scales are in no config.
         return _lower(programs, key)
-    arrays = tuple(jax.tree.leaves((programs._weights, programs._state)))
+    arrays = tuple(jax.tree.leaves((programs.builder.weights, programs.builder.state)))
     sizes = (
         plan.drafting,
         plan.buckets.max_rows,

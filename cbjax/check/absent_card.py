@@ -20,7 +20,7 @@ from cbjax.planning.backends import PackedWeights
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
 from cbjax.planning.plan import Plan
-from cbjax.planning.program_keys import ProgramKey, Variant
+from cbjax.planning.program_keys import ProgramKey, StepKind, Task, Variant
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.device import default_dtype
@@ -89,16 +89,20 @@ def _keys(plan: Plan) -> dict[str, ProgramKey]:
         return smallest_holding(ladder, min(size, ladder[-1]))
 
     buckets, verified = plan.buckets, near(64, plan.buckets.decodes)
-    for_drafts = {
-        "verify": plan.drafting.max_drafts,
-        "commit": plan.drafting.max_drafts and plan.overhead.recurrent,
-        "draft": plan.config.speculation == "mtp",
+    for_drafts: dict[StepKind | Task, object] = {
+        StepKind.VERIFY: plan.drafting.max_drafts,
+        Task.COMMIT: plan.drafting.max_drafts and plan.overhead.recurrent,
+        Task.DRAFT: plan.config.speculation == "mtp",
     }
     return {
-        **{kind: ProgramKey(kind, verified) for kind, is_used in for_drafts.items() if is_used},
-        "prefill": ProgramKey("prefill", buckets.tokens[-1]),
-        "mixed": ProgramKey("mixed", near(512, buckets.tokens)),
-        "decode": ProgramKey("decode", near(64, buckets.decodes)),
+        **{
+            kind.value: ProgramKey(kind, verified)
+            for kind, is_used in for_drafts.items()
+            if is_used
+        },
+        "prefill": ProgramKey(StepKind.PREFILL, buckets.tokens[-1]),
+        "mixed": ProgramKey(StepKind.MIXED, near(512, buckets.tokens)),
+        "decode": ProgramKey(StepKind.DECODE, near(64, buckets.decodes)),
         "top-p sampler": ProgramKey(Variant.TOP_P, near(64, buckets.sampled)),
     }
 

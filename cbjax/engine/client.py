@@ -141,7 +141,7 @@ class EngineClient:
             self._queue_step()
 
     def step(self) -> None:
-        self._call_when_awake(EngineCore.step)
+        self._call_when_awake(EngineCore.take_turn)
 
     def cancel(self, request_id: int) -> None:
         request_id = checks.integer()("request_id", request_id)
@@ -247,7 +247,7 @@ class EngineClient:
     def _step_and_wake_readers(self, core: EngineCore) -> None:
         self._step_is_queued.release()
         if core.has_work:
-            core.step()
+            core.take_turn()
         self.last_stats = core.stats()
         wake_readers(self._to_wake)
         self._to_wake.clear()

@@ -7,10 +7,12 @@ import jax
 from cbjax.engine.output_processor import OutputProcessor
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.weight_updates import WeightUpdate
+from cbjax.execution.features.swap import HostMover
 from cbjax.execution.runner import LaunchedStep, Runner
 from cbjax.execution.weights import LOST
 from cbjax.outputs import EngineStats
 from cbjax.planning.plan import Plan
+from cbjax.planning.program_keys import StepKind
 from cbjax.request import Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.swap import HostCache
@@ -37,11 +39,12 @@ class EngineCore:
             max_requests=plan.max_requests,
             prefill_first=plan.config.scheduler == "prefill_first",
             mixed=plan.config.mixed_batches,
-            host=HostCache(plan.swap, runner) if plan.swap else None,
+            host=HostCache(plan.swap, HostMover(runner)) if plan.swap else None,
             state_slots=plan.cached_state_slots if plan.overhead.recurrent else None,
         )
         self.outputs = OutputProcessor(self.scheduler, bool(plan.config.prefix_cache))
-        self._speculator = Speculator(plan) if plan.drafting.max_drafts else None
+        self._speculator = Speculator(plan, self.scheduler) if plan.drafting.max_drafts else None
+        self._add_drafts = self._speculator.add_drafts if self._speculator else None
         self.is_asleep = False
         self._state_bytes = plan.pool_bytes + plan.overhead.slots
         self._async_batching = plan.config.async_batching
@@ -49,17 +52,10 @@ class EngineCore:
 
     def step(self) -> None:
         """Runs one batch. With async batching, its tokens are collected during the next one."""
-        if self.is_asleep:
-            return
-        if not self.runner.weights.are_whole:
-            raise RecoverableError(LOST)
-        self._step()
-
-    def _step(self) -> None:
         with self.runner.stopwatch("host"):
             if self._speculator and self._speculator.needs_last_tokens:
                 self._collect()
-            step = self.scheduler.schedule(self._speculator)
+            step = self.scheduler.schedule(self._add_drafts)
             forward = self.runner.launch_forward(step) if step.rows else None
             # The device is busy now, and a constraint's mask will need the last step's tokens.
             self._collect()
@@ -75,14 +71,21 @@ class EngineCore:
             tokens, logprobs = self.runner.wait(launched)
             self.outputs.process(launched.step, tokens, logprobs)
 
-    def take_turn(self, queue: OutputQueue) -> None:
-        """Runs steps for a caller for a while, since waking its thread for each would slow them."""
+    def take_turn(self, queue: OutputQueue | None = None) -> None:
+        """Runs a step, if the engine can. For a `queue` that does not stream, it goes on a while.
+
+        Waking the caller's thread after each step would slow the steps.
+        """
+        if self.is_asleep:
+            return
+        if not self.runner.weights.are_whole:
+            raise RecoverableError(LOST)
         deadline = time.perf_counter() + TURN_SECONDS
         self.step()
-        while queue.request_ids and not (queue.streaming or self.is_asleep):
-            if time.perf_counter() > deadline:
-                break
-            self._step()
+        if queue is None:
+            return
+        while queue.request_ids and not queue.streaming and time.perf_counter() <= deadline:
+            self.step()
         running = (x for x in self.scheduler.running if x.request_id in queue.request_ids)
         queue.running_tokens = sum(len(x.token_ids) - x.prompt_length for x in running)
 
@@ -128,6 +131,7 @@ class EngineCore:
 
     def stats(self) -> EngineStats:
         pool = self.scheduler.kv_cache.pool
+        steps = self.runner.steps
         return EngineStats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -138,7 +142,11 @@ class EngineCore:
             cached_prompt_tokens=self.scheduler.cached_prompt_tokens,
             peak_running=self.scheduler.peak_running,
             compiles=self.runner.programs.compiles,
-            steps=dict(self.runner.steps),
+            steps={
+                "prefill": steps[StepKind.PREFILL],
+                "decode": steps[StepKind.DECODE] + steps[StepKind.VERIFY],
+                "mixed": steps[StepKind.MIXED],
+            },
             computed_tokens=self.runner.computed_tokens,
             padding_tokens=self.runner.padding_tokens,
             drafted_tokens=self.scheduler.drafted_tokens,

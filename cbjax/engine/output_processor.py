@@ -17,6 +17,7 @@ from cbjax.engine.samples import (
 from cbjax.execution.sampler.sampler import ALL_BANNED, NO_TOKEN, REJECTED
 from cbjax.outputs import Completion, Delta, FinishReason
 from cbjax.request import Logprobs, Request, Sample
+from cbjax.scheduling.drafts import confirm
 from cbjax.scheduling.scheduler import Scheduler
 from cbjax.scheduling.sequence import ScheduledStep
 
@@ -76,10 +77,10 @@ class OutputProcessor:
         self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None
     ) -> None:
         """Gives each sample of a step its tokens, and sends those of the streams."""
-        if step.drafts is None:
-            self._take_tokens(step, tokens, logprobs)
+        if step.drafts and step.num_drafts:
+            self._take_verified(step, step.drafts.counts.tolist(), tokens, logprobs)
         else:
-            self._take_verified(step, step.drafts.tolist(), tokens, logprobs)
+            self._take_tokens(step, tokens, logprobs)
         for sample, queue in self._streams.items():
             _send_news(sample, queue)
         self._send_merged()
@@ -117,7 +118,7 @@ class OutputProcessor:
             sample.checks_each_token |= len(rows) > 1
             accepted.append(len(rows) - 1)
             first += count + 1
-        self._scheduler.confirm(step, accepted)
+        confirm(self._scheduler, step, accepted)
 
     def _take_tokens(
         self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None

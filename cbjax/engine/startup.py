@@ -32,6 +32,7 @@ from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.processors import check_processors
 from cbjax.execution.selfcheck import SelfCheck, fallback_of
+from cbjax.execution.weights import NarrowWeights, Weights
 from cbjax.models.decoder import Decoder
 from cbjax.models.packing import repacked
 from cbjax.models.protocol import (
@@ -141,7 +142,8 @@ class Setup:
             and (names := undeclared_weights(model))
         ):
             logger.warning(f"{names[0]} does not declare how it splits; make it with `param`")
-        runner = Runner(model, plan, self.mesh, is_narrow)
+        weights = (NarrowWeights if is_narrow else Weights)(jax.tree.leaves(model))
+        runner = Runner(model, weights, plan, self.mesh)
         if compiled := ahead.result():
             runner.programs.adopt(compiled)
         _holders[runner] = self.checkpoint.name

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
+from cbjax.request import Sample
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.sequence import ScheduledStep
 
@@ -16,9 +18,10 @@ NO_DRAFT = -1
 NO_SLOT = np.iinfo(np.int32).max  # Out of bounds, so that scatters drop it.
 
 TableEntry = tuple[int, ...]  # Of a block table: (slot, page, *blocks).
+A = TypeVar("A", np.ndarray, jax.Array)
 
 
-class Batch(NamedTuple):
+class Batch(NamedTuple, Generic[A]):
     """A step's inputs, as views into one packed array: NumPy's on the host, JAX's in a program.
 
     Attributes:
@@ -30,13 +33,13 @@ class Batch(NamedTuple):
         new_pages: For each layer group, the entries that its table gains.
     """
 
-    token_ids: Any
-    slots: Any
-    q_lens: Any
-    kv_lens: Any
-    samples: Any
-    guesses: Any
-    new_pages: list[Any]
+    token_ids: A
+    slots: A
+    q_lens: A
+    kv_lens: A
+    samples: A
+    guesses: A
+    new_pages: list[A]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,40 +56,37 @@ class BatchShape:
     def size(self) -> int:
         return self._parts[-1].stop
 
-    def unpack(self, packed: Any) -> Batch:
-        token_ids, slots, q_lens, kv_lens, samples, guesses, *entries = [
-            packed[x] for x in self._parts
-        ]
-        new_pages = [flat.reshape(self.pages, -1) for flat in entries]
-        return Batch(
-            token_ids,
-            slots,
-            q_lens,
-            kv_lens,
-            samples,
-            guesses.reshape(self.rows, self.guesses),
-            new_pages,
-        )
+    def unpack(self, packed: A) -> Batch[A]:
+        parts = [packed[part] for part in self._parts]
+        token_ids, slots, q_lens, kv_lens, samples, guesses, *entries = parts
+        new_pages: list[A] = [flat.reshape((self.pages, -1)) for flat in entries]
+        guesses = guesses.reshape(self.rows, self.guesses)
+        return Batch(token_ids, slots, q_lens, kv_lens, samples, guesses, new_pages)
 
-    def pack(self, step: ScheduledStep[Any], pages: Sequence[Sequence[TableEntry]]) -> np.ndarray:
-        """A new array each time: a CPU device may still be reading the last one."""
+    def pack(
+        self, step: ScheduledStep[Sample], pages: Sequence[Sequence[TableEntry]]
+    ) -> np.ndarray:
+        """Packs a step into a new array, since a CPU device may still be reading the last one."""
         packed = np.zeros(self.size, np.int32)
-        batch, count = self.unpack(packed), len(step.decodes)
-        at = count + step.num_drafts
-        batch.token_ids[:at], batch.q_lens[:count] = LAST_SAMPLED, 1
-        batch.slots[:count] = step.slots
-        if step.drafts is not None:
-            batch.q_lens[:count] += step.drafts
-            batch.guesses[:count] = step.guesses
-        for row, (sequence, start, end) in enumerate(step.chunks, count):
-            batch.token_ids[at : at + end - start] = sequence.token_ids[start:end]
-            batch.slots[row], batch.q_lens[row], batch.kv_lens[row] = (
-                sequence.slot,
-                end - start,
-                end,
-            )
-            at += end - start
+        batch = self.unpack(packed)
+        num_decodes = len(step.decodes)
+        offset = num_decodes + step.num_drafts
+        batch.token_ids[:offset] = LAST_SAMPLED
+        batch.slots[:num_decodes] = step.slots
+        batch.q_lens[:num_decodes] = 1
+        if step.drafts and step.num_drafts:
+            batch.q_lens[:num_decodes] += step.drafts.counts
+            batch.guesses[:num_decodes] = step.drafts.guesses
+
+        for row, (sample, start, end) in enumerate(step.chunks, num_decodes):
+            length = end - start
+            batch.token_ids[offset : offset + length] = sample.token_ids[start:end]
+            batch.slots[row] = sample.slot
+            batch.q_lens[row] = length
+            batch.kv_lens[row] = end
+            offset += length
         batch.samples[: len(step.sampling)] = True
+
         for view, entries in zip(batch.new_pages, pages, strict=True):
             view[:, 0] = NO_SLOT
             if entries:
@@ -95,14 +95,16 @@ class BatchShape:
 
     @functools.cached_property
     def _parts(self) -> list[slice]:
-        new_pages = [self.pages * (2 + group.blocks_per_page) for group in self.layout.groups]
-        sizes = [self.tokens, *[self.rows] * 4, self.rows * self.guesses, *new_pages]
+        """The place of each of `Batch`'s fields in the packed array."""
+        rows = self.rows
+        sizes = [self.tokens, rows, rows, rows, rows, rows * self.guesses]
+        sizes += [self.pages * (2 + group.blocks_per_page) for group in self.layout.groups]
         bounds = itertools.accumulate(sizes, initial=0)
         return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
-def table_entries(step: ScheduledStep[Any], groups: int) -> list[list[TableEntry]]:
-    """For each layer group, what its table lacks for this step."""
+def table_entries(step: ScheduledStep[Sample], groups: int) -> list[list[TableEntry]]:
+    """Lists, for each layer group, the entries that its block table lacks for this step."""
     entries: list[list[TableEntry]] = [[] for _ in range(groups)]
     for slot, page in step.new_pages:
         entries[page.group].append((slot, page.number, *page.blocks))

@@ -13,6 +13,7 @@ from cbjax.planning import buckets, peaks
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
 from cbjax.planning.plan import Drafting, Limits, Overhead
+from cbjax.planning.slots import SlotSizes, history_width, slot_arrays, slot_bytes
 from cbjax.scheduling import swap
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax_kernels import Load, RecurrenceSpec
@@ -69,12 +70,11 @@ class Footprint:
         products = [x.workspace(spec, load) for spec, x in self.backends.matmul.items()]
         state = self._state_bytes
         recurrent = limits.requests * state + self.cached_state_bytes(limits)
-        history = peaks.history_width(self.max_len) if self.user.logits_processors else 0
-        entries = sum(map(math.prod, layout.table_rows(self.max_len, limits.tokens)))
+        history = history_width(self.user, self.max_len)
         # A piece on its way to or from the host is gathered, and may be copied once more.
         piece = swap.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
-        slots = limits.requests * peaks.slot_bytes(model.vocab, entries, history)
-        slots += limits.requests * peaks.WORD * self.drafting.max_drafts
+        slot_sizes = SlotSizes(model.vocab, self.max_len, limits.tokens, self.drafting.max_drafts)
+        slots = limits.requests * slot_bytes(slot_arrays(self.user, layout, slot_sizes))
         itemsize = jnp.dtype(self.dtype).itemsize
         piece = piece and max(piece, state)
         beside, verifying = self._for_drafts(tokens, rows)

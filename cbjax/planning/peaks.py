@@ -116,21 +116,3 @@ def head_peak(model: Widths, compiler: Compiler, rows: int, history: int, scored
     scoring_arrays = SCORING_ARRAYS + (gathered or is_transposed(model.vocab))
     scoring = stage(scoring_arrays * model.vocab, scored) + widened
     return max(logits, processors, scoring, stage(SAMPLING_ARRAYS * model.vocab))
-
-
-def slot_bytes(vocab: int, table_entries: int, history: int) -> int:
-    """A request's block tables, last token, length, penalty counts, bias, token ids and mask.
-
-    The second mask that is counted covers those on their way to the device.
-    """
-    return WORD * (table_entries + 2 + 2 * vocab + history + 2 * mask_words(vocab))
-
-
-def mask_words(vocab: int) -> int:
-    """A constraint's mask has a bit for each token."""
-    return -(-vocab // 32)
-
-
-def history_width(max_len: int) -> int:
-    """A power of two, so that nearby length limits share compiled programs."""
-    return 1 << (max_len - 1).bit_length()

@@ -1,18 +1,26 @@
 """Names the programs that an engine can ever need."""
 
 import enum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from cbjax.config import EngineConfig
 from cbjax.planning.buckets import Buckets, smallest_holding
 from cbjax.planning.plan import Plan, WorkloadBounds
-from cbjax.scheduling.sequence import STEP_KINDS
+
+
+class StepKind(enum.StrEnum):
+    """The kinds of forward pass. They differ in how a row's tokens attend."""
+
+    PREFILL = enum.auto()  # No row has a past, so attention does not read the pool.
+    DECODE = enum.auto()  # Each row has one token.
+    VERIFY = enum.auto()  # Each row has one token, and perhaps drafts behind it.
+    MIXED = enum.auto()  # Any rows.
 
 
 class Variant(enum.IntEnum):
-    """Which parts of the sampler a program has. A row gets the same token in any that serves it."""
+    """The parts of the sampler that a program has. Each gives a row that it serves one token."""
 
     GREEDY = 0
     RANDOM = 1  # Temperature and min-p.
@@ -22,73 +30,98 @@ class Variant(enum.IntEnum):
     RANKED = 5  # The likeliest tokens' logprobs too.
 
     @classmethod
-    def serving(cls, needed: np.ndarray) -> Self:
-        """The cheapest that serves rows which need these."""
-        most = cls(needed.max())
-        is_mixed = most == cls.TOP_K and ((needed != most) & (needed != cls.GREEDY)).any()
-        return cls(cls.PENALTIES) if is_mixed else most
+    def serving(cls, needed: np.ndarray) -> "Variant":
+        """Returns the cheapest variant that serves rows which need these."""
+        highest = cls(needed.max())
+        if highest != cls.TOP_K:
+            return highest
+        has_other_filters = ((needed != cls.TOP_K) & (needed != cls.GREEDY)).any()
+        return cls.PENALTIES if has_other_filters else cls.TOP_K
+
+
+class Task(enum.StrEnum):
+    """The other programs. All but the first are defined in `execution/features/`."""
+
+    SET_PAGES = enum.auto()  # Uploads more block table entries than a step has room for.
+    LOAD_TOKEN_TABLES = enum.auto()
+    LOAD_MASKS = enum.auto()
+    LOAD_HISTORY = enum.auto()
+    SCORE = enum.auto()  # Computes prompt logprobs.
+    SAVE_BLOCKS = enum.auto()
+    RESTORE_BLOCKS = enum.auto()
+    COPY_STATE = enum.auto()  # Copies a recurrent state between a sample and the prefix cache.
+    SAVE_STATE = enum.auto()
+    RESTORE_STATE = enum.auto()
+    COMMIT = enum.auto()  # Runs a verify step's accepted tokens into the recurrent states.
+    DRAFT = enum.auto()  # Runs the draft layer.
 
 
 class ProgramKey(NamedTuple):
-    """A program's name: a kind of step and its tokens, or a sampler variant and its rows."""
+    """A program's name. `size` is a step's tokens, or the sampler's rows."""
 
-    kind: str | Variant
+    kind: StepKind | Variant | Task
     size: int = 0
 
 
-SET_PAGES = ProgramKey("set_pages")  # For more table entries than a step has room for.
-SCORE = ProgramKey("score")  # Prompt logprobs.
-LOAD_TOKEN_TABLES, LOAD_HISTORY = ProgramKey("load_token_tables"), ProgramKey("load_history")
-LOAD_MASKS = ProgramKey("load_masks")
-SAVE_BLOCKS, RESTORE_BLOCKS = ProgramKey("save_blocks"), ProgramKey("restore_blocks")
-COPY_STATE = ProgramKey("copy_state")  # A recurrent state, between a request and the cache.
-SAVE_STATE, RESTORE_STATE = ProgramKey("save_state"), ProgramKey("restore_state")
-
-# A decode step with drafts is "verify". After its sampler, "commit" brings recurrent states up to
-# date. "draft" runs the draft layer after any step.
-STEPS = *STEP_KINDS, "verify"
-
-
-def step_key(kind: str, tokens: int, buckets: Buckets) -> ProgramKey:
-    """The program for a step. Mixed ones take any rows, so only the top size has a prefill one."""
-    size = smallest_holding(
-        buckets.decodes if kind in ("decode", "verify") else buckets.tokens, tokens
-    )
+def step_key(kind: StepKind, tokens: int, buckets: Buckets) -> ProgramKey:
+    """Returns the key of the smallest program that runs such a step."""
+    only_decodes = kind in (StepKind.DECODE, StepKind.VERIFY)
+    size = smallest_holding(buckets.decodes if only_decodes else buckets.tokens, tokens)
+    # A mixed step takes any rows, so only the largest size has a program for prefills.
     has_prefill = buckets.has_prefill and size == buckets.tokens[-1]
-    return ProgramKey("mixed" if kind == "prefill" and not has_prefill else kind, size)
+    if kind == StepKind.PREFILL and not has_prefill:
+        return ProgramKey(StepKind.MIXED, size)
+    return ProgramKey(kind, size)
 
 
 def first_keys(plan: Plan, workload: WorkloadBounds | None) -> list[ProgramKey]:
-    """The steps that a workload begins with: its prompts, and then a full batch of decodes.
+    """Lists the steps that a workload begins with: its prompts, and then a batch of decodes.
 
-    One that is unknown is taken to fill the batch.
+    An unknown workload is taken to fill the batch.
     """
     workload = workload or WorkloadBounds(plan.max_len, None, plan.max_requests, plan.max_tokens)
-    keys = [step_key("prefill", min(workload.prompt_tokens, plan.max_tokens), plan.buckets)]
+    prompt_tokens = min(workload.prompt_tokens, plan.max_tokens)
+    keys = [step_key(StepKind.PREFILL, prompt_tokens, plan.buckets)]
     if workload.longest_output != 1 and plan.config.decode_fast_path:
-        keys.append(step_key("decode", min(workload.samples, plan.buckets.max_rows), plan.buckets))
+        rows = min(workload.samples, plan.buckets.max_rows)
+        keys.append(step_key(StepKind.DECODE, rows, plan.buckets))
     return keys
 
 
 def all_keys(
     config: EngineConfig, buckets: Buckets, is_recurrent: bool = False
 ) -> list[ProgramKey]:
-    verified = [size for size in buckets.decodes if size > 1 and config.speculation != "off"]
-    drafted = sorted({*buckets.tokens, *buckets.decodes}) if config.speculation == "mtp" else []
-    return [
-        *(ProgramKey("mixed", size) for size in buckets.tokens),
-        *([ProgramKey("prefill", buckets.tokens[-1])] if buckets.has_prefill else []),
-        *(ProgramKey("decode", size) for size in buckets.decodes if config.decode_fast_path),
-        *(ProgramKey("verify", size) for size in verified),
-        *(ProgramKey("commit", size) for size in verified if is_recurrent),
-        *(ProgramKey("draft", size) for size in drafted),
-        *(ProgramKey(variant, size) for variant in Variant for size in buckets.sampled),
-        SCORE,
-        SET_PAGES,
-        LOAD_TOKEN_TABLES,
-        LOAD_MASKS,
-        *([LOAD_HISTORY] if config.logits_processors else []),
-        *([SAVE_BLOCKS, RESTORE_BLOCKS] if config.host_cache_bytes else []),
-        *([COPY_STATE] if is_recurrent else []),
-        *([SAVE_STATE, RESTORE_STATE] if is_recurrent and config.host_cache_bytes else []),
-    ]
+    """Lists every program of an engine, in the order in which `warmup` compiles them."""
+    keys = [ProgramKey(StepKind.MIXED, size) for size in buckets.tokens]
+    if buckets.has_prefill:
+        keys.append(ProgramKey(StepKind.PREFILL, buckets.tokens[-1]))
+    if config.decode_fast_path:
+        keys += [ProgramKey(StepKind.DECODE, size) for size in buckets.decodes]
+    keys += _keys_for_drafts(config, buckets, is_recurrent)
+    keys += [ProgramKey(variant, size) for variant in Variant for size in buckets.sampled]
+
+    tasks = [Task.SCORE, Task.SET_PAGES, Task.LOAD_TOKEN_TABLES, Task.LOAD_MASKS]
+    if config.logits_processors:
+        tasks.append(Task.LOAD_HISTORY)
+    if config.host_cache_bytes:
+        tasks += [Task.SAVE_BLOCKS, Task.RESTORE_BLOCKS]
+    if is_recurrent:
+        tasks.append(Task.COPY_STATE)
+    if is_recurrent and config.host_cache_bytes:
+        tasks += [Task.SAVE_STATE, Task.RESTORE_STATE]
+    return keys + [ProgramKey(task) for task in tasks]
+
+
+def _keys_for_drafts(
+    config: EngineConfig, buckets: Buckets, is_recurrent: bool
+) -> list[ProgramKey]:
+    if config.speculation == "off":
+        return []
+    sizes = [size for size in buckets.decodes if size > 1]
+    keys = [ProgramKey(StepKind.VERIFY, size) for size in sizes]
+    if is_recurrent:
+        keys += [ProgramKey(Task.COMMIT, size) for size in sizes]
+    if config.speculation == "mtp":
+        step_sizes = sorted({*buckets.tokens, *buckets.decodes})
+        keys += [ProgramKey(Task.DRAFT, size) for size in step_sizes]
+    return keys

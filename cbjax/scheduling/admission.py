@@ -22,7 +22,7 @@ class Admission:
         self._refused_at = -1
 
     @property
-    def is_hopeless(self) -> bool:
+    def is_blocked(self) -> bool:
         """Nothing has ended or been freed since the last refusal, so spare the prefix lookup."""
         return self._pool.available <= self._refused_at
 

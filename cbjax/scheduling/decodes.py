@@ -10,7 +10,7 @@ from cbjax.scheduling.sequence import S
 class Decodes(Generic[S]):
     """The running sequences that are past their prompts, as arrays: a step advances hundreds.
 
-    While a sequence is here, its `num_scheduled` and `length` are as of its last `visit`.
+    While a sequence is here, its `num_scheduled` and `length` are as of the last call of `synced`.
 
     Attributes:
         unconfirmed: Its drafts in flight. Its length on the device is at most `lengths` plus these.
@@ -39,7 +39,7 @@ class Decodes(Generic[S]):
 
     def discard(self, sequence: S) -> None:
         if sequence in self:
-            self.visit(sequence.slot)
+            self.synced(sequence.slot)
             self.sequences[sequence.slot] = None
             self._slots = self._slots[self._slots != sequence.slot]
 
@@ -47,7 +47,7 @@ class Decodes(Generic[S]):
         """The slots of those that are sure to have a token yet to be scheduled, oldest first."""
         return self._slots[(self.lengths + self.unconfirmed < self.limits)[self._slots]]
 
-    def visit(self, slot: int) -> S:
+    def synced(self, slot: int) -> S:
         sequence = self.sequences[slot]
         sequence.length = self.lengths.item(slot)
         sequence.num_scheduled = sequence.length - 1

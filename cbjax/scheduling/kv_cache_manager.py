@@ -53,8 +53,8 @@ class KVCacheManager:
         # By the offset in a page of a decode's scheduled tokens: whether it has just begun a page,
         # which confirms the one before, or a window has just left one.
         window_ends = [group.shape.window - 1 for group in layout.groups if group.shape.window]
-        self.turns_pages = np.zeros(layout.page_size, bool)
-        self.turns_pages[np.array([1, *window_ends]) % layout.page_size] = True
+        self.publishes_at = np.zeros(layout.page_size, bool)
+        self.publishes_at[np.array([1, *window_ends]) % layout.page_size] = True
         self._blocks_a_page = sum(group.blocks_per_page for group in layout.groups)
 
     def register(self, sequence: Sequence) -> None:

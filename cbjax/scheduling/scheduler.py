@@ -48,7 +48,7 @@ class Scheduler(Generic[S]):
         self.running: dict[S, None] = {}
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = self.swaps = self.cached_prompt_tokens = self.peak_running = 0
-        self._decodes: Decodes[S] = Decodes(max_requests)
+        self.decodes: Decodes[S] = Decodes(max_requests)
         self._unfinished_prompts: dict[S, None] = {}
         self.drafted_tokens = self.accepted_tokens = 0
         self._prompts_turn = True
@@ -89,31 +89,10 @@ class Scheduler(Generic[S]):
         for sequence in () if keep_swapped else self.waiting:
             self.kv_cache.discard_swapped(sequence)
 
-    def confirm(self, step: ScheduledStep[S], accepted: list[int]) -> None:
-        """Takes the number of each decode's drafts that were right, once it has those tokens."""
-        assert step.drafts is not None
-        decodes = self._decodes
-        self.accepted_tokens += sum(accepted)
-        for sequence, drafts, count in zip(
-            step.decodes, step.drafts.tolist(), accepted, strict=True
-        ):
-            if not drafts or step.number <= sequence.discarded_through:
-                continue
-            if sequence not in decodes:  # It was preempted meanwhile.
-                sequence.length += count
-                continue
-            decodes.unconfirmed[sequence.slot] -= drafts
-            decodes.lengths[sequence.slot] += count
-            self.kv_cache.insert(decodes.visit(sequence.slot))
-            self.kv_cache.free_behind_window(sequence)
-
     def schedule(
-        self, speculate: Callable[[ScheduledStep[S]], np.ndarray | None] | None = None
+        self, add_drafts: Callable[[ScheduledStep[S]], None] | None = None
     ) -> ScheduledStep[S]:
-        """The next step. It is empty only if nothing can run before results arrive.
-
-        `speculate` gives the drafts that it wants for each of a step's decodes, if any.
-        """
+        """Chooses the next step. It is empty only if nothing can run before results arrive."""
         self._steps += 1
         step: ScheduledStep[S] = ScheduledStep(self._steps)
         decodes = self._make_room_for_decodes()
@@ -127,8 +106,8 @@ class Scheduler(Generic[S]):
                 self._add_prompts(step)
         if step.rows:
             self._prompts_turn = not step.chunks
-            if speculate and (wanted := speculate(step)) is not None:
-                self._add_drafts(step, wanted)
+            if add_drafts:
+                add_drafts(step)
         if self.kv_cache.states:
             self.kv_cache.states.unwritten.clear()
         while self._advanced:  # Only now, or a chunk could overwrite what another one reads.
@@ -137,15 +116,15 @@ class Scheduler(Generic[S]):
 
     def _make_room_for_decodes(self) -> np.ndarray:
         """Returns the slots of the decodes that are left."""
-        decodes = self._decodes
+        decodes = self.decodes
         slots = decodes.unfinished()
         is_short = (decodes.lengths + decodes.unconfirmed > decodes.reserved)[slots]
         if not is_short.any():
             return slots
-        for sequence in [decodes.visit(slot) for slot in slots[is_short].tolist()]:
+        for sequence in [decodes.synced(slot) for slot in slots[is_short].tolist()]:
             unconfirmed = decodes.unconfirmed.item(sequence.slot)
             length = sequence.length + unconfirmed
-            while sequence in self.running and self._extend(sequence, length) < length:
+            while sequence in self.running and self.extend_decode(sequence, length) < length:
                 if unconfirmed:
                     break  # It sits this step out, since it may not need the page.
                 self._preempt(next(reversed(self.running)))
@@ -153,43 +132,22 @@ class Scheduler(Generic[S]):
         return slots[(decodes.lengths + decodes.unconfirmed <= decodes.reserved)[slots]]
 
     def _add_decodes(self, step: ScheduledStep[S], slots: np.ndarray) -> None:
-        decodes = self._decodes
+        decodes = self.decodes
         step.slots = slots = slots[: self.max_tokens - step.tokens]
         step.lengths = lengths = decodes.lengths[slots]
-        step.unconfirmed = decodes.unconfirmed[slots]
         step.decodes = decodes.sequences[slots].tolist()
         step.sampling[:0] = step.decodes
         decodes.lengths[slots] = lengths + 1
         step.ending += decodes.sequences[slots[(decodes.lengths == decodes.limits)[slots]]].tolist()
-        turns = self.kv_cache.turns_pages[lengths % self.layout.page_size]
+        turns = self.kv_cache.publishes_at[lengths % self.layout.page_size]
         for slot in slots[turns | decodes.has_new_pages[slots]].tolist():
-            self._turn_pages(step, decodes.visit(slot))
+            self.publish_pages(step, decodes.synced(slot))
 
-    def _add_drafts(self, step: ScheduledStep[S], wanted: np.ndarray) -> None:
-        """Drafts take only pages that are available, and preempt nobody."""
-        decodes, drafts = self._decodes, np.zeros(len(wanted), np.int32)
-        budget = self.max_tokens - step.tokens
-        for row in np.flatnonzero(wanted).tolist():
-            slot, unconfirmed = step.slots.item(row), step.unconfirmed.item(row)
-            sequence, longest = decodes.visit(slot), step.lengths.item(row) + unconfirmed
-            # A windowed group's table has room for `max_tokens` beside the window.
-            most = min(wanted.item(row), budget, self.max_tokens - 1 - unconfirmed)
-            drafts[row] = (
-                self._extend(sequence, min(longest + most, sequence.max_length - 1)) - longest
-            )
-            budget -= drafts.item(row)
-            if sequence.new_pages:
-                self._turn_pages(step, sequence)
-        if drafts.any():
-            step.drafts = drafts
-            decodes.unconfirmed[step.slots] += drafts
-            self.drafted_tokens += step.num_drafts
-
-    def _extend(self, sequence: S, tokens: int) -> int:
+    def extend_decode(self, sequence: S, tokens: int) -> int:
         """As `KVCacheManager.extend`, for a decode."""
         reached = self.kv_cache.extend(sequence, tokens)
-        self._decodes.reserved[sequence.slot] = sequence.num_reserved
-        self._decodes.has_new_pages[sequence.slot] = bool(sequence.new_pages)
+        self.decodes.reserved[sequence.slot] = sequence.num_reserved
+        self.decodes.has_new_pages[sequence.slot] = bool(sequence.new_pages)
         return reached
 
     def _add_prompts(self, step: ScheduledStep[S]) -> None:
@@ -204,7 +162,7 @@ class Scheduler(Generic[S]):
                 chunks = step.chunks if end == sequence.length else unfinished
                 chunks.append(PromptChunk(sequence, start, end))
                 sequence.num_scheduled, budget = end, budget - (end - start)
-                self._turn_pages(step, sequence)
+                self.publish_pages(step, sequence)
                 self._score(step, sequence)
             if stop:
                 step.state_saves.append((sequence.slot, self.kv_cache.keep_state(sequence)))
@@ -218,14 +176,14 @@ class Scheduler(Generic[S]):
         step.sampling.append(sequence)
         sequence.length += 1
         del self._unfinished_prompts[sequence]
-        self._decodes.add(sequence)
+        self.decodes.add(sequence)
         if sequence.length == sequence.max_length:
             step.ending.append(sequence)
 
     def _prompts(self, step: ScheduledStep[S]) -> Iterator[S]:
         """Unfinished prompts, then newcomers, each admitted only when it is asked for."""
         yield from list(self._unfinished_prompts)
-        while self.waiting and self.slots.available and not self.admission.is_hopeless:
+        while self.waiting and self.slots.available and not self.admission.is_blocked:
             sequence = next(iter(self.waiting))
             if sequence.length > len(sequence.token_ids):
                 return  # It was preempted, and its last token is still in flight.
@@ -237,19 +195,18 @@ class Scheduler(Generic[S]):
             sequence.token_ids = sequence.token_ids.copy()  # It is about to grow.
             (sequence.slot,) = self.slots.take(1)
             self.kv_cache.allocate(sequence, start)
-            if start.state_slot is not None:
-                step.state_loads.append((start.state_slot, sequence.slot))
+            sequence.cached_state_slot = start.state_slot
             if not sequence.preempted:
                 sequence.num_reused = start.tokens
                 self.cached_prompt_tokens += start.tokens
             self.peak_running = max(self.peak_running, len(self.running))
-            step.newcomers.append(sequence)
+            step.admitted.append(sequence)
             yield sequence
 
-    def _turn_pages(self, step: ScheduledStep[S], sequence: S) -> None:
+    def publish_pages(self, step: ScheduledStep[S], sequence: S) -> None:
         step.new_pages += [(sequence.slot, page) for page in sequence.new_pages]
         sequence.new_pages = []
-        self._decodes.has_new_pages[sequence.slot] = False
+        self.decodes.has_new_pages[sequence.slot] = False
         self.kv_cache.insert(sequence)
         self._advanced.append(sequence)
 
@@ -261,8 +218,8 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, sequence: S, may_swap: bool = True) -> None:
         # With drafts in flight, the host cannot know how many tokens a recurrent state has.
-        is_unsure = sequence in self._decodes and self._decodes.unconfirmed[sequence.slot] > 0
-        self._decodes.discard(sequence)  # First, to bring its counts up to date.
+        is_unsure = sequence in self.decodes and self.decodes.unconfirmed[sequence.slot] > 0
+        self.decodes.discard(sequence)  # First, to bring its counts up to date.
         if may_swap and not (is_unsure and self.kv_cache.states):
             self.kv_cache.swap_out(sequence)
         self._release(sequence)
@@ -278,7 +235,7 @@ class Scheduler(Generic[S]):
     def _release(self, sequence: S) -> None:
         del self.running[sequence]
         self._unfinished_prompts.pop(sequence, None)
-        self._decodes.discard(sequence)
+        self.decodes.discard(sequence)
         self.admission.leave(sequence)
         self.slots.release([sequence.slot])
         self.kv_cache.release(sequence)

@@ -3,16 +3,13 @@
 import dataclasses
 from collections import deque
 from collections.abc import Hashable
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cbjax.scheduling.prefix_cache import Page, Prefix
 from cbjax.scheduling.routes import RouteRecord
 from cbjax.scheduling.swap import Swapped
-
-StepKind = Literal["prefill", "decode", "mixed"]
-STEP_KINDS: tuple[StepKind, ...] = "prefill", "decode", "mixed"
 
 ON_DEVICE = -2  # As a guess, it stands for the drafts that the device has.
 
@@ -45,6 +42,7 @@ class Sequence:
         registered_prefix: Its prompt's place in the tree of prefixes, for a model with windows.
         forks: The lengths at which other prompts part from its own.
         state_stops: The lengths ahead at which its recurrent state is worth keeping, last first.
+        cached_state_slot: Where the recurrent state that it starts from is kept, if it is.
         slot: Its row in the device's tables while it runs, and -1 otherwise.
         pages: For each layer group, the consecutive pages that it holds.
         new_pages: Those that the device's tables do not have yet.
@@ -68,6 +66,7 @@ class Sequence:
     registered_prefix: Hashable = None
     forks: list[int] = dataclasses.field(default_factory=list)
     state_stops: list[int] = dataclasses.field(default_factory=list)
+    cached_state_slot: int | None = None
     slot: int = -1
     pages: list[deque[Page]] = dataclasses.field(default_factory=list)
     new_pages: list[Page] = dataclasses.field(default_factory=list)
@@ -103,6 +102,20 @@ class PromptChunk(NamedTuple, Generic[S]):
     end: int
 
 
+class Drafts(NamedTuple):
+    """A step's speculation.
+
+    Attributes:
+        counts: The drafts that each decode has in this step.
+        guesses: For each decode, the tokens to take its drafts from.
+        depth: The tokens that a draft layer is to predict after this step.
+    """
+
+    counts: np.ndarray
+    guesses: np.ndarray
+    depth: int
+
+
 @dataclasses.dataclass
 class ScheduledStep(Generic[S]):
     """What one step runs: a row for each decode, then one for each chunk.
@@ -113,37 +126,31 @@ class ScheduledStep(Generic[S]):
     Attributes:
         slots, lengths: Of the decodes, the latter with this step's token. The device has the true
             lengths, which are greater if drafts that were in flight are accepted.
-        unconfirmed, drafts: Each decode's drafts that are in flight, and those in this step.
-        guesses: For each decode, the tokens to take its drafts from.
-        depth: The tokens that a draft layer is to predict after this step.
+        drafts: It is None without speculation, and in a step that is too large for any.
         sampling: The first rows, which reach their last token, so that the next is sampled.
         ending: Those that sample the last token they have room for.
         scored: For chunks with prompt logprobs, the positions whose logits are needed.
-        newcomers: Those that have just taken their slots.
+        admitted: Those that have just taken their slots.
         new_pages: Each has to enter the device's table, at this slot, before the step runs.
-        state_loads, state_saves: Recurrent states to copy before and after it, as (from, to) slots.
+        state_saves: Recurrent states to copy to the prefix cache after it, as (from, to) slots.
     """
 
     number: int
     decodes: list[S] = dataclasses.field(default_factory=list)
     slots: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
     lengths: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
-    unconfirmed: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
-    drafts: np.ndarray | None = None
-    guesses: np.ndarray | None = None
-    depth: int = 0
+    drafts: Drafts | None = None
     chunks: list[PromptChunk[S]] = dataclasses.field(default_factory=list)
     sampling: list[S] = dataclasses.field(default_factory=list)
     ending: list[S] = dataclasses.field(default_factory=list)
     scored: dict[S, range] = dataclasses.field(default_factory=dict)
-    newcomers: list[S] = dataclasses.field(default_factory=list)
+    admitted: list[S] = dataclasses.field(default_factory=list)
     new_pages: list[tuple[int, Page]] = dataclasses.field(default_factory=list)
-    state_loads: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     state_saves: list[tuple[int, int]] = dataclasses.field(default_factory=list)
 
     @property
     def num_drafts(self) -> int:
-        return 0 if self.drafts is None else int(self.drafts.sum())
+        return 0 if self.drafts is None else int(self.drafts.counts.sum())
 
     @property
     def rows(self) -> int:

@@ -11,7 +11,9 @@ import numpy as np
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.plan import Plan
 from cbjax.request import Sample
-from cbjax.scheduling.sequence import ON_DEVICE, ScheduledStep
+from cbjax.scheduling import drafts
+from cbjax.scheduling.scheduler import Scheduler
+from cbjax.scheduling.sequence import ON_DEVICE, Drafts, ScheduledStep
 from cbjax.speculation.drafter import Drafter, Guess
 from cbjax.speculation.mtp import MtpDrafter
 from cbjax.speculation.ngram import NgramDrafter
@@ -48,7 +50,8 @@ class Speculator:
             that had drafts from the host, since a guess past them would mostly be wrong.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, scheduler: Scheduler[Sample]) -> None:
+        self._scheduler = scheduler
         self._drafter = DRAFTERS[plan.config.speculation]()
         self.needs_last_tokens = False
         self._limits, self._buckets = plan.drafting, plan.buckets
@@ -56,39 +59,39 @@ class Speculator:
         self._acceptance: dict[Hashable, Acceptance] = defaultdict(Acceptance)
         self._earlier: list[tuple[Sample, int, Guess]] = []  # Each with its position.
 
-    def __call__(self, step: ScheduledStep[Sample]) -> np.ndarray | None:
-        """The number of drafts for each decode. It sets the step's `guesses` and `depth`."""
+    def add_drafts(self, step: ScheduledStep[Sample]) -> None:
+        """Sets the `drafts` of a step that is being scheduled."""
         self._learn()
         self.needs_last_tokens = False
+        if step.rows <= self._limits.max_rows:
+            drafts.add_drafts(self._scheduler, step, self._wanted(step))
+
+    def _wanted(self, step: ScheduledStep[Sample]) -> Drafts:
         most = self._limits.max_drafts
-        if step.rows > self._limits.max_rows:
-            return None
-        step.depth = 1
-        if step.chunks:
-            return None
+        token_ids = np.zeros((len(step.decodes), most), np.int32)
+        if step.chunks:  # Only a step of decodes verifies, but a draft layer may predict.
+            return Drafts(np.zeros(len(step.decodes), np.int32), token_ids, depth=1)
         # A constraint's masks and a record of routes need each position on the host.
         rows = [i for i, x in enumerate(step.decodes) if not (x.request.constraint or x.routes)]
         samples = [step.decodes[row] for row in rows]
         guesses = self._drafter.propose(samples, most + 1)
 
-        step.guesses = np.zeros((step.rows, most), np.int32)
         chances = np.zeros((step.rows, most))
         for row, sample, guess in zip(rows, samples, guesses, strict=True):
             if guess is None:
                 continue
             self._earlier.append((sample, len(sample.token_ids), guess))
             if guess.on_device:
-                step.guesses[row], ahead, count = ON_DEVICE, 0, len(guess.token_ids)
+                token_ids[row], ahead, count = ON_DEVICE, 0, len(guess.token_ids)
             else:  # It has to be right about a token that is in flight too.
                 ahead = step.lengths.item(row) - len(sample.token_ids)
                 count = len(ids := guess.token_ids[ahead:][:most])
-                step.guesses[row, :count] = ids
+                token_ids[row, :count] = ids
             chance = self._acceptance[guess.kind].chance
             chances[row, :count] = chance ** (ahead + 1 + np.arange(count))
         counts = self._choose(chances)
-        self.needs_last_tokens = bool((step.guesses[counts > 0] != ON_DEVICE).any())
-        step.depth = min(counts.max(initial=0) + 1, most)
-        return counts
+        self.needs_last_tokens = bool((token_ids[counts > 0] != ON_DEVICE).any())
+        return Drafts(counts, token_ids, depth=min(counts.max(initial=0) + 1, most))
 
     def _choose(self, chances: np.ndarray) -> np.ndarray:
         """Fills the best bucket with the likeliest drafts, if that beats a step without any."""

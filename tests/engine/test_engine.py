@@ -10,7 +10,7 @@ import pytest
 
 import cbjax
 from cbjax.execution.runner import Runner
-from cbjax.planning.program_keys import ProgramKey
+from cbjax.planning.program_keys import ProgramKey, StepKind
 from tests.helpers import (
     compilations,
     completions_of,
@@ -186,13 +186,13 @@ def test_a_request_whose_logits_turn_nan_ends_alone(llama):
 
 
 def test_inputs_can_be_overwritten_once_they_are_submitted(llama, monkeypatch):
-    uploads, run = [], Runner._run
+    uploads, run = [], Runner.run
 
     def spy(self, key, *inputs):
         uploads.extend((x, x.copy()) for x in inputs if isinstance(x, np.ndarray))
         return run(self, key, *inputs)
 
-    monkeypatch.setattr(Runner, "_run", spy)
+    monkeypatch.setattr(Runner, "run", spy)
     prompt = np.array(PROMPTS[2])
     with llama.engine(async_batching=True) as engine:
         engine.add_request(prompt, exactly([6])[0])
@@ -226,7 +226,7 @@ def test_a_steps_work_does_not_grow_with_the_pool_or_the_length_limit(llama, dty
     def costs(scale):
         options = {"dtype": dtype, "kv_cache_bytes": scale * 2**21, "max_model_len": scale * 2**12}
         with cbjax.Engine(model, **(ENGINE | options)) as engine:
-            program = runner_of(engine).programs[ProgramKey("mixed", 32)]
+            program = runner_of(engine).programs[ProgramKey(StepKind.MIXED, 32)]
         return program.memory_analysis().temp_size_in_bytes, program.cost_analysis()["flops"]
 
     assert costs(16) == pytest.approx(costs(1), rel=0.01)

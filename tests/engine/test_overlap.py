@@ -15,7 +15,7 @@ PROMPTS = random_prompts([6, 2, 9, 4, 1, 12, 7, 3])
 @pytest.fixture
 def events(monkeypatch):
     """Each launch and wait by its step's number, and the NumPy arrays that each program gets."""
-    log, launch, wait, run = [], Runner.launch_forward, Runner.wait, Runner._run
+    log, launch, wait, run = [], Runner.launch_forward, Runner.wait, Runner.run
 
     def spy(method, describe):
         def wrapper(self, *arguments):
@@ -43,7 +43,7 @@ def test_a_decode_uploads_one_small_array_however_long_the_context(llama, events
     with llama.engine(async_batching=True) as engine:
         engine.add_request(PROMPTS[0], temperature=1, frequency_penalty=1, ignore_eos=True)
         engine.step()
-        engine._client.call(lambda core: setattr(core.runner, "_upload", None))
+        engine._client.call(lambda core: setattr(core.runner, "_upload_options", None))
         events.clear()
         drain(engine)
     # Five numbers for the one row and three for its page, then none for the head.

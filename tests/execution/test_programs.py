@@ -10,7 +10,7 @@ import pytest
 import cbjax
 from cbjax.execution.programs import Programs
 from cbjax.execution.steps import Step
-from cbjax.planning.program_keys import LOAD_MASKS, ProgramKey
+from cbjax.planning.program_keys import ProgramKey, StepKind, Task
 from cbjax_kernels import matmul
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.programs import unshared
@@ -77,7 +77,7 @@ def test_a_server_pads_to_a_ready_program_while_the_right_one_compiles(llama):
         programs = runner_of(engine).programs
         with mock.patch.object(Programs, "compile", held_back):
             llama.check_greedy(engine.generate(PROMPTS[1], exactly([5])), [5])
-            assert ProgramKey("decode", 1) not in programs
+            assert ProgramKey(StepKind.DECODE, 1) not in programs
             may_compile.set()
             programs._background.result()
         before = engine.stats().padding_tokens
@@ -89,22 +89,26 @@ def test_only_constrained_rows_upload_masks(llama):
     choices = [[f"{n}{x}" for x in "ab"] for n in range(5)]
     sampling = [*exactly([4] * 3), *(cbjax.SamplingParams(choices=x) for x in choices)]
     with (
-        mock.patch("cbjax.execution.programs.MASKS_AT_ONCE", 2),
+        mock.patch("cbjax.execution.features.masks.MASKS_AT_ONCE", 2),
         mock.patch.object(Programs, "lower", _unshared_masks(Programs.lower)),
         llama.engine() as engine,
     ):
         runner = runner_of(engine)
-        with mock.patch.object(runner, "_run", wraps=runner._run) as run:
+        with mock.patch.object(runner, "run", wraps=runner.run) as run:
             completions = engine.generate([[5]] * 8, sampling)
     assert all(x.text in own for x, own in zip(completions[3:], choices, strict=True))
-    pieces = [call.args[2] for call in run.call_args_list if call.args[0] == LOAD_MASKS]
+    pieces = [
+        call.args[2] for call in run.call_args_list if call.args[0] == ProgramKey(Task.LOAD_MASKS)
+    ]
     assert [len(piece) for piece in pieces] == [2, 2, 2] * 3
 
 
 def _unshared_masks(shared):
     with unshared():
         own = Programs.lower
-    return lambda programs, key: (own if key == LOAD_MASKS else shared)(programs, key)
+    return lambda programs, key: (own if key == ProgramKey(Task.LOAD_MASKS) else shared)(
+        programs, key
+    )
 
 
 @pytest.mark.newest_jax

@@ -10,11 +10,13 @@ import torch
 from transformers.generation import logits_process
 
 from cbjax import SamplingParams
+from cbjax.config import EngineConfig
+from cbjax.execution.features.penalties import token_tables
 from cbjax.execution.sampler import filters, sampler
-from cbjax.execution.sampler.options import Options, token_tables
+from cbjax.execution.sampler.options import Options
 from cbjax.execution.state import State
-from cbjax.planning.peaks import mask_words
 from cbjax.planning.program_keys import Variant
+from cbjax.planning.slots import mask_words
 from cbjax.request import Request, Sample
 from cbjax.sampling import CheckpointDefaults, sample_key, with_defaults
 from cbjax.text.stops import Stops
@@ -44,7 +46,9 @@ def run(variant, logits, slots, lengths, options, token_stats, bias):
         None,
         None,
     )
-    return sampler.sample(state, logits, slots, lengths, None, options, variant)[1][0]
+    return sampler.sample(state, logits, slots, lengths, None, options, variant, EngineConfig())[1][
+        0
+    ]
 
 
 def draw(logits, settings, count=1, variant=None):

@@ -105,7 +105,7 @@ def test_a_faulty_kernel_alone_gives_way_to_xla(llama, as_mosaic, caplog, kind, 
     with llama.engine() as engine:
         assert engine.config.attention == "auto"
         llama.check_greedy(engine.generate(PROMPTS, exactly([4, 4])), [4, 4])
-        (backend,) = runner_of(engine).programs._backends.attention
+        (backend,) = runner_of(engine).programs.builder.backends.attention
     names = {kind: "mosaic", XlaAttention: "xla"}
     assert (names[type(backend.decode)], names[type(backend.ragged)]) == serving
     (warning,) = caplog.records

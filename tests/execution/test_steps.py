@@ -17,7 +17,7 @@ from cbjax.execution.programs import working_bytes
 from cbjax.models.config import FULL, SLIDING
 from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.families.qwen3_5 import RECURRENT
-from cbjax.planning.program_keys import SCORE, ProgramKey, Variant
+from cbjax.planning.program_keys import ProgramKey, StepKind, Task, Variant
 from cbjax.utils.device import nbytes
 from cbjax.utils.units import GIB
 from tests.helpers import (
@@ -85,9 +85,9 @@ def check_pool_stays_in_place(plan, program):
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
     [
-        (ProgramKey("decode", 64), 2),
-        (ProgramKey("mixed", 512), 3),
-        (ProgramKey("prefill", 4096), 1),
+        (ProgramKey(StepKind.DECODE, 64), 2),
+        (ProgramKey(StepKind.MIXED, 512), 3),
+        (ProgramKey(StepKind.PREFILL, 4096), 1),
     ],
 )
 def test_a_step_of_llama_8b_compiles_for_sm_90(h100, key, kernels_a_layer):
@@ -102,7 +102,7 @@ def test_a_step_of_llama_8b_compiles_for_sm_90(h100, key, kernels_a_layer):
 @compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer", "kv_heads"),
-    [(ProgramKey("decode", 64), 2, 8), (ProgramKey("mixed", 4096), 3, 2)],
+    [(ProgramKey(StepKind.DECODE, 64), 2, 8), (ProgramKey(StepKind.MIXED, 4096), 3, 2)],
 )
 def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(
     eight_h100s, key, kernels_a_layer, kv_heads
@@ -117,7 +117,7 @@ def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(
 @compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
-    [(ProgramKey("decode", 64), 4), (ProgramKey("mixed", 4096), 5)],
+    [(ProgramKey(StepKind.DECODE, 64), 4), (ProgramKey(StepKind.MIXED, 4096), 5)],
     ids=["decode", "mixed"],
 )
 def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(h100, key, kernels_a_layer):
@@ -137,8 +137,8 @@ def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(h100, key, kerne
 def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer(eight_h100s):
     changes = {"model_type": "qwen3_5_moe_text", "layer_types": [RECURRENT, FULL]}
     plan, programs = programs_of(eight_h100s, "Qwen3.5-9B", **changes)
-    check_pool_stays_in_place(plan, programs[ProgramKey("decode", 64)])
-    text = programs[ProgramKey("decode", 64)].as_text()
+    check_pool_stays_in_place(plan, programs[ProgramKey(StepKind.DECODE, 64)])
+    text = programs[ProgramKey(StepKind.DECODE, 64)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == (1 + 2) + (2 + 2)
     assert collectives(text) == ["all-reduce"] * (2 * 2 + 1)
 
@@ -147,7 +147,7 @@ def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer(eight
 @on_oldest
 def test_the_head_for_eight_cards_gathers_its_logits_once(eight_h100s):
     model = shape("Llama-3.1-8B", num_hidden_layers=1)
-    for key, rows in (ProgramKey(Variant.RANKED, 512), 512), (SCORE, 8):
+    for key, rows in (ProgramKey(Variant.RANKED, 512), 512), (ProgramKey(Task.SCORE), 8):
         options = {"max_batch_requests": rows, "compiler_options": UNPOLISHED}
         plan, programs = programs_for(eight_h100s, model, FREE, **options)
         assert collectives(programs[key].as_text()) == ["all-gather"]
@@ -159,7 +159,9 @@ def test_the_head_for_eight_cards_gathers_its_logits_once(eight_h100s):
 @on_oldest
 def test_a_layer_of_a_decode_step_is_eleven_launches(h100):
     """Four matmuls, two norms, the gate, two for attention, the KV write and Q's padding."""
-    texts = (programs_of(h100, layers=n)[1][ProgramKey("decode", 512)].as_text() for n in (2, 3))
+    texts = (
+        programs_of(h100, layers=n)[1][ProgramKey(StepKind.DECODE, 512)].as_text() for n in (2, 3)
+    )
     two, three = (len(LAUNCH.findall(text.partition("\nENTRY")[2])) for text in texts)
     assert three - two == 11
 
@@ -170,7 +172,7 @@ def test_two_layer_groups_share_the_pool_in_place(h100, attention):
     layers = {"layers": 4, "layer_types": [FULL, SLIDING, SLIDING, SLIDING]}
     plan, programs = programs_of(h100, "Gemma 3 27B", attention=attention, **layers)
     assert [group.blocks_per_page for group in plan.layout.groups] == [1, 3]
-    check_pool_stays_in_place(plan, programs[ProgramKey("decode", 64)])
+    check_pool_stays_in_place(plan, programs[ProgramKey(StepKind.DECODE, 64)])
 
 
 @compiles
@@ -179,7 +181,7 @@ def test_a_step_with_one_attention_kernel_replaced_by_xla_stays_inside_its_plan(
     model = shape("Llama-3.1-8B", num_hidden_layers=2)
     faults = {(0, faulty): "it is wrong"}
     plan, programs = programs_for(h100, model, FREE, faults, compiler_options=UNPOLISHED)
-    program = programs[ProgramKey("mixed", 4096)]
+    program = programs[ProgramKey(StepKind.MIXED, 4096)]
     check_pool_stays_in_place(plan, program)
     kernels_a_layer = {"decode": 1, "ragged": 2}[faulty]
     assert program.as_text().count('custom_call_target="mosaic_gpu') == 2 * kernels_a_layer
@@ -196,7 +198,7 @@ def test_a_head_with_an_odd_vocabulary_gives_cublas_aligned_rows(h100, rows):
 @compiles
 def test_gpt2_takes_the_kernels_too(h100):
     plan, programs = programs_for(h100, decoder_config("gpt2", n_layer=2), FREE)
-    program = programs[ProgramKey("decode", 64)]
+    program = programs[ProgramKey(StepKind.DECODE, 64)]
     assert program.as_text().count('custom_call_target="mosaic_gpu') == 4
     assert program.memory_analysis().temp_size_in_bytes < plan.overhead.layer_peak
 
@@ -210,7 +212,7 @@ def test_processes_lower_the_same_programs_whatever_memory_is_free(h100):
         "from tests.execution.test_steps import *\n"
         "with absent_cards('sm_90') as mesh:\n"
         "    _, programs = programs_of(mesh, free=int(sys.argv[1]))\n"
-        "    for key in ProgramKey('mixed', 8), ProgramKey('decode', 8):\n"
+        "    for key in ProgramKey(StepKind.MIXED, 8), ProgramKey(StepKind.DECODE, 8):\n"
         "        print(hashlib.sha256(programs.lower(key).as_text().encode()).hexdigest())\n"
     )
     # The pool is rounded to rungs, and one of them may lie between two nearby sizes.

@@ -15,7 +15,7 @@ from flax import nnx
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.parallel.splits import device_bytes
-from cbjax.planning.program_keys import ProgramKey
+from cbjax.planning.program_keys import ProgramKey, StepKind
 from cbjax.utils.allocator import FreeMemory
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.speculation.scripted import eagerly
@@ -48,7 +48,7 @@ def sharded(folder, devices):
             "share": device_bytes(runner.weights.arrays)
             / sum(x.nbytes for x in runner.weights.arrays),
             "pool": device_bytes(runner.state.pool) == engine.config.kv_cache_bytes,
-            "program": runner.programs[ProgramKey("decode", 8)].as_text(),
+            "program": runner.programs[ProgramKey(StepKind.DECODE, 8)].as_text(),
         }
 
 
@@ -63,7 +63,7 @@ def packed(folder, floats=None):
         return {
             "rollouts": results,
             "share": device_bytes(values) / sum(x.nbytes for x in values),
-            "program": runner.programs[ProgramKey("decode", 8)].as_text(),
+            "program": runner.programs[ProgramKey(StepKind.DECODE, 8)].as_text(),
         }
 
 

@@ -11,8 +11,7 @@ from cbjax.models.families.qwen3_5 import RECURRENT
 from cbjax.parallel.meshes import choose_mesh
 from cbjax.parallel.splits import device_bytes
 from cbjax.planning.peaks import CPU_MARGIN
-from cbjax.planning.program_keys import SCORE, Variant, all_keys
-from cbjax.scheduling.sequence import STEP_KINDS
+from cbjax.planning.program_keys import StepKind, Task, Variant, all_keys
 from cbjax.utils.units import GIB, MIB
 from tests.kernels.cards import UNPOLISHED, programs_for
 
@@ -56,9 +55,9 @@ def check_peaks(mesh, name, options, **changes):
         return max(working_bytes(programs[largest[kind]]) for kind in kinds)
 
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    peaks = [(overhead.layer_peak, needed(largest.keys() & STEP_KINDS))]
+    peaks = [(overhead.layer_peak, needed(largest.keys() & {*StepKind} - {StepKind.VERIFY}))]
     if name not in HEAD_LIKE_ANOTHERS:
-        peaks.append((overhead.head_peak, needed([Variant.RANKED, SCORE.kind])))
+        peaks.append((overhead.head_peak, needed([Variant.RANKED, Task.SCORE])))
     for planned, compiled in peaks:
         print(f"{name} {options}: planned {planned / MIB:.0f} MiB, compiled {compiled / MIB:.0f}")
         assert compiled <= planned
@@ -69,11 +68,11 @@ def check_peaks(mesh, name, options, **changes):
                 max(1.25 * compiled, compiled + 256 * MIB), 3 * compiled + 48 * MIB
             )
 
-    masks = device_bytes(programs._state.masks)  # As many may be on their way to the device.
-    beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs._state)
+    masks = device_bytes(programs.builder.state.masks)  # As many may be on their way to the device.
+    beside_state = plan.pool_bytes + overhead.slots - masks - device_bytes(programs.builder.state)
     if plan.swap:
         assert (
-            needed(largest.keys() - {*STEP_KINDS, *Variant, SCORE.kind}) <= beside_state <= 64 * MIB
+            needed(largest.keys() - {*StepKind, *Variant, Task.SCORE}) <= beside_state <= 64 * MIB
         )
     else:
         assert beside_state == 0

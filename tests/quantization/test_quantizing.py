@@ -9,7 +9,7 @@ from flax import nnx
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.execution.programs import working_bytes
-from cbjax.planning.program_keys import ProgramKey
+from cbjax.planning.program_keys import ProgramKey, StepKind
 from examples.custom_model import ParallelTransformer
 from tests.helpers import compilations, dense_logits, exactly, random_prompts, runner_of
 from tests.quantization.checkpoints import block_fp8, in_fp8, in_mxfp4, packings, rounded
@@ -141,7 +141,7 @@ def test_a_step_expands_one_matrix_at_a_time(tmp_path):
     """Two layers are too few to run one by one, so all eight matrices are in one program."""
     tiny = Tiny(tmp_path, "llama", hidden_size=256, intermediate_size=1024)
     with tiny.engine(quantization="fp8", token_buckets=(8,)) as engine:
-        needed = working_bytes(runner_of(engine).programs[ProgramKey("decode", 8)])
+        needed = working_bytes(runner_of(engine).programs[ProgramKey(StepKind.DECODE, 8)])
     assert needed < 4 * 2 * 1024 * 256
 
 

@@ -6,9 +6,10 @@ from collections import Counter, deque
 
 import numpy as np
 
+from cbjax.scheduling.drafts import add_drafts, confirm
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.scheduling.scheduler import Scheduler
-from cbjax.scheduling.sequence import PromptChunk, Sequence
+from cbjax.scheduling.sequence import Drafts, PromptChunk, Sequence
 from cbjax.scheduling.swap import NO_BLOCK, HostCache, SwapPlan
 
 FULL = KVShape(kv_heads=1, head_dim=8, window=None)
@@ -94,16 +95,21 @@ class Simulation:
 
     def speculate(self, step):
         wanted = [self.random.randint(0, self.most_drafts) for _ in step.decodes]
-        return None if step.chunks else np.array(wanted)
+        if not step.chunks:
+            add_drafts(self.scheduler, step, Drafts(np.array(wanted), guesses=None, depth=0))
 
     def rows_of(self, step):
         """Every row of a step, with the device's lengths, and the drafts that each gets right."""
-        drafts = [0] * len(step.decodes) if step.drafts is None else step.drafts.tolist()
+        drafts = [0] * len(step.decodes) if step.drafts is None else step.drafts.counts.tolist()
         rows = []
         for row, (slot, sequence) in enumerate(zip(step.slots, step.decodes, strict=True)):
             owner, length = self.last_sampled[slot]
             assert owner is sequence, "the device has another token"
-            assert 0 <= length - step.lengths[row] <= step.unconfirmed[row]
+            assert (
+                0
+                <= length - step.lengths[row]
+                <= self.scheduler.decodes.unconfirmed[slot] - drafts[row]
+            )
             rows.append(PromptChunk(sequence, length - 1, length + drafts[row]))
         return rows + step.chunks, [
             self.random.randint(0, n) for n in drafts + [0] * len(step.chunks)
@@ -122,8 +128,8 @@ class Simulation:
                     assert (sequence in step.ending) == is_last or (self.most_drafts and is_last)
                     if position + 1 == len(text):
                         self.end(sequence)
-        if step.drafts is not None:
-            self.scheduler.confirm(step, accepted[: len(step.decodes)])
+        if step.num_drafts:
+            confirm(self.scheduler, step, accepted[: len(step.decodes)])
 
     def finish(self):
         for _ in range(3 * sum(sequence.max_length + 1 for sequence in self.live) ** 2):
@@ -185,8 +191,9 @@ class Simulation:
                     assert self.contents[block][offset] == kv
 
     def recur(self, step, chunks, right):
-        for source, target in step.state_loads:
-            self.states[target] = self.states[source]
+        for sequence in step.admitted:
+            if sequence.cached_state_slot is not None:
+                self.states[sequence.slot] = self.states[sequence.cached_state_slot]
         for (sequence, start, _), end in zip(chunks, right, strict=True):
             _, kvs = self.live[sequence]
             assert not start or self.states[sequence.slot] == (start, kvs[start - 1])

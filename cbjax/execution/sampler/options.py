@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbjax.config import EngineConfig
 from cbjax.planning.program_keys import Variant
-from cbjax.request import Sample
+from cbjax.request import Request, Sample
 from cbjax.sampling import HUGE, MAX_TOP_LOGPROBS
 
 GREEDY_BELOW = 1e-6
@@ -39,27 +40,16 @@ class Options(NamedTuple):
     def of(cls, sample: Sample) -> Self:
         request = sample.request
         params: Any = request.params  # Its defaults are filled in.
-        greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
-        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        constrained = request.constraint is not None
-        if penalties != (1, 0, 0) or params.logit_bias or params.min_new_tokens or constrained:
-            variant = Variant.PENALTIES
-        elif greedy:
-            variant = Variant.GREEDY
-        elif params.top_k > 0:
-            variant = Variant.TOP_K if params.top_k <= SHORTLIST else Variant.PENALTIES
-        else:
-            variant = Variant.TOP_P if params.top_p < 1 else Variant.RANDOM
         key_high, key_low = struct.unpack("<2i", struct.pack("<q", sample.key))
         return cls(
-            variant=variant,
+            variant=variant_for(request),
             key_high=key_high,
             key_low=key_low,
             prompt_length=len(request.prompt_ids),
             min_length=min(len(request.prompt_ids) + params.min_new_tokens, sample.max_length),
-            constrained=constrained,
+            constrained=request.constraint is not None,
             top_k=min(params.top_k, HUGE) if params.top_k > 0 else np.inf,
-            temperature=0 if greedy else min(params.temperature, HUGE),
+            temperature=0 if _is_greedy(params) else min(params.temperature, HUGE),
             top_p=params.top_p if params.top_p < 1 else np.inf,
             min_p=params.min_p,
             repetition_penalty=min(max(params.repetition_penalty, 1 / HUGE), HUGE),
@@ -77,19 +67,53 @@ class Options(NamedTuple):
         return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
 
 
-VARIANT, CONSTRAINED, FIRST_FLOAT = map(Options._fields.index, ["variant", "constrained", "top_k"])
-PACKED = struct.Struct("i" * FIRST_FLOAT + "f" * (len(Options._fields) - FIRST_FLOAT))
+VARIANT = Options._fields.index("variant")
+FIRST_FLOAT = Options._fields.index("top_k")  # The fields ahead of it are integers.
+PACKED = struct.Struct(f"{FIRST_FLOAT}i{len(Options._fields) - FIRST_FLOAT}f")
+NO_LOGPROBS = -1
 
 
-def token_tables(sample: Sample, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sample's rows of `State.token_stats` and `State.bias`, from its confirmed tokens."""
-    request = sample.request
-    output = np.array(sample.output_ids, np.int64)
-    token_stats = np.bincount(output, minlength=vocab_size).astype(np.int32) * ONE_OCCURRENCE
-    token_stats[request.prompt_ids] |= IN_PROMPT
-    token_stats[[token for token in request.stop_ids if token < vocab_size]] |= STOPS
-    bias = np.zeros(vocab_size, np.float32)
-    if given := request.params.logit_bias:
-        amounts = np.fromiter(given.values(), np.float64)
-        bias[np.fromiter(given, np.int64)] = np.where(amounts > -HUGE, amounts, -np.inf)
-    return token_stats, bias
+class OptionTable:
+    """The options of each slot's sample, on the host.
+
+    Attributes:
+        rows: Each has the packed `Options`, and then a float for each of the `processor_args`.
+    """
+
+    def __init__(self, config: EngineConfig, slots: int) -> None:
+        self.rows = np.zeros((slots, table_width(config)), np.int32)
+        self._default_args = config.processor_args or {}
+        self._top_logprobs = np.zeros(slots, np.int32)
+
+    def set(self, sample: Sample) -> None:
+        args = {**self._default_args, **(sample.request.params.processor_args or {})}
+        packed_args = np.array(list(args.values()), np.float32).view(np.int32)
+        self.rows[sample.slot] = np.append(Options.of(sample).pack(), packed_args)
+        self._top_logprobs[sample.slot] = sample.logprobs.k if sample.logprobs else NO_LOGPROBS
+
+    def needs_of(self, slots: np.ndarray) -> tuple[Variant, bool]:
+        """Returns the cheapest sampler for these slots, and whether any wants logprobs."""
+        top_logprobs = self._top_logprobs[slots].max()
+        if top_logprobs > 0:
+            return Variant.RANKED, True
+        return Variant.serving(self.rows[slots, VARIANT]), top_logprobs != NO_LOGPROBS
+
+
+def table_width(config: EngineConfig) -> int:
+    return len(Options._fields) + len(config.processor_args or ())
+
+
+def variant_for(request: Request) -> Variant:
+    """Returns the cheapest sampler that has all of a request's options."""
+    params: Any = request.params  # Its defaults are filled in.
+    if request.needs_token_tables:
+        return Variant.PENALTIES
+    if _is_greedy(params):
+        return Variant.GREEDY
+    if params.top_k > 0:
+        return Variant.TOP_K if params.top_k <= SHORTLIST else Variant.PENALTIES
+    return Variant.TOP_P if params.top_p < 1 else Variant.RANDOM
+
+
+def _is_greedy(params: Any) -> bool:
+    return params.temperature < GREEDY_BELOW or params.top_k == 1

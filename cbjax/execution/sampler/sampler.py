@@ -5,13 +5,11 @@ minimum length, temperature, top-k, top-p, min-p.
 A draw follows from the sample's key and position alone, so the batch cannot change it.
 """
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from cbjax.config import LogitsProcessor
+from cbjax.config import EngineConfig
 from cbjax.execution.batch import NO_SLOT
 from cbjax.execution.sampler.draws import Noise, draw
 from cbjax.execution.sampler.filters import draw_by_rejection, draw_filtered, draw_from_shortlist
@@ -40,11 +38,11 @@ def sample(
     drafts: Int[Array, "rows"] | None,
     option_table: Int[Array, "slots fields"],
     variant: Variant,
-    processors: Sequence[LogitsProcessor] = (),
-    logprobs_mode: str = "raw",
-    arg_names: Sequence[str] = (),
+    config: EngineConfig,
 ) -> tuple[State, tuple[Int[Array, "rows"], Logprobs]]:
-    """A row of `option_table` has `Options`, and then a float for each of `arg_names`."""
+    """Samples a token for each row, and records it in the state. `option_table` is by slot."""
+    processors = config.logits_processors
+    arg_names = config.processor_args or ()
     # A row with no slot gets zeros, and so is greedy.
     packed = option_table.at[slots].get(mode="fill", fill_value=0)
     options = Options.unpack(packed)
@@ -83,7 +81,7 @@ def sample(
             drawn = draw(scores, options.min_p, noise)[:, 0]
         tokens = jnp.where(greedy[:, 0], tokens, drawn)
     tokens = tokens.astype(jnp.int32)
-    if logprobs_mode == "processed":
+    if config.logprobs_mode == "processed":
         reported = as_sampled(scores, tokens, options, filtered=variant > Variant.RANDOM)
     else:
         reported = raw

@@ -1,0 +1,1 @@
+"""The runner's optional features, a file each. `feature.py` has their interface."""

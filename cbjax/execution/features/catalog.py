@@ -1,0 +1,28 @@
+"""The features that an engine has, in the order in which the runner calls them."""
+
+from cbjax.execution.features.draft_layer import DraftLayer
+from cbjax.execution.features.feature import Feature
+from cbjax.execution.features.history import History
+from cbjax.execution.features.masks import Masks
+from cbjax.execution.features.penalties import Penalties
+from cbjax.execution.features.prompt_logprobs import PromptLogprobs
+from cbjax.execution.features.recurrent import Recurrent
+from cbjax.execution.features.routed_experts import RoutedExperts
+from cbjax.execution.features.swap import Swap
+from cbjax.models.config import DecoderConfig
+from cbjax.planning.plan import Plan
+
+
+def features_of(plan: Plan, config: DecoderConfig) -> list[Feature]:
+    """Builds the features that a plan and a model call for."""
+    is_used: dict[type[Feature], bool] = {
+        Penalties: True,
+        Masks: True,
+        History: bool(plan.config.logits_processors),
+        Recurrent: bool(config.recurrences),
+        PromptLogprobs: True,
+        RoutedExperts: bool(config.mixtures),
+        DraftLayer: plan.config.speculation == "mtp",
+        Swap: plan.swap is not None,
+    }
+    return [feature(plan, config) for feature, used in is_used.items() if used]

@@ -1,0 +1,87 @@
+"""Prompt logprobs: runs the head over a step's hidden states, a piece of a few rows at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from cbjax.execution.features.feature import Feature, ForwardPass
+from cbjax.execution.program import Leaves, Program, shaped
+from cbjax.execution.sampler.logprobs import logprobs_of
+from cbjax.execution.state import State
+from cbjax.planning.program_keys import ProgramKey, Task
+from cbjax.request import LogprobRecord, Logprobs, Sample
+from cbjax.scheduling.sequence import ScheduledStep
+
+if TYPE_CHECKING:
+    from cbjax.execution.builder import ProgramBuilder
+    from cbjax.execution.runner import Runner
+
+SCORE = ProgramKey(Task.SCORE)
+
+Span = tuple[LogprobRecord, range]  # A prompt's record, and its scored tokens within a step.
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptScores:
+    """The prompt logprobs of one step. `pieces` has the results by their number."""
+
+    spans: list[Span]
+    pieces: dict[int, Logprobs]
+    piece_rows: int
+
+    def deliver(self) -> None:
+        pieces = jax.device_get(self.pieces)
+        for record, tokens in self.spans:
+            for token in tokens:
+                number, row = divmod(token, self.piece_rows)
+                record.add(pieces[number], row)
+
+
+class PromptLogprobs(Feature):
+    """The feature that scores prompts, from the hidden states that a step leaves in the state."""
+
+    def programs(self, builder: ProgramBuilder) -> dict[ProgramKey, Program]:
+        rows = self.plan.buckets.scored_rows
+
+        def score(
+            weights: Leaves, state: State, start: Array, next_ids: Array
+        ) -> tuple[State, Logprobs]:
+            hidden = jax.lax.dynamic_slice_in_dim(state.hidden, start, rows)
+            return state, logprobs_of(builder.logits(weights, hidden), next_ids, ranked=True)
+
+        return {SCORE: Program(score, (shaped(()), shaped((rows,))))}
+
+    def after_sampler(self, runner: Runner, forward: ForwardPass) -> PromptScores | None:
+        if not forward.step.scored:
+            return None
+        rows = self.plan.buckets.scored_rows
+        spans, next_ids = _scored_tokens(forward.step, padding=rows)
+        numbers = {token // rows for _, tokens in spans for token in tokens}
+        pieces = {}
+        for number in sorted(numbers):
+            start = number * rows
+            piece = runner.run(SCORE, np.int32(start), next_ids[start : start + rows])
+            pieces[number] = jax.copy_to_host_async(piece)
+        return PromptScores(spans, pieces, rows)
+
+
+def _scored_tokens(step: ScheduledStep[Sample], padding: int) -> tuple[list[Span], np.ndarray]:
+    """Finds the tokens of a step that are scored, and the prompt's token that follows each."""
+    next_ids = np.zeros(step.tokens + padding, np.int32)
+    spans = []
+    offset = len(step.decodes)
+    for sample, start, end in step.chunks:
+        positions = step.scored.get(sample)
+        if positions and sample.prompt_logprobs:
+            first = offset + positions.start - start
+            last = first + len(positions)
+            following = slice(positions.start + 1, positions.stop + 1)
+            next_ids[first:last] = sample.request.prompt_ids[following]
+            spans.append((sample.prompt_logprobs, range(first, last)))
+        offset += end - start
+    return spans, next_ids
