@@ -7,6 +7,8 @@ from cbjax.checkpoints.saving import save_model
 from cbjax.config import EngineConfig
 from cbjax.engine.async_engine import AsyncEngine
 from cbjax.engine.engine import Engine, generate
+from cbjax.models.context import Context
+from cbjax.models.decoder import add_hook
 from cbjax.models.protocol import ModelSpec
 from cbjax.models.training import dense_hidden, dense_logits, token_logprobs
 from cbjax.outputs import Completion, Delta, EngineStats, Score, Timing
@@ -19,6 +21,7 @@ __all__ = [
     "AsyncEngine",
     "AttentionSpec",
     "Completion",
+    "Context",
     "Delta",
     "Engine",
     "EngineConfig",
@@ -27,6 +30,7 @@ __all__ = [
     "SamplingParams",
     "Score",
     "Timing",
+    "add_hook",
     "add_lora",
     "convert",
     "dense_hidden",

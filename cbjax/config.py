@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from cbjax.model_args import default_model_args
 from cbjax.utils import checks
 from cbjax.utils.checks import option
 
@@ -175,6 +176,11 @@ class EngineConfig:
     processor_args: Mapping[str, float] | None = option(
         processor_args,
         "The numbers that a request may give the logits processors, by name, with their defaults.",
+    )
+    model_args: Mapping[str, Any] | None = option(
+        default_model_args,
+        "The arrays that a request may give the model's layers and hooks, by name, with their "
+        "defaults. A default sets the shape and the dtype.",
     )
     tensor_parallel: int | None = option(
         checks.integer(1),

@@ -34,16 +34,18 @@ class LogprobRecord:
     _for_prompt: tuple[Any, Any] = (), None
 
     def add(self, result: Logprobs, row: int) -> None:
-        """Tokens that had no chance are left out of the likeliest."""
+        """Appends a row of a result. Tokens that had no chance are left out of the likeliest."""
         self.chosen.append(result.chosen.item(row))
         if self.k:
-            ids, best = (x[row, : self.k].tolist() for x in (result.best_ids, result.best))
+            ids = result.best_ids[row, : self.k].tolist()
+            best = result.best[row, : self.k].tolist()
             self.best.append({i: x for i, x in zip(ids, best, strict=True) if x > -math.inf})
 
     def for_prompt(self) -> tuple[Any, Any]:
-        """Both as tuples that a prompt's samples share, with None for its first token."""
+        """Returns both lists as tuples that a prompt's samples share, with None for its start."""
         if len(self._for_prompt[0]) != len(self.chosen) + 1:
-            self._for_prompt = (None, *self.chosen), (None, *self.best) if self.k else None
+            best = (None, *self.best) if self.k else None
+            self._for_prompt = (None, *self.chosen), best
         return self._for_prompt
 
     def last(self, count: int) -> tuple[list[float], list[TopLogprobs] | None]:
@@ -60,7 +62,7 @@ class Request:
         portable_params: The same in a form that pickles, for its completions.
         keys: The random key of each sample to make, by its index.
         constraint: Makes a new `Constraint` for a sample, if there is one.
-        reply_format: Parses its text. A constraint comes with one, and `with_markup` adds one.
+        reply_format: Parses its text. A constraint comes with one, and `Replies` adds one.
         resumed: The completion that its one sample goes on from.
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.
@@ -97,7 +99,7 @@ class Request:
 
     @functools.cached_property
     def shared_prompt_ids(self) -> Any:
-        """For its completions, each of which makes a list of it when that is first read."""
+        """The prompt's ids, shared by its completions until one is asked for them as a list."""
         return tuple(self.prompt_ids)
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from cbjax.config import EngineConfig, processor_args
+from cbjax.model_args import model_args
 from cbjax.utils import checks
 from cbjax.utils.checks import option
 
@@ -18,7 +19,8 @@ MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
 HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 CONSTRAINTS = "json_schema", "regex", "choices"
-PYTHON_ONLY = frozenset({"processor_args", "return_routed_experts"})  # No flag or column sets them.
+# No flag or column sets these.
+PYTHON_ONLY = frozenset({"model_args", "processor_args", "return_routed_experts"})
 
 # The fields that shape the distribution, each at the value that leaves it alone.
 NEUTRAL: dict[str, Any] = {
@@ -189,6 +191,9 @@ class SamplingParams:
     )
     processor_args: Mapping[str, float] | None = option(
         processor_args, "This request's values for some of the engine's processor_args."
+    )
+    model_args: Mapping[str, Any] | None = option(
+        model_args, "This request's values for some of the engine's model_args."
     )
 
     def __new__(cls, **fields: Any) -> Self:

@@ -26,6 +26,7 @@ from cbjax.checkpoints.tokenizer_files import write_files
 from cbjax.config import dtype_name
 from cbjax.models.attributes import first_difference, static_attributes
 from cbjax.models.decoder import Decoder, abstract_decoder
+from cbjax.models.hooks import hooks_of
 from cbjax.models.layers import Frozen, Linear, stays_float32
 from cbjax.models.protocol import named_weights, without_dropout
 from cbjax.parallel.meshes import outside_any_mesh
@@ -92,6 +93,10 @@ def save_model(
 
 def _check_model(model: Any) -> None:
     check_decoder("save_model", model)
+    if hooks_of(model):
+        raise ValueError(
+            "the model has hooks, which no other library would run; save its state with Orbax"
+        )
     if model.checkpoint is None or model.checkpoint.files is None:
         raise ValueError("the model was not loaded from a checkpoint, so it has no config.json")
     for name, weight in named_weights(model).items():

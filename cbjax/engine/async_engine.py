@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self, Unpack
 
 from jax.sharding import Mesh
 
@@ -13,6 +13,7 @@ from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
+from cbjax.keywords import EngineKeywords, SamplingKeywords
 from cbjax.outputs import Completion, Delta, EngineStats, Score, in_order
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
@@ -31,9 +32,9 @@ class AsyncEngine:
         model: startup.Model,
         config: EngineConfig | None = None,
         *,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         mesh: Mesh | None = None,
-        **config_fields: Any,
+        **config_fields: Unpack[EngineKeywords],
     ) -> None:
         setup = startup.prepare(model, config, tokenizer, mesh, **config_fields)
         self._client = EngineClient(setup, steps_itself=True)
@@ -46,38 +47,54 @@ class AsyncEngine:
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None. What you change in it does not reach the engine."""
         tokenizer = self._client.inputs.tokenizer
-        return tokenizer and tokenizer.users_copy
+        return tokenizer.users_copy if tokenizer else None
 
     async def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling: Sampling = None, **sampling_fields: Any
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling: Sampling = None,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> list[Completion]:
-        inputs, epoch = self._client.inputs, self._client.epoch
-        arguments = split_prompts(prompts), sampling, sampling_fields
-        return await self._complete(await asyncio.to_thread(inputs.requests, *arguments), epoch)
+        inputs = self._client.inputs
+        epoch = self._client.epoch
+        each_prompt = split_prompts(prompts)
+        requests = await asyncio.to_thread(inputs.requests, each_prompt, sampling, sampling_fields)
+        return await self._complete(requests, epoch)
 
     async def resume(
         self,
         completions: Completion | Iterable[Completion],
         sampling: Sampling = None,
-        **sampling_fields: Any,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> list[Completion]:
-        inputs, epoch = self._client.inputs, self._client.epoch
+        inputs = self._client.inputs
+        epoch = self._client.epoch
         resumption = await asyncio.to_thread(
             Resumption, inputs, completions, sampling, sampling_fields
         )
         return resumption.results(await self._complete(resumption.requests, epoch))
 
     async def score(
-        self, contexts: Iterable[Prompt], continuations: Iterable[Prompt]
+        self,
+        contexts: Iterable[Prompt],
+        continuations: Iterable[Prompt],
+        *,
+        model_args: Mapping[str, Any] | None = None,
     ) -> list[Score]:
-        inputs, epoch = self._client.inputs, self._client.epoch
-        requests = await asyncio.to_thread(scoring_requests, inputs, contexts, continuations)
+        inputs = self._client.inputs
+        epoch = self._client.epoch
+        requests = await asyncio.to_thread(
+            scoring_requests, inputs, contexts, continuations, model_args
+        )
         return scores_of(requests, await self._complete(requests, epoch))
 
     def stream(
-        self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> AsyncGenerator[Delta, None]:
-        """Starts when it is first read. Closing or dropping it cancels the request."""
+        """Yields one prompt's deltas, from when it is first read. Closing the stream cancels it."""
         return self._stream(prompt, sampling, sampling_fields)
 
     async def cancel(self, request_id: int) -> None:
@@ -88,7 +105,7 @@ class AsyncEngine:
         """Has every call under way return what it has so far."""
         await asyncio.to_thread(self._client.cancel_all)
 
-    async def update_weights(self, source: Any) -> int:
+    async def update_weights(self, source: object) -> int:
         return await asyncio.to_thread(self._client.update_weights, source)
 
     async def sleep(self) -> None:
@@ -119,9 +136,10 @@ class AsyncEngine:
             return in_order([delta async for _, delta in results])
 
     async def _stream(
-        self, prompt: Prompt, sampling: Sampling, fields: dict[str, Any]
+        self, prompt: Prompt, sampling: Sampling, fields: SamplingKeywords
     ) -> AsyncGenerator[Delta, None]:
-        inputs, epoch = self._client.inputs, self._client.epoch
+        inputs = self._client.inputs
+        epoch = self._client.epoch
         requests = await asyncio.to_thread(inputs.requests, [prompt], sampling, fields)
         results = self._client.run_async(requests, streaming=True, epoch=epoch)
         async with contextlib.aclosing(results):

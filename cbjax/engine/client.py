@@ -7,17 +7,15 @@ import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar, cast
+from typing import Self, TypeVar, cast
 
 from cbjax.checkpoints.narrow import widened
 from cbjax.engine.core import EngineCore, RecoverableError
 from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
 from cbjax.engine.startup import Setup
-from cbjax.engine.weight_updates import WeightUpdate
+from cbjax.engine.update_sources import UpdateChecker
 from cbjax.execution.weights import NarrowWeights
-from cbjax.models.attributes import static_attributes
 from cbjax.models.decoder import Decoder
-from cbjax.models.protocol import without_dropout
 from cbjax.outputs import Delta, EngineStats
 from cbjax.parallel.meshes import outside_any_mesh
 from cbjax.request import Request
@@ -41,7 +39,7 @@ class EngineClient:
             it steps only when a caller asks, as all the processes of a multi-host engine must.
 
     Attributes:
-        last_stats: With `steps_itself`, those after the last step. Reading them never waits.
+        last_stats: With `steps_itself`, the stats after the last step. Reading them never waits.
         epoch: Counts the calls of `cancel_all`.
         failure: The error that ended the engine, if one has.
     """
@@ -60,11 +58,10 @@ class EngineClient:
         self.epoch = 0
         self.failure: Exception | None = None
         self._core: EngineCore | None = core
-        self._model = runner.programs.model
+        model = runner.programs.model
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
-            self._model = widened(cast(Decoder, self._model))
-        self._has_fp8_pool = plan.has_fp8_pool
-        self._attributes = static_attributes(without_dropout(self._model))
+            model = widened(cast(Decoder, model))
+        self._updates = UpdateChecker(model, plan.has_fp8_pool)
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
         self._ids_lock = threading.Lock()
@@ -84,8 +81,9 @@ class EngineClient:
 
         def add(core: EngineCore) -> None:
             core.add(by_id, queue)
-            for request_id in by_id if queue.epoch < self.epoch else ():
-                core.cancel(request_id)  # Its call was still tokenizing.
+            if queue.epoch < self.epoch:  # `cancel_all` came while the call was tokenizing.
+                for request_id in by_id:
+                    core.cancel(request_id)
 
         added = self._send(add)
         queue.expect(sum(len(request.keys) for request in requests))
@@ -157,8 +155,8 @@ class EngineClient:
         self.call(cancel_all)
 
     @outside_any_mesh
-    def update_weights(self, source: Any) -> int:
-        update = WeightUpdate(self._model, self._attributes, source, self._has_fp8_pool)
+    def update_weights(self, source: object) -> int:
+        update = self._updates.checked(source)
         update.check_tie(self.call(lambda core: core.runner.weights.arrays))
         return self.call(lambda core: core.update_weights(update))
 
@@ -186,7 +184,7 @@ class EngineClient:
         self.call(lambda core: core.runner.programs).compile_all()
 
     def pad_while_compiling(self) -> None:
-        """For a server, whose requests should not wait for a program if a larger one is ready."""
+        """Has steps take a larger program that is ready, so that a server need not wait."""
         self._open_core().runner.pads_while_compiling = True
 
     def stats(self) -> EngineStats:
@@ -228,7 +226,7 @@ class EngineClient:
         self, action: Callable[[EngineCore], None], queue: OutputQueue | None = None
     ) -> None:
         """Waits for a sleeping engine, unless nobody is left to wake it or `queue` is finished."""
-        while (sleeper := self._sleeper) and self._core:
+        while self._core and (sleeper := self._sleeper):
             if queue and queue.is_finished:
                 return
             if sleeper is threading.current_thread() or not sleeper.is_alive():
@@ -296,7 +294,8 @@ class EngineClient:
             if isinstance(error, RecoverableError):
                 raise
             # The device's state was donated to the program that failed, so nothing can go on.
-            self.failure, self._core = error, None
+            self.failure = error
+            self._core = None
             raise self._closed_error() from error
 
 

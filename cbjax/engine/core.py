@@ -66,7 +66,8 @@ class EngineCore:
 
     def _collect(self) -> None:
         """Waits for the step in flight, if there is one, and passes its tokens on."""
-        launched, self._in_flight = self._in_flight, None
+        launched = self._in_flight
+        self._in_flight = None
         if launched:
             tokens, logprobs = self.runner.wait(launched)
             self.outputs.process(launched.step, tokens, logprobs)

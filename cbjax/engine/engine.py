@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterable
-from typing import Any, Self
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self, Unpack
 
 from jax.sharding import Mesh
 
@@ -14,6 +14,7 @@ from cbjax.engine.input_processor import Sampling
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
+from cbjax.keywords import EngineKeywords, SamplingKeywords
 from cbjax.outputs import Completion, Delta, EngineStats, Score, in_order
 from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
@@ -39,9 +40,9 @@ class Engine:
         model: startup.Model,
         config: EngineConfig | None = None,
         *,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         mesh: Mesh | None = None,
-        **config_fields: Any,
+        **config_fields: Unpack[EngineKeywords],
     ) -> None:
         setup = startup.prepare(model, config, tokenizer, mesh, **config_fields)
         self._client = EngineClient(setup)
@@ -56,7 +57,7 @@ class Engine:
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None. What you change in it does not reach the engine."""
         tokenizer = self._client.inputs.tokenizer
-        return tokenizer and tokenizer.users_copy
+        return tokenizer.users_copy if tokenizer else None
 
     def generate(
         self,
@@ -64,7 +65,7 @@ class Engine:
         sampling: Sampling = None,
         *,
         progress: bool | None = None,
-        **sampling_fields: Any,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> list[Completion]:
         """Runs prompts to the end, and returns their completions by prompt, then by sample.
 
@@ -83,7 +84,7 @@ class Engine:
         sampling: Sampling = None,
         *,
         progress: bool | None = None,
-        **sampling_fields: Any,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> list[Completion]:
         """Goes on with samples that were cancelled or cut off, and returns them whole, in order.
 
@@ -100,20 +101,27 @@ class Engine:
         contexts: Iterable[Prompt],
         continuations: Iterable[Prompt],
         *,
+        model_args: Mapping[str, Any] | None = None,
         progress: bool | None = None,
     ) -> list[Score]:
-        """The logprobs of each continuation after its context. Equal contexts are computed once.
+        """Returns the logprobs of each continuation after its context.
+
+        Equal contexts are computed once.
 
         Args:
             contexts: Strings, token ids or lists of chat messages.
             continuations: A string or token ids for each of the contexts.
+            model_args: Values for some of the engine's `model_args`, for all the pairs.
         """
         queue = self._new_queue(streaming=False)
-        requests = scoring_requests(self._client.inputs, contexts, continuations)
+        requests = scoring_requests(self._client.inputs, contexts, continuations, model_args)
         return scores_of(requests, _complete(self._client, requests, queue, progress))
 
     def stream(
-        self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> Generator[Delta, None, None]:
         """Yields one prompt's deltas as they come. Closing or dropping the stream cancels it."""
         queue = self._new_queue(streaming=True)
@@ -128,7 +136,10 @@ class Engine:
         return deltas()
 
     def add_request(
-        self, prompt: Prompt, sampling: SamplingParams | None = None, **sampling_fields: Any
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        **sampling_fields: Unpack[SamplingKeywords],
     ) -> int:
         """Queues one prompt, whose deltas `step` will return, and gives its request id."""
         requests = self._client.inputs.requests([prompt], sampling, sampling_fields)
@@ -141,7 +152,7 @@ class Engine:
         return self._added.drain()
 
     def has_unfinished(self) -> bool:
-        """Whether `step` has yet to return the last delta of a request from `add_request`."""
+        """Says whether `step` has yet to return the last delta of a request from `add_request`."""
         return self._added.num_unread > 0
 
     def cancel(self, request_id: int) -> None:
@@ -152,7 +163,7 @@ class Engine:
         """Ends every request. Calls under way on other threads return what they have so far."""
         self._client.cancel_all()
 
-    def update_weights(self, source: Any) -> int:
+    def update_weights(self, source: object) -> int:
         """Replaces weights, with no compilation of steps, and returns their new version.
 
         Live requests go on with the new weights, which also compute their KV again.
@@ -202,7 +213,7 @@ def generate(
     *,
     config: EngineConfig | None = None,
     progress: bool | None = None,
-    **sampling_fields: Any,
+    **sampling_fields: Unpack[SamplingKeywords],
 ) -> list[Completion]:
     """Builds an engine sized for these prompts, runs them, and frees the device again.
 
@@ -215,16 +226,16 @@ def generate(
         return []
     first, *others = map(WorkloadBounds.of, requests)
     setup = dataclasses.replace(setup, workload=sum(others, first))
-    setup.input_processor(setup.forecast()).fitted(requests)
+    setup.input_processor(setup.forecast()).fitted(requests)  # Refuses a prompt before the load.
     with EngineClient(setup) as client:
-        return _complete(
-            client, client.inputs.fitted(requests), OutputQueue(streaming=False), progress
-        )
+        requests = client.inputs.fitted(requests)
+        return _complete(client, requests, OutputQueue(streaming=False), progress)
 
 
 def _complete(
     client: EngineClient, requests: list[Request], queue: OutputQueue, progress: bool | None
 ) -> list[Completion]:
+    """Runs requests to their ends, and returns their completions in order."""
     deltas: list[Delta] = []
     with (
         progress_bar(sum(request.params.n for request in requests), progress) as update,

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.config import EngineConfig
+from cbjax.engine.replies import Replies, ReplyConstraint
+from cbjax.model_args import with_default_args
 from cbjax.request import Request
 from cbjax.sampling import (
     HUGE,
@@ -18,11 +20,9 @@ from cbjax.sampling import (
     with_defaults,
 )
 from cbjax.text.chats import tool_schemas
-from cbjax.text.constraints.constraint import Constraint
-from cbjax.text.constraints.grammars import Grammars, enforced_schema
+from cbjax.text.constraints.grammars import enforced_schema
 from cbjax.text.prompts import Prompt, TooLongError, encode_prompt
-from cbjax.text.replies.markup import Markup
-from cbjax.text.replies.reply_format import ANY_CALLS, ReplyFormat, Start, ToolChoice
+from cbjax.text.replies.reply_format import ANY_CALLS, ToolChoice
 from cbjax.text.stops import Stops
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.device import check_not_forked
@@ -30,48 +30,33 @@ from cbjax.utils.device import check_not_forked
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
-class ReplySettings(NamedTuple):
-    """The format of a request's reply, its constraint, and a tokenizer that keeps its markup."""
-
-    form: ReplyFormat
-    constraint: Callable[[], Constraint] | None
-    tokenizer: Tokenizer
-
-
 class Settings(NamedTuple):
-    """Checked sampling options with their defaults, which any number of requests can share.
-
-    Attributes:
-        knows_markup: If not, a constraint holds from the first token, and no tool is strict.
-        replies: For each way in which a prompt can end, once one has.
-    """
+    """Checked sampling options with their defaults, which any number of requests can share."""
 
     params: SamplingParams
     portable_params: SamplingParams
     stop_ids: frozenset[int]
     stops: Stops
-    tool_choice: ToolChoice
-    knows_markup: bool
-    replies: dict[Start, ReplySettings]
+    constraint: ReplyConstraint | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class InputProcessor:
     """The input processor, which validates and tokenizes prompts into `Request`s.
 
     Attributes:
+        replies: None without a tokenizer.
         length_limit: Tells a user how to raise `max_len`.
-        seeds: For requests that have none.
-        arg_names: Those of the engine's `processor_args`.
+        seeds: The source of seeds for requests that have none.
     """
 
     checkpoint: Checkpoint
+    config: EngineConfig
     tokenizer: Tokenizer | None
+    replies: Replies | None
     max_len: int
     length_limit: str
     seeds: random.Random
-    grammars: Grammars | None
-    arg_names: tuple[str, ...] = ()
 
     def requests(
         self,
@@ -80,22 +65,27 @@ class InputProcessor:
         fields: Mapping[str, Any],
         add_special_tokens: bool | None = None,
     ) -> list[Request]:
-        """One request a prompt, or an error that names the first bad one. `fields` override."""
+        """Makes a request of each prompt, or raises an error that names the first bad prompt.
+
+        `fields` override those of `sampling`.
+        """
         check_not_forked()
-        each = self.each_with_defaults(sampling, fields, len(prompts))
-        shared = not isinstance(sampling, Sequence)
-        requests, settings = [], None
-        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
+        all_params = self.each_with_defaults(sampling, fields, len(prompts))
+        shared_seed = not isinstance(sampling, Sequence) or "seed" in fields
+        settings: dict[int, Settings] = {}  # By the identity of the options.
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
             with naming(f"prompt {index}"):
-                if settings is None or settings.params is not params:
-                    settings = self.settings(params)
+                if id(params) not in settings:
+                    settings[id(params)] = self.settings(params)
                 ids = self.encode(prompt, params, add_special_tokens)
-                requests.append(self.request(index, ids, settings, shared or "seed" in fields))
+                requests.append(self.request(index, ids, settings[id(params)], shared_seed))
         return requests
 
     def each_with_defaults(
         self, sampling: Sampling, fields: Mapping[str, Any], prompts: int
     ) -> list[SamplingParams]:
+        """Returns each prompt's options, from one `SamplingParams` or from a list of them."""
         if sampling is None or isinstance(sampling, SamplingParams):
             return [self.with_defaults(sampling or SamplingParams(), fields)] * prompts
         if not isinstance(sampling, Sequence):
@@ -106,25 +96,32 @@ class InputProcessor:
             raise ValueError(f"there are {len(sampling)} SamplingParams for {prompts} prompts")
         return [self.with_defaults(params, fields) for params in sampling]
 
-    def fitted(self, requests: Sequence[Request]) -> list[Request]:
-        """Holds requests that were made under a longer limit to this one."""
-        for request in requests:
-            with naming(f"prompt {request.prompt_index}"):
-                self._check_length(request.prompt_ids, request.params)
-        return [
-            dataclasses.replace(r, max_length=min(r.max_length, self.max_len)) for r in requests
-        ]
+    def with_defaults(self, params: object, fields: Mapping[str, Any]) -> SamplingParams:
+        """Returns `params`, with `fields` over it and the checkpoint's defaults under it."""
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        return with_defaults(dataclasses.replace(params, **fields), self.checkpoint.defaults)
+
+    def settings(self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS) -> Settings:
+        """Checks options against the model. They need to have the checkpoint's defaults."""
+        self._check_options(params)
+        if model_args := with_default_args(params.model_args, self.config.model_args):
+            params = dataclasses.replace(params, model_args=model_args)
+        stop_ids, stops = self._stops(params)
+        self._check_bans(params, stop_ids)
+        constraint = self._constraint(params, tool_choice)
+        return Settings(params, _portable(params), stop_ids, stops, constraint)
 
     def encode(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool | None = None
     ) -> list[int]:
-        """A chat that is only scored has no next turn to open."""
+        """Tokenizes a prompt. A chat that is only scored gets no generation prompt."""
         options = {"add_generation_prompt": False} if params.max_new_tokens == 0 else {}
         options |= params.chat_template_kwargs or {}
         return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
 
     def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
-        """A shared seed is combined with `index`."""
+        """Makes the request for a tokenized prompt. A shared seed is combined with `index`."""
         params = settings.params
         if not ids:
             raise ValueError("it is empty; give it at least one token")
@@ -132,6 +129,7 @@ class InputProcessor:
         self.check_vocabulary("token id", ids)
 
         seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
+        seed_index = index if shared_seed else 0
         new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
         request = Request(
             prompt_ids=ids,
@@ -141,119 +139,101 @@ class InputProcessor:
             max_length=min(len(ids) + new_tokens, self.max_len),
             stop_ids=settings.stop_ids,
             stops=settings.stops,
-            keys={i: sample_key(seed, index if shared_seed else 0, i) for i in range(params.n)},
+            keys={sample: sample_key(seed, seed_index, sample) for sample in range(params.n)},
             tokenizer=self.tokenizer,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
         )
-        has_tools = (params.chat_template_kwargs or {}).get("tools") and not request.only_scores
-        if self.tokenizer and (constraint_of(params) or has_tools):
-            reply = self._reply(ids, settings)
-            if reply.constraint:
-                return _with_reply(request, reply)
-        return request
+        return settings.constraint.applied_to(request) if settings.constraint else request
 
-    def with_markup(self, request: Request) -> Request:
-        """The request with its `reply_format`, and with that format's tokens kept in its text."""
-        if self.tokenizer is None or request.reply_format:
-            return request
-        start = self.markup.start_after(request.prompt_ids)
-        form = self.markup.reply_format(request.params, ANY_CALLS, start)
-        form = dataclasses.replace(form, enforces_calls=False)
-        return _with_reply(request, ReplySettings(form, None, self.tokenizer.printing(form.tokens)))
+    def fitted(self, requests: Sequence[Request]) -> list[Request]:
+        """Holds requests that were made under a longer limit to this processor's limit."""
+        fitted = []
+        for request in requests:
+            with naming(f"prompt {request.prompt_index}"):
+                self._check_length(request.prompt_ids, request.params)
+            max_length = min(request.max_length, self.max_len)
+            fitted.append(dataclasses.replace(request, max_length=max_length))
+        return fitted
 
-    @functools.cached_property
-    def markup(self) -> Markup:
-        assert self.tokenizer is not None
-        return Markup.of(self.tokenizer, eos_ids(self.checkpoint, self.tokenizer))
-
-    def with_defaults(self, params: Any, fields: Mapping[str, Any]) -> SamplingParams:
-        """`params`, with `fields` over it and the checkpoint's defaults under it."""
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
-        return with_defaults(dataclasses.replace(params, **fields), self.checkpoint.defaults)
-
-    def settings(
-        self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS, knows_markup: bool = True
-    ) -> Settings:
-        """Checks options that have their defaults against the model."""
-        self.check_vocabulary("stop token id", params.stop_token_ids)
-        self.check_vocabulary("logit_bias id", list(params.logit_bias or ()))
-        for name in sorted((params.processor_args or {}).keys() - set(self.arg_names)):
-            raise ValueError(f"processor_args has {name!r}; add it to the engine's processor_args")
-        if params.return_routed_experts and not self.checkpoint.config.mixtures:
-            raise ValueError("return_routed_experts is set, but the model has no experts")
-        if params.stop and self.tokenizer is None:
+    def check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
+        if not ids:
+            return
+        size = self.checkpoint.config.vocab_size
+        lowest = min(ids)
+        extreme = max(ids) if 0 <= lowest < size else lowest
+        if not 0 <= extreme < size:
             raise ValueError(
-                "the checkpoint's stop_strings need a tokenizer; pass Engine(tokenizer=...)"
-                if self.checkpoint.defaults.stop_strings
-                else "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
+                f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
             )
-        skipped: dict[str, int] = {}
-        if self.tokenizer and params.stop and params.skip_special_tokens:
-            skipped = self.tokenizer.skipped_ids
-        ids = {*params.stop_token_ids, *(skipped[stop] for stop in params.stop if stop in skipped)}
-        if not params.ignore_eos:
-            ids |= eos_ids(self.checkpoint, self.tokenizer)
-        self._check_bans(params, ids)
-        if (constraint := constraint_of(params)) and self.grammars is None:
-            raise ValueError(f"{constraint} needs a tokenizer; pass Engine(tokenizer=...)")
-        stops = Stops(params.stop, skipped)
-        return Settings(
-            params, _portable(params), frozenset(ids), stops, tool_choice, knows_markup, {}
-        )
 
     @property
     def _routes_shape(self) -> tuple[int, int]:
         (spec,) = self.checkpoint.config.mixtures
         return len(self.checkpoint.config.expert_layers), spec.chosen
 
-    def _reply(self, ids: list[int], settings: Settings) -> ReplySettings:
-        """Compiles any constraint, which depends on whether the prompt leaves room to reason."""
-        assert self.tokenizer and self.grammars
-        params = settings.params
-        start = self.markup.start_after(ids) if settings.knows_markup else Start.IN_ANSWER
-        if start not in settings.replies:
-            form = ReplyFormat(has_answer=constraint_of(params) is not None)
-            if settings.knows_markup:
-                form = self.markup.reply_format(params, settings.tool_choice, start)
-            if not form.is_constrained and any(tool.is_strict for tool in form.tools):
-                raise ValueError(
-                    "a tool is strict, but the model's format for calls cannot be enforced; "
-                    "leave strict out"
-                )
-            constraint = self.grammars.checked(params, form) if form.is_constrained else None
-            tokenizer = self.tokenizer.printing(form.tokens) if form.tokens else self.tokenizer
-            settings.replies[start] = ReplySettings(form, constraint, tokenizer)
-        return settings.replies[start]
+    def _check_options(self, params: SamplingParams) -> None:
+        self.check_vocabulary("stop token id", params.stop_token_ids)
+        self.check_vocabulary("logit_bias id", list(params.logit_bias or ()))
+        unknown = set(params.processor_args or ()) - set(self.config.processor_args or ())
+        if unknown:
+            raise ValueError(
+                f"processor_args has {min(unknown)!r}; add it to the engine's processor_args"
+            )
+        if params.return_routed_experts and not self.checkpoint.config.mixtures:
+            raise ValueError("return_routed_experts is set, but the model has no experts")
 
-    def _check_bans(self, params: SamplingParams, stop_ids: set[int]) -> None:
+    def _stops(self, params: SamplingParams) -> tuple[frozenset[int], Stops]:
+        """Returns the tokens and the strings that end an output."""
+        if params.stop and self.tokenizer is None:
+            raise ValueError(
+                "the checkpoint's stop_strings need a tokenizer; pass Engine(tokenizer=...)"
+                if self.checkpoint.defaults.stop_strings
+                else "stop strings need a tokenizer; use stop_token_ids, or Engine(tokenizer=...)"
+            )
+        # A special token that is skipped never reaches the text, so its id has to stop the output.
+        skipped: dict[str, int] = {}
+        if self.tokenizer and params.stop and params.skip_special_tokens:
+            skipped = self.tokenizer.skipped_ids
+        stop_ids = set(params.stop_token_ids)
+        stop_ids.update(skipped[stop] for stop in params.stop if stop in skipped)
+        if not params.ignore_eos:
+            stop_ids |= eos_ids(self.checkpoint, self.tokenizer)
+        return frozenset(stop_ids), Stops(params.stop, skipped)
+
+    def _constraint(
+        self, params: SamplingParams, tool_choice: ToolChoice
+    ) -> ReplyConstraint | None:
+        option = constraint_of(params)
+        if self.replies is None:
+            if option:
+                raise ValueError(f"{option} needs a tokenizer; pass Engine(tokenizer=...)")
+            return None
+        has_tools = bool((params.chat_template_kwargs or {}).get("tools"))
+        may_call = has_tools and params.max_new_tokens != 0
+        return ReplyConstraint(self.replies, params, tool_choice) if option or may_call else None
+
+    def _check_bans(self, params: SamplingParams, stop_ids: frozenset[int]) -> None:
         size = self.checkpoint.config.vocab_size
         banned = {token for token, bias in (params.logit_bias or {}).items() if bias <= -HUGE}
         if len(banned) == size:
             raise ValueError("logit_bias bans every token")
-        if params.min_new_tokens and len(banned.union(x for x in stop_ids if x < size)) == size:
+        banned.update(token for token in stop_ids if token < size)
+        if params.min_new_tokens and len(banned) == size:
             raise ValueError("logit_bias and min_new_tokens, which bans stops, ban every token")
 
     def _check_length(self, ids: Sequence[int], params: SamplingParams) -> None:
         generates = params.max_new_tokens != 0
-        if len(ids) + generates > self.max_len:
+        longest = self.max_len - 1 if generates else self.max_len
+        if len(ids) > longest:
             problem = "leave no room for output within" if generates else "exceed"
             raise TooLongError(
                 f"its {len(ids)} tokens {problem} the limit of {self.max_len}; "
                 f"shorten it, or {self.length_limit}"
             )
 
-    def check_vocabulary(self, what: str, ids: Sequence[int]) -> None:
-        size = self.checkpoint.config.vocab_size
-        for extreme in (min(ids), max(ids)) if ids else ():
-            if not 0 <= extreme < size:
-                raise ValueError(
-                    f"{what} {extreme} is outside the vocabulary; use ids from 0 to {size - 1}"
-                )
-
 
 def _portable(params: SamplingParams) -> SamplingParams:
-    """Returns options that pickle: JSON stands for pydantic models and tools' functions."""
+    """Returns options that pickle: JSON replaces pydantic models and tools' functions."""
     changes: dict[str, Any] = {}
     if isinstance(params.json_schema, ModelSchema):
         changes["json_schema"] = enforced_schema(params.json_schema)
@@ -265,20 +245,17 @@ def _portable(params: SamplingParams) -> SamplingParams:
     return dataclasses.replace(params, **changes) if changes else params
 
 
-def _with_reply(request: Request, reply: ReplySettings) -> Request:
-    return dataclasses.replace(
-        request, reply_format=reply.form, constraint=reply.constraint, tokenizer=reply.tokenizer
-    )
-
-
 def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> set[int]:
-    """Chat fine-tunes often name their end of turn in the tokenizer alone."""
-    own = tokenizer.eos_id if tokenizer else None
-    return {token for token in (*checkpoint.eos_ids, own) if token is not None}
+    """Returns the tokens that end an output. Often only the tokenizer names a chat's."""
+    ids = set(checkpoint.eos_ids)
+    if tokenizer and tokenizer.eos_id is not None:
+        ids.add(tokenizer.eos_id)
+    return ids
 
 
 @contextlib.contextmanager
 def naming(place: str) -> Iterator[None]:
+    """Puts `place`, such as "prompt 3", ahead of the message of a `ValueError` from the block."""
     try:
         yield
     except ValueError as error:

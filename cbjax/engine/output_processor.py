@@ -63,6 +63,7 @@ class OutputProcessor:
         return bool(self._requests)
 
     def add(self, requests: dict[int, Request], queue: OutputQueue, weight_version: int) -> None:
+        """Hands the samples of these requests, by their ids, to the scheduler."""
         now = time.perf_counter()
         self._ending_tokens.update(*{request.stop_ids for request in requests.values()})
         for request_id, request in requests.items():
@@ -105,15 +106,17 @@ class OutputProcessor:
         tokens: list[int],
         logprobs: Logprobs | None,
     ) -> None:
-        """A sample has a row of the results for its next token, and then one for each draft."""
-        accepted, first = [], 0
+        """Takes a verify step's tokens. A sample has a row, and one more for each draft."""
+        accepted = []
+        first = 0
         for sample, count in zip(step.decodes, drafts, strict=True):
             rows = [row for row in range(first, first + count + 1) if tokens[row] != REJECTED]
             for row in rows:
-                if step.number > sample.discarded_through:
-                    if logprobs and sample.logprobs and tokens[row] >= 0:
-                        sample.logprobs.add(logprobs, row)
-                    self._check_token(sample, tokens[row])
+                if step.number <= sample.discarded_through:  # It has ended, or starts again.
+                    break
+                if logprobs and sample.logprobs and tokens[row] >= 0:
+                    sample.logprobs.add(logprobs, row)
+                self._check_token(sample, tokens[row])
             # The step in flight may now reach its limit, which the scheduler could not know.
             sample.checks_each_token |= len(rows) > 1
             accepted.append(len(rows) - 1)
@@ -123,7 +126,7 @@ class OutputProcessor:
     def _take_tokens(
         self, step: ScheduledStep[Sample], tokens: list[int], logprobs: Logprobs | None
     ) -> None:
-        """Most samples only have to append theirs."""
+        """Takes a step's tokens, one for each sample. Most samples only have to append theirs."""
         if logprobs:
             for row, sample in enumerate(step.sampling):
                 if sample.logprobs and tokens[row] >= 0 and step.number > sample.discarded_through:
@@ -161,18 +164,21 @@ class OutputProcessor:
         queue = self._requests[sample.request_id].queue
         if is_first and queue.streaming:
             _send_news(sample, queue)
-            (self._merging_streams if queue.merges else self._streams)[sample] = queue
+            streams = self._merging_streams if queue.merges else self._streams
+            streams[sample] = queue
 
     def _send_merged(self) -> None:
         """Sends the tokens of as many streams as the time since the last step allows."""
-        before, self._merged_at = self._merged_at, time.perf_counter()
-        allowed = math.ceil((self._merged_at - before) * MERGED_DELTAS_A_SECOND)
+        now = time.perf_counter()
+        allowed = math.ceil((now - self._merged_at) * MERGED_DELTAS_A_SECOND)
+        self._merged_at = now
         for _ in range(min(allowed, len(self._merging_streams))):
             sample, queue = self._merging_streams.popitem(last=False)
             self._merging_streams[sample] = queue
             _send_news(sample, queue)
 
     def _fail(self, sample: Sample, token: int) -> None:
+        """Handles a row for which the sampler found no token."""
         if token == ALL_BANNED:
             self._finish(sample, "error", error=NOTHING_ALLOWED)
         elif sample.had_cache_hit:
@@ -205,7 +211,8 @@ class OutputProcessor:
 
 def _send_news(sample: Sample, queue: OutputQueue, completion: Completion | None = None) -> None:
     """Queues a delta with what is new since the sample's last, if anything is."""
-    token_ids, text = sample.token_ids, sample.text or text_of(sample)
+    token_ids = sample.token_ids
+    text = sample.text or text_of(sample)
     new_ids = token_ids[len(sample.request.prompt_ids) + sample.num_sent :]
     if not (new_ids or completion):
         return

@@ -15,19 +15,23 @@ class OutputQueue:
 
     Attributes:
         merges: Whether a delta may have several tokens, when the engine makes very many.
-        request_ids: Those of its requests that the engine has, and has not finished.
+        request_ids: The ids of the caller's requests that are running or waiting.
         finished_tokens, running_tokens: The output of its samples, for a progress bar.
         is_abandoned: Whether its reader has left, so that requests still on their way are dropped.
-        epoch: The engine's when its call began. `cancel_all` ends the calls of earlier ones.
+        epoch: The engine's epoch when the call began. `cancel_all` ends earlier epochs' calls.
     """
 
     def __init__(self, streaming: bool, merges: bool = False) -> None:
-        self.streaming, self.merges = streaming, merges
+        self.streaming = streaming
+        self.merges = merges
         self.request_ids: set[int] = set()
-        self.finished_tokens = self.running_tokens = 0
+        self.finished_tokens = 0
+        self.running_tokens = 0
         self.is_abandoned = False
         self.epoch = math.inf
-        self.num_submitted = self.num_finished = self.num_read = 0  # Of samples.
+        self.num_submitted = 0  # This and the next two count samples.
+        self.num_finished = 0
+        self.num_read = 0
         self._deltas: list[Delta] = []
         self._lock = threading.Lock()  # For callers. The engine's thread only appends.
 
@@ -78,13 +82,13 @@ class AsyncOutputQueue(OutputQueue):
 
 
 def wake_readers(queues: Iterable[AsyncOutputQueue]) -> None:
-    """Makes one call for each event loop, since a call costs a write to its socket."""
+    """Wakes the queues' readers, with one call for each event loop: a call writes to a socket."""
     events = defaultdict(list)
     for queue in queues:
         events[queue.event_loop].append(queue.has_news)
-    for event_loop, own in events.items():
+    for event_loop, waiting in events.items():
         with contextlib.suppress(RuntimeError):  # It has closed, so nobody waits.
-            event_loop.call_soon_threadsafe(_set_all, own)
+            event_loop.call_soon_threadsafe(_set_all, waiting)
 
 
 def _set_all(events: list[asyncio.Event]) -> None:

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from cbjax.outputs import Completion, FinishReason, Timing
+from cbjax.model_args import ModelArgs
+from cbjax.outputs import Completion, FinishReason, Timing, TopLogprobs
 from cbjax.request import LogprobRecord, Request, Sample
 from cbjax.scheduling.routes import RouteRecord
 from cbjax.scheduling.sequence import Scoring
@@ -26,25 +27,26 @@ class Sharing(NamedTuple):
 def new_samples(
     request_id: int, request: Request, sharing: Sharing, now: float
 ) -> Iterator[Sample]:
-    ids, max_length, ranks = request.prompt_ids, request.max_length, request.params.logprobs
+    """Yields a request's samples, for the scheduler."""
+    token_ids = request.prompt_ids
+    max_length = request.max_length
     if request.only_scores:  # It samples in its last token's place, and drops the result.
-        ids = ids[:-1] or ids
-        max_length = len(ids) + 1
+        token_ids = token_ids[:-1] or token_ids
+        max_length = len(token_ids) + 1
     elif request.resumed:
-        ids = ids + request.resumed.token_ids
-    scope: Any = None if sharing.prefix_cache else request.siblings or request_id
-    if request.routes_shape:  # Only a sample that recorded a page's experts can pass them on.
-        scope = "routes", scope
+        token_ids = token_ids + request.resumed.token_ids
+    top_logprobs = request.params.logprobs
+    scope = _scope(request_id, request, sharing.prefix_cache)
     for index in request.keys:
         sample = Sample(
-            token_ids=ids,
+            token_ids=token_ids,
             max_length=max_length,
             scope=scope,
             request=request,
             request_id=request_id,
             index=index,
             submitted_at=now,
-            logprobs=None if ranks is None else LogprobRecord(ranks),
+            logprobs=None if top_logprobs is None else LogprobRecord(top_logprobs),
         )
         if request.routes_shape:
             sample.routes = RouteRecord(sharing.page_size, _earlier_routes(request))
@@ -53,51 +55,78 @@ def new_samples(
         yield sample
 
 
+def _scope(request_id: int, request: Request, prefix_cache: bool) -> Hashable:
+    """Returns what joins the tokens in the prefix key. Only samples of one scope share pages.
+
+    Anything that changes a request's KV, beside its tokens and the weights, has to be in it.
+    """
+    scope: Hashable = None
+    if not prefix_cache:
+        scope = request.siblings or request_id
+    if isinstance(request.params.model_args, ModelArgs):
+        scope = request.params.model_args.digest, scope
+    if request.routes_shape:  # Only a sample that recorded a page's experts can pass them on.
+        scope = "routes", scope
+    return scope
+
+
 def _earlier_routes(request: Request) -> np.ndarray:
+    """Returns the experts that a resumed sample has recorded, up to its first unknown token."""
     done = request.resumed
-    if done and done.token_ids and done.routed_experts is not None:
-        known = done.routed_experts[:, 0, 0] >= 0
-        return done.routed_experts[: len(known) if known.all() else known.argmin()]
-    return np.empty((0, *(request.routes_shape or ())), np.int16)
+    if not (done and done.token_ids) or done.routed_experts is None:
+        return np.empty((0, *(request.routes_shape or ())), np.int16)
+    is_known = done.routed_experts[:, 0, 0] >= 0
+    num_known = len(is_known) if is_known.all() else is_known.argmin()
+    return done.routed_experts[:num_known]
 
 
 def _take_over(sample: Sample, done: Completion) -> None:
     """Gives a resumed sample what it had when it stopped."""
-    request, ranks = sample.request, sample.request.params.prompt_logprobs
+    request = sample.request
     sample.versions = dict(zip(done.version_starts, done.weight_versions, strict=True))
     if sample.logprobs:
         sample.logprobs.chosen += done.logprobs or []
         sample.logprobs.best += done.top_logprobs or []
-    if ranks is not None and done.prompt_logprobs is None:
+
+    top_logprobs = request.params.prompt_logprobs
+    if top_logprobs is not None and done.prompt_logprobs is None:
         sample.scoring = Scoring(len(request.prompt_ids) - 1)
-        sample.prompt_logprobs = LogprobRecord(ranks)
-    elif ranks is not None:
-        earlier: Any = done.prompt_logprobs, done.prompt_top_logprobs or []
-        sample.prompt_logprobs = LogprobRecord(
-            bool(earlier[1]), [*earlier[0][1:]], [*earlier[1][1:]]
-        )
+        sample.prompt_logprobs = LogprobRecord(top_logprobs)
+    elif top_logprobs is not None:
+        # The first token's entries are None.
+        chosen = cast(list[float], done.prompt_logprobs)[1:]
+        best = cast(list[TopLogprobs], done.prompt_top_logprobs or [])[1:]
+        has_best = bool(done.prompt_top_logprobs)
+        sample.prompt_logprobs = LogprobRecord(has_best, list(chosen), list(best))
+
     # A stop string did not count within the minimum length, so that part is read by itself.
-    unarmed = len(request.prompt_ids) + (request.params.min_new_tokens or 0)
-    text_of(sample).read(sample.token_ids, min(unarmed, len(sample.token_ids)))
+    min_length = len(request.prompt_ids) + (request.params.min_new_tokens or 0)
+    text_of(sample).read(sample.token_ids, min(min_length, len(sample.token_ids)))
 
 
 def begin_version(samples: Iterable[Sample], version: int) -> None:
-    """Has a request's samples go on with new weights, which score the prompt for any not begun."""
+    """Has a request's samples go on with new weights. Those not begun score the prompt anew."""
     shared = None
     for sample in samples:
-        made, request = len(sample.output_ids), sample.request
-        sample.versions.pop(made, None)
-        if version not in [*sample.versions.values()][-1:]:
-            sample.versions[made] = version
-        if sample.routes and not made:  # Its completion will name no earlier version.
+        request = sample.request
+        num_made = len(sample.output_ids)
+        sample.versions.pop(num_made, None)
+        latest = next(reversed(sample.versions.values()), None)
+        if latest != version:
+            sample.versions[num_made] = version
+        if num_made:
+            continue
+        if sample.routes:  # Its completion will name no earlier version.
             sample.routes = sample.routes.emptied()
-        if not made and (k := request.params.prompt_logprobs) is not None:
+        top_logprobs = request.params.prompt_logprobs
+        if top_logprobs is not None:
             scoring = Scoring(len(request.prompt_ids) - 1, num_scheduled=request.first_scored - 1)
-            shared = shared or (scoring, LogprobRecord(k))
+            shared = shared or (scoring, LogprobRecord(top_logprobs))
             sample.scoring, sample.prompt_logprobs = shared
 
 
 def text_of(sample: Sample) -> OutputText:
+    """Returns the detokenizer of a sample's output, which is made when it is first needed."""
     if sample.text is None:
         request = sample.request
         form = request.reply_format if request.constraint else None
@@ -110,23 +139,32 @@ def text_of(sample: Sample) -> OutputText:
 def completion_of(
     sample: Sample, reason: FinishReason, stop_token: int | None, error: str | None
 ) -> Completion:
-    request, output_text = sample.request, text_of(sample)
-    hides_last = stop_token is not None and not request.params.include_stop_in_text
-    text = output_text.close(sample.token_ids, len(sample.token_ids) - hides_last)
+    """Makes the completion of a sample that has ended."""
+    request = sample.request
+    output_text = text_of(sample)
+    num_shown = len(sample.token_ids)
+    if stop_token is not None and not request.params.include_stop_in_text:
+        num_shown -= 1
+    text = output_text.close(sample.token_ids, num_shown)
     if output_text.stop_string:
         reason = "stop"
     scores = sample.prompt_logprobs
     if scores and not all(map(math.isfinite, scores.chosen)):
-        error, scores = BAD_PROMPT_LOGITS, None
+        error = BAD_PROMPT_LOGITS
+        scores = None
     error = error or _constraint_error(sample, reason, text, stop_token)
 
     output = sample.output_ids
     logprobs, best = sample.logprobs.last(len(output)) if sample.logprobs else (None, None)
     prompt_logprobs, prompt_best = scores.for_prompt() if scores else (None, None)
-    versions = {
-        at: version for at, version in sample.versions.items() if at < len(output) or not at
-    }
-    start, first, routes = sample.submitted_at, sample.first_token_at, sample.routes
+    # A version that took over after the last token made nothing. The first one always counts.
+    versions = {at: x for at, x in sample.versions.items() if at < len(output) or at == 0}
+    first_token = None
+    if sample.first_token_at is not None:
+        first_token = sample.first_token_at - sample.submitted_at
+    routed_experts = None
+    if sample.routes:
+        routed_experts = sample.routes.result(len(request.prompt_ids) + len(output) - 1)
     return Completion(
         text=text,
         token_ids=output,
@@ -142,8 +180,8 @@ def completion_of(
         prompt_top_logprobs=prompt_best,
         weight_versions=list(versions.values()),
         version_starts=list(versions),
-        timing=Timing(first_token=first and first - start, total=time.perf_counter() - start),
-        routed_experts=routes.result(len(request.prompt_ids) + len(output) - 1) if routes else None,
+        timing=Timing(first_token=first_token, total=time.perf_counter() - sample.submitted_at),
+        routed_experts=routed_experts,
         draw_key=sample.key,
         answer=_answer_in(text, sample, stop_token),
         cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
@@ -152,8 +190,9 @@ def completion_of(
 
 
 def _answer_in(text: str, sample: Sample, stop_token: int | None) -> str | None:
-    """`text` may have the EOS, which is no part of a valid answer."""
-    request, constraint = sample.request, sample.constraint
+    """Returns the constrained part of a reply. `text` may have the EOS, which is no part of it."""
+    request = sample.request
+    constraint = sample.constraint
     if not (request.reply_format and request.reply_format.has_answer):
         return None
     if request.params.include_stop_in_text and request.tokenizer and constraint:
@@ -165,8 +204,9 @@ def _answer_in(text: str, sample: Sample, stop_token: int | None) -> str | None:
 
 
 def _constraint_error(sample: Sample, reason: str, text: str, stop_token: int | None) -> str | None:
-    """An output ends with "stop" only if its text is valid."""
-    constraint, new_constraint = sample.constraint, sample.request.constraint
+    """Returns what is wrong with a constrained output. One that stops has to be valid."""
+    constraint = sample.constraint
+    new_constraint = sample.request.constraint
     if constraint is None or new_constraint is None:
         return None
     if constraint.failure or reason != "stop":

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from cbjax.request import Sample
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.sequence import ScheduledStep
 
-LAST_SAMPLED = -1  # Stands for the token that the slot sampled last, and for drafts after it.
+LAST_SAMPLED = -1  # In place of the token that the slot sampled last, and for drafts after it.
 NO_DRAFT = -1
 NO_SLOT = np.iinfo(np.int32).max  # Out of bounds, so that scatters drop it.
 
@@ -59,7 +59,7 @@ class BatchShape:
     def unpack(self, packed: A) -> Batch[A]:
         parts = [packed[part] for part in self._parts]
         token_ids, slots, q_lens, kv_lens, samples, guesses, *entries = parts
-        new_pages: list[A] = [flat.reshape((self.pages, -1)) for flat in entries]
+        new_pages = [cast(A, flat.reshape(self.pages, -1)) for flat in entries]
         guesses = guesses.reshape(self.rows, self.guesses)
         return Batch(token_ids, slots, q_lens, kv_lens, samples, guesses, new_pages)
 

@@ -16,10 +16,11 @@ from cbjax.execution.sampler.options import table_width
 from cbjax.execution.state import State
 from cbjax.execution.steps import Step, StepResult
 from cbjax.models.decoder import Decoder
+from cbjax.models.forward import logits_of
 from cbjax.models.layers import Linear
 from cbjax.models.lora import Adapter
 from cbjax.models.packing import multiplied
-from cbjax.models.protocol import Module, config_of, logits_of, without_dropout
+from cbjax.models.protocol import Module, config_of, without_dropout
 from cbjax.parallel.layers import MatmulSplit, RecurrenceSplit, own_matrix, pool_spec
 from cbjax.parallel.splits import gathered, shapes_on
 from cbjax.planning.backends import Backends

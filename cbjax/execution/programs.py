@@ -67,7 +67,8 @@ class Programs:
     @property
     def all_keys(self) -> list[ProgramKey]:
         is_recurrent = bool(self.builder.config.recurrences)
-        return program_keys.all_keys(self._plan.config, self._plan.buckets, is_recurrent)
+        plan = self._plan
+        return program_keys.all_keys(plan.config, plan.buckets, is_recurrent, plan.has_token_tables)
 
     def trace(self, key: ProgramKey) -> Traced:
         builder = self.builder

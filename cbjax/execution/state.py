@@ -30,6 +30,7 @@ class State(NamedTuple):
         token_stats, bias: For samples with penalties, a bias or a minimum length.
         masks: For constrained samples, a bit for each token that may come next.
         history: Each sample's tokens, for `logits_processors`.
+        model_args: Each sample's values for them.
         hidden: The result of the last step with prompts in it, for their logprobs.
     """
 
@@ -43,6 +44,7 @@ class State(NamedTuple):
     bias: Float[Array, "slots vocab"]
     masks: Int[Array, "slots words"]
     history: Int[Array, "slots tokens"]
+    model_args: dict[str, Shaped[Array, "slots ..."]]
     hidden: Float[Array, "tokens hidden"]
 
     @classmethod
@@ -53,7 +55,12 @@ class State(NamedTuple):
         if specs := list(model.recurrences.values()):
             recurrent = States.zeros(specs[0], len(specs), plan.cached_state_slots.stop)
 
-        sizes = SlotSizes(model.vocab_size, plan.max_len, plan.max_tokens, plan.drafting.max_drafts)
+        sizes = SlotSizes(
+            table_width=model.vocab_size if plan.has_token_tables else 0,
+            max_len=plan.max_len,
+            max_tokens=plan.max_tokens,
+            max_drafts=plan.drafting.max_drafts,
+        )
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
         return cls(

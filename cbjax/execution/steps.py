@@ -3,27 +3,28 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
 
 from cbjax.execution.batch import Batch
-from cbjax.execution.features import draft_layer, drafts, recurrent, routed_experts
+from cbjax.execution.features import draft_layer, drafts, model_args, recurrent, routed_experts
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens
 from cbjax.execution.state import State
 from cbjax.models.config import DecoderConfig
-from cbjax.models.decoder import Decoder, DecoderLayer, LayerInputs, LayerOutputs, through_layers
+from cbjax.models.decoder import DecoderLayer, LayerInputs, LayerOutputs
+from cbjax.models.forward import Ops, forward
 from cbjax.models.layers import Hidden
-from cbjax.models.protocol import Module, forward
+from cbjax.models.protocol import Module
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.planning.backends import Backends
 from cbjax.planning.program_keys import StepKind
 from cbjax.scheduling.kv_layout import Place
-from cbjax_kernels import Heads, Values
+from cbjax_kernels import Filters, Heads, Signals, Values
 
 
 class StepResult(NamedTuple):
@@ -65,7 +66,7 @@ class Step:
 
         ops = PagedOps(self, state, placement)
         hidden = self._forward(model, ops, placement, token_ids)
-        computed = Computed(placement, token_ids, hidden.astype(state.hidden.dtype))
+        computed = Computed(placement, token_ids, hidden)
         return self._end(ops.state, computed, ops.aux)
 
     def layer(
@@ -108,14 +109,12 @@ class Step:
         def attend(layer: int, *inputs: Array) -> Heads:
             return ops.attend(self.offset(layer), layer, *inputs)
 
-        def recur(layer: int, *inputs: Any) -> Values:
-            return ops.recur(self.offset(layer), layer, *inputs)
+        def recur(layer: int, signals: Signals, filters: Filters) -> Values:
+            return ops.recur(self.offset(layer), layer, signals, filters)
 
-        if type(model) is Decoder:
-            embedded = model.embed(token_ids, placement.positions)
-            return through_layers(self.config, model.layers, embedded, run_layer)
-        dtype = ops.state.hidden.dtype
-        return forward(model, token_ids, placement.positions, attend, dtype, recur, ops.mix)
+        context = model_args.context_of(ops.state, placement)
+        handed = Ops(attend, recur, ops.mix, run_layer)
+        return forward(model, token_ids, context, handed, ops.state.hidden.dtype)
 
     def _end(self, state: State, computed: Computed, aux: AuxOutputs) -> tuple[State, StepResult]:
         if self.kind in (StepKind.PREFILL, StepKind.MIXED):  # For prompt logprobs.

@@ -5,13 +5,25 @@ from collections.abc import Collection
 from typing import Any
 
 from cbjax.engine.input_processor import InputProcessor, Settings
+from cbjax.engine.replies import ReplyConstraint
 from cbjax.jobs.entries import PROMPT_FIELDS, SAMPLING_FIELDS, Entry, plain_sampling_value
 from cbjax.jobs.rules import Rules, is_chat
 from cbjax.outputs import Completion, as_record
 from cbjax.request import Request
-from cbjax.sampling import NEUTRAL, SamplingParams
+from cbjax.sampling import NEUTRAL, SamplingParams, constraint_of
 from cbjax.text.constraints.references import CONSTRAINING
 from cbjax.text.prompts import Prompt
+from cbjax.text.replies.reply_format import ANY_CALLS, ReplyFormat, Start
+
+
+class FromFirstToken(ReplyConstraint):
+    """A constraint of formats 1 and 2: it had no reasoning ahead of it, and no tool was strict."""
+
+    def start_after(self, prompt_ids: list[int]) -> Start:
+        return Start.IN_ANSWER
+
+    def reply_format(self, start: Start) -> ReplyFormat:
+        return ReplyFormat(has_answer=constraint_of(self.params) is not None)
 
 
 class Version3(Rules):
@@ -43,8 +55,11 @@ class Version2(Version3):
         return Entry(prompt, {x: plain_sampling_value(x, given[x]) for x in names}, record)
 
     def settings(self, entry: Entry, inputs: InputProcessor) -> Settings:
-        """A constraint held from the first token, with no reasoning ahead of it."""
-        return inputs.settings(inputs.with_defaults(self.params(entry), {}), knows_markup=False)
+        settings = super().settings(entry, inputs)
+        if settings.constraint is None:
+            return settings
+        constraint = FromFirstToken(settings.constraint.replies, settings.params, ANY_CALLS)
+        return settings._replace(constraint=constraint)
 
     def to_submit(self, request: Request, inputs: InputProcessor) -> Request:
         return request

@@ -99,7 +99,7 @@ class Rules:
         return entry.prompt if self.raw else as_user_message(entry.prompt, self.tokenizer)
 
     def to_submit(self, request: Request, inputs: InputProcessor) -> Request:
-        return inputs.with_markup(request)
+        return inputs.replies.with_markup(request) if inputs.replies else request
 
     def result(self, completion: Completion, request: Request, entry: Entry) -> dict[str, Any]:
         """A line of the output. The parts of the reply are named as on the server."""

@@ -1,7 +1,7 @@
 """A decoder-only transformer that is handed its attention, and so knows nothing of pages."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,9 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.models.attention import KV, Attention
 from cbjax.models.config import DecoderConfig, LayerConfig
+from cbjax.models.context import Context, TokenArgs
 from cbjax.models.experts import Experts, Forced, Mix, ScaledRouter, SparseMLP, mix_in_xla
+from cbjax.models.hooks import Hook, HookFunction, hooks_of
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
@@ -25,24 +27,33 @@ Recur = Callable[[int, Signals, Filters], Values]
 class Embedded(NamedTuple):
     """What the layers start from.
 
-    `phases` has an entry for each of the config's `rotaries`, and `own_inputs` for each layer.
+    Attributes:
+        phases: An entry for each of the config's `rotaries`.
+        per_layer_inputs: An entry for each layer, in a model that has embeddings for each.
     """
 
     hidden: Hidden
     phases: Sequence[Phases | None]
-    own_inputs: Sequence[Array | None]
+    per_layer_inputs: Sequence[Array | None]
 
 
 class LayerInputs(NamedTuple):
-    """What a layer reads beside the hidden state. `kv` is another layer's, if it reuses that."""
+    """What a layer reads beside the hidden states.
 
+    Attributes:
+        kv: Another layer's K and V, for a layer that reuses them.
+        experts: Experts that replace the router's choice.
+    """
+
+    context: Context
     phases: Phases | None
-    own_input: Array | None
-    kv: KV | None
+    per_layer_input: Array | None = None
+    kv: KV | None = None
     experts: Forced = None
 
 
-LayerOutputs = tuple[Hidden, KV | None]  # The new hidden state, and the layer's own K and V.
+LayerOutputs = tuple[Hidden, KV | None]  # The new hidden states, and the layer's own K and V.
+RunLayer = Callable[[int, "DecoderLayer", Hidden, LayerInputs], LayerOutputs]
 
 
 class DecoderLayer(nnx.Module):
@@ -53,7 +64,8 @@ class DecoderLayer(nnx.Module):
     ) -> None:
         hidden = config.hidden_size
         norm = functools.partial(hidden_norm, config, dtype)
-        self.config, self.is_recurrent = config, isinstance(layer.attention, RecurrenceSpec)
+        self.config = config
+        self.is_recurrent = isinstance(layer.attention, RecurrenceSpec)
         if config.norm_places != "after":
             self.input_layernorm = norm()
         if isinstance(layer.attention, RecurrenceSpec):
@@ -61,6 +73,7 @@ class DecoderLayer(nnx.Module):
         else:
             self.self_attn = Attention(config, layer, dtype, rngs)
         self.post_attention_layernorm = norm()
+
         self.mlp: MLP | SparseMLP
         if layer.experts and not config.parallel_experts:
             self.mlp = SparseMLP(config, layer, dtype, rngs)
@@ -70,11 +83,13 @@ class DecoderLayer(nnx.Module):
             self.router = ScaledRouter(config, layer.experts, dtype, rngs)
             self.experts = Experts(config, layer.experts, dtype, rngs)
             self.pre_feedforward_layernorm_2 = norm()
-            self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
+            self.post_feedforward_layernorm_1 = norm()
+            self.post_feedforward_layernorm_2 = norm()
         if config.norm_places == "around":
             self.pre_feedforward_layernorm = norm()
         if config.norm_places != "before":
             self.post_feedforward_layernorm = norm()
+
         if config.per_layer_table:
             _, width = config.per_layer_table
             self.per_layer_input_gate = Linear((width, hidden), WHOLE, dtype, rngs)
@@ -86,13 +101,15 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Hidden, inputs: LayerInputs, attend: Callable[..., Array], mix: Mix
     ) -> LayerOutputs:
-        """`attend` is an `Attend`, or for a recurrent layer a `Recur`, with its layer bound."""
-        places, kv = self.config.norm_places, None
+        """Runs the layer. `attend` is its `Attend` or its `Recur`, with the number bound."""
+        places = self.config.norm_places
         normed = x if places == "after" else self.input_layernorm(x)
         if self.is_recurrent:
             attended = self.linear_attn(normed, attend)
+            kv = None
         else:
             attended, kv = self.self_attn(normed, inputs.phases, inputs.kv, attend)
+
         if places == "before":
             x += attended
             x += self._feed_forward(x, self.post_attention_layernorm(x), mix, inputs.experts)
@@ -100,10 +117,14 @@ class DecoderLayer(nnx.Module):
             x += self.post_attention_layernorm(attended)
             normed = x if places == "after" else self.pre_feedforward_layernorm(x)
             x += self.post_feedforward_layernorm(self._feed_forward(x, normed, mix, inputs.experts))
-        if inputs.own_input is not None:
-            admitted = gated(self.config.activation, self.per_layer_input_gate(x), inputs.own_input)
+
+        if inputs.per_layer_input is not None:
+            gate = self.per_layer_input_gate(x)
+            admitted = gated(self.config.activation, gate, inputs.per_layer_input)
             x += self.post_per_layer_input_norm(self.per_layer_projection(admitted))
-        return x * self.layer_scalar[...] if self.config.layer_scalar else x, kv
+        if self.config.layer_scalar:
+            x *= self.layer_scalar[...]
+        return x, kv
 
     def _feed_forward(self, x: Hidden, normed: Hidden, mix: Mix, forced: Forced) -> Hidden:
         if isinstance(self.mlp, SparseMLP):
@@ -129,7 +150,7 @@ class DraftLayer(nnx.Module):
         self.norm = hidden_norm(config, dtype)
 
     def join(self, embedded: Hidden, hidden: Hidden) -> Hidden:
-        """The layer's input, from the next token's embedding and a normalized hidden state."""
+        """Makes the layer's input from the next token's embedding and a normalized hidden state."""
         both = self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)
         return self.fc(jnp.concatenate(both, axis=1))
 
@@ -140,8 +161,11 @@ class Decoder(nnx.Module):
     `checkpoint` is where loaded weights came from, if anywhere.
     """
 
+    layer_hooks: nnx.List[Hook]  # From `add_hook`.
+
     def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        hidden, depth = config.hidden_size, len(config.layers)
+        hidden = config.hidden_size
+        depth = len(config.layers)
         self.config = config
         self.checkpoint: Any = None
         table = config.vocab_size, hidden
@@ -172,22 +196,51 @@ class Decoder(nnx.Module):
         attend: Attend,
         recur: Recur | None = None,
         mix: Mix = mix_in_xla,
+        *,
+        context: Context | None = None,
+        run_layer: RunLayer | None = None,
     ) -> Hidden:
-        """`attend(layer, q, k, v)` is that layer's `config.layers[layer].attention`.
+        """Returns the tokens' hidden states after the last layer.
 
-        A layer that reuses another's KV is called with that layer's K and V. A recurrent layer
-        calls `recur(layer, signals, filters)` instead, and `mix` runs the experts.
+        Engines and the training pass all run this loop, so a change here reaches them all.
 
-        Engines and the training pass call `embed` and the layers themselves, to trace each kind
-        of layer once. So a change to the model belongs in those, or in `logits`.
+        Args:
+            attend: Computes `config.layers[layer].attention`. A layer that reuses another's KV
+                calls it with that layer's K and V.
+            recur: Takes the place of `attend` in a recurrent layer.
+            mix: Runs the experts.
+            run_layer: Calls a layer in place of this loop, with ops of its own.
         """
 
-        def run(index: int, layer: DecoderLayer, x: Hidden, inputs: LayerInputs) -> LayerOutputs:
-            if (own := recur if layer.is_recurrent else attend) is None:
+        def call_layer(
+            index: int, layer: DecoderLayer, x: Hidden, inputs: LayerInputs
+        ) -> LayerOutputs:
+            mix_tokens = recur if layer.is_recurrent else attend
+            if mix_tokens is None:
                 raise ValueError(f"layer {index} is recurrent, so the decoder needs `recur` too")
-            return layer(x, inputs, functools.partial(own, index), mix)
+            return layer(x, inputs, functools.partial(mix_tokens, index), mix)
 
-        return through_layers(self.config, self.layers, self.embed(token_ids, positions), run)
+        run_layer = run_layer or call_layer
+        context = context or Context(positions, TokenArgs())
+        config = self.config
+        rotaries = config.rotaries
+        lenders = {layer.kv_from for layer in config.layers}
+        lent_kv: dict[int | None, KV | None] = {}
+
+        x, phases, per_layer_inputs = self.embed(token_ids, positions)
+        for index, (layer, described) in enumerate(zip(self.layers, config.layers, strict=True)):
+            inputs = LayerInputs(
+                context=context.at_layer(index),
+                phases=phases[rotaries.index(described.rotary)],
+                per_layer_input=per_layer_inputs[index],
+                kv=lent_kv.get(described.kv_from),
+            )
+            x, kv = run_layer(index, layer, x, inputs)
+            for hook in hooks_of(self):
+                x = hook(x, inputs.context)
+            if index in lenders:
+                lent_kv[index] = kv
+        return x
 
     def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Embedded:
         phases = [rotary.phases(positions) if rotary else None for rotary in self.config.rotaries]
@@ -214,29 +267,27 @@ class Decoder(nnx.Module):
         return jnp.unstack(jax.lax.optimization_barrier(both * 0.5**0.5), axis=1)
 
 
-def through_layers(
-    config: DecoderConfig,
-    layers: Iterable[DecoderLayer],
-    embedded: Embedded,
-    run: Callable[[int, DecoderLayer, Hidden, LayerInputs], LayerOutputs],
-) -> Hidden:
-    """Calls `run(index, layer, hidden, inputs)` for each layer in turn."""
-    x, rotaries = embedded.hidden, config.rotaries
-    reused: dict[int | None, KV | None] = {layer.kv_from: None for layer in config.layers}
-    for index, (layer, own) in enumerate(zip(layers, config.layers, strict=True)):
-        phases = embedded.phases[rotaries.index(own.rotary)]
-        inputs = LayerInputs(phases, embedded.own_inputs[index], reused[own.kv_from])
-        x, kv = run(index, layer, x, inputs)
-        if index in reused:
-            reused[index] = kv
-    return x
+def add_hook(model: Decoder, hook: HookFunction) -> None:
+    """Has `hook(hidden, context)` change the hidden states after each layer of a loaded model.
+
+    The model is changed in place, for the training pass and for engines that are built later.
+    `hidden` is `[tokens, hidden]`, with many sequences end to end, so a hook must not mix tokens.
+    """
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            f"add_hook takes what load_model returns, not {type(model).__name__}; "
+            "a module of your own can have a `context` parameter"
+        )
+    if not callable(hook):
+        raise TypeError(f"hook must be a function (hidden, context), not {hook!r:.60}")
+    model.layer_hooks = nnx.List([*hooks_of(model), Hook(hook)])
 
 
 def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
-    """A decoder whose weights are only shapes."""
+    """Makes a decoder whose weights are only shapes."""
     return jax.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
 
 
 def initial_state(config: DecoderConfig, dtype: DTypeLike) -> nnx.State:
-    """A new decoder's variables other than weights, such as the keys of a fork's dropout."""
+    """Returns a new decoder's variables other than weights, such as a fork's dropout keys."""
     return jax.jit(lambda: nnx.state(Decoder(config, dtype, nnx.Rngs(0)), nnx.Not(nnx.Param)))()

@@ -8,16 +8,13 @@ from typing import Any, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import get_opaque_trace_state
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, LayerConfig
-from cbjax.models.decoder import Attend, Decoder, Recur
-from cbjax.models.experts import Mix, mix_in_xla
+from cbjax.models.decoder import Attend, Decoder
 from cbjax.models.layers import Hidden
 from cbjax.utils import checks
-from cbjax_kernels import AttentionSpec, Packed, Signals, Sinks, dense_recurrence
+from cbjax_kernels import AttentionSpec, Packed
 from cbjax_kernels.packed import is_packed
 
 M = TypeVar("M")
@@ -43,16 +40,16 @@ class ModelSpec:
     eos_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        own_checks = {
+        special_checks = {
             "layers": checks.several(_attention_spec),
             "eos_token_ids": checks.several(checks.integer(0)),
         }
         for field in dataclasses.fields(self):
-            value, check = getattr(self, field.name), own_checks.get(field.name, checks.integer(1))
+            value = getattr(self, field.name)
+            check = special_checks.get(field.name, checks.integer(1))
             is_unset = value is None and field.default is not dataclasses.MISSING
-            object.__setattr__(
-                self, field.name, field.default if is_unset else check(field.name, value)
-            )
+            value = field.default if is_unset else check(field.name, value)
+            object.__setattr__(self, field.name, value)
         if not self.layers:
             raise ValueError("layers must have an AttentionSpec for each attention layer")
 
@@ -63,13 +60,17 @@ class Module(Protocol):
     def __call__(
         self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"], attend: Attend, /
     ) -> Hidden:
-        """Many sequences lie end to end, so only `attend` may mix tokens."""
+        """Returns the tokens' last hidden states.
+
+        Many sequences lie end to end, so only `attend` may mix tokens. A module that has a
+        parameter named `context` gets a `Context` too.
+        """
 
     def logits(self, hidden: Hidden, /) -> Float[Array, "tokens vocab"]: ...
 
 
-def config_of(model: Any) -> DecoderConfig:
-    """For a user's module, only the sizes in it mean anything."""
+def config_of(model: object) -> DecoderConfig:
+    """Returns a model's config. For a user's module, only the config's sizes mean anything."""
     if isinstance(model, Decoder):
         return model.config
     spec = getattr(model, "spec", None)
@@ -86,8 +87,8 @@ def config_of(model: Any) -> DecoderConfig:
     )
 
 
-def named_weights(tree: Any) -> dict[str, Any]:
-    """The arrays and `Packed` weights in order, by names that a module and its state share."""
+def named_weights(tree: object) -> dict[str, Any]:
+    """Returns the arrays and `Packed` weights, by the names that a module and its state share."""
     nodes, _ = jax.tree.flatten_with_path(
         tree, lambda node: isinstance(node, nnx.Variable | Packed)
     )
@@ -99,12 +100,12 @@ def named_weights(tree: Any) -> dict[str, Any]:
 
 
 def with_weights(model: M, weights: Iterable[Any]) -> M:
-    """A copy of a model with others in place of its `named_weights`."""
+    """Returns a copy of a model with these weights in place of its `named_weights`."""
     return jax.tree.unflatten(jax.tree.structure(model, is_packed), weights)
 
 
 def without_dropout(model: M) -> M:
-    """A copy for an engine, whose steps keep no state, and so would all have one mask."""
+    """Returns a copy with dropout off. An engine keeps no state, so it would repeat one mask."""
     copy = jax.tree.map(lambda weight: weight, model)
     for _, node in nnx.iter_graph(copy):
         if isinstance(node, nnx.Dropout):
@@ -113,7 +114,7 @@ def without_dropout(model: M) -> M:
 
 
 def main_dtype(model: Module) -> jnp.dtype:
-    """That of most of its float weights. Any others stay as they are when an engine casts it."""
+    """Returns the dtype of most of a model's floats. An engine casts only weights of this dtype."""
     sizes: Counter[jnp.dtype] = Counter()
     for name, weight in named_weights(model).items():
         if is_packed(weight):
@@ -125,82 +126,11 @@ def main_dtype(model: Module) -> jnp.dtype:
     return max(sizes, key=sizes.__getitem__, default=jnp.dtype("float32"))
 
 
-def forward(
-    model: Module,
-    token_ids: Array,
-    positions: Array,
-    attend: Attend,
-    dtype: DTypeLike | None,
-    recur: Recur | None = None,
-    mix: Mix = mix_in_xla,
-) -> Hidden:
-    """Holds the model to its description. `attend` gets grouped heads, in `dtype` if given."""
-    config, tokens = config_of(model), len(token_ids)
-    specs = config.attentions
-    pending = iter(specs)
-    in_order = f"attend must be called once for each of the {len(specs)} layers, in order"
-
-    def checked(layer: int, q: Array, k: Array, v: Array, sinks: Sinks = None) -> Array:
-        if isinstance(layer, jax.Array) or layer != next(pending, None):
-            raise ValueError(f"{in_order}, and was called for {layer}")
-        spec = specs[layer]
-        keys = tokens, spec.kv_heads, spec.head_dim
-        grouped = tokens, spec.kv_heads, spec.group, spec.head_dim
-        flat = tokens, spec.kv_heads * spec.group, spec.head_dim
-        if q.shape not in (flat, grouped) or not k.shape == v.shape == keys:
-            raise ValueError(
-                f"layer {layer} must attend with q of {flat}, and k and v of {keys}, "
-                f"not {q.shape}, {k.shape} and {v.shape}"
-            )
-        qkv = (x.astype(dtype or x.dtype) for x in (q.reshape(grouped), k, v))
-        heads = attend(layer, *qkv, None if sinks is None else sinks.reshape(grouped[1:3]))
-        return heads.reshape(q.shape).astype(q.dtype)
-
-    # A user's module is handed attention alone, unless it is a decoder that needs more.
-    needs_more = config.recurrences or config.mixtures
-    hidden = model(token_ids, positions, checked, *(recur, mix) if needs_more else ())
-    if (skipped := next(pending, None)) is not None:
-        raise ValueError(f"{in_order}, and was not for {skipped}")
-    _check_shape("the module", hidden, (tokens, config.hidden_size))
-    return hidden.astype(dtype or hidden.dtype)
-
-
-def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-    logits = model.logits(hidden)
-    _check_shape("logits", logits, (len(hidden), config_of(model).vocab_size))
-    return logits.astype(jnp.float32)
-
-
-def check_module(model: Module, dtype: DTypeLike) -> None:
-    """Traces a step's use of it. One that failed in a real step would take the engine with it."""
-
-    def step(model: Module, token_ids: Array) -> Array:
-        trace = get_opaque_trace_state()
-
-        def attend(layer: int, q: Array, *rest: Any) -> Array:
-            if get_opaque_trace_state() != trace:  # A step's pool could not get out of there.
-                raise ValueError("it must not call attend inside jit, remat or scan")
-            return q
-
-        def recur(layer: int, signals: Signals, filters: Array) -> Array:
-            return dense_recurrence(config_of(model).recurrences[layer], signals, filters)
-
-        return logits_of(model, forward(model, token_ids, token_ids, attend, dtype, recur))
-
-    try:
-        jax.eval_shape(step, model, jax.ShapeDtypeStruct((8,), jnp.int32))
-    except Exception as error:
-        raise ValueError(f"{type(model).__name__} cannot run in an engine: {error}") from error
-
-
-def _check_shape(what: str, result: Any, shape: tuple[int, int]) -> None:
-    if (found := getattr(result, "shape", type(result).__name__)) != shape:
-        raise ValueError(f"{what} must return an array of shape {shape}, not {found}")
-
-
-def _attention_spec(name: str, value: Any) -> AttentionSpec:
+def _attention_spec(name: str, value: object) -> AttentionSpec:
     if not isinstance(value, AttentionSpec):
         raise ValueError(f"{name} must be a cbjax.AttentionSpec, not {value!r}")
-    for size in "kv_heads", "group", "head_dim", *["window"] * (value.window is not None):
+    for size in "kv_heads", "group", "head_dim":
         checks.integer(1)(size, getattr(value, size))
+    if value.window is not None:
+        checks.integer(1)("window", value.window)
     return value

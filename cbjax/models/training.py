@@ -1,24 +1,26 @@
 """The training pass: logprobs, hidden states and logits of whole sequences, with gradients."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from cbjax.config import dtype_name
 from cbjax.models.decoder import Decoder
-from cbjax.models.dense_pass import DensePass, Sequences, has_layers, keeping_writes
-from cbjax.models.protocol import Module, config_of, forward, logits_of, main_dtype
+from cbjax.models.dense_pass import DensePass, Sequences, keeping_writes
+from cbjax.models.forward import Ops, forward, has_layers, logits_of
+from cbjax.models.protocol import Module, config_of, main_dtype
+from cbjax.models.training_inputs import TrainingInputs, check_temperature
 from cbjax.utils import checks
 from cbjax_kernels import Filters, Signals, Sinks, dense_attention, dense_recurrence
 
+T = TypeVar("T")
 TokenIds = Int[Any, "*batch length"]
+RowArgs = Mapping[str, ArrayLike]
 
 
 def token_logprobs(
@@ -26,38 +28,37 @@ def token_logprobs(
     token_ids: TokenIds,
     *,
     segment_ids: TokenIds | None = None,
-    temperature: Any = 1.0,
+    temperature: Array | float = 1.0,
     dtype: DTypeLike | None = None,
-    routed_experts: Any = None,
+    routed_experts: ArrayLike | None = None,
+    model_args: RowArgs | None = None,
     adapters: bool = True,
     return_entropy: bool = False,
 ) -> Any:
-    """The float32 logprob of each token but the first, given those before it: `[..., length - 1]`.
+    """Returns the logprob of each token but the first, as float32 `[..., length - 1]`.
 
     It can be jitted and differentiated, and its memory grows only with the number of tokens. Pad
-    sequences on the right, with any id. One outside the vocabulary, such as -100, gets NaN, so mask
-    a loss with `where`.
+    sequences on the right, with any id. An id outside the vocabulary, such as -100, gets NaN, so
+    mask a loss with `where`.
 
     Args:
         segment_ids: For packed sequences. A new one starts wherever this changes, and its first
             token gets a logprob of 0.
         temperature: Divides the logits.
-        dtype: The one to compute in, if not that of the weights.
+        dtype: The dtype to compute in, if not that of the weights.
         routed_experts: `[..., length - 1, expert layers, top_k]`, as completions have them. They
             replace the routers' choices, except where they are -1.
+        model_args: For the layers and hooks, by name. Each array has a value for every row.
         adapters: Without them, the result is the base model's.
         return_entropy: Returns the entropies of the tokens' distributions too, as a pair.
     """
-    ids, dense = _checked_ids(token_ids), _dense_pass(model, dtype, adapters)
-    if jnp.ndim(temperature):
-        raise ValueError(f"temperature must be one number, not of shape {jnp.shape(temperature)}")
-    if not isinstance(temperature, jax.core.Tracer):
-        checks.real("finite and above 0", lambda x: 0 < x < math.inf)("temperature", temperature)
-    segments = _checked_segments(model, ids, segment_ids)
-    experts = None if routed_experts is None else _checked_experts(model, ids, routed_experts)
+    dense = _dense_pass(model, dtype, adapters)
+    inputs = TrainingInputs.checked(model, token_ids, segment_ids, routed_experts, model_args)
+    check_temperature(temperature)
+    *batch_shape, length = inputs.token_ids.shape
 
-    def run(model: Module, ids: Array, segments: Any, experts: Any, temperature: Any) -> Any:
-        batch = _sequences(ids, segments, experts)
+    def run(model: Module, inputs: TrainingInputs, temperature: Array) -> list[Array]:
+        batch = inputs.sequences()
         hidden = dense.layer_outputs(model, batch)[-1].reshape(*batch.token_ids.shape, -1)
         next_ids = jnp.roll(batch.token_ids, -1, axis=1)
         results = dense.logprobs(model, hidden, next_ids, temperature, return_entropy)
@@ -65,9 +66,9 @@ def token_logprobs(
         positions = batch.positions[:, 1:]
         results = [jnp.where(positions > 0, x[:, :-1], 0) for x in results]
         results = [_within_limit(model, positions, x) for x in results]
-        return [x.reshape(*ids.shape[:-1], ids.shape[-1] - 1) for x in results]
+        return [x.reshape(*batch_shape, length - 1) for x in results]
 
-    results = _on_its_mesh(run, model, ids, segments, experts, temperature)
+    results = _on_its_mesh(run, model, inputs, temperature)
     return tuple(results) if return_entropy else results[0]
 
 
@@ -78,52 +79,56 @@ def dense_hidden(
     layers: Sequence[int] | None = None,
     segment_ids: TokenIds | None = None,
     dtype: DTypeLike | None = None,
+    model_args: RowArgs | None = None,
     adapters: bool = True,
 ) -> Any:
-    """The final hidden states, `[..., length, hidden]`, after a decoder's last norm.
+    """Returns the final hidden states, `[..., length, hidden]`, after a decoder's last norm.
 
-    With `layers`, it is a list of those layers' outputs. The other arguments are those of
+    With `layers`, it returns a list of those layers' outputs. The other arguments are those of
     `token_logprobs`.
     """
-    ids, dense = _checked_ids(token_ids), _dense_pass(model, dtype, adapters)
-    segments, depth = _checked_segments(model, ids, segment_ids), len(config_of(model).layers)
+    dense = _dense_pass(model, dtype, adapters)
+    inputs = TrainingInputs.checked(model, token_ids, segment_ids, model_args=model_args)
     if layers is not None:
         if not has_layers(model):
             raise ValueError("layers needs a loaded model; a module of your own can sow its states")
+        depth = len(config_of(model).layers)
         layers = checks.several(checks.integer(-depth, depth - 1))("layers", layers)
 
-    def run(model: Module, ids: Array, segments: Any) -> list[Array]:
-        batch = _sequences(ids, segments, None)
+    def run(model: Module, inputs: TrainingInputs) -> list[Array]:
+        batch = inputs.sequences()
         outputs = dense.layer_outputs(model, batch)
         if layers is not None:
             outputs = [outputs[index] for index in layers]
         elif isinstance(model, Decoder):
             outputs = [dense.prepared(model.norm)(outputs[-1])]
         outputs = [_within_limit(model, batch.positions.reshape(-1, 1), x) for x in outputs]
-        return [x.reshape(*ids.shape, -1) for x in outputs]
+        return [x.reshape(*inputs.token_ids.shape, -1) for x in outputs]
 
-    results = _on_its_mesh(run, model, ids, segments)
+    results = _on_its_mesh(run, model, inputs)
     return results[0] if layers is None else results
 
 
-def dense_logits(model: Module, token_ids: TokenIds) -> Float[Array, "*batch length vocab"]:
-    """The float32 logits after each token. It can be jitted and differentiated.
+def dense_logits(
+    model: Module, token_ids: TokenIds, *, model_args: RowArgs | None = None
+) -> Float[Array, "*batch length vocab"]:
+    """Returns the float32 logits after each token. It can be jitted and differentiated.
 
     It keeps every logit and every score of attention, so for a loss use `token_logprobs`.
 
     Pad sequences on the right, with any id: no token sees a later one. State that the module
     writes, as dropout and `sow` do, is written to `model`.
     """
-    ids = _checked_ids(token_ids)
-    _checked_segments(model, ids, None)
-    return _on_its_mesh(_logits, model, ids)
+    inputs = TrainingInputs.checked(model, token_ids, model_args=model_args)
+    return _on_its_mesh(_logits, model, inputs)
 
 
-def _logits(model: Module, ids: Array) -> Array:
-    config, length = config_of(model), ids.shape[-1]
+def _logits(model: Module, inputs: TrainingInputs) -> Array:
+    config = config_of(model)
+    shape = inputs.token_ids.shape
 
-    def each_sequence(function: Callable[..., Array], *inputs: Any) -> Array:
-        sequences = jax.tree.map(lambda x: x.reshape(-1, length, *x.shape[1:]), inputs)
+    def each_sequence(function: Callable[..., Array], *arrays: object) -> Array:
+        sequences = jax.tree.map(lambda x: x.reshape(-1, shape[-1], *x.shape[1:]), arrays)
         return jax.lax.collapse(jax.vmap(function)(*sequences), 0, 2)
 
     def attend(layer: int, q: Array, k: Array, v: Array, sinks: Sinks) -> Array:
@@ -134,21 +139,24 @@ def _logits(model: Module, ids: Array) -> Array:
         rule = functools.partial(dense_recurrence, config.recurrences[layer], filters=filters)
         return each_sequence(rule, signals)
 
-    positions = jnp.broadcast_to(jnp.arange(length), ids.shape)
-    hidden = forward(model, ids.ravel(), positions.ravel(), attend, dtype=None, recur=recur)
-    return logits_of(model, hidden).reshape(*ids.shape, -1)
+    batch = inputs.sequences()
+    hidden = forward(model, batch.token_ids.ravel(), batch.context, Ops(attend, recur))
+    return logits_of(model, hidden).reshape(*shape, -1)
 
 
-def _on_its_mesh(function: Callable[..., Any], model: Module, ids: Array, *inputs: Any) -> Any:
-    """Calls `function(model, ids, *inputs)`, whose results are sharded like the batch of `ids`."""
+def _on_its_mesh(
+    function: Callable[..., T], model: Module, inputs: TrainingInputs, *others: object
+) -> T:
+    """Calls `function(model, inputs, *others)`, whose results are sharded like the batch."""
     mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
     if not mesh.explicit_axes:
-        return function(model, ids, *inputs)
+        return function(model, inputs, *others)
     # `jax.make_mesh` gives explicit axes, under which each product has to name its sharding.
+    ids = inputs.token_ids
     like_ids = jax.P(*jax.typeof(ids).sharding.spec[: ids.ndim - 1])
     automatic = functools.partial(jax.sharding.auto_axes, out_sharding=(like_ids, jax.P()))
     with jax.sharding.use_abstract_mesh(mesh):
-        return keeping_writes(function, automatic)(model, ids, *inputs)
+        return keeping_writes(function, automatic)(model, inputs, *others)
 
 
 def _dense_pass(model: Module, dtype: DTypeLike | None, adapters: bool) -> DensePass:
@@ -156,25 +164,6 @@ def _dense_pass(model: Module, dtype: DTypeLike | None, adapters: bool) -> Dense
     stored = main_dtype(model)
     dtype = stored if dtype is None else jnp.dtype(dtype_name("dtype", dtype))
     return DensePass(stored, dtype, checks.flag("adapters", adapters))
-
-
-def _sequences(ids: Array, segments: Array | None, experts: Array | None) -> Sequences:
-    rows = ids.reshape(-1, ids.shape[-1])
-    if segments is None:
-        positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
-    else:
-        positions = _positions(segments.reshape(rows.shape))
-    if experts is not None:
-        experts = experts.reshape(len(rows), *experts.shape[-3:])
-        lacking = rows.shape[1] - experts.shape[1]
-        experts = jnp.pad(experts, [(0, 0), (0, lacking), (0, 0), (0, 0)], constant_values=-1)
-    return Sequences(rows, positions, experts)
-
-
-def _positions(segments: Array) -> Array:
-    index = jnp.arange(segments.shape[-1])
-    starts = jnp.where(segments != jnp.roll(segments, 1, axis=-1), index, 0)
-    return index - jax.lax.cummax(starts, axis=segments.ndim - 1)
 
 
 def _can_be_scored(model: Module, batch: Sequences, next_ids: Array) -> Array:
@@ -188,46 +177,5 @@ def _can_be_scored(model: Module, batch: Sequences, next_ids: Array) -> Array:
 
 
 def _within_limit(model: Module, positions: Array, x: Array) -> Array:
-    """Under jit, a segment that is too long cannot be refused, so it gets NaN."""
+    """Puts NaN past the model's positions, since under jit a long segment cannot be refused."""
     return jnp.where(positions < config_of(model).max_positions, x, jnp.nan)
-
-
-def _checked_ids(token_ids: Any) -> Array:
-    ids = jnp.asarray(token_ids)
-    if not ids.ndim or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(
-            f"token_ids must be integers of shape [..., length], not {jax.typeof(ids)}"
-        )
-    return ids
-
-
-def _checked_segments(model: Module, ids: Array, segment_ids: Any) -> Array | None:
-    """Holds each sequence to the model's positions, as far as its length is known."""
-    length, limit = ids.shape[-1], config_of(model).max_positions
-    segments = None if segment_ids is None else jnp.asarray(segment_ids)
-    if segments is not None:
-        if segments.shape != ids.shape or jnp.issubdtype(segments.dtype, jnp.inexact):
-            raise ValueError(
-                f"segment_ids must be integers of shape {ids.shape}, not {jax.typeof(segments)}"
-            )
-        if length > limit:
-            longest = _positions(segments).max() + 1
-            length = 0 if isinstance(longest, jax.core.Tracer) else int(longest)
-    if length > limit:
-        raise ValueError(f"{length} tokens exceed the model's {limit} positions")
-    return segments
-
-
-def _checked_experts(model: Module, ids: Array, routed_experts: Any) -> Array:
-    config, experts = config_of(model), jnp.asarray(routed_experts)
-    if not (config.mixtures and has_layers(model)):
-        raise ValueError("routed_experts needs a loaded model that has experts")
-    (spec,), (*batch, length) = config.mixtures, ids.shape
-    shapes = [(*batch, n, len(config.expert_layers), spec.chosen) for n in (length - 1, length)]
-    if experts.shape not in shapes or not jnp.issubdtype(experts.dtype, jnp.integer):
-        raise ValueError(
-            f"routed_experts must be integers of shape {shapes[0]}, not {jax.typeof(experts)}"
-        )
-    if isinstance(routed_experts, np.ndarray) and routed_experts.max(initial=0) >= spec.count:
-        raise ValueError(f"routed_experts has {routed_experts.max()}, of {spec.count} experts")
-    return experts.astype(jnp.int32)

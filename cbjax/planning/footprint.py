@@ -20,17 +20,18 @@ from cbjax_kernels import Load, RecurrenceSpec
 
 
 def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
-    def kept(layer: LayerConfig) -> KVShape | int | None:
-        if isinstance(spec := layer.attention, RecurrenceSpec):
-            return None
-        own = KVShape(spec.kv_heads, spec.head_dim, spec.window)
-        return own if layer.kv_from is None else layer.kv_from
+    """Lays out the KV of a model's layers, and of its draft layer, in the pool's blocks."""
 
-    return KVLayout.build(
-        [kept(x) for x in (*model.layers, model.draft_layer) if x],
-        page_size,
-        jnp.dtype(dtype).itemsize,
-    )
+    def stored(layer: LayerConfig) -> KVShape | int | None:
+        spec = layer.attention
+        if isinstance(spec, RecurrenceSpec):
+            return None
+        if layer.kv_from is not None:
+            return layer.kv_from
+        return KVShape(spec.kv_heads, spec.head_dim, spec.window)
+
+    layers = [layer for layer in (*model.layers, model.draft_layer) if layer]
+    return KVLayout.build(list(map(stored, layers)), page_size, jnp.dtype(dtype).itemsize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Footprint:
     backends: Backends
     max_len: int
     drafting: Drafting
+    has_token_tables: bool
 
     @property
     def on_gpu(self) -> bool:
@@ -59,36 +61,25 @@ class Footprint:
         return self.cached_states(limits) * self._state_bytes
 
     def overhead(self, limits: Limits) -> Overhead:
-        layout, model, compiler = self.layout, self._widths, self._compiler
+        """Returns the bytes that an engine with these batch limits needs beside its pool."""
         ladder = self.user.token_buckets or buckets.up_to((), limits.tokens)
         sizes = buckets.Buckets.build(ladder, limits.tokens, self.drafting.sampled(limits.requests))
-        tokens, rows = sizes.tokens[-1], sizes.max_rows
-        drafting_rows = min(rows, self.drafting.max_rows)
-        decodes = max(rows, drafting_rows * self.drafting.width)
-        load = Load(tokens, decodes, compiler.itemsize, self.max_len)
-        workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
-        products = [x.workspace(spec, load) for spec, x in self.backends.matmul.items()]
-        state = self._state_bytes
-        recurrent = limits.requests * state + self.cached_state_bytes(limits)
+        recurrent = limits.requests * self._state_bytes + self.cached_state_bytes(limits)
+        kept_hidden = sizes.kept_rows * self.model.hidden_size * jnp.dtype(self.dtype).itemsize
         history = history_width(self.user, self.max_len)
-        # A piece on its way to or from the host is gathered, and may be copied once more.
-        piece = swap.largest_piece(layout.block_bytes, self.user.host_cache_bytes or 0)
-        slot_sizes = SlotSizes(model.vocab, self.max_len, limits.tokens, self.drafting.max_drafts)
-        slots = limits.requests * slot_bytes(slot_arrays(self.user, layout, slot_sizes))
-        itemsize = jnp.dtype(self.dtype).itemsize
-        piece = piece and max(piece, state)
-        beside, verifying = self._for_drafts(tokens, rows)
+        head_peak = peaks.head_peak(
+            self._widths, self._compiler, sizes.max_rows, history, sizes.scored_rows
+        )
+        left_for_drafts = self._left_for_drafts(sizes)
         return Overhead(
-            slots=slots + recurrent + sizes.kept_rows * model.hidden * itemsize + 2 * piece,
-            layer_peak=beside
-            + math.ceil(compiler.margin * max(products, default=0))
-            + max(peaks.layer_peak(model, compiler, tokens, workspaces), verifying),
-            head_peak=beside + peaks.head_peak(model, compiler, rows, history, sizes.scored_rows),
+            slots=self._slot_bytes(limits) + recurrent + kept_hidden + self._swap_bytes,
+            layer_peak=left_for_drafts + self._layer_peak(sizes),
+            head_peak=left_for_drafts + head_peak,
             recurrent=recurrent,
         )
 
     def autotuning(self, most_tokens: int) -> int:
-        """What compiling the largest step that is autotuned takes, if any is."""
+        """Returns the bytes that compiling the largest autotuned step takes, if there is one."""
         sizes = most_tokens, min(most_tokens, AUTOTUNED_TOKENS[-1])
         tokens = next((n for n in sizes if autotune_level(self.user.compiler_options, n)), 0)
         if not (self.on_gpu and tokens):
@@ -99,7 +90,9 @@ class Footprint:
         return peaks.autotuning_peak(self._widths, self._compiler, tokens, max(experts, default=0))
 
     def swap_plan(self, blocks: int, flops_per_copied_byte: int) -> swap.SwapPlan | None:
-        host_bytes, block_bytes = self.user.host_cache_bytes, self.layout.block_bytes
+        """Returns the sizes and costs by which the scheduler swaps, if it may."""
+        host_bytes = self.user.host_cache_bytes
+        block_bytes = self.layout.block_bytes
         if not host_bytes:
             return None
         if host_bytes < block_bytes:
@@ -107,15 +100,7 @@ class Footprint:
                 f"host_cache_bytes is {host_bytes}, less than one block of {block_bytes} bytes; "
                 "raise it, or set it to 0"
             )
-        token_cost = key_cost = 0
-        for index, spec in self.model.attentions.items():
-            widths, window = self._widths.layers[index], spec.window or 0
-            token_cost += 2 * widths.weights(self.model.hidden_size) + 4 * widths.queries * window
-            key_cost += 0 if window else 4 * widths.queries
-        for experts in (layer.experts for layer in self.model.layers if layer.experts):
-            token_cost += 2 * 3 * self.model.hidden_size * experts.chosen * experts.inner
-        for index in self.model.recurrences:
-            token_cost += 2 * self._widths.layers[index].weights(self.model.hidden_size)
+        token_cost, key_cost = self._recomputing_flops()
         piece = swap.piece_blocks(block_bytes, blocks, host_bytes)
         return swap.SwapPlan(
             piece_blocks=piece,
@@ -130,33 +115,90 @@ class Footprint:
     def _state_bytes(self) -> int:
         return sum(spec.state_bytes for spec in self.model.recurrences.values())
 
-    def _for_drafts(self, tokens: int, rows: int) -> tuple[int, int]:
-        """What a step leaves for the programs after its sampler, and a recurrent layer's peak."""
-        specs, compiler = list(self.model.recurrences.values()), self._compiler
+    @property
+    def _swap_bytes(self) -> int:
+        """Room for a piece on its way to or from the host: it is gathered, and perhaps copied."""
+        piece = swap.largest_piece(self.layout.block_bytes, self.user.host_cache_bytes or 0)
+        return 2 * max(piece, self._state_bytes) if piece else 0
+
+    def _slot_bytes(self, limits: Limits) -> int:
+        sizes = SlotSizes(
+            table_width=self.model.vocab_size if self.has_token_tables else 0,
+            max_len=self.max_len,
+            max_tokens=limits.tokens,
+            max_drafts=self.drafting.max_drafts,
+        )
+        return limits.requests * slot_bytes(slot_arrays(self.user, self.layout, sizes))
+
+    def _layer_peak(self, sizes: buckets.Buckets) -> int:
+        compiler = self._compiler
+        tokens = sizes.tokens[-1]
+        drafting_rows = min(sizes.max_rows, self.drafting.max_rows)
+        decodes = max(sizes.max_rows, drafting_rows * self.drafting.width)
+        load = Load(tokens, decodes, compiler.itemsize, self.max_len)
+        workspaces = [self._workspaces(load, *layer) for layer in enumerate(self.model.layers)]
+        products = [x.workspace(spec, load) for spec, x in self.backends.matmul.items()]
+        layers = peaks.layer_peak(self._widths, compiler, tokens, workspaces)
+        token_args = tokens * sum(x.nbytes for x in (self.user.model_args or {}).values())
+        beside = math.ceil(compiler.margin * (max(products, default=0) + token_args))
+        return beside + max(layers, self._verifying_peak(drafting_rows))
+
+    def _left_for_drafts(self, sizes: buckets.Buckets) -> int:
+        """Returns what a recurrent model's step leaves for the programs after its sampler."""
+        specs = self.model.recurrences.values()
         if not (self.drafting.max_drafts and specs):
-            return 0, 0
-        hidden = 3 * tokens * self.model.hidden_size * bool(self.model.draft_layer)
-        signals = 2 * rows * sum(x.key_heads * (x.channels + 4 * x.group) for x in specs)
-        inputs = 4 * peaks.WORD * self.drafting.width * specs[0].key_heads * specs[0].channels
-        verifying = min(rows, self.drafting.max_rows) * (3 * specs[0].state_bytes + inputs)
-        return compiler.itemsize * (hidden + signals), compiler.with_margin(verifying)
+            return 0
+        hidden = 3 * sizes.tokens[-1] * self.model.hidden_size if self.model.draft_layer else 0
+        signals = 2 * sizes.max_rows * sum(x.key_heads * (x.channels + 4 * x.group) for x in specs)
+        return self._compiler.itemsize * (hidden + signals)
+
+    def _verifying_peak(self, rows: int) -> int:
+        """Returns a recurrent layer's peak in a verify step."""
+        spec = next(iter(self.model.recurrences.values()), None)
+        if spec is None or not self.drafting.max_drafts:
+            return 0
+        inputs = 4 * peaks.WORD * self.drafting.width * spec.key_heads * spec.channels
+        return self._compiler.with_margin(rows * (3 * spec.state_bytes + inputs))
+
+    def _recomputing_flops(self) -> tuple[int, int]:
+        """Returns what computing a token again costs: by itself, and for each key that it sees."""
+        hidden = self.model.hidden_size
+        for_token = 0
+        for_key = 0
+        for layer, widths in zip(self.model.layers, self._widths.layers, strict=True):
+            for_token += 2 * widths.weights(hidden)
+            if layer.experts:
+                for_token += 2 * 3 * hidden * layer.experts.chosen * layer.experts.inner
+        for index, spec in self.model.attentions.items():
+            attending = 4 * self._widths.layers[index].queries
+            if spec.window:
+                for_token += attending * spec.window
+            else:
+                for_key += attending
+        return for_token, for_key
 
     def _workspaces(self, load: Load, index: int, layer: LayerConfig) -> tuple[int, int]:
-        backends, spec, hidden = self.backends, layer.attention, self.model.hidden_size
-        experts = backends.experts.workspace(layer.experts, hidden, load) if layer.experts else 0
+        """Returns the bytes that a layer's attention or recurrence needs, and its experts."""
+        experts = 0
+        if layer.experts:
+            experts = self.backends.experts.workspace(layer.experts, self.model.hidden_size, load)
+        spec = layer.attention
         if isinstance(spec, RecurrenceSpec):
-            return backends.recurrence.workspace(spec, load), experts
-        backend = backends.attention[self.layout.places[index].group]
+            return self.backends.recurrence.workspace(spec, load), experts
+        backend = self.backends.attention[self.layout.places[index].group]
         return backend.workspace(spec, self.layout.page_size, load), experts
 
     def _layer_widths(self, layer: LayerConfig) -> peaks.LayerWidths:
-        if isinstance(spec := layer.attention, RecurrenceSpec):
-            keys, queries = 0, spec.key_heads * spec.group * spec.value_dim
+        spec = layer.attention
+        if isinstance(spec, RecurrenceSpec):
+            keys = 0
+            queries = spec.key_heads * spec.group * spec.value_dim
             qkv = spec.key_heads * sum(projected_widths(spec).values())
         else:
             keys = spec.kv_heads * spec.head_dim
             queries = keys * spec.group
-            qkv = queries * (1 + self.model.attention_gate) + keys * (len(layer.projections) - 1)
+            gates = queries if self.model.attention_gate else 0
+            qkv = queries + gates + keys * (len(layer.projections) - 1)
         return peaks.LayerWidths(qkv, queries, keys, layer.mlp_size)
 
     @property
@@ -165,16 +207,16 @@ class Footprint:
 
     @functools.cached_property
     def _widths(self) -> peaks.Widths:
-        model, layers = self.model, list(map(self._layer_widths, self.model.layers))
-        # In float32, which is up to two activations wide.
-        phases = 2 * sum(
-            {model.layers[i].rotary: x.head_dim for i, x in model.attentions.items()}.values()
-        )
+        model = self.model
+        layers = [self._layer_widths(layer) for layer in model.layers]
+        head_dims = {model.layers[i].rotary: x.head_dim for i, x in model.attentions.items()}
+        phases = 2 * sum(head_dims.values())  # In float32, which is up to two activations wide.
         # For a layer whose KV is reused, XLA keeps the fused projection.
-        lent = sum(layers[i].qkv for i in {x.kv_from for x in model.layers} if i is not None)
-        own_inputs = len(layers) * model.per_layer_table[1] if model.per_layer_table else 0
+        lenders = {layer.kv_from for layer in model.layers if layer.kv_from is not None}
+        lent = sum(layers[index].qkv for index in lenders)
+        per_layer_inputs = len(layers) * model.per_layer_table[1] if model.per_layer_table else 0
         # In int32 for each layer, and in int16 once they are stacked.
         chosen = 3 * sum(layer.experts.chosen for layer in model.layers if layer.experts)
-        carried = phases + lent + own_inputs + chosen
+        carried = phases + lent + per_layer_inputs + chosen
         is_sharded = (self.user.tensor_parallel or 1) > 1
         return peaks.Widths(model.vocab_size, model.hidden_size, carried, tuple(layers), is_sharded)

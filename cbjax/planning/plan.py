@@ -68,7 +68,7 @@ class Drafting(NamedTuple):
         return self.max_drafts + 1
 
     def sampled(self, requests: int) -> int:
-        """The most positions that a step samples."""
+        """Returns the most positions that a step samples."""
         return max(requests, min(requests * self.width, 2 * self.max_rows))
 
 
@@ -117,33 +117,47 @@ class Kernels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WorkloadBounds:
-    """Bounds on all that an engine will run. `longest_output` is None if a request has no limit.
+    """Bounds on all that an engine will run.
 
-    `prompt_tokens` is the sum over its prompts.
+    Attributes:
+        longest_output: None if a request has no limit.
+        prompt_tokens: The sum over the prompts.
+        needs_token_tables: Whether a request has a penalty, a bias, a minimum or a constraint.
     """
 
     longest_prompt: int
     longest_output: int | None
     samples: int
     prompt_tokens: int = 0
+    needs_token_tables: bool = True
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        new_tokens = 1 if request.only_scores else request.params.max_new_tokens
-        return cls(len(request.prompt_ids), new_tokens, request.params.n, len(request.prompt_ids))
+        return cls(
+            longest_prompt=len(request.prompt_ids),
+            longest_output=1 if request.only_scores else request.params.max_new_tokens,
+            samples=request.params.n,
+            prompt_tokens=len(request.prompt_ids),
+            needs_token_tables=request.needs_token_tables,
+        )
 
     @property
     def longest(self) -> int | None:
-        """The tokens that a request may come to, if all set a limit."""
-        return self.longest_output and self.longest_prompt + self.longest_output
+        """The tokens that a request may come to, if all requests set a limit."""
+        if self.longest_output is None:
+            return None
+        return self.longest_prompt + self.longest_output
 
     def __add__(self, other: "WorkloadBounds") -> "WorkloadBounds":
-        ours, theirs = self.longest_output, other.longest_output
+        longest_output = None
+        if self.longest_output is not None and other.longest_output is not None:
+            longest_output = max(self.longest_output, other.longest_output)
         return WorkloadBounds(
             longest_prompt=max(self.longest_prompt, other.longest_prompt),
-            longest_output=ours and theirs and max(ours, theirs),
+            longest_output=longest_output,
             samples=self.samples + other.samples,
             prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            needs_token_tables=self.needs_token_tables or other.needs_token_tables,
         )
 
 
@@ -155,6 +169,7 @@ class Plan:
         kernels: The back ends, by name.
         expert_packings: Each way in which some layer has its experts.
         float_weights: Each kind of weight that is neither packed nor an expert's.
+        has_token_tables: Whether each slot has tables for penalties, a bias and a constraint.
         budget: The bytes that the pool and the `overhead` have to fit in.
         autotuning: What compiling a step may take beside the budget.
         largest_program: The bytes beside the pool and the slots that a program can really get.
@@ -176,6 +191,7 @@ class Plan:
     expert_packings: tuple[ExpertPacking, ...]
     float_weights: tuple[FloatSpec, ...]
     swap: SwapPlan | None
+    has_token_tables: bool
     budget: int
     overhead: Overhead
     autotuning: int
@@ -190,7 +206,7 @@ class Plan:
 
     @property
     def cached_state_slots(self) -> range:
-        """They follow the requests' own in the recurrent layers' arrays."""
+        """The slots of the recurrent states that are kept for prefixes, behind the samples'."""
         return range(self.max_requests, self.max_requests + (self.config.max_cached_states or 0))
 
     @property
@@ -198,10 +214,10 @@ class Plan:
         return self.blocks * self.layout.block_bytes
 
     def has_programs_of(self, other: "Plan") -> bool:
-        """Whether both lead to the same programs, as they do if only spare memory differs."""
+        """Says whether both plans lead to the same programs: only their spare memory differs."""
         spare = "budget", "largest_program", "budget_binds", "length_limit", "reasons"
         return dataclasses.replace(other, **{name: getattr(self, name) for name in spare}) == self
 
     def capacity(self, tokens: int) -> int:
-        """How many requests of this length the pool holds at once."""
+        """Returns how many requests of this length the pool holds at once."""
         return self.blocks // self.layout.blocks_for(tokens) if tokens <= self.max_len else 0

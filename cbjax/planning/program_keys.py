@@ -46,6 +46,7 @@ class Task(enum.StrEnum):
     LOAD_TOKEN_TABLES = enum.auto()
     LOAD_MASKS = enum.auto()
     LOAD_HISTORY = enum.auto()
+    LOAD_MODEL_ARGS = enum.auto()
     SCORE = enum.auto()  # Computes prompt logprobs.
     SAVE_BLOCKS = enum.auto()
     RESTORE_BLOCKS = enum.auto()
@@ -89,7 +90,10 @@ def first_keys(plan: Plan, workload: WorkloadBounds | None) -> list[ProgramKey]:
 
 
 def all_keys(
-    config: EngineConfig, buckets: Buckets, is_recurrent: bool = False
+    config: EngineConfig,
+    buckets: Buckets,
+    is_recurrent: bool = False,
+    has_token_tables: bool = True,
 ) -> list[ProgramKey]:
     """Lists every program of an engine, in the order in which `warmup` compiles them."""
     keys = [ProgramKey(StepKind.MIXED, size) for size in buckets.tokens]
@@ -100,7 +104,11 @@ def all_keys(
     keys += _keys_for_drafts(config, buckets, is_recurrent)
     keys += [ProgramKey(variant, size) for variant in Variant for size in buckets.sampled]
 
-    tasks = [Task.SCORE, Task.SET_PAGES, Task.LOAD_TOKEN_TABLES, Task.LOAD_MASKS]
+    tasks = [Task.SCORE, Task.SET_PAGES]
+    if has_token_tables:
+        tasks += [Task.LOAD_TOKEN_TABLES, Task.LOAD_MASKS]
+    if config.model_args:
+        tasks.append(Task.LOAD_MODEL_ARGS)
     if config.logits_processors:
         tasks.append(Task.LOAD_HISTORY)
     if config.host_cache_bytes:

@@ -5,6 +5,8 @@ import functools
 import math
 from typing import Any
 
+import jax
+
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
@@ -33,20 +35,23 @@ SHORTEST_TABLE = 256  # Tokens. Shorter workloads share its programs.
 def resolve(
     user: EngineConfig,
     model: DecoderConfig,
-    device: Any,
+    device: jax.Device,
     free: FreeMemory,
     workload: WorkloadBounds | None = None,
     faults: Faults | None = None,
     packed: PackedWeights | None = None,
 ) -> Plan:
-    """`free` is a device's memory once the weights are on it."""
-    choices, defaults = Choices(user), for_device(device)
+    """Makes an engine's plan. `free` is a device's memory once the weights are on it."""
+    choices = Choices(user)
+    defaults = for_device(device)
     usual = f"the default on {defaults.name}"
+    packed = packed or PackedWeights()
+    faults = faults or {}
 
+    # The sizes.
     model = per_device(model, choices.choose("tensor_parallel", 1, "the default"))
-    is_recurrent = bool(model.recurrences)
     max_len = _length(choices, model, workload)
-    start = _batch_limits(choices, defaults, workload)
+    first_limits = _batch_limits(choices, defaults, workload)
     dtype = choices.choose("dtype", default_dtype(device), usual)
     kv_dtype = _kv_dtype(choices, dtype)
     choices.keep("quantization")
@@ -58,29 +63,42 @@ def resolve(
     choices.choose("prefix_cache", True, "the default")
     choices.keep("mixed_batches", "scheduler", "logprobs_mode")
     choices.choose("processor_args", {}, "the default")
-    packed = packed or PackedWeights()
-    faults = faults or {}
+    choices.choose("model_args", {}, "the default")
+
+    # The kernels and the programs.
     kernels = choose_kernels(choices, model, device, dtype, layout, faults, drafting.width, packed)
     choices.keep("decode_fast_path")
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
-    choices.settle("compiler_options", options, usual + ", and yours" * bool(user.compiler_options))
+    whose = f"{usual}, and yours" if user.compiler_options else usual
+    choices.settle("compiler_options", options, whose)
     has_prefill = kernels.attention_names != {"llvm"}  # That kernel reads the pool as fast.
     choose_buckets = functools.partial(
-        _buckets, choices, defaults, drafting, is_recurrent, has_prefill
+        _buckets, choices, defaults, drafting, bool(model.recurrences), has_prefill
     )
-    choose_buckets(start)  # Again below, if the limits shrink.
+    choose_buckets(first_limits)  # Again below, if the limits shrink.
     _cuda_graphs(choices, device, options)
     if "loops" in faults:
         _keep_loops_out_of_graphs(choices, options, faults["loops"])
     choices.choose("async_batching", defaults.async_batching, usual)
-    share = _memory_share(choices)
 
-    backends = Backends.of(kernels, device, choices.config)
-    footprint = Footprint(user, model, device.platform, dtype, layout, backends, max_len, drafting)
-    autotuning = footprint.autotuning(start.tokens)
+    # The memory.
+    share = _memory_share(choices)
+    has_token_tables = workload is None or workload.needs_token_tables
+    footprint = Footprint(
+        user=user,
+        model=model,
+        platform=device.platform,
+        dtype=dtype,
+        layout=layout,
+        backends=Backends.of(kernels, device, choices.config),
+        max_len=max_len,
+        drafting=drafting,
+        has_token_tables=has_token_tables,
+    )
+    autotuning = footprint.autotuning(first_limits.tokens)
     budget = Budget(user, footprint, free, share, autotuning, workload, defaults.modest_pool)
-    division = budget.divide(start)
-    _record(choices, budget, start, division)
+    division = budget.divide(first_limits)
+    _record(choices, budget, first_limits, division)
 
     held = layout.longest_request(division.blocks, max_len)
     length_limit = way_to_a_longer_limit(user, model)
@@ -104,6 +122,7 @@ def resolve(
         expert_packings=packed.experts,
         float_weights=packed.floats,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
+        has_token_tables=has_token_tables,
         budget=budget.size,
         overhead=division.overhead,
         autotuning=autotuning,
@@ -115,6 +134,7 @@ def resolve(
 
 
 def way_to_a_longer_limit(user: EngineConfig, model: DecoderConfig) -> str:
+    """Tells a user how to allow longer requests."""
     if user.max_model_len and user.max_model_len < model.max_positions:
         return "raise max_model_len"
     if model.long_context:
@@ -124,10 +144,13 @@ def way_to_a_longer_limit(user: EngineConfig, model: DecoderConfig) -> str:
     return "stretch the model's positions with load_model(config_overrides=...)"
 
 
-def _way_to_a_larger_pool(device: Any, division: Division) -> str:
+def _way_to_a_larger_pool(device: jax.Device, division: Division) -> str:
     if division.blocks == division.wanted:
         return "raise kv_cache_bytes"
-    shares = "max_memory_percent" + f" or {memory_fraction()[0]}" * (device.platform == "gpu")
+    shares = "max_memory_percent"
+    if device.platform == "gpu":
+        variable, _ = memory_fraction()
+        shares += f" or {variable}"
     return f"raise {shares}, or set max_model_len so that the batch limits shrink"
 
 
@@ -136,11 +159,14 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _length(choices: Choices, model: DecoderConfig, workload: WorkloadBounds | None) -> int:
-    """The length that the block table is sized for."""
-    length, why = model.max_positions, "the model's limit"
-    longest = workload.longest if workload else None
-    if longest and (rounded := _power_of_two(max(longest, SHORTEST_TABLE))) < length:
-        length, why = rounded, f"the workload needs {longest}"
+    """Chooses the length that the block table is sized for."""
+    length = model.max_positions
+    why = "the model's limit"
+    if workload and workload.longest:
+        rounded = _power_of_two(max(workload.longest, SHORTEST_TABLE))
+        if rounded < length:
+            length = rounded
+            why = f"the workload needs {workload.longest}"
     length = choices.choose("max_model_len", length, why)
     if length > model.max_positions:
         raise ValueError(
@@ -160,16 +186,18 @@ def _kv_dtype(choices: Choices, dtype: str) -> str:
 
 
 def _batch_limits(choices: Choices, defaults: Defaults, workload: WorkloadBounds | None) -> Limits:
-    usual, ladder = f"the default on {defaults.name}", choices.user.token_buckets
-    if workload and (rounded := _power_of_two(workload.samples)) < defaults.max_batch_requests:
+    usual = f"the default on {defaults.name}"
+    requests = defaults.max_batch_requests
+    why = usual
+    if workload and _power_of_two(workload.samples) < requests:
+        requests = _power_of_two(workload.samples)
         why = f"the workload has {workload.samples}"
-        requests = choices.choose("max_batch_requests", rounded, why)
-    else:
-        requests = choices.choose("max_batch_requests", defaults.max_batch_requests, usual)
+    requests = choices.choose("max_batch_requests", requests, why)
+
+    ladder = choices.user.token_buckets
     if not ladder:
-        return Limits(
-            choices.choose("max_batch_tokens", defaults.max_batch_tokens, usual), requests
-        )
+        tokens = choices.choose("max_batch_tokens", defaults.max_batch_tokens, usual)
+        return Limits(tokens, requests)
     tokens = choices.choose("max_batch_tokens", max(ladder), "the largest of token_buckets")
     if tokens > max(ladder):
         raise ValueError(
@@ -181,13 +209,15 @@ def _batch_limits(choices: Choices, defaults: Defaults, workload: WorkloadBounds
 
 def _speculation(choices: Choices, model: DecoderConfig, defaults: Defaults) -> Drafting:
     choices.keep("speculation")
-    source, usual = choices.user.speculation, defaults.drafting.max_drafts
+    source = choices.user.speculation
     if source == "mtp" and model.draft_layer is None:
         model.with_draft_layer()  # It refuses a family that never has one.
         raise ValueError(
             "speculation is mtp, but the model has no draft layer; load it with mtp=True"
         )
-    usual = min(usual, MTP_DRAFTS) if source == "mtp" else usual
+    usual = defaults.drafting.max_drafts
+    if source == "mtp":
+        usual = min(usual, MTP_DRAFTS)
     most = choices.choose("max_draft_tokens", usual, f"the default on {defaults.name}")
     return defaults.drafting._replace(max_drafts=0 if source == "off" else most)
 
@@ -200,7 +230,9 @@ def _buckets(
     has_prefill: bool,
     limits: Limits,
 ) -> buckets.Buckets:
-    user, bound = choices.user, choices.user.max_cached_programs
+    """Chooses the buckets, and thins them if they would take too many programs."""
+    user = choices.user
+    bound = user.max_cached_programs
 
     def build(ladder: tuple[int, ...]) -> buckets.Buckets:
         rows = drafting.sampled(limits.requests)
@@ -216,9 +248,10 @@ def _buckets(
     ladder = choices.choose("token_buckets", usual, f"the default on {defaults.name}")
     while bound and programs(build(ladder)) > bound:
         if user.token_buckets or len(ladder) == 1:
+            remedy = "raise it, or give fewer" if len(ladder) > 1 else "raise it"
             raise ValueError(
                 f"max_cached_programs is {bound}, but the buckets {list(ladder)} take "
-                f"{programs(build(ladder))}; raise it" + ", or give fewer" * (len(ladder) > 1)
+                f"{programs(build(ladder))}; {remedy}"
             )
         why = "thinned to fit max_cached_programs"
         ladder = choices.settle("token_buckets", buckets.thinned(ladder), why)
@@ -229,7 +262,7 @@ def _buckets(
     return sizes
 
 
-def _cuda_graphs(choices: Choices, device: Any, options: dict[str, Any]) -> None:
+def _cuda_graphs(choices: Choices, device: jax.Device, options: dict[str, Any]) -> None:
     obstacle = None
     if device.platform != "gpu":
         obstacle = f"the device is {device.device_kind}"
@@ -258,6 +291,7 @@ def _memory_share(choices: Choices) -> float:
 
 
 def _record(choices: Choices, budget: Budget, start: Limits, division: Division) -> None:
+    """Writes the division of the memory into the config, with its reasons."""
     for name, before, after in zip(Limits._fields, start, division.limits, strict=True):
         if after < before:
             choices.settle(f"max_batch_{name}", after, f"down from {before}, to spare the pool")

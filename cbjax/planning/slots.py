@@ -16,9 +16,13 @@ MASK_BITS = 32  # In a word of a constraint's mask.
 
 
 class SlotSizes(NamedTuple):
-    """The sizes that a slot's arrays follow from."""
+    """The sizes that a slot's arrays follow from.
 
-    vocab_size: int
+    Attributes:
+        table_width: The vocabulary's size, or 0 if no request will need a table by token.
+    """
+
+    table_width: int
     max_len: int
     max_tokens: int
     max_drafts: int
@@ -36,10 +40,14 @@ def slot_arrays(config: EngineConfig, layout: KVLayout, sizes: SlotSizes) -> dic
         "last_tokens": ints(),
         "lengths": ints(),
         "drafts": ints(sizes.max_drafts),
-        "token_stats": ints(sizes.vocab_size),
-        "bias": jax.ShapeDtypeStruct((sizes.vocab_size,), jnp.float32),
-        "masks": ints(mask_words(sizes.vocab_size)),
+        "token_stats": ints(sizes.table_width),
+        "bias": jax.ShapeDtypeStruct((sizes.table_width,), jnp.float32),
+        "masks": ints(mask_words(sizes.table_width)),
         "history": ints(history_width(config, sizes.max_len)),
+        "model_args": {
+            name: jax.ShapeDtypeStruct(default.shape, default.dtype)
+            for name, default in (config.model_args or {}).items()
+        },
     }
 
 

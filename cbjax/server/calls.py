@@ -7,6 +7,7 @@ from typing import Self
 
 from cbjax.engine.input_processor import InputProcessor
 from cbjax.engine.output_processor import MODEL_ERRORS
+from cbjax.engine.replies import Replies
 from cbjax.outputs import Completion, Delta
 from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS
@@ -26,18 +27,22 @@ class Served:
     name: str
     inputs: InputProcessor
     tokenizer: Tokenizer
+    replies: Replies
     token_names: TokenNames
 
     @classmethod
     def of(cls, name: str, inputs: InputProcessor) -> Self:
-        tokenizer, checkpoint = inputs.tokenizer, inputs.checkpoint
-        assert tokenizer
+        checkpoint = inputs.checkpoint
+        tokenizer = inputs.tokenizer
+        replies = inputs.replies
+        assert tokenizer and replies
         distribution = checkpoint.defaults.distribution
         if distribution.get("temperature") == 0:  # OpenAI's API samples by default.
             distribution = {**distribution, "temperature": 1.0}
             defaults = dataclasses.replace(checkpoint.defaults, distribution=distribution)
             inputs = dataclasses.replace(inputs, checkpoint=checkpoint.changed(defaults=defaults))
-        return cls(name, inputs, tokenizer, TokenNames(tokenizer, checkpoint.config.vocab_size))
+        token_names = TokenNames(tokenizer, checkpoint.config.vocab_size)
+        return cls(name, inputs, tokenizer, replies, token_names)
 
     def check_name(self, wanted: str) -> None:
         if wanted != self.name:

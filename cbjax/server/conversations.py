@@ -74,7 +74,7 @@ class Conversation:
         if not served.tokenizer.has_chat_template:
             raise bad(messages_field, f"{served.name} has no chat template; use /v1/completions")
         has_called = any(message.tool_calls for message in body.messages)
-        if (tools or has_called) and not served.inputs.markup.shows_tools:
+        if (tools or has_called) and not served.replies.markup.shows_tools:
             message = f"the chat template of {served.name} drops tools and their calls"
             raise bad("tools" if tools else messages_field, message)
         self._body, self._served = body, served
@@ -98,7 +98,8 @@ class Conversation:
             ids = inputs.encode(messages, params, body.add_special_tokens)
             if body.reasoning_effort == "none":
                 ids += self._end_of_reasoning(ids)
-            return inputs.with_markup(inputs.request(0, ids, settings, shared_seed=True))
+            request = inputs.request(0, ids, settings, shared_seed=True)
+            return self._served.replies.with_markup(request)
 
     def reply_to(self, request: Request) -> Reply:
         assert request.reply_format is not None
@@ -106,7 +107,7 @@ class Conversation:
 
     def _check_format_of_calls(self) -> None:
         """A call that is required can be written as plain JSON by any model."""
-        calls = self._served.inputs.markup.calls
+        calls = self._served.replies.markup.calls
         if self._choice.is_required or (calls and (calls.frame or not self.is_constrained)):
             return
         kind = "a format that cannot be enforced" if calls else "an unknown format"
@@ -115,7 +116,7 @@ class Conversation:
 
     def _end_of_reasoning(self, prompt_ids: list[int]) -> list[int]:
         """Empty reasoning, for a model that reasons unless its template has a switch for that."""
-        tokenizer, markup = self._served.tokenizer, self._served.inputs.markup
+        tokenizer, markup = self._served.tokenizer, self._served.replies.markup
         has_switch = any(x in tokenizer.chat_template for x in ("enable_thinking", "_effort"))
         start = markup.start_after(prompt_ids)
         if (

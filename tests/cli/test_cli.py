@@ -56,7 +56,8 @@ def test_every_field_has_a_flag():
     assert [*flags.flags_of(cbjax.SamplingParams), *flags.flags_of(cbjax.EngineConfig)] == [
         f.name
         for f in fields
-        if f.name not in ("logits_processors", "processor_args", "return_routed_experts")
+        if f.name
+        not in ("logits_processors", "processor_args", "model_args", "return_routed_experts")
     ]
 
 

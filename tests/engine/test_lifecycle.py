@@ -126,19 +126,19 @@ def test_the_pool_and_the_thread_are_freed(llama, how):
 def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatch):
     with llama.engine() as first:
         monkeypatch.setattr(
-            "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(1_100_000)
+            "cbjax.engine.device_memory.free_memory", lambda device: FreeMemory.unsplit(1_100_000)
         )
         with llama.engine() as second:
             assert second.config.kv_cache_bytes < min(first.config.kv_cache_bytes, 1_100_000)
         monkeypatch.setattr(
-            "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(1000)
+            "cbjax.engine.device_memory.free_memory", lambda device: FreeMemory.unsplit(1000)
         )
         with pytest.raises(ValueError, match=f"engine for {llama.folder} holds memory too; close"):
             llama.engine()
 
 
 def test_a_device_that_reports_no_memory_needs_an_explicit_pool(llama, monkeypatch):
-    monkeypatch.setattr("cbjax.engine.startup.free_memory", lambda device: None)
+    monkeypatch.setattr("cbjax.engine.device_memory.free_memory", lambda device: None)
     with pytest.raises(ValueError, match="does not report its memory; set kv_cache_bytes"):
         llama.engine()
     with llama.cramped_engine() as engine:
@@ -154,11 +154,11 @@ def test_the_engine_keeps_its_weights_when_the_module_changes(llama):
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_an_unusable_donation_is_an_error(llama, monkeypatch):
-    def reshaping_end(step, state, *inputs, end=Step.end):
+    def reshaping_end(step, state, *inputs, end=Step._end):
         state, last_hidden = end(step, state, *inputs)
         return state._replace(pool=state.pool[1:]), last_hidden
 
-    monkeypatch.setattr(Step, "end", reshaping_end)
+    monkeypatch.setattr(Step, "_end", reshaping_end)
     with (
         unshared(),
         llama.engine() as engine,

@@ -66,7 +66,7 @@ def test_a_module_stays_shared_and_xla_gets_float32(folder):
 def test_the_plan_keeps_room_to_widen_them(folder, monkeypatch):
     """A device with a fixed amount of free memory shows what is reserved after the load."""
     free = cbjax.utils.allocator.FreeMemory.unsplit(2**30)
-    monkeypatch.setattr("cbjax.engine.startup.free_memory", lambda device: free)
+    monkeypatch.setattr("cbjax.engine.device_memory.free_memory", lambda device: free)
     with cbjax.Engine(folder, max_memory_percent=1.0, **ENGINE) as engine:
         runner = runner_of(engine)
         saved = nbytes(cbjax.load_model(folder, dtype="float32")) - nbytes(runner.weights.arrays)

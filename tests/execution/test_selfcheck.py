@@ -145,12 +145,12 @@ def test_a_kernel_that_hangs_is_named_at_once_with_the_way_out(
     llama, as_mosaic, monkeypatch, caplog
 ):
     """The load is stuck behind the kernel, until the log has the news."""
-    is_over, load = threading.Event(), cbjax.engine.startup.load_weights
+    is_over, load = threading.Event(), cbjax.engine.incoming_weights.load_weights
     as_mosaic(with_side_effect(lambda: is_over.wait(60)))
     monkeypatch.setattr("cbjax.execution.trial.HANG_SECONDS", 2)
     monkeypatch.setattr(caplog.handler, "flush", is_over.set)
     monkeypatch.setattr(
-        cbjax.engine.startup, "load_weights", lambda *x: is_over.wait(60) and load(*x)
+        cbjax.engine.incoming_weights, "load_weights", lambda *x: is_over.wait(60) and load(*x)
     )
     news = "ragged attention with heads of 12 has hung .* new process with attention='xla'"
     with pytest.raises(RuntimeError, match=news):
@@ -174,7 +174,9 @@ def crashing_kernel(as_mosaic, monkeypatch):
     as_mosaic(with_side_effect(crash))
     monkeypatch.setattr("cbjax.execution.trial._finish_queued_work", use_the_device)
     monkeypatch.setattr(
-        cbjax.engine.startup, "load_weights", lambda *_: has_crashed.wait(60) and use_the_device()
+        cbjax.engine.incoming_weights,
+        "load_weights",
+        lambda *_: has_crashed.wait(60) and use_the_device(),
     )
 
 
@@ -264,7 +266,7 @@ def test_each_start_checks_anew_and_a_kernel_that_was_asked_for_raises(llama, as
 
 def test_it_runs_once_and_while_the_weights_load(llama, as_mosaic, monkeypatch):
     as_mosaic(Healthy)
-    has_begun, runs, load = threading.Event(), [], cbjax.engine.startup.load_weights
+    has_begun, runs, load = threading.Event(), [], cbjax.engine.incoming_weights.load_weights
 
     def run(trial, device, options):
         runs.append(trial.name)
@@ -273,7 +275,7 @@ def test_it_runs_once_and_while_the_weights_load(llama, as_mosaic, monkeypatch):
 
     monkeypatch.setattr(selfcheck.Trial, "run", run)
     monkeypatch.setattr(
-        cbjax.engine.startup, "load_weights", lambda *x: has_begun.wait(60) and load(*x)
+        cbjax.engine.incoming_weights, "load_weights", lambda *x: has_begun.wait(60) and load(*x)
     )
     llama.engine().close()
     kinds = "decode", "ragged", "prefill"

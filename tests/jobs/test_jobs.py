@@ -174,7 +174,7 @@ def test_an_output_that_is_edited_under_a_job_fails_it_and_it_resumes(
 
 
 def test_a_finished_job_is_left_as_it_is(llama, finished, job):
-    with mock.patch("cbjax.engine.startup.load_weights", side_effect=AssertionError):
+    with mock.patch("cbjax.engine.incoming_weights.load_weights", side_effect=AssertionError):
         assert "0 of them new" in run(llama.folder, job).stderr
     assert contents(job) == contents(finished)
 
@@ -291,7 +291,7 @@ def test_prompts_too_long_for_the_model_or_the_pool_are_skipped_if_asked(llama, 
     rows = results_in(tmp_path / "out.jsonl")
     assert [(row["prompt_index"], len(row["prompt_ids"])) for row in rows] == [(0, 3), (3, 5)]
 
-    with mock.patch("cbjax.engine.startup.load_weights", side_effect=AssertionError):
+    with mock.patch("cbjax.engine.incoming_weights.load_weights", side_effect=AssertionError):
         assert summary.format(0) in run(llama.folder, tmp_path, flags[0]).stderr
     with pytest.raises(ValueError, match=r"line 2: its 300 tokens .* pass --on-too-long skip"):
         run(llama.folder, tmp_path)

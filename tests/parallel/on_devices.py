@@ -163,7 +163,7 @@ def own_module(folder):
 def process(folder, trained):
     """One of two, which find unlike amounts of memory free."""
     free = FreeMemory.unsplit(2**24 * (1 + 3 * jax.process_index()))
-    with mock.patch("cbjax.engine.startup.free_memory", return_value=free):
+    with mock.patch("cbjax.engine.device_memory.free_memory", return_value=free):
         plan = cbjax.engine.startup.prepare(folder, None, tensor_parallel=2).forecast()
     with cramped(folder, tensor_parallel=2) as engine:
         seeded, unseeded, swaps = (

@@ -111,7 +111,7 @@ def test_a_program_that_outgrows_the_plan_is_refused_before_it_runs(llama, monke
 
     def generate(free):
         monkeypatch.setattr(
-            "cbjax.engine.startup.free_memory", lambda device: FreeMemory.unsplit(free)
+            "cbjax.engine.device_memory.free_memory", lambda device: FreeMemory.unsplit(free)
         )
         with llama.engine(logits_processors=[greedy_for_memory], kv_cache_bytes=2**16) as engine:
             llama.check_greedy(engine.generate([[5]], exactly([2])), [2])

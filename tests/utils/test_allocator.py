@@ -16,6 +16,7 @@ import pytest
 
 import cbjax
 from cbjax.bench.shapes import shape
+from cbjax.engine import device_memory
 from cbjax.models.decoder import abstract_decoder
 from cbjax.planning.resolve import resolve
 from cbjax.utils import allocator, cuda_driver
@@ -186,16 +187,15 @@ def test_jaxs_memory_fraction_is_named_when_it_would_give_a_larger_pool(
 ):
     device, free = card("A100", "8.0"), FreeMemory(8 * GIB, largest * GIB)
     monkeypatch.setattr(jax, "__version_info__", version)
-    monkeypatch.setattr(cbjax.engine.startup, "free_memory", lambda device: free)
+    monkeypatch.setattr(device_memory, "free_memory", lambda device: free)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", setting or "")
     planned = resolve(cbjax.EngineConfig(kv_cache_bytes=pool), shape("Qwen3-0.6B"), device, free)
     with caplog.at_level(logging.INFO, "cbjax"):
-        cbjax.engine.startup.report(planned, device)
+        device_memory.report_small_pool(planned, device)
     # JAX refuses to start with both of its names set.
     advice = f"set XLA_{'' if setting else 'PYTHON_'}CLIENT_MEM_FRACTION=0.95"
     notices = [(r.levelname, r.message[:20]) for r in caplog.records if advice in r.message]
     assert notices == [notice] * bool(notice)
-    assert set(planned.reasons) <= set(caplog.messages)
 
 
 DRIVER = """

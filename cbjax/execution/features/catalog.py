@@ -4,6 +4,7 @@ from cbjax.execution.features.draft_layer import DraftLayer
 from cbjax.execution.features.feature import Feature
 from cbjax.execution.features.history import History
 from cbjax.execution.features.masks import Masks
+from cbjax.execution.features.model_args import ModelArgTables
 from cbjax.execution.features.penalties import Penalties
 from cbjax.execution.features.prompt_logprobs import PromptLogprobs
 from cbjax.execution.features.recurrent import Recurrent
@@ -16,8 +17,9 @@ from cbjax.planning.plan import Plan
 def features_of(plan: Plan, config: DecoderConfig) -> list[Feature]:
     """Builds the features that a plan and a model call for."""
     is_used: dict[type[Feature], bool] = {
-        Penalties: True,
-        Masks: True,
+        Penalties: plan.has_token_tables,
+        Masks: plan.has_token_tables,
+        ModelArgTables: bool(plan.config.model_args),
         History: bool(plan.config.logits_processors),
         Recurrent: bool(config.recurrences),
         PromptLogprobs: True,

@@ -16,6 +16,7 @@ from jaxtyping import Array, Int
 
 from cbjax.execution.batch import NO_SLOT
 from cbjax.execution.features.feature import Feature, ForwardPass
+from cbjax.execution.features.model_args import context_of
 from cbjax.execution.placement import Computed, Placement
 from cbjax.execution.program import Leaves, Program, shaped
 from cbjax.execution.state import State
@@ -174,7 +175,8 @@ def _run(
     number = len(config.layers)
     embedded = model.embed(next_ids, positions)
     phases = embedded.phases[config.rotaries.index(config.draft_layer.rotary)]
-    inputs = LayerInputs(phases, None, None)
+    context = context_of(state, placement)._replace(positions=positions)
+    inputs = LayerInputs(context.at_layer(number), phases)
     like = config.layers.index(config.draft_layer)
     hidden = model.mtp.join(embedded.hidden, hidden)
     state, (outputs, _) = step.layer(

@@ -16,7 +16,9 @@ GREEDY_BELOW = 1e-6
 SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list in order.
 
 # The low bits of an entry of `State.token_stats`. The others count its occurrences in the output.
-IN_PROMPT, STOPS, ONE_OCCURRENCE = 1, 2, 4
+IN_PROMPT = 1
+STOPS = 2
+ONE_OCCURRENCE = 4
 
 
 class Options(NamedTuple):
@@ -62,7 +64,7 @@ class Options(NamedTuple):
 
     @classmethod
     def unpack(cls, rows: jax.Array) -> Self:
-        """Columns of shape [rows, 1], which broadcast against logits."""
+        """Unpacks rows into columns of shape [rows, 1], which broadcast against logits."""
         columns = [rows[:, i, None] for i in range(len(cls._fields))]
         return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
 

@@ -1,0 +1,255 @@
+"""Checks what `update_weights` is given against an engine's model, before any weight changes.
+
+A source names its arrays in one of two ways: as the module does, or as a checkpoint does.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+import jax
+from flax import nnx
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.in_memory import ArraysInMemory
+from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
+from cbjax.checkpoints.names import DRAFT_ROOT, Names
+from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
+from cbjax.checkpoints.sources import StoredTensor
+from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
+from cbjax.engine.weight_updates import WeightUpdate
+from cbjax.models.attributes import Attributes, first_difference, static_attributes
+from cbjax.models.decoder import Decoder
+from cbjax.models.layers import Frozen
+from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax_kernels import Packed
+from cbjax_kernels.packed import MXFP4, packing_of
+
+HEAD = "lm_head.weight"  # Both a decoder's name for its weight and Hugging Face's.
+ADAPTERS_WOULD_STAY = (
+    "the engine's model has adapters, which would stay on top of all these new weights; "
+    "give the adapters too, or after merge_lora build a new engine"
+)
+
+Sources = Mapping[str, list[StoredTensor]]  # For each weight, the tensors that it is made of.
+
+
+class UpdateChecker:
+    """Makes `WeightUpdate`s for an engine's model.
+
+    Args:
+        model: The engine's, with shapes and shardings in place of weights.
+        has_fp8_pool: Whether the engine has a use for scales of K and V.
+    """
+
+    def __init__(self, model: Module, has_fp8_pool: bool) -> None:
+        self._model = model
+        self._has_fp8_pool = has_fp8_pool
+        self._shapes = named_weights(model)
+        self._attributes = static_attributes(without_dropout(model))
+        self._adapters: set[str] = set()
+        self._kv_scales: set[str] = set()
+        if isinstance(model, Decoder):
+            self._adapters = _names_of(nnx.LoRAParam, model)
+            self._kv_scales = set(neutral_kv_scales(model.config))
+        self._base = _names_of((nnx.Param, Frozen), model) - self._adapters - self._kv_scales
+
+    def checked(self, source: object) -> WeightUpdate:
+        """Returns the update that a source means, or raises an error that says what is wrong."""
+        model = self._model
+        if isinstance(source, str | os.PathLike):
+            if self._adapters:
+                raise ValueError(ADAPTERS_WOULD_STAY)
+            checkpoint = Checkpoint.open(source)
+            if isinstance(model, Decoder):
+                return self._from_checkpoint_tensors(model, checkpoint.tensors, checkpoint)
+            return self._from_module(checkpoint, checkpoint.tensors)
+
+        tensors: Tensors = ArraysInMemory(source)
+        if isinstance(model, Decoder):
+            # A user's module is left out: it may have an attribute named like PyTorch's wrappers.
+            tensors = Unwrapped(tensors)
+            if not self._uses_our_names(source, tensors):
+                return self._from_checkpoint_tensors(model, tensors, None)
+        return self._from_module(source, tensors)
+
+    def _uses_our_names(self, source: object, tensors: Tensors) -> bool:
+        if isinstance(source, nnx.Module):
+            return True
+        telling = tensors.headers.keys() & self._shapes.keys() - {HEAD}
+        if isinstance(source, nnx.State):
+            return bool(telling)
+        # A checkpoint names some of the draft layer's tensors as we do.
+        return any(not name.startswith(DRAFT_ROOT) for name in telling)
+
+    def _from_module(self, source: object, tensors: Tensors) -> WeightUpdate:
+        """Makes the update from arrays that are named as the model's weights are."""
+        given = tensors.headers.keys()
+        if self._adapters and given >= self._base and not given & self._adapters:
+            raise ValueError(ADAPTERS_WOULD_STAY)
+        sown = _names_of(nnx.Intermediate, self._model) | _names_of(nnx.Intermediate, source)
+        wanted = {
+            name: [StoredTensor(name, like.shape)]
+            for name, like in self._shapes.items()
+            if name not in sown and name not in self._kv_scales
+        }
+        _refuse_strays(sorted(given - wanted.keys() - sown))
+
+        is_whole = isinstance(source, nnx.Module | Checkpoint)
+        origin = source.checkpoint if isinstance(source, Decoder) else None
+        kv_scales = self._new_kv_scales(origin, tensors)
+        update = self._update(tensors, wanted, kv_scales, needs_all=is_whole)
+        if isinstance(source, nnx.Module):
+            _check_attributes(self._attributes, static_attributes(without_dropout(source)))
+        _check_alphas(self._model, source)
+        return update
+
+    def _from_checkpoint_tensors(
+        self, model: Decoder, stored: Tensors, checkpoint: Checkpoint | None
+    ) -> WeightUpdate:
+        """Makes the update from tensors with Hugging Face's names: a `checkpoint`'s, or some."""
+        described = checkpoint or model.checkpoint
+        tensors = described.packed(stored) if described else PackedTensors(stored)
+        given = tensors.headers.keys()
+        names = Names.find(model.config, given)
+        wanted = {
+            name: names.sources(name, like.shape)
+            for name, like in self._shapes.items()
+            if name in self._base
+        }
+        needed = {source.name for sources in wanted.values() for source in sources}
+        unused = given - needed
+        if model.config.tied_head and names.head in unused:
+            _check_tie(tensors, names)
+            unused.remove(names.head)
+        strays = names.unexpected(unused)
+        # What lies outside the decoder is another modality's, or in memory more likely a mistake.
+        if checkpoint is None and "language_model" not in names.root:
+            strays += sorted(x for x in unused if not x.startswith((names.root, DRAFT_ROOT)))
+        _refuse_strays(strays)
+
+        kv_scales = self._new_kv_scales(checkpoint, stored)
+        update = self._update(tensors, wanted, kv_scales, needs_all=checkpoint is not None)
+        if checkpoint:
+            _check_config(model, checkpoint)
+        has_lone_head = names.embedding == names.head and not needed <= given
+        return dataclasses.replace(update, lone_head=names.head) if has_lone_head else update
+
+    def _update(
+        self, tensors: Tensors, wanted: Sources, kv_scales: KVScales, needs_all: bool
+    ) -> WeightUpdate:
+        """Makes the update from those of each weight's tensors that are given."""
+        sources = {}
+        partial = set()
+        for name, of_weight in wanted.items():
+            found = [source for source in of_weight if source.name in tensors.headers]
+            lacking = [source.name for source in of_weight if source.name not in tensors.headers]
+            if lacking and needs_all:
+                raise ValueError(f"the new weights lack {lacking[0]}")
+            for source in found:
+                _check_tensor(source, tensors.headers[source.name], self._shapes[name])
+            if found:
+                sources[name] = found
+            if found and lacking:
+                partial.add(name)
+        has_scales = bool(kv_scales) or any(map(is_scale, tensors.headers))
+        if not sources and not has_scales:
+            raise ValueError("there are no weights in the update; was an iterator used up?")
+        return WeightUpdate(
+            model=self._model,
+            tensors=tensors,
+            sources=sources,
+            partial=partial,
+            kv_scales=kv_scales,
+        )
+
+    def _new_kv_scales(self, checkpoint: Checkpoint | None, tensors: Tensors) -> KVScales:
+        """Returns the scales of K and V that an engine with a pool in FP8 takes from an update.
+
+        A checkpoint, or a module from one, replaces them all. Other sources may give only some.
+        """
+        model = self._model
+        if not (self._has_fp8_pool and isinstance(model, Decoder)):
+            return {}
+        stored = checkpoint.kv_scales if checkpoint else read_kv_scales(tensors)
+        given = kv_scales_for(model.config, stored)
+        engine_has_scales = self._kv_scales <= self._shapes.keys()
+        if given and not engine_has_scales:
+            raise ValueError(
+                "the new weights have scales for K and V, and the engine was built without any; "
+                "build a new engine"
+            )
+        if checkpoint and engine_has_scales:
+            return neutral_kv_scales(model.config) | given
+        return given
+
+
+def _refuse_strays(names: list[str]) -> None:
+    """Refuses tensors for which the engine's model has no weight."""
+    if not names:
+        return
+    if ".lora." in names[0]:
+        raise ValueError(f"the engine's model lacks {names[0]}; call add_lora before building it")
+    raise ValueError(f"the engine's model has no weight for {names[0]}")
+
+
+def _check_tensor(source: StoredTensor, header: Header, like: jax.Array | Packed) -> None:
+    dtype = "float32" if isinstance(like, Packed) else str(like.dtype)
+    if header.shape != source.shape:
+        raise ValueError(f"{source.name} has shape {header.shape}, and must be {source.shape}")
+    both_are_floats = header.dtype in FLOATS and dtype in FLOATS
+    if header.dtype != dtype and not both_are_floats:
+        raise ValueError(f"{source.name} is {header.dtype}, and must be like {dtype}")
+    if packing_of(like) == MXFP4 and header.packing != MXFP4:
+        raise ValueError(
+            f"{source.name} is not in MXFP4, in which the engine keeps that weight; "
+            'to update it with floats, build the engine with quantization="none"'
+        )
+
+
+def _check_tie(tensors: Tensors, names: Names) -> None:
+    head, embedding = read_floats(tensors, [names.head, names.embedding])
+    if head.shape != embedding.shape or not (head == embedding).all():
+        raise ValueError(f"{names.head} differs from {names.embedding}, but they are tied")
+
+
+def _check_config(model: Decoder, checkpoint: Checkpoint) -> None:
+    # The stored tensors decide whether a head is tied, and whether there is a draft layer.
+    config = dataclasses.replace(
+        checkpoint.config.for_length(model.config.max_positions),
+        tied_head=model.config.tied_head,
+        draft_layer=model.config.draft_layer,
+    )
+    old = static_attributes({"config": model.config})
+    _check_attributes(old, static_attributes({"config": config}))
+
+
+def _check_attributes(old: Attributes, new: Attributes) -> None:
+    if difference := first_difference(old, new):
+        raise ValueError(
+            f"the new model's {difference}; only weights can be updated, "
+            "so undo that difference, or build a new engine"
+        )
+
+
+def _check_alphas(model: Module, source: object) -> None:
+    """Refuses adapters with another scale than the one that is compiled into the programs."""
+    given = _alphas_in(source)
+    compiled = {name: alpha for name, alpha in _alphas_in(model).items() if name in given}
+    _check_attributes(compiled, given)
+
+
+def _alphas_in(tree: object) -> Attributes:
+    nodes, _ = jax.tree.flatten_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator=".") + ".alpha": repr(node.alpha)
+        for path, node in nodes
+        if isinstance(node, nnx.LoRAParam) and hasattr(node, "alpha")
+    }
+
+
+def _names_of(kind: nnx.filterlib.Filter, tree: object) -> set[str]:
+    """Returns the names of the arrays in variables of this kind."""
+    if not isinstance(tree, nnx.Module | nnx.State):
+        return set()
+    return set(named_weights(nnx.state(tree, kind)))

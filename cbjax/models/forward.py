@@ -1,0 +1,152 @@
+"""The one way in which engines and the training pass call a model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from cbjax.models.context import Context, TokenArgs
+from cbjax.models.decoder import Attend, Decoder, Recur, RunLayer
+from cbjax.models.experts import Mix, mix_in_xla
+from cbjax.models.layers import Hidden
+from cbjax.models.protocol import Module, config_of
+from cbjax_kernels import AttentionSpec, Filters, Heads, Signals, Sinks, Values, dense_recurrence
+
+CHECKED_TOKENS = 8
+
+
+class Ops(NamedTuple):
+    """What a caller hands a model, to mix its tokens.
+
+    Attributes:
+        run_layer: Runs a whole layer. With it a caller can trace each kind of layer only once.
+    """
+
+    attend: Attend
+    recur: Recur
+    mix: Mix = mix_in_xla
+    run_layer: RunLayer | None = None
+
+
+def forward(
+    model: Module,
+    token_ids: Int[Array, "tokens"],
+    context: Context,
+    ops: Ops,
+    dtype: DTypeLike | None = None,
+) -> Hidden:
+    """Calls a model with those of the `ops` that it takes, and holds it to its description.
+
+    With a `dtype`, attention's inputs and the result are cast to it.
+    """
+    config = config_of(model)
+    keywords: dict[str, Any] = {"context": context} if _takes_context(model) else {}
+    if ops.run_layer and has_layers(model):
+        inputs = token_ids, context.positions, ops.attend, ops.recur, ops.mix
+        hidden = model(*inputs, run_layer=ops.run_layer, **keywords)  # type: ignore[call-arg]
+    else:
+        attend = _CheckedAttend(ops.attend, config.attentions, len(token_ids), dtype)
+        # A user's module is handed attention alone, unless it is a decoder that needs more.
+        more = (ops.recur, ops.mix) if config.recurrences or config.mixtures else ()
+        hidden = model(token_ids, context.positions, attend, *more, **keywords)
+        attend.check_finished()
+    _check_shape("the module", hidden, (len(token_ids), config.hidden_size))
+    return hidden.astype(dtype or hidden.dtype)
+
+
+def has_layers(model: Module) -> bool:
+    """Says whether a model lets its caller run its layers. A subclass's `__call__` may not."""
+    return isinstance(model, Decoder) and "run_layer" in inspect.signature(model).parameters
+
+
+def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:
+    logits = model.logits(hidden)
+    _check_shape("logits", logits, (len(hidden), config_of(model).vocab_size))
+    return logits.astype(jnp.float32)
+
+
+def check_module(model: Module, dtype: DTypeLike, model_args: Mapping[str, np.ndarray]) -> None:
+    """Traces a step's use of a module, since a failure in a real step would end the engine."""
+
+    def step(model: Module, token_ids: Array, args: TokenArgs) -> Array:
+        trace = get_opaque_trace_state()
+
+        def attend(layer: int, q: Heads, *rest: object) -> Heads:
+            if get_opaque_trace_state() != trace:  # A step's pool could not get out of there.
+                raise ValueError("it must not call attend inside jit, remat or scan")
+            return q
+
+        def recur(layer: int, signals: Signals, filters: Filters) -> Values:
+            return dense_recurrence(config_of(model).recurrences[layer], signals, filters)
+
+        context = Context(positions=token_ids, args=args)
+        return logits_of(model, forward(model, token_ids, context, Ops(attend, recur), dtype))
+
+    token_ids = jax.ShapeDtypeStruct((CHECKED_TOKENS,), jnp.int32)
+    args = {
+        name: jax.ShapeDtypeStruct((CHECKED_TOKENS, *default.shape), default.dtype)
+        for name, default in model_args.items()
+    }
+    try:
+        jax.eval_shape(step, model, token_ids, TokenArgs(args))  # type: ignore[arg-type]
+    except Exception as error:
+        raise ValueError(f"{type(model).__name__} cannot run in an engine: {error}") from error
+
+
+class _CheckedAttend:
+    """An `Attend` that checks the order and the shapes of its calls, and groups the heads."""
+
+    def __init__(
+        self,
+        attend: Attend,
+        specs: Mapping[int, AttentionSpec],
+        tokens: int,
+        dtype: DTypeLike | None,
+    ) -> None:
+        self._attend = attend
+        self._specs = specs
+        self._tokens = tokens
+        self._dtype = dtype
+        self._pending = iter(specs)
+        self._rule = f"attend must be called once for each of the {len(specs)} layers, in order"
+
+    def __call__(self, layer: int, q: Array, k: Array, v: Array, sinks: Sinks = None) -> Array:
+        if isinstance(layer, jax.Array) or layer != next(self._pending, None):
+            raise ValueError(f"{self._rule}, and was called for {layer}")
+        spec = self._specs[layer]
+        keys = self._tokens, spec.kv_heads, spec.head_dim
+        grouped = self._tokens, spec.kv_heads, spec.group, spec.head_dim
+        flat = self._tokens, spec.kv_heads * spec.group, spec.head_dim
+        if q.shape not in (flat, grouped) or k.shape != keys or v.shape != keys:
+            raise ValueError(
+                f"layer {layer} must attend with q of {flat}, and k and v of {keys}, "
+                f"not {q.shape}, {k.shape} and {v.shape}"
+            )
+        qkv = [x.astype(self._dtype or x.dtype) for x in (q.reshape(grouped), k, v)]
+        if sinks is not None:
+            sinks = sinks.reshape(spec.kv_heads, spec.group)
+        heads = self._attend(layer, *qkv, sinks)
+        return heads.reshape(q.shape).astype(q.dtype)
+
+    def check_finished(self) -> None:
+        skipped = next(self._pending, None)
+        if skipped is not None:
+            raise ValueError(f"{self._rule}, and was not for {skipped}")
+
+
+def _takes_context(model: Module) -> bool:
+    parameters = inspect.signature(model).parameters
+    passes_keywords_on = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
+    return "context" in parameters or (isinstance(model, Decoder) and passes_keywords_on)
+
+
+def _check_shape(what: str, result: object, shape: tuple[int, int]) -> None:
+    found = getattr(result, "shape", type(result).__name__)
+    if found != shape:
+        raise ValueError(f"{what} must return an array of shape {shape}, not {found}")
