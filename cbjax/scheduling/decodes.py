@@ -8,19 +8,25 @@ from cbjax.scheduling.sequence import S
 
 
 class Decodes(Generic[S]):
-    """The running sequences that are past their prompts, as arrays: a step advances hundreds.
+    """The running sequences that are past their prompts, as arrays indexed by slot.
 
-    While a sequence is here, its `num_scheduled` and `length` are as of the last call of `synced`.
+    A step advances hundreds of decodes at once, in these arrays only. A sequence's `num_scheduled`
+    and `length` are stale until `synced` is called.
 
     Attributes:
-        unconfirmed: Its drafts in flight. Its length on the device is at most `lengths` plus these.
-        reserved: The tokens that its pages reach to.
-        has_new_pages: Whether the device's table lacks some of those pages.
+        lengths: Each sequence's `length`.
+        limits: Each sequence's `max_length`.
+        unconfirmed: The drafts in flight. The device's length is at most `lengths + unconfirmed`.
+        reserved: The tokens that the sequence's pages have room for.
+        has_new_pages: Whether the device's block table lacks some of those pages.
     """
 
     def __init__(self, slots: int) -> None:
         self.sequences = np.empty(slots, object)
-        self.lengths, self.limits, self.unconfirmed, self.reserved = np.zeros((4, slots), np.int32)
+        self.lengths = np.zeros(slots, np.int32)
+        self.limits = np.zeros(slots, np.int32)
+        self.unconfirmed = np.zeros(slots, np.int32)
+        self.reserved = np.zeros(slots, np.int32)
         self.has_new_pages = np.zeros(slots, bool)
         self._slots = np.empty(0, np.intp)  # Oldest first.
 
@@ -33,21 +39,26 @@ class Decodes(Generic[S]):
     def add(self, sequence: S) -> None:
         slot = sequence.slot
         self.sequences[slot] = sequence
-        self.lengths[slot], self.limits[slot] = sequence.length, sequence.max_length
-        self.unconfirmed[slot], self.reserved[slot] = 0, sequence.num_reserved
+        self.lengths[slot] = sequence.length
+        self.limits[slot] = sequence.max_length
+        self.unconfirmed[slot] = 0
+        self.reserved[slot] = sequence.num_reserved
         self._slots = np.concatenate((self._slots, [slot]))
 
     def discard(self, sequence: S) -> None:
+        """Removes a sequence, if present, and brings the sequence's counts up to date."""
         if sequence in self:
             self.synced(sequence.slot)
             self.sequences[sequence.slot] = None
             self._slots = self._slots[self._slots != sequence.slot]
 
     def unfinished(self) -> np.ndarray:
-        """The slots of those that are sure to have a token yet to be scheduled, oldest first."""
-        return self._slots[(self.lengths + self.unconfirmed < self.limits)[self._slots]]
+        """Returns the slots that are sure to need another token, oldest first."""
+        is_below_limit = self.lengths + self.unconfirmed < self.limits
+        return self._slots[is_below_limit[self._slots]]
 
     def synced(self, slot: int) -> S:
+        """Returns a slot's sequence, with its counts updated from the arrays."""
         sequence = self.sequences[slot]
         sequence.length = self.lengths.item(slot)
         sequence.num_scheduled = sequence.length - 1

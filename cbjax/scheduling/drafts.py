@@ -11,7 +11,7 @@ from cbjax.scheduling.sequence import Drafts, S, ScheduledStep
 
 
 def add_drafts(scheduler: Scheduler[S], step: ScheduledStep[S], wanted: Drafts) -> None:
-    """Gives a step as many of the wanted drafts as have free pages. They preempt nobody."""
+    """Gives a step as many of the wanted drafts as free pages allow. Drafts never preempt."""
     decodes = scheduler.decodes
     counts = np.zeros(len(wanted.counts), np.int32)
     budget = scheduler.max_tokens - step.tokens
@@ -22,7 +22,8 @@ def add_drafts(scheduler: Scheduler[S], step: ScheduledStep[S], wanted: Drafts) 
         # A windowed group's table has room for `max_tokens` beside the window.
         room_in_table = scheduler.max_tokens - 1 - unconfirmed
         count = min(wanted.counts.item(row), budget, room_in_table)
-        reached = scheduler.extend_decode(sequence, min(longest + count, sequence.max_length - 1))
+        target = min(longest + count, sequence.max_length - 1)
+        reached = scheduler.extend_decode(sequence, target)
         counts[row] = reached - longest
         budget -= reached - longest
         if sequence.new_pages:
@@ -33,7 +34,7 @@ def add_drafts(scheduler: Scheduler[S], step: ScheduledStep[S], wanted: Drafts) 
 
 
 def confirm(scheduler: Scheduler[S], step: ScheduledStep[S], accepted: list[int]) -> None:
-    """Takes the number of each decode's drafts that were right, once it has those tokens."""
+    """Advances each decode by its accepted drafts, which have to be in `token_ids` already."""
     assert step.drafts is not None
     decodes = scheduler.decodes
     scheduler.accepted_tokens += sum(accepted)

@@ -1,6 +1,5 @@
 """Which pages a sequence holds, from its admission to its release."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -17,13 +16,13 @@ from cbjax.scheduling.swap import HostCache
 
 
 class CacheHit(NamedTuple):
-    """The tokens that a sequence need not compute, and the pages for them that the cache has.
+    """The tokens that a sequence need not compute, and the cached pages that hold their KV.
 
     Attributes:
-        cached: By group and number. Host memory has the others.
-        path: That of all the sequence's tokens, as far as the tree has it.
-        state_slot: Where the recurrent state after the tokens is kept, unless host memory has it.
-        has_better_soon: Whether the step that is being scheduled keeps a state further on.
+        cached: The pages on the device, by group and page number. Any others are swapped out.
+        path: The prefixes of the sequence that the tree knows, which may go past `tokens`.
+        state_slot: The slot with the recurrent state after `tokens`, unless the state is swapped.
+        has_better_soon: Whether the step being scheduled saves the state of a longer prefix.
     """
 
     tokens: int
@@ -34,81 +33,102 @@ class CacheHit(NamedTuple):
 
     @property
     def shared_blocks(self) -> int:
-        """Those that cost the pool nothing, since running sequences hold them already."""
+        """The blocks that cost the pool nothing, since running sequences hold them already."""
         return sum(len(page.blocks) for page in self.cached.values() if page.ref_count)
 
 
 class KVCacheManager:
-    """The KV cache manager, which gives sequences their pages and takes them back."""
+    """The KV cache manager, which allocates and frees the pages of sequences.
+
+    Args:
+        state_slots: The slots for cached recurrent states. If given, a cache hit has to end at a
+            prefix whose state is cached.
+
+    Attributes:
+        publishes_at: For each offset in a page, whether a decode at that offset has pages to cache
+            or to free: the decode has just begun a page, or a sliding window has just left one.
+    """
 
     def __init__(
         self, layout: KVLayout, blocks: int, host: HostCache | None, state_slots: range | None
     ) -> None:
-        """With `state_slots`, a sequence can start only where its recurrent state was kept."""
         self.pool = PagePool(layout, blocks)
         self.states = None if state_slots is None else StateCache(self.pool.tree, state_slots)
         self.host = host
-        self._page_size, self._groups = layout.page_size, layout.groups
+        self._page_size = layout.page_size
+        self._groups = layout.groups
         self._windowed = [(i, group) for i, group in enumerate(layout.groups) if group.shape.window]
-        # By the offset in a page of a decode's scheduled tokens: whether it has just begun a page,
-        # which confirms the one before, or a window has just left one.
         window_ends = [group.shape.window - 1 for group in layout.groups if group.shape.window]
         self.publishes_at = np.zeros(layout.page_size, bool)
         self.publishes_at[np.array([1, *window_ends]) % layout.page_size] = True
-        self._blocks_a_page = sum(group.blocks_per_page for group in layout.groups)
+        self._blocks_per_page = sum(group.blocks_per_page for group in layout.groups)
 
     def register(self, sequence: Sequence) -> None:
-        """Tells those ahead of a new sequence which of their windows or states it will need."""
+        """Adds a new prompt to the tree, so that earlier sequences keep what it can reuse."""
         if self._windowed or self.states:
             sequence.registered_prefix = self.pool.tree.register(sequence.scope, sequence.token_ids)
 
     def unregister(self, sequence: Sequence) -> None:
-        """For a sequence that has ended, and holds no pages."""
+        """Forgets a sequence that has ended and holds no pages."""
         self.discard_swapped(sequence)
         self.pool.tree.leave(sequence.registered_prefix)
         sequence.registered_prefix = None
 
     def match_prefix(self, sequence: Sequence) -> CacheHit:
+        """Finds the most tokens that a sequence can skip, by the prefix cache or a swap."""
         path = list(self.pool.tree.path(sequence.scope, sequence.token_ids, sequence.skippable))
-        hit, swapped = self._longest_hit(path), sequence.swapped
-        if swapped and swapped.tokens > hit:
+        hit_tokens = self._longest_hit(path)
+        swapped = sequence.swapped
+        if swapped and swapped.tokens > hit_tokens:
             start = self._start_at(swapped.tokens, path)
-            # The pages that it shared were not saved, and may have been evicted since.
-            if {*self._pages_for(start.tokens)} <= start.cached.keys() | swapped.offsets.keys():
+            # Shared pages were not swapped out, and may have been evicted since.
+            needed = set(self._pages_for(start.tokens))
+            available = start.cached.keys() | swapped.offsets.keys()
+            if needed <= available:
                 return start
-        start, pages = self._start_at(hit, path), hit // self._page_size
+        start = self._start_at(hit_tokens, path)
+        pages = hit_tokens // self._page_size
         if self.states is None:
             return start
         return start._replace(
-            state_slot=self.states.use(path[pages - 1]) if hit else None,
+            state_slot=self.states.use(path[pages - 1]) if hit_tokens else None,
             has_better_soon=not self.states.unwritten.isdisjoint(path[pages:]),
         )
 
     def allocate(self, sequence: Sequence, start: CacheHit) -> None:
+        """Gives an admitted sequence the pages of its cache hit, and restores any swapped KV."""
         for page in start.cached.values():  # First, so that no new page evicts them.
             self.pool.share(page)
-        sequence.pages, restored = [deque() for _ in self._groups], []
+        sequence.pages = [deque() for _ in self._groups]
+        restored = []
         for key in self._pages_for(start.tokens):
-            if key not in start.cached:
-                restored.append(self.pool.new_page(*key))
-            self._hold(sequence, start.cached.get(key) or restored[-1])
+            if key in start.cached:
+                page = start.cached[key]
+            else:
+                page = self.pool.new_page(*key)
+                restored.append(page)
+            self._hold(sequence, page)
         if self.host and sequence.swapped:
             self.host.restore(sequence.swapped, restored)
             if start.tokens and start.state_slot is None:
                 self.host.restore_state(sequence.swapped, sequence.slot)
             self.discard_swapped(sequence)
         if sequence.routes:
-            routes = (prefix.routes for prefix in start.path[: start.tokens // self._page_size])
-            known = itertools.takewhile(lambda x: x is not None, routes)
-            sequence.routes.restart(list(known), start.tokens)
-        sequence.num_scheduled, sequence.forks = start.tokens, [start.tokens]
-        sequence.num_reserved = start.tokens + -start.tokens % self._page_size
+            known = []
+            for prefix in start.path[: start.tokens // self._page_size]:
+                if prefix.routes is None:
+                    break
+                known.append(prefix.routes)
+            sequence.routes.restart(known, start.tokens)
+        sequence.num_scheduled = start.tokens
+        sequence.forks = [start.tokens]
+        sequence.num_reserved = math.ceil(start.tokens / self._page_size) * self._page_size
         sequence.had_cache_hit |= bool(start.cached)
         if self.states:
             sequence.state_stops = self._state_stops(sequence, start)
 
     def state_stop(self, sequence: Sequence, reached: int) -> int | None:
-        """Where its next chunk has to end, up to `reached`, so that its state can be kept there."""
+        """Returns where, up to `reached`, a chunk should end to cache its recurrent state."""
         stops = sequence.state_stops
         while self.states and stops and stops[-1] <= reached:
             stop = stops.pop()
@@ -117,7 +137,7 @@ class KVCacheManager:
         return None
 
     def keep_state(self, sequence: Sequence) -> int:
-        """The slot for the state after a chunk that ended at a `state_stop`."""
+        """Reserves a slot for the state after a chunk that ended at a `state_stop`."""
         assert self.states and sequence.prefix
         return self.states.keep(sequence.prefix)
 
@@ -127,8 +147,8 @@ class KVCacheManager:
             self.states.clear()
 
     def extend(self, sequence: Sequence, tokens: int) -> int:
-        """Adds pages up to `tokens` tokens, as far as the pool allows, and returns how far."""
-        while sequence.num_reserved < tokens and self.pool.available >= self._blocks_a_page:
+        """Adds pages for up to `tokens` tokens. Returns the tokens that now have room."""
+        while sequence.num_reserved < tokens and self.pool.available >= self._blocks_per_page:
             number = sequence.num_reserved // self._page_size
             for index in range(len(self._groups)):
                 self._hold(sequence, self.pool.new_page(index, number))
@@ -136,20 +156,21 @@ class KVCacheManager:
         return min(sequence.num_reserved, tokens)
 
     def insert(self, sequence: Sequence) -> None:
-        """Lets others find its full pages of confirmed tokens, as soon as they are scheduled.
+        """Adds a sequence's full pages of confirmed tokens to the prefix cache.
 
-        A scheduled step always runs, and each layer writes all its KV before it reads any. So a
-        sequence can share pages that are computed in its own first step.
+        Pages are added as soon as they are scheduled. A scheduled step always runs, and each layer
+        writes all its KV before reading any. So sequences can share pages within one step.
         """
-        size, ids = self._page_size, sequence.token_ids
-        for start in range(
-            sequence.num_cached, min(sequence.num_scheduled, len(ids)) - size + 1, size
-        ):
+        size = self._page_size
+        ids = sequence.token_ids
+        cacheable = min(sequence.num_scheduled, len(ids))
+        for start in range(sequence.num_cached, cacheable - size + 1, size):
             parent = sequence.prefix or sequence.scope
             sequence.prefix = self.pool.tree.descend(parent, tuple(ids[start : start + size]))
             if isinstance(parent, Prefix) and parent.branches > 1:
                 sequence.forks.append(start)
-            sequence.num_cached, number = start + size, start // size
+            sequence.num_cached = start + size
+            number = start // size
             if sequence.routes and not sequence.prefix.pages:
                 sequence.prefix.routes = sequence.routes.page(number)
             for pages in sequence.pages:
@@ -157,26 +178,32 @@ class KVCacheManager:
                     self.pool.insert(pages[number - pages[0].number], sequence.prefix)
 
     def free_behind_window(self, sequence: Sequence) -> None:
-        """Returns the pages that lie behind the next token's window."""
+        """Frees the pages that lie behind the next token's sliding window."""
         for index, group in self._windowed:
-            pages, first = sequence.pages[index], group.first_page(sequence.num_scheduled)
+            pages = sequence.pages[index]
+            first = group.first_page(sequence.num_scheduled)
             while pages and pages[0].number < first:
                 page = pages.popleft()
                 # No prompt is likely to end mid-output, and such pages would flush the cache.
-                self.pool.release(page, keep=page.number * self._page_size < sequence.prompt_length)
+                is_in_prompt = page.number * self._page_size < sequence.prompt_length
+                self.pool.release(page, keep=is_in_prompt)
                 if not self._serves_a_likely_hit(page, group, sequence):
                     self.pool.demote(page)
 
     def swap_out(self, sequence: Sequence) -> None:
-        """Copies its unshared KV to host memory, if that pays. Its pages are yet to be released."""
-        if self.host:
-            tokens, size = sequence.num_scheduled, self._page_size
-            written = (p for pages in sequence.pages for p in pages if p.number * size < tokens)
-            own = [page for page in written if page.ref_count == 1]
-            shared = size * sum(page.ref_count > 1 for page in max(sequence.pages, key=len))
-            sequence.swapped = self.host.save(
-                own, 0 if self.states else shared, tokens, sequence.slot
-            )
+        """Copies unshared KV to host memory, if that beats recomputing. Releases no pages."""
+        if not self.host:
+            return
+        tokens = sequence.num_scheduled
+        size = self._page_size
+        held = (page for pages in sequence.pages for page in pages)
+        written = (page for page in held if page.number * size < tokens)
+        unshared = [page for page in written if page.ref_count == 1]
+        shared_tokens = 0
+        if not self.states:  # Shared pages spare no recomputing without a recurrent state.
+            longest_group = max(sequence.pages, key=len)
+            shared_tokens = size * sum(page.ref_count > 1 for page in longest_group)
+        sequence.swapped = self.host.save(unshared, shared_tokens, tokens, sequence.slot)
 
     def discard_swapped(self, sequence: Sequence) -> None:
         if self.host and sequence.swapped:
@@ -184,17 +211,22 @@ class KVCacheManager:
             sequence.swapped = None
 
     def release(self, sequence: Sequence) -> None:
+        """Releases all of a sequence's pages. The full ones stay in the prefix cache."""
         self.insert(sequence)
         # The last pages go first, and so are evicted first: they are no use without the others.
         held = (page for pages in sequence.pages for page in pages)
         for page in sorted(held, key=lambda page: -page.number):
             self.pool.release(page)
         self.pool.tree.leave(sequence.prefix)
-        sequence.pages, sequence.new_pages, sequence.prefix = [], [], None
-        sequence.num_scheduled = sequence.num_reserved = sequence.num_cached = 0
+        sequence.pages = []
+        sequence.new_pages = []
+        sequence.prefix = None
+        sequence.num_scheduled = 0
+        sequence.num_reserved = 0
+        sequence.num_cached = 0
 
     def evict(self, sequence: Sequence) -> None:
-        """Takes all the pages for its tokens out of the cache."""
+        """Removes the pages and states of a sequence's tokens from the prefix cache."""
         path = [*self.pool.tree.path(sequence.scope, sequence.token_ids, len(sequence.token_ids))]
         for page in [page for prefix in path for page in prefix.pages.values()]:
             self.pool.evict(page)
@@ -203,7 +235,10 @@ class KVCacheManager:
                 self.states.drop(prefix)
 
     def _state_stops(self, sequence: Sequence, start: CacheHit) -> list[int]:
-        """Where other prompts part from it, and the last pages of its prompt and its tokens."""
+        """Returns the lengths at which to cache the recurrent state, longest first.
+
+        These are the forks with other prompts, and the last page boundaries of prompt and output.
+        """
         size = self._page_size
         forks = [size * count for count, prefix in enumerate(start.path, 1) if prefix.branches > 1]
         ends = sequence.skippable, sequence.prompt_length - 1, sequence.length - 1
@@ -215,22 +250,21 @@ class KVCacheManager:
         sequence.new_pages.append(page)
 
     def _pages_for(self, tokens: int) -> Iterator[tuple[int, int]]:
-        """The group and number of each page that going on from `tokens` tokens takes."""
+        """Yields the group and number of each page needed to continue after `tokens` tokens."""
         for index, group in enumerate(self._groups):
             for number in range(group.first_page(tokens), math.ceil(tokens / self._page_size)):
                 yield index, number
 
     def _start_at(self, tokens: int, path: list[Prefix]) -> CacheHit:
-        cached = {
-            (index, page.number): page
-            for index, group in enumerate(self._groups)
-            for prefix in path[group.first_page(tokens) : tokens // self._page_size]
-            if (page := prefix.pages.get(index))
-        }
+        cached = {}
+        for index, group in enumerate(self._groups):
+            for prefix in path[group.first_page(tokens) : tokens // self._page_size]:
+                if page := prefix.pages.get(index):
+                    cached[index, page.number] = page
         return CacheHit(tokens, cached, path)
 
     def _serves_a_likely_hit(self, page: Page, group: LayerGroup, sequence: Sequence) -> bool:
-        """Hits end at a fork, or within a window of the prompt's end."""
+        """Returns whether a hit that ends at a fork, or near the prompt's end, reads a page."""
         near_the_end = group.first_page(sequence.prompt_length - (group.shape.window or 0))
         return page.number >= near_the_end or any(
             group.first_page(fork) <= page.number < fork // self._page_size
@@ -238,8 +272,10 @@ class KVCacheManager:
         )
 
     def _longest_hit(self, path: list[Prefix]) -> int:
-        """The most tokens that have a kept state if they need one, and each group's window."""
-        longest, unbroken_from = 0, [0] * len(self._groups)
+        """Returns the longest prefix's length that has each group's window, and any state."""
+        longest = 0
+        # For each group, the first page of its latest run of cached pages.
+        unbroken_from = [0] * len(self._groups)
         for count, prefix in enumerate(path, 1):
             tokens = count * self._page_size
             unbroken_from = [n if i in prefix.pages else count for i, n in enumerate(unbroken_from)]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 
 class KVShape(NamedTuple):
-    """What a layer keeps for each token, and for how many tokens (None is all of them)."""
+    """What a layer caches for each token, and for how many tokens (None means all)."""
 
     kv_heads: int
     head_dim: int
@@ -32,17 +32,20 @@ class LayerGroup:
     page_size: int
 
     def first_page(self, position: int) -> int:
-        """The earliest page that the token at `position` reads."""
+        """Returns the earliest page that the token at `position` reads."""
         window = self.shape.window
-        return 0 if window is None else max(position + 1 - window, 0) // self.page_size
+        if window is None:
+            return 0
+        return max(position + 1 - window, 0) // self.page_size
 
     def pages_for(self, tokens: int, chunk: int = 1) -> int:
-        """The most pages that a request of `tokens` tokens holds, run `chunk` tokens at a time."""
+        """Returns the most pages held by a request of `tokens` tokens, in chunks of `chunk`."""
         pages = math.ceil(tokens / self.page_size)
         if self.shape.window is None:
             return pages
         # A chunk and the window before it are live together, and may start mid-page.
-        return min(pages, math.ceil((self.shape.window - 1 + chunk - 1) / self.page_size) + 1)
+        live_tokens = self.shape.window - 1 + chunk
+        return min(pages, math.ceil((live_tokens - 1) / self.page_size) + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +67,12 @@ class KVLayout:
 
     @classmethod
     def build(cls, layers: Sequence[KVShape | int | None], page_size: int, itemsize: int) -> Self:
-        """A layer that reuses KV is given as its owner's index, and one that has none as None."""
+        """Lays out a pool for a model's layers.
+
+        Args:
+            layers: Each layer's shape, or the index of the layer whose KV it reuses, or None if
+                the layer has no KV.
+        """
         shapes = list(dict.fromkeys(layer for layer in layers if isinstance(layer, KVShape)))
         lanes = math.gcd(*(shape.head_dim for shape in shapes))
         tiles_per_page: Counter[KVShape] = Counter()
@@ -84,15 +92,18 @@ class KVLayout:
         return self.tiles * self.page_size * self.lanes * self.itemsize
 
     def blocks_for(self, tokens: int, chunk: int = 1) -> int:
-        """The most that a request holds. Chunks shrink to fit, so it can do with a `chunk` of 1."""
+        """Returns the most blocks that a request holds. Chunks can shrink to 1 token to fit."""
         return sum(group.blocks_per_page * group.pages_for(tokens, chunk) for group in self.groups)
 
     def longest_request(self, blocks: int, limit: int) -> int:
-        """The most tokens, up to `limit`, that one request can keep in `blocks` blocks."""
+        """Returns the most tokens, up to `limit`, that one request can keep in `blocks` blocks."""
         return bisect.bisect_right(range(1, limit + 1), blocks, key=self.blocks_for)
 
     def table_rows(self, max_len: int, max_chunk: int) -> list[tuple[int, int]]:
-        """The shape of a slot's row in each group's table. Page `p` is entry `p % pages`."""
+        """Returns the shape of a row of each group's block table. Page `p` is entry `p % pages`."""
         # A power of two, so that nearby length limits share compiled programs.
-        tokens = self.page_size << (math.ceil(max_len / self.page_size) - 1).bit_length()
-        return [(g.pages_for(tokens, max_chunk), g.blocks_per_page) for g in self.groups]
+        pages = math.ceil(max_len / self.page_size)
+        tokens = self.page_size * 2 ** (pages - 1).bit_length()
+        return [
+            (group.pages_for(tokens, max_chunk), group.blocks_per_page) for group in self.groups
+        ]

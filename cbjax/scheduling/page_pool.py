@@ -51,6 +51,7 @@ class PagePool:
         return self._blocks.available + self._idle_blocks
 
     def new_page(self, group: int, number: int) -> Page:
+        """Allocates a page, evicting the least recently used cached pages if necessary."""
         count = self._groups[group].blocks_per_page
         while self._blocks.available < count and self._idle:
             self.evict(next(iter(self._idle)))
@@ -58,13 +59,14 @@ class PagePool:
         return Page(group, number, self._blocks.take(count))
 
     def share(self, page: Page) -> None:
+        """Adds a reference to a cached page."""
         if not page.ref_count:
-            self._wake(page)
+            self._remove_from_idle(page)
             self.held_pages += 1
         page.ref_count += 1
 
     def release(self, page: Page, keep: bool = True) -> None:
-        """Without `keep`, a page that loses its last reference is freed even if it is cached."""
+        """Drops a reference to a page. After the last, a cached page stays only with `keep`."""
         if not page.ref_count:
             raise RuntimeError(f"{page.blocks} were released, but are not held")
         page.ref_count -= 1
@@ -84,23 +86,27 @@ class PagePool:
             self._idle.move_to_end(page, last=False)
 
     def insert(self, page: Page, prefix: Prefix) -> None:
-        """Takes the place of an earlier copy, which would be evicted before the pages after it."""
+        """Adds a page to the prefix cache, in place of any earlier copy.
+
+        The earlier copy would be evicted before the pages that follow it, and break their prefix.
+        """
         if page.prefix is None:
             if earlier := prefix.pages.get(page.group):
                 self.evict(earlier)
             self.tree.attach(prefix, page)
 
     def evict(self, page: Page) -> None:
-        """Takes a page out of the prefix cache. It is freed unless a sequence still uses it."""
+        """Removes a page from the prefix cache, and frees the page unless a sequence holds it."""
         self.tree.detach(page)
         if not page.ref_count:
-            self._wake(page)
+            self._remove_from_idle(page)
             self._blocks.release(page.blocks)
 
     def clear_cache(self) -> None:
+        """Evicts every page that no sequence holds."""
         while self._idle:
             self.evict(next(iter(self._idle)))
 
-    def _wake(self, page: Page) -> None:
+    def _remove_from_idle(self, page: Page) -> None:
         del self._idle[page]
         self._idle_blocks -= len(page.blocks)

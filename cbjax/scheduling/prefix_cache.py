@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+
+import numpy as np
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -10,8 +11,8 @@ class Page:
     """One layer group's KV for the `number`-th page of some sequences' tokens.
 
     Attributes:
-        ref_count: The running sequences that read it. Only a page's first holder writes it.
-        prefix: Where the tree lists it, if it does.
+        ref_count: The running sequences that read the page. Only the first one writes.
+        prefix: The tree's node for the page, if the page is cached.
     """
 
     group: int
@@ -29,14 +30,14 @@ class Prefix:
         parent: The prefix that is one page shorter, or for a first page, the sequence's scope.
         pages: The KV of `tokens` by layer group, for the groups that still have it.
         routes: The experts that `tokens` were sent to, in a scope that records them.
-        branches: The known prefixes that are one page longer.
-        users: The pages, longer prefixes and sequences that need it to stay in the tree.
+        branches: The number of known prefixes that are one page longer.
+        users: The pages, longer prefixes and sequences that keep this prefix in the tree.
     """
 
     parent: Hashable
     tokens: tuple[int, ...]
     pages: dict[int, Page] = dataclasses.field(default_factory=dict)
-    routes: Any = None
+    routes: np.ndarray | None = None
     branches: int = 0
     users: int = 0
 
@@ -56,8 +57,9 @@ class PrefixTree:
         return len(self._prefixes)
 
     def path(self, scope: Hashable, token_ids: Sequence[int], limit: int) -> Iterator[Prefix]:
-        """The known prefixes of `token_ids[:limit]`, shortest first."""
-        parent, size = scope, self._page_size
+        """Yields the known prefixes of `token_ids[:limit]`, shortest first."""
+        parent = scope
+        size = self._page_size
         for end in range(size, limit + 1, size):
             prefix = self._prefixes.get((parent, tuple(token_ids[end - size : end])))
             if prefix is None:
@@ -66,17 +68,17 @@ class PrefixTree:
             parent = prefix
 
     def register(self, scope: Hashable, token_ids: Sequence[int]) -> Hashable:
-        """Lists tokens that have no pages yet, so that their forks show until the user leaves."""
+        """Adds the prefixes of a prompt that has no pages yet, so that its forks are known.
+
+        Returns the longest prefix, which the caller has to `leave` later.
+        """
         last_scope, last_ids, last = self._last_registered
-        if (
-            last_ids is token_ids
-            and last_scope == scope
-            and isinstance(last, Prefix)
-            and last.users
-        ):
+        is_same_prompt = last_ids is token_ids and last_scope == scope
+        if is_same_prompt and isinstance(last, Prefix) and last.users:
             last.users += 1  # A prompt's samples come in a row, and may be a thousand.
             return last
-        prefix, size = scope, self._page_size
+        prefix = scope
+        size = self._page_size
         for end in range(size, len(token_ids) + 1, size):
             prefix = self.descend(prefix, tuple(token_ids[end - size : end]))
         self._last_registered = scope, token_ids, prefix
@@ -85,8 +87,9 @@ class PrefixTree:
     def descend(self, parent: Hashable, tokens: tuple[int, ...]) -> Prefix:
         """Moves a user from `parent` to the prefix that adds `tokens` to it."""
         prefix = self._prefixes.get((parent, tokens))
-        if prefix is None:  # It takes the user's place on its parent.
-            prefix = self._prefixes[parent, tokens] = Prefix(parent, tokens)
+        if prefix is None:  # The new prefix takes the user's place on the parent.
+            prefix = Prefix(parent, tokens)
+            self._prefixes[parent, tokens] = prefix
             if isinstance(parent, Prefix):
                 parent.branches += 1
         else:
@@ -106,7 +109,8 @@ class PrefixTree:
                 prefix.branches -= 1
 
     def attach(self, prefix: Prefix, page: Page) -> None:
-        prefix.pages[page.group], page.prefix = page, prefix
+        prefix.pages[page.group] = page
+        page.prefix = prefix
         prefix.users += 1
 
     def detach(self, page: Page) -> None:

@@ -1,4 +1,4 @@
-"""Continuous batching: who runs in each step, and who gives way when pages run out.
+"""Continuous batching: which sequences run in each step, and which are preempted.
 
 Every sequence fits the pool alone and the oldest is never preempted, so the oldest always
 advances. Nothing here reads a clock or a salted hash: the same calls give the same batches.
@@ -22,7 +22,11 @@ from cbjax.scheduling.swap import HostCache
 class Scheduler(Generic[S]):
     """The scheduler, which chooses each step's rows and preempts when pages run out.
 
-    A model with recurrent layers has `state_slots`, those in which states can be kept.
+    Args:
+        prefill_first: Gives prompts the token budget ahead of decodes.
+        mixed: Allows prompts and decodes in one step.
+        host: The host memory to swap preempted sequences to, if any.
+        state_slots: For a model with recurrent layers, the slots for cached states.
     """
 
     def __init__(
@@ -44,25 +48,31 @@ class Scheduler(Generic[S]):
         self.kv_cache = KVCacheManager(layout, blocks, host, state_slots)
         self.admission = Admission(layout, self.kv_cache.pool)
         self.slots = Allocator(max_requests)
-        # Ordered sets, oldest first. Everyone running is older than everyone waiting.
+        # Ordered sets, oldest first. Every running sequence is older than every waiting one.
         self.running: dict[S, None] = {}
         self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.preemptions = self.swaps = self.cached_prompt_tokens = self.peak_running = 0
+        self.preemptions = 0
+        self.swaps = 0
+        self.cached_prompt_tokens = 0
+        self.peak_running = 0
         self.decodes: Decodes[S] = Decodes(max_requests)
         self._unfinished_prompts: dict[S, None] = {}
-        self.drafted_tokens = self.accepted_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self._prompts_turn = True
         self._steps = 0
-        self._advanced: deque[S] = deque()  # In this step, so their windows may have moved.
+        # The sequences whose sliding windows may have moved in this step.
+        self._advanced: deque[S] = deque()
 
     def add(self, sequence: S) -> None:
+        """Puts a new sequence at the back of the waiting queue."""
         self.waiting[sequence] = None
         self.kv_cache.register(sequence)
 
     def remove(self, sequence: S, evict_pages: bool = False) -> None:
-        """Takes a sequence out for good. A second call for it raises.
+        """Removes a sequence for good. Raises `KeyError` if the sequence is already gone.
 
-        With `evict_pages`, its KV does not stay in the prefix cache.
+        With `evict_pages`, the sequence's KV does not stay in the prefix cache.
         """
         if sequence in self.running:
             self._release(sequence)
@@ -75,28 +85,31 @@ class Scheduler(Generic[S]):
         sequence.discarded_through = self._steps
 
     def start_over(self, sequence: S) -> None:
-        """Has a sequence compute all its KV itself, as the youngest of those that have run."""
+        """Requeues a sequence at the front, to recompute all its KV without the prefix cache."""
         self.remove(sequence, evict_pages=True)
         sequence.length = len(sequence.token_ids)
-        sequence.scope, sequence.had_cache_hit = object(), False
+        sequence.scope = object()
+        sequence.had_cache_hit = False
         self._requeue(sequence)
 
     def empty_pool(self, keep_swapped: bool) -> None:
-        """Preempts everyone, and forgets the cache. No step may be in flight."""
+        """Preempts every sequence, and clears the prefix cache. No step may be in flight."""
         while self.running:
             self._preempt(next(reversed(self.running)), may_swap=keep_swapped)
         self.kv_cache.clear_cache()
-        for sequence in () if keep_swapped else self.waiting:
-            self.kv_cache.discard_swapped(sequence)
+        if not keep_swapped:
+            for sequence in self.waiting:
+                self.kv_cache.discard_swapped(sequence)
 
     def schedule(
         self, add_drafts: Callable[[ScheduledStep[S]], None] | None = None
     ) -> ScheduledStep[S]:
-        """Chooses the next step. It is empty only if nothing can run before results arrive."""
+        """Chooses the next step. The step is empty only if all work awaits results in flight."""
         self._steps += 1
         step: ScheduledStep[S] = ScheduledStep(self._steps)
         decodes = self._make_room_for_decodes()
-        if self.prefill_first or (self._prompts_turn and not self.mixed):
+        prompts_go_first = self.prefill_first or (self._prompts_turn and not self.mixed)
+        if prompts_go_first:
             self._add_prompts(step)
             if self.mixed or not step.chunks:
                 self._add_decodes(step, decodes)
@@ -115,45 +128,61 @@ class Scheduler(Generic[S]):
         return step
 
     def _make_room_for_decodes(self) -> np.ndarray:
-        """Returns the slots of the decodes that are left."""
+        """Gives each decode room for a token, preempting if need be. Returns the ready slots."""
         decodes = self.decodes
         slots = decodes.unfinished()
-        is_short = (decodes.lengths + decodes.unconfirmed > decodes.reserved)[slots]
+        longest = decodes.lengths + decodes.unconfirmed
+        is_short = (longest > decodes.reserved)[slots]
         if not is_short.any():
             return slots
-        for sequence in [decodes.synced(slot) for slot in slots[is_short].tolist()]:
+        short = [decodes.synced(slot) for slot in slots[is_short].tolist()]
+        for sequence in short:
             unconfirmed = decodes.unconfirmed.item(sequence.slot)
             length = sequence.length + unconfirmed
             while sequence in self.running and self.extend_decode(sequence, length) < length:
                 if unconfirmed:
-                    break  # It sits this step out, since it may not need the page.
+                    break  # Skip this step: rejected drafts may make the page unnecessary.
                 self._preempt(next(reversed(self.running)))
         slots = decodes.unfinished()
-        return slots[(decodes.lengths + decodes.unconfirmed <= decodes.reserved)[slots]]
+        has_room = decodes.lengths + decodes.unconfirmed <= decodes.reserved
+        return slots[has_room[slots]]
 
     def _add_decodes(self, step: ScheduledStep[S], slots: np.ndarray) -> None:
         decodes = self.decodes
-        step.slots = slots = slots[: self.max_tokens - step.tokens]
-        step.lengths = lengths = decodes.lengths[slots]
+        budget = self.max_tokens - step.tokens
+        slots = slots[:budget]
+        lengths = decodes.lengths[slots]
+        step.slots = slots
+        step.lengths = lengths
         step.decodes = decodes.sequences[slots].tolist()
-        step.sampling[:0] = step.decodes
+        step.sampling = step.decodes + step.sampling
         decodes.lengths[slots] = lengths + 1
-        step.ending += decodes.sequences[slots[(decodes.lengths == decodes.limits)[slots]]].tolist()
-        turns = self.kv_cache.publishes_at[lengths % self.layout.page_size]
-        for slot in slots[turns | decodes.has_new_pages[slots]].tolist():
+
+        at_limit = decodes.lengths == decodes.limits
+        ending_slots = slots[at_limit[slots]]
+        step.ending += decodes.sequences[ending_slots].tolist()
+
+        at_page_boundary = self.kv_cache.publishes_at[lengths % self.layout.page_size]
+        has_page_changes = at_page_boundary | decodes.has_new_pages[slots]
+        for slot in slots[has_page_changes].tolist():
             self.publish_pages(step, decodes.synced(slot))
 
     def extend_decode(self, sequence: S, tokens: int) -> int:
-        """As `KVCacheManager.extend`, for a decode."""
+        """Calls `KVCacheManager.extend` for a decode, and updates the decodes' arrays."""
         reached = self.kv_cache.extend(sequence, tokens)
         self.decodes.reserved[sequence.slot] = sequence.num_reserved
         self.decodes.has_new_pages[sequence.slot] = bool(sequence.new_pages)
         return reached
 
     def _add_prompts(self, step: ScheduledStep[S]) -> None:
-        budget, prompts = self.max_tokens - step.tokens, self._prompts(step)
+        """Fills the step's token budget with prompt chunks. Chunks that sample come first."""
+        budget = self.max_tokens - step.tokens
+        prompts = self._prompts(step)
         unfinished: list[PromptChunk[S]] = []
-        while budget > 0 and (sequence := next(prompts, None)):
+        while budget > 0:
+            sequence = next(prompts, None)
+            if sequence is None:
+                break
             start = sequence.num_scheduled
             reached = self.kv_cache.extend(sequence, min(sequence.length, start + budget))
             stop = self.kv_cache.state_stop(sequence, reached)
@@ -161,13 +190,14 @@ class Scheduler(Generic[S]):
             if end > start:
                 chunks = step.chunks if end == sequence.length else unfinished
                 chunks.append(PromptChunk(sequence, start, end))
-                sequence.num_scheduled, budget = end, budget - (end - start)
+                sequence.num_scheduled = end
+                budget = budget - (end - start)
                 self.publish_pages(step, sequence)
                 self._score(step, sequence)
             if stop:
                 step.state_saves.append((sequence.slot, self.kv_cache.keep_state(sequence)))
             if reached < sequence.length:
-                break  # Nobody overtakes a prompt that lacks pages, since they may share them.
+                break  # Later prompts wait, since they may share this prompt's pages.
             if end == sequence.length:
                 self._begin_decoding(step, sequence)
         step.chunks += unfinished
@@ -181,18 +211,19 @@ class Scheduler(Generic[S]):
             step.ending.append(sequence)
 
     def _prompts(self, step: ScheduledStep[S]) -> Iterator[S]:
-        """Unfinished prompts, then newcomers, each admitted only when it is asked for."""
+        """Yields the unfinished prompts, then admits and yields waiting ones, one at a time."""
         yield from list(self._unfinished_prompts)
         while self.waiting and self.slots.available and not self.admission.is_blocked:
             sequence = next(iter(self.waiting))
             if sequence.length > len(sequence.token_ids):
-                return  # It was preempted, and its last token is still in flight.
+                return  # The sequence was preempted, and its last token is still in flight.
             start = self.kv_cache.match_prefix(sequence)
             if start.has_better_soon or not self.admission.enter(sequence, start.shared_blocks):
                 return
             del self.waiting[sequence]
-            self.running[sequence] = self._unfinished_prompts[sequence] = None
-            sequence.token_ids = sequence.token_ids.copy()  # It is about to grow.
+            self.running[sequence] = None
+            self._unfinished_prompts[sequence] = None
+            sequence.token_ids = sequence.token_ids.copy()  # Siblings may share the list.
             (sequence.slot,) = self.slots.take(1)
             self.kv_cache.allocate(sequence, start)
             sequence.cached_state_slot = start.state_slot
@@ -204,6 +235,7 @@ class Scheduler(Generic[S]):
             yield sequence
 
     def publish_pages(self, step: ScheduledStep[S], sequence: S) -> None:
+        """Queues a sequence's new pages for the block table, and caches its full pages."""
         step.new_pages += [(sequence.slot, page) for page in sequence.new_pages]
         sequence.new_pages = []
         self.decodes.has_new_pages[sequence.slot] = False
@@ -211,21 +243,25 @@ class Scheduler(Generic[S]):
         self._advanced.append(sequence)
 
     def _score(self, step: ScheduledStep[S], sequence: S) -> None:
+        """Adds the positions of a chunk that still need prompt logprobs to the step."""
         if scoring := sequence.scoring:
             positions = range(scoring.num_scheduled, min(sequence.num_scheduled, scoring.end))
             if positions:
-                step.scored[sequence], scoring.num_scheduled = positions, positions.stop
+                step.scored[sequence] = positions
+                scoring.num_scheduled = positions.stop
 
     def _preempt(self, sequence: S, may_swap: bool = True) -> None:
         # With drafts in flight, the host cannot know how many tokens a recurrent state has.
-        is_unsure = sequence in self.decodes and self.decodes.unconfirmed[sequence.slot] > 0
-        self.decodes.discard(sequence)  # First, to bring its counts up to date.
-        if may_swap and not (is_unsure and self.kv_cache.states):
+        has_drafts = sequence in self.decodes and self.decodes.unconfirmed[sequence.slot] > 0
+        state_is_unknown = has_drafts and self.kv_cache.states is not None
+        self.decodes.discard(sequence)  # First, to bring the sequence's counts up to date.
+        if may_swap and not state_is_unknown:
             self.kv_cache.swap_out(sequence)
         self._release(sequence)
         self._requeue(sequence)
         self.preemptions += 1
-        self.swaps += sequence.swapped is not None
+        if sequence.swapped is not None:
+            self.swaps += 1
 
     def _requeue(self, sequence: S) -> None:
         sequence.preempted = True

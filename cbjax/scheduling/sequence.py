@@ -11,9 +11,9 @@ from cbjax.scheduling.prefix_cache import Page, Prefix
 from cbjax.scheduling.routes import RouteRecord
 from cbjax.scheduling.swap import Swapped
 
-ON_DEVICE = -2  # As a guess, it stands for the drafts that the device has.
+ON_DEVICE = -2  # In `Drafts.guesses`: take the drafts that the device holds.
 
-_NONE = np.empty(0, np.intp)
+_EMPTY = np.empty(0, np.intp)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -31,25 +31,25 @@ class Sequence:
     Invariant: `num_cached <= num_scheduled <= length <= max_length`.
 
     Attributes:
-        token_ids: The prompt, then the confirmed tokens: those that have reached the host. Until
-            it first runs, this list may be another sequence's too.
-        scope: It shares pages with the sequences of an equal scope.
-        routes: Its routed experts, if it records them. So do all others of its scope then.
-        length: Counts `token_ids`, and the tokens in flight. Of those, it leaves out drafts.
+        token_ids: The prompt, then the confirmed tokens, which have reached the host. Sequences may
+            share this list until they first run.
+        scope: Sequences share pages only if their scopes are equal.
+        routes: The record of routed experts, if wanted. A scope's sequences all have one, or none.
+        length: The confirmed tokens plus the tokens in flight, not counting drafts.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
-        num_reserved: The tokens that `pages` reach to.
-        num_cached: The tokens of `prefix`, whose pages others can find.
-        registered_prefix: Its prompt's place in the tree of prefixes, for a model with windows.
-        forks: The lengths at which other prompts part from its own.
-        state_stops: The lengths ahead at which its recurrent state is worth keeping, last first.
-        cached_state_slot: Where the recurrent state that it starts from is kept, if it is.
-        slot: Its row in the device's tables while it runs, and -1 otherwise.
-        pages: For each layer group, the consecutive pages that it holds.
-        new_pages: Those that the device's tables do not have yet.
-        swapped: Its KV in host memory, while it is preempted.
-        num_reused: The tokens whose pages were there when it first ran.
-        had_cache_hit: Whether it has ever taken a page from the cache.
-        discarded_through: The last step whose token it discards, since it ended or started over.
+        num_reserved: The tokens that `pages` have room for.
+        num_cached: The tokens of `prefix`, whose pages other sequences can find.
+        registered_prefix: The prompt's node in the prefix tree, with windowed or recurrent layers.
+        forks: The lengths at which other prompts diverge from this sequence.
+        state_stops: The lengths ahead at which to cache the recurrent state, longest first.
+        cached_state_slot: The slot of the cached recurrent state to start from, if any.
+        slot: The row in the device's tables while running, and -1 otherwise.
+        pages: For each layer group, the consecutive pages that the sequence holds.
+        new_pages: The pages that the device's block tables do not have yet.
+        swapped: The KV in host memory, while the sequence is preempted.
+        num_reused: The tokens that were cached when the sequence first ran.
+        had_cache_hit: Whether the sequence has ever taken a page from the cache.
+        discarded_through: The last step whose token is discarded, after an end or a restart.
     """
 
     token_ids: list[int]
@@ -77,7 +77,8 @@ class Sequence:
     discarded_through: int = 0
 
     def __post_init__(self) -> None:
-        self.prompt_length = self.length = len(self.token_ids)
+        self.prompt_length = len(self.token_ids)
+        self.length = len(self.token_ids)
 
     @property
     def is_running(self) -> bool:
@@ -85,7 +86,7 @@ class Sequence:
 
     @property
     def skippable(self) -> int:
-        """The tokens that cached pages can stand for: those ahead of any whose logits it needs."""
+        """The tokens that a cache hit may cover: all before the first whose logits are needed."""
         if self.scoring and self.scoring.num_scheduled < self.scoring.end:
             return self.scoring.num_scheduled
         return self.length - 1
@@ -120,25 +121,26 @@ class Drafts(NamedTuple):
 class ScheduledStep(Generic[S]):
     """What one step runs: a row for each decode, then one for each chunk.
 
-    A decode has no record of its own, since there are hundreds in every step. Its token is the
-    one that its slot sampled last.
+    Decodes are described by arrays, since every step has hundreds. A decode's input is the token
+    that its slot sampled last.
 
     Attributes:
-        slots, lengths: Of the decodes, the latter with this step's token. The device has the true
-            lengths, which are greater if drafts that were in flight are accepted.
-        drafts: It is None without speculation, and in a step that is too large for any.
-        sampling: The first rows, which reach their last token, so that the next is sampled.
-        ending: Those that sample the last token they have room for.
+        slots: The decodes' slots.
+        lengths: The decodes' lengths, with this step's token. The true lengths are on the device,
+            and are greater if drafts in flight are accepted.
+        drafts: None without speculation, and in a step that is too large for any.
+        sampling: The sequences that sample a token. Their rows come first.
+        ending: The sequences that sample their last allowed token.
         scored: For chunks with prompt logprobs, the positions whose logits are needed.
-        admitted: Those that have just taken their slots.
-        new_pages: Each has to enter the device's table, at this slot, before the step runs.
-        state_saves: Recurrent states to copy to the prefix cache after it, as (from, to) slots.
+        admitted: The sequences that have just taken their slots.
+        new_pages: The (slot, page) pairs to add to the block tables before the step runs.
+        state_saves: The recurrent states to cache after the step, as (from, to) slots.
     """
 
     number: int
     decodes: list[S] = dataclasses.field(default_factory=list)
-    slots: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
-    lengths: np.ndarray = dataclasses.field(default_factory=_NONE.copy)
+    slots: np.ndarray = dataclasses.field(default_factory=_EMPTY.copy)
+    lengths: np.ndarray = dataclasses.field(default_factory=_EMPTY.copy)
     drafts: Drafts | None = None
     chunks: list[PromptChunk[S]] = dataclasses.field(default_factory=list)
     sampling: list[S] = dataclasses.field(default_factory=list)

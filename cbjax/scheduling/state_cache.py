@@ -1,4 +1,4 @@
-"""The recurrent states that are kept for prefixes. Without one, a prefix's KV is of no use."""
+"""The cache of recurrent states. In a recurrent model, a prefix's KV is useless without one."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from cbjax.scheduling.prefix_cache import Prefix, PrefixTree
 
 
 class StateCache:
-    """The owner of the slots for kept states. The least recently used state gives way.
+    """The slots for cached recurrent states. The least recently used state is evicted first.
 
     Attributes:
         unwritten: The prefixes whose states the step that is being scheduled has yet to compute.
@@ -27,21 +27,23 @@ class StateCache:
         return prefix in self._slot_of and prefix not in self.unwritten
 
     def use(self, prefix: Prefix) -> int:
-        """The slot that has its state."""
+        """Returns the slot with a prefix's state, and marks the state as recently used."""
         self._slot_of.move_to_end(prefix)
         return self._slot_of[prefix]
 
     def keep(self, prefix: Prefix) -> int:
-        """The slot that its state is to be copied to, after the step. There has to be room."""
+        """Returns the slot to copy a prefix's state to after the step. Requires `has_room`."""
         if prefix not in self._slot_of:
             prefix.users += 1
             if not self._free:
-                self.drop(next(x for x in self._slot_of if x not in self.unwritten))
+                oldest = next(cached for cached in self._slot_of if cached not in self.unwritten)
+                self.drop(oldest)
             self._slot_of[prefix] = self._free.pop()
         self.unwritten.add(prefix)
         return self.use(prefix)
 
     def drop(self, prefix: Prefix) -> None:
+        """Evicts a prefix's state, if cached."""
         if prefix in self._slot_of:
             self._free.append(self._slot_of.pop(prefix))
             self._tree.leave(prefix)

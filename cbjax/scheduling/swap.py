@@ -14,15 +14,18 @@ FEWEST_PIECES = 16  # In the pool and in host memory, so that rounding up to pie
 
 
 def piece_blocks(block_bytes: int, pool_blocks: int, host_bytes: int) -> int:
-    """The blocks that one copy moves. Copies have one shape, and so one program each way."""
-    return max(
-        min(largest_piece(block_bytes, host_bytes) // block_bytes, pool_blocks // FEWEST_PIECES), 1
-    )
+    """Returns the blocks that one copy moves. Copies have one shape, so one program each way."""
+    by_bytes = largest_piece(block_bytes, host_bytes) // block_bytes
+    by_pool = pool_blocks // FEWEST_PIECES
+    return max(min(by_bytes, by_pool), 1)
 
 
 def largest_piece(block_bytes: int, host_bytes: int) -> int:
-    """In bytes, whatever the pool."""
-    return max(min(LARGEST_PIECE, host_bytes // FEWEST_PIECES), block_bytes) if host_bytes else 0
+    """Returns the most bytes that one copy moves, whatever the pool's size."""
+    if not host_bytes:
+        return 0
+    piece_bytes = min(LARGEST_PIECE, host_bytes // FEWEST_PIECES)
+    return max(piece_bytes, block_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +35,12 @@ class SwapPlan:
     Costs are in floating-point operations, or the number that would take as long.
 
     Attributes:
-        pieces: How many host memory may hold.
-        piece_cost: Of copying a piece one way.
-        token_cost: Of one token's matmuls, and its attention in windowed layers.
-        key_cost: Of one token's attention to one key, in all full layers.
-        state_pieces: What a sequence's recurrent state counts as, if it has one.
+        piece_blocks: The blocks in a piece, which is what one copy moves.
+        pieces: The pieces that host memory may hold.
+        piece_cost: The cost of copying a piece one way.
+        token_cost: The cost of one token's matmuls, and of its attention in windowed layers.
+        key_cost: The cost of one token's attention to one key, in all full layers.
+        state_pieces: The pieces that a sequence's recurrent state counts as, if the model has one.
     """
 
     piece_blocks: int
@@ -47,13 +51,17 @@ class SwapPlan:
     state_pieces: int = 0
 
     def pays(self, pieces: int, start: int, end: int) -> bool:
-        """Whether copying `pieces` there and back beats computing tokens [start, end)."""
+        """Returns whether copying `pieces` there and back beats computing tokens [start, end)."""
         computing = (end - start) * (self.token_cost + self.key_cost * (start + end) // 2)
         return 2 * pieces * self.piece_cost < computing
 
 
 class Mover(Protocol):
-    """Copies a piece of blocks or a state, after the steps launched so far and before any other."""
+    """The runner's side of swapping, which copies blocks and states to and from the host.
+
+    A copy runs after the steps launched so far, and before any later step. The scheduler never
+    looks inside what `save` and `save_state` return.
+    """
 
     def save(self, blocks: list[int]) -> Any: ...
 
@@ -65,7 +73,11 @@ class Mover(Protocol):
 
 
 class Swapped(NamedTuple):
-    """The KV for going on from `tokens`. `offsets` places each (group, number) among the blocks."""
+    """The KV of a preempted sequence's first `tokens` tokens, in host memory.
+
+    Attributes:
+        offsets: Where each page starts among the pieces' blocks, by group and page number.
+    """
 
     tokens: int
     pieces: list[Any]
@@ -82,17 +94,22 @@ class HostCache:
     used_pieces: int = 0
 
     def save(self, pages: Sequence[Page], shared: int, tokens: int, slot: int) -> Swapped | None:
-        """None if there is no room, or if computing tokens [shared, tokens) again is quicker."""
+        """Copies pages, and the slot's recurrent state, to host memory.
+
+        Returns None if there is no room, or if recomputing tokens [shared, tokens) is quicker.
+        """
         blocks: list[int] = []
         offsets = {}
         for page in pages:
             offsets[page.group, page.number] = len(blocks)
             blocks += page.blocks
         count = math.ceil(len(blocks) / self.plan.piece_blocks) + self.plan.state_pieces
-        if self.used_pieces + count > self.plan.pieces or not self.plan.pays(count, shared, tokens):
+        has_room = self.used_pieces + count <= self.plan.pieces
+        if not has_room or not self.plan.pays(count, shared, tokens):
             return None
         self.used_pieces += count
-        blocks += [NO_BLOCK] * (-len(blocks) % self.plan.piece_blocks)
+        padding = -len(blocks) % self.plan.piece_blocks
+        blocks += [NO_BLOCK] * padding
         pieces = [self.mover.save(piece) for piece in self._split(blocks)]
         state = self.mover.save_state(slot) if self.plan.state_pieces else None
         return Swapped(tokens, pieces, offsets, state)

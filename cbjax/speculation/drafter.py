@@ -1,4 +1,4 @@
-"""What a drafter is. A wrong draft costs time, and never changes a sample."""
+"""The interface of a drafter. A wrong draft costs time, and never changes a sample."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
@@ -10,8 +10,8 @@ class Guess(NamedTuple):
     """The tokens that may follow a sample's `token_ids`.
 
     Attributes:
-        kind: Guesses of one kind are taken to be right equally often.
-        on_device: The device has a newer guess in `State.drafts`, which a step takes in its place.
+        kind: The key under which acceptance rates are tracked.
+        on_device: Whether the step should use the newer guess in the device's `State.drafts`.
     """
 
     token_ids: Sequence[int]
@@ -23,4 +23,4 @@ class Drafter(Protocol):
     """A source of drafts. To add one, list it in `speculator.DRAFTERS` and in `EngineConfig`."""
 
     def propose(self, samples: Sequence[Sample], count: int) -> list[Guess | None]:
-        """For each sample, a guess of up to `count` tokens, if it has one."""
+        """Returns a guess of up to `count` tokens, or None, for each sample."""

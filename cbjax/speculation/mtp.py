@@ -1,4 +1,4 @@
-"""Drafts what the checkpoint's own draft layer predicts. `execution/draft_layer.py` runs that."""
+"""Drafts what the checkpoint's draft layer predicts: see `execution/features/draft_layer.py`."""
 
 from collections.abc import Sequence
 
@@ -10,4 +10,7 @@ class MtpDrafter:
     """The `Drafter` for multi-token prediction, whose drafts come with each sampled token."""
 
     def propose(self, samples: Sequence[Sample], count: int) -> list[Guess | None]:
-        return [Guess(x.predicted, on_device=True) if x.predicted else None for x in samples]
+        return [
+            Guess(sample.predicted, on_device=True) if sample.predicted else None
+            for sample in samples
+        ]

@@ -1,11 +1,11 @@
-"""Drafts what followed a sample's last tokens before: in its prompt, its output or a sibling's."""
+"""Prompt-lookup drafting: finds a sample's last n-gram in its prompt, output or siblings."""
 
 from collections.abc import Sequence
 
 from cbjax.request import Sample
 from cbjax.speculation.drafter import Guess
 
-LENGTHS = 8, 4, 2  # Of the n-grams, in the order in which they are tried.
+LENGTHS = 8, 4, 2  # The n-gram lengths, in the order in which they are tried.
 FINISHED_KEPT = 16  # The finished siblings that an index may hold beyond its running ones.
 
 
@@ -24,12 +24,13 @@ class NgramIndex:
         return any(sample.is_running for sample in self._num_read)
 
     def catch_up(self, running: Sequence[Sample]) -> None:
-        """Reads the new tokens of the running samples, and of those that it has seen before."""
+        """Indexes the new tokens of the running samples, and of those indexed before."""
         if len(self._num_read) > 2 * len(running) + FINISHED_KEPT:
             self._places.clear()
             self._num_read.clear()
         for sample in dict.fromkeys([*self._num_read, *running]):
             ids = sample.token_ids
+            # Siblings share a prompt, so only the first sample's is indexed.
             prompt_read = len(sample.request.prompt_ids) if self._num_read else 0
             for position in range(self._num_read.get(sample, prompt_read), len(ids)):
                 place = sample, position
@@ -39,12 +40,13 @@ class NgramIndex:
             self._num_read[sample] = len(ids)
 
     def guess(self, sample: Sample, count: int) -> Guess | None:
+        """Returns the tokens that followed the longest known n-gram at a sample's end."""
         for length in LENGTHS:
             ngram = tuple(sample.token_ids[-length:])
             if place := self._places.get(ngram):
                 source, position = place
                 following = source.token_ids[position : position + count]
-                if source is sample:  # If that reaches its own end, it is in a loop.
+                if source is sample:  # A match that runs into the sample's end is a loop.
                     following = (following * count)[:count]
                 return Guess(following, kind=len(ngram))
         return None

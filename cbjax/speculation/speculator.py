@@ -1,8 +1,6 @@
-"""Chooses how many tokens each row of a step drafts. It reads no clock."""
+"""Chooses how many tokens each row of a step drafts. The choice never depends on a clock."""
 
 import dataclasses
-import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
@@ -19,8 +17,8 @@ from cbjax.speculation.mtp import MtpDrafter
 from cbjax.speculation.ngram import NgramDrafter
 
 DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": NgramDrafter, "mtp": MtpDrafter}
-MEMORY = 0.98  # The weight that a guessed token keeps with each later one.
-LEAST_GAIN = 1.1  # For what the estimate of a step's cost leaves out.
+DECAY = 0.98  # Of the moving average of acceptance, for each guessed token.
+LEAST_GAIN = 1.1  # The speedup that drafts must promise, since costs are only estimated.
 
 
 @dataclasses.dataclass
@@ -35,26 +33,27 @@ class Acceptance:
         return self.right / self.tried
 
     def add(self, is_right: bool) -> None:
-        self.right = self.right * MEMORY + is_right
-        self.tried = self.tried * MEMORY + 1
+        self.right = self.right * DECAY + is_right
+        self.tried = self.tried * DECAY + 1
 
 
 class Speculator:
-    """The chooser of drafts, which aims at the most tokens for a step's cost.
+    """Chooses the drafts that give the most expected tokens for a step's cost.
 
-    Each guess is held to the tokens that came, whether or not a step verified it. So drafting that
-    has stopped starts again when it would pay.
+    Every guess is compared with the tokens that followed, whether or not a step verified the guess.
+    So drafting that has stopped starts again when it would pay.
 
     Attributes:
-        needs_last_tokens: Whether the next step should wait for the last one's tokens. It should if
-            that had drafts from the host, since a guess past them would mostly be wrong.
+        needs_last_tokens: Whether the next step should wait for the last step's tokens. True after
+            drafts from the host, since a guess past unverified drafts would mostly be wrong.
     """
 
     def __init__(self, plan: Plan, scheduler: Scheduler[Sample]) -> None:
         self._scheduler = scheduler
         self._drafter = DRAFTERS[plan.config.speculation]()
         self.needs_last_tokens = False
-        self._limits, self._buckets = plan.drafting, plan.buckets
+        self._limits = plan.drafting
+        self._buckets = plan.buckets
         self._most_tokens = min(plan.max_tokens, plan.buckets.max_rows)
         self._acceptance: dict[Hashable, Acceptance] = defaultdict(Acceptance)
         self._earlier: list[tuple[Sample, int, Guess]] = []  # Each with its position.
@@ -67,48 +66,70 @@ class Speculator:
             drafts.add_drafts(self._scheduler, step, self._wanted(step))
 
     def _wanted(self, step: ScheduledStep[Sample]) -> Drafts:
-        most = self._limits.max_drafts
-        token_ids = np.zeros((len(step.decodes), most), np.int32)
+        """Returns the drafts that are worth verifying, if there are pages for them."""
+        max_drafts = self._limits.max_drafts
+        token_ids = np.zeros((len(step.decodes), max_drafts), np.int32)
         if step.chunks:  # Only a step of decodes verifies, but a draft layer may predict.
             return Drafts(np.zeros(len(step.decodes), np.int32), token_ids, depth=1)
         # A constraint's masks and a record of routes need each position on the host.
-        rows = [i for i, x in enumerate(step.decodes) if not (x.request.constraint or x.routes)]
+        rows = [
+            row
+            for row, sample in enumerate(step.decodes)
+            if not (sample.request.constraint or sample.routes)
+        ]
         samples = [step.decodes[row] for row in rows]
-        guesses = self._drafter.propose(samples, most + 1)
+        guesses = self._drafter.propose(samples, max_drafts + 1)
 
-        chances = np.zeros((step.rows, most))
+        chances = np.zeros((step.rows, max_drafts))
         for row, sample, guess in zip(rows, samples, guesses, strict=True):
             if guess is None:
                 continue
             self._earlier.append((sample, len(sample.token_ids), guess))
             if guess.on_device:
-                token_ids[row], ahead, count = ON_DEVICE, 0, len(guess.token_ids)
-            else:  # It has to be right about a token that is in flight too.
-                ahead = step.lengths.item(row) - len(sample.token_ids)
-                count = len(ids := guess.token_ids[ahead:][:most])
+                in_flight = 0
+                count = len(guess.token_ids)
+                token_ids[row] = ON_DEVICE
+            else:  # The guess has to be right about the tokens in flight too.
+                in_flight = step.lengths.item(row) - len(sample.token_ids)
+                ids = guess.token_ids[in_flight:][:max_drafts]
+                count = len(ids)
                 token_ids[row, :count] = ids
             chance = self._acceptance[guess.kind].chance
-            chances[row, :count] = chance ** (ahead + 1 + np.arange(count))
+            chances[row, :count] = chance ** (in_flight + 1 + np.arange(count))
         counts = self._choose(chances)
         self.needs_last_tokens = bool((token_ids[counts > 0] != ON_DEVICE).any())
-        return Drafts(counts, token_ids, depth=min(counts.max(initial=0) + 1, most))
+        return Drafts(counts, token_ids, depth=min(counts.max(initial=0) + 1, max_drafts))
 
     def _choose(self, chances: np.ndarray) -> np.ndarray:
         """Fills the best bucket with the likeliest drafts, if that beats a step without any."""
-        rows, free = len(chances), self._limits.free_tokens
-        likeliest = np.argsort(-chances, axis=None, kind="stable")[: np.count_nonzero(chances)]
-        expected = rows + np.cumsum(chances.ravel()[likeliest])
-        best, taken = LEAST_GAIN * rows / (free + smallest_holding(self._buckets.decodes, rows)), 0
+        rows = len(chances)
+        fixed_cost = self._limits.free_tokens
+        descending = np.argsort(-chances, axis=None, kind="stable")
+        likeliest = descending[: np.count_nonzero(chances)]
+        expected_tokens = rows + np.cumsum(chances.ravel()[likeliest])
+
+        cost_without_drafts = fixed_cost + smallest_holding(self._buckets.decodes, rows)
+        best_rate = LEAST_GAIN * rows / cost_without_drafts
+        best_count = 0
         for size in self._buckets.decodes:
-            count = min(min(size, self._most_tokens) - rows, len(likeliest))
-            if count > 0 and (rate := expected[count - 1] / (free + size)) > best:
-                best, taken = rate, count
-        return np.bincount(likeliest[:taken] // chances.shape[1], minlength=rows)
+            room = min(size, self._most_tokens) - rows
+            count = min(room, len(likeliest))
+            if count <= 0:
+                continue
+            rate = expected_tokens[count - 1] / (fixed_cost + size)
+            if rate > best_rate:
+                best_rate = rate
+                best_count = count
+        row_of_each_draft = likeliest[:best_count] // chances.shape[1]
+        return np.bincount(row_of_each_draft, minlength=rows)
 
     def _learn(self) -> None:
+        """Updates the acceptance rates from the last guesses, each up to its first wrong token."""
         for sample, position, guess in self._earlier:
-            came = sample.token_ids[position : position + len(guess.token_ids)]
-            right = sum(itertools.takewhile(bool, map(operator.eq, came, guess.token_ids)))
-            for nth in range(min(right + 1, len(came))):
-                self._acceptance[guess.kind].add(nth < right)
+            sampled = sample.token_ids[position : position + len(guess.token_ids)]
+            for actual, guessed in zip(sampled, guess.token_ids, strict=False):
+                is_right = actual == guessed
+                self._acceptance[guess.kind].add(is_right)
+                if not is_right:
+                    break
         self._earlier.clear()
