@@ -1,8 +1,10 @@
-"""Chooses between a device's own kernels and XLA, for each kind of layer."""
+"""Chooses between cbjax's kernels for a device and XLA, for each kind of layer."""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
+
+import jax
 
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
@@ -41,10 +43,12 @@ TITLES = {"mosaic": "Mosaic GPU", "llvm": "LLVM"}
 
 
 class PackedWeights(NamedTuple):
-    """A model's packed weights as one device holds them, each kind once.
+    """The distinct kinds of weights that a model has, as one device holds them.
 
-    `experts` has each way in which some layer has its experts, and `matrices` the other weights.
-    `floats` has the rest of a decoder's weights.
+    Attributes:
+        matrices: The packed weights outside the experts.
+        experts: The packings of (`gate_up_proj`, `down_proj`) in the expert layers.
+        floats: The unpacked weights outside the experts.
     """
 
     matrices: tuple[MatmulSpec, ...] = ()
@@ -52,27 +56,28 @@ class PackedWeights(NamedTuple):
     floats: tuple[FloatSpec, ...] = ()
 
     @classmethod
-    def of(cls, model: Any, mesh: AnyMesh) -> Self:
+    def of(cls, model: object, mesh: AnyMesh) -> Self:
         if not isinstance(model, Decoder):
             return cls()
-        weights = {name: x.matrix for name, x in packable(shapes_on(mesh, model)).items()}
-        specs = {name: own_matrix(x) for name, x in weights.items() if is_packed(x)}
+        linears = packable(shapes_on(mesh, model))
+        weights = {name: linear.matrix for name, linear in linears.items()}
+        specs = {name: own_matrix(weight) for name, weight in weights.items() if is_packed(weight)}
         packings = {name: spec.packing for name, spec in specs.items()}
-        experts = [
-            (packings.get(name), packings.get(name.replace("gate_up_proj", "down_proj")))
-            for name in weights
-            if is_experts(name) and "gate_up_proj" in name
-        ]
+        experts = []
+        for name in weights:
+            if is_experts(name) and "gate_up_proj" in name:
+                down_name = name.replace("gate_up_proj", "down_proj")
+                experts.append((packings.get(name), packings.get(down_name)))
         matrices = (spec for name, spec in specs.items() if not is_experts(name))
         floats = (
-            FloatSpec(x.matrix.shape[-1], x.matrix.dtype.name)
-            for x in multiplied(model).values()
-            if not isinstance(x.matrix, Packed)
+            FloatSpec(linear.matrix.shape[-1], linear.matrix.dtype.name)
+            for linear in multiplied(model).values()
+            if not isinstance(linear.matrix, Packed)
         )
         return cls(
-            tuple(dict.fromkeys(matrices)),
-            tuple(dict.fromkeys(experts or [UNPACKED])),
-            tuple(dict.fromkeys(floats)),
+            matrices=tuple(dict.fromkeys(matrices)),
+            experts=tuple(dict.fromkeys(experts or [UNPACKED])),
+            floats=tuple(dict.fromkeys(floats)),
         )
 
 
@@ -87,9 +92,10 @@ class Backends(NamedTuple):
     rowwise: XlaRowwise
 
     @classmethod
-    def of(cls, kernels: Kernels, device: Any, config: EngineConfig) -> Self:
-        """`config` has its `kv_dtype` and `max_batch_requests` filled in."""
-        fp8, decodes = config.kv_dtype == FP8, config.max_batch_requests or 0
+    def of(cls, kernels: Kernels, device: jax.Device, config: EngineConfig) -> Self:
+        """Builds the back ends. `config` needs `kv_dtype` and `max_batch_requests` filled in."""
+        fp8 = config.kv_dtype == FP8
+        decodes = config.max_batch_requests or 0
         return cls(
             tuple(_attention(names, device, fp8) for names in kernels.attention),
             recurrence_backend(kernels.recurrence or "xla", device),
@@ -100,7 +106,7 @@ class Backends(NamedTuple):
         )
 
 
-def _attention(names: AttentionKernels, device: Any, fp8: bool) -> AttentionBackend:
+def _attention(names: AttentionKernels, device: jax.Device, fp8: bool) -> AttentionBackend:
     decode = attention_backend(names.decode, device, fp8)
     if names.ragged == names.decode:
         return decode
@@ -110,64 +116,74 @@ def _attention(names: AttentionKernels, device: Any, fp8: bool) -> AttentionBack
 def choose_kernels(
     choices: Choices,
     model: DecoderConfig,
-    device: Any,
+    device: jax.Device,
     dtype: str,
     layout: KVLayout,
     faults: Faults,
     width: int,
     packed: PackedWeights,
 ) -> Kernels:
-    """The `attention` option decides for recurrent layers too."""
+    """Chooses a back end for every part of a model, and records the reasons in `choices`."""
     attention = _Option(choices, "attention", device, dtype)
-    mixers = []
+    backend = functools.partial(attention_backend, fp8=layout.itemsize == 1)
     specs = {layout.places[layer].group: spec for layer, spec in model.attentions.items()}
+    # Two parts for each layer group, decodes and then prompts, each with its obstacle.
+    parts = []
     for group, spec in sorted(specs.items()):
         layers = f"layers with a window of {spec.window}" if spec.window else "full layers"
-        backend = functools.partial(attention_backend, fp8=layout.itemsize == 1)
-        found = attention.obstacle(backend, spec, layout.page_size, layout.lanes, width)
-        for_prompts = found or faults.get((group, "ragged"))
-        for_decodes = found or faults.get((group, "decode"))
+        obstacle = attention.obstacle(backend, spec, layout.page_size, layout.lanes, width)
+        for_prompts = obstacle or faults.get((group, "ragged"))
+        for_decodes = obstacle or faults.get((group, "decode"))
         if attention.kernels == "llvm":  # One kernel serves both.
             for_decodes = for_prompts
         if for_decodes == for_prompts:
-            mixers += [(layers, for_decodes)] * 2
+            parts += [(layers, for_decodes), (layers, for_prompts)]
         else:
-            mixers += [(f"decodes in {layers}", for_decodes), (f"prompts in {layers}", for_prompts)]
+            parts += [(f"decodes in {layers}", for_decodes), (f"prompts in {layers}", for_prompts)]
+    # The `attention` option decides for recurrent layers too.
     for recurrence in set(model.recurrences.values()):
-        found = attention.obstacle(recurrence_backend, recurrence)
-        mixers.append(("recurrent layers", found or faults.get("recurrence")))
-    names = attention.choose(mixers)
-    by_group = (AttentionKernels(*names[2 * group : 2 * group + 2]) for group in sorted(specs))
+        obstacle = attention.obstacle(recurrence_backend, recurrence)
+        parts.append(("recurrent layers", obstacle or faults.get("recurrence")))
+    names = attention.choose(parts)
+    by_group = tuple(
+        AttentionKernels(decode=names[2 * group], ragged=names[2 * group + 1])
+        for group in sorted(specs)
+    )
 
     recurrent = names[-1] if model.recurrences else None
     experts = _choose_experts(_Option(choices, "experts", device, dtype), model, faults, packed)
     matmul, floats = _choose_matmuls(_Option(choices, "matmul", device, dtype), faults, packed)
-    return Kernels(tuple(by_group), recurrent, experts, matmul, floats)
+    return Kernels(by_group, recurrent, experts, matmul, floats)
 
 
 def _choose_experts(
     option: "_Option", model: DecoderConfig, faults: Faults, packed: PackedWeights
 ) -> str | None:
     name = None
-    option.leave("the model has none")
+    option.leave_as_is("the model has none")
     for mixture in model.mixtures:
-        layers = ((mixture, model.hidden_size, packing) for packing in packed.experts)
-        found = next(filter(None, (option.obstacle(expert_backend, *x) for x in layers)), None)
-        (name,) = option.choose([("the experts", found or faults.get("experts"))])
+        obstacle = None
+        for packing in packed.experts:
+            obstacle = option.obstacle(expert_backend, mixture, model.hidden_size, packing)
+            if obstacle:
+                break
+        (name,) = option.choose([("the experts", obstacle or faults.get("experts"))])
     return name
 
 
 def _choose_matmuls(
     option: "_Option", faults: Faults, packed: PackedWeights
 ) -> tuple[dict[MatmulSpec, str], str | None]:
-    """`Kernels.matmul` and `Kernels.floats`. On a GPU, cuBLAS takes the floats."""
+    """Returns `Kernels.matmul` and `Kernels.floats`. On a GPU, cuBLAS multiplies the floats."""
     fault = faults.get("matmul")
-    parts = [(str(x), option.obstacle(matmul_backend, x) or fault) for x in packed.matrices]
+    parts = [
+        (str(spec), option.obstacle(matmul_backend, spec) or fault) for spec in packed.matrices
+    ]
     has_floats = option.kernels == "llvm" and bool(packed.floats)
     if has_floats:
         parts.append(("weights of floats", option.device_obstacle or fault))
     if not parts:
-        option.leave("the model has no weights for these kernels")
+        option.leave_as_is("the model has no weights for these kernels")
         return {}, None
     names = option.choose(parts)
     floats = "llvm" if has_floats and names[-1] == "llvm" else None
@@ -178,40 +194,45 @@ class _Option:
     """One of the config's options for a back end.
 
     Attributes:
-        kernels: Those that it asks for, or else the device's own: "mosaic" or "llvm".
-        device_obstacle: Why none of them can run, or None.
+        kernels: The kernels that the option asks for, or else the device's: "mosaic" or "llvm".
+        device_obstacle: Why none of those kernels can run on the device, or None.
     """
 
-    def __init__(self, choices: Choices, field: str, device: Any, dtype: str) -> None:
-        self._choices, self._field, self._device = choices, field, device
-        self._wish = getattr(choices.user, field)
+    def __init__(self, choices: Choices, field: str, device: jax.Device, dtype: str) -> None:
+        self._choices = choices
+        self._field = field
+        self._device = device
+        self._requested = getattr(choices.user, field)
         for_mosaic = mosaic_obstacle(device, dtype)
-        own = "llvm" if device.platform == "cpu" and for_mosaic else "mosaic"
-        self.kernels = self._wish if self._wish in TITLES else own
+        native = "llvm" if device.platform == "cpu" and for_mosaic else "mosaic"
+        self.kernels = self._requested if self._requested in TITLES else native
         self.device_obstacle = for_mosaic
         if self.kernels == "llvm":
             self.device_obstacle = llvm_obstacle(device, choices.config.tensor_parallel or 1)
 
-    def obstacle(self, backend: Callable[[str, Any], Any], *layer: Any) -> str | None:
+    def obstacle(self, backend: Callable[[str, jax.Device], Any], *layer: object) -> str | None:
+        """Returns why the kernels cannot serve a layer, or None if they can."""
         return self.device_obstacle or backend(self.kernels, self._device).obstacle(*layer)
 
-    def leave(self, why: str) -> None:
-        self._choices.settle(self._field, self._wish, why)
+    def leave_as_is(self, why: str) -> None:
+        """Records the option's value unchanged, for a model that has no use for the option."""
+        self._choices.settle(self._field, self._requested, why)
 
     def choose(self, parts: list[tuple[str, str | None]]) -> tuple[str, ...]:
-        """`parts` has what needs a back end, and why the kernels cannot serve it."""
+        """Returns a back end's name for each (description, obstacle), and records the choice."""
         names, reasons = zip(*(self._backend(*part) for part in parts), strict=True)
-        why = "; ".join(dict.fromkeys(reasons)) if self._wish == "auto" else "as configured"
-        self._choices.settle(self._field, names[0] if len(set(names)) == 1 else "auto", why)
+        why = "; ".join(dict.fromkeys(reasons)) if self._requested == "auto" else "as configured"
+        value = names[0] if len(set(names)) == 1 else "auto"
+        self._choices.settle(self._field, value, why)
         return names
 
     def _backend(self, part: str, obstacle: str | None) -> tuple[str, str]:
-        """Its name, and the reason."""
+        """Returns the name of one part's back end, and the reason."""
         title = f"the {TITLES[self.kernels]} kernels"
-        if self._wish == "xla":
+        if self._requested == "xla":
             return "xla", "as configured"
         if obstacle is None:
             return self.kernels, f"{title} serve {part}"
-        if self._wish == self.kernels:
+        if self._requested == self.kernels:
             raise ValueError(f"{title} cannot run: {obstacle}; use {self._field}='xla'")
         return "xla", f"XLA and not {title} serves {part}, as {obstacle}"

@@ -1,6 +1,7 @@
 """Chooses the batch limits and the pool, so that together they fill a budget."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ from cbjax.planning.plan import Limits, Overhead, WorkloadBounds
 from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.units import format_bytes
 
-FEWEST_TOKENS, FEWEST_REQUESTS = 8, 1
-FITTED_BITS, WANTED_BITS = 6, 2  # Rounding loses up to 3% of what fits, and adds up to half.
+FEWEST_TOKENS = 8
+FEWEST_REQUESTS = 1
+# The significant bits that a count of blocks is rounded to.
+FITTED_BITS = 6  # Rounding down loses up to 3% of what fits.
+WANTED_BITS = 2  # Rounding up adds up to half.
 
 
 class NoRoomError(ValueError):
@@ -51,38 +55,46 @@ class Budget:
 
     @property
     def size(self) -> int:
-        """It lies within one block, so that the pool fits however the rest is split."""
+        """The budget in bytes. It lies within one free block, so that any pool fits."""
         total, largest = self.free
         fits_elsewhere = total - largest >= 2 * self.autotuning  # The rest may be in pieces.
         room = largest if fits_elsewhere else largest - self.autotuning
-        return max(min(int(total * self.share), room), 0)
+        allowed = int(total * self.share)
+        return max(min(allowed, room), 0)
 
     @property
     def longest(self) -> int:
-        """The tokens that a request may come to."""
+        """The most tokens that a request may reach."""
         limit = self.footprint.max_len
-        return min(self.workload.longest or limit, limit) if self.workload else limit
+        if self.workload and self.workload.longest:
+            return min(self.workload.longest, limit)
+        return limit
 
     @property
     def pool_cap(self) -> int | None:
-        return None if self.workload and self.workload.longest else self.modest_pool
+        """The limit on the pool's bytes, which applies only if lengths are unknown."""
+        if self.workload and self.workload.longest:
+            return None
+        return self.modest_pool
 
     def divide(self, start: Limits) -> Division:
-        """Unset limits shrink from `start` until the pool has its part."""
+        """Divides the budget. Unset limits shrink from `start` until the pool has its share."""
         overhead = self.footprint.overhead
-        block_bytes, needed = self.footprint.layout.block_bytes, self._needed_blocks()
+        block_bytes = self.footprint.layout.block_bytes
+        needed = self._needed_blocks()
         floor = self._floor(start)
         least = overhead(floor).total
         if least + needed * block_bytes > self.size:
             raise NoRoomError(self._shortfall(needed * block_bytes, overhead(floor)))
-        if (hinted := self._hinted_blocks()) * block_bytes <= self.size - least:
+        hinted = self._hinted_blocks()
+        if hinted * block_bytes <= self.size - least:
             needed = max(needed, hinted)
 
         def allowed(limits: Limits) -> int:
-            """A pool that these requests would not fill is no reason for fewer of them."""
+            """Returns the overhead that leaves the pool its share, or all that it could fill."""
             wanted = round_up(self._wanted_blocks(limits), FITTED_BITS)
-            share = round_up(-(-pool_share(self.size, least) // block_bytes), FITTED_BITS)
-            # Kept states are a cache, as the pool is, and take from its share.
+            share = round_up(math.ceil(pool_share(self.size, least) / block_bytes), FITTED_BITS)
+            # Cached states are a cache, as the pool is, and take from its share.
             share -= self.footprint.cached_state_bytes(limits) // block_bytes
             kept = max(min(share, wanted), needed)
             return self.size - kept * block_bytes
@@ -94,7 +106,7 @@ class Budget:
         return Division(limits, overhead(limits), blocks, wanted)
 
     def _floor(self, start: Limits) -> Limits:
-        """The requests that the user asked for need a token each."""
+        """Returns the lowest limits allowed. Each request that the user asked for needs a token."""
         user = self.user
         requests = user.max_batch_requests or FEWEST_REQUESTS
         if user.max_batch_tokens or user.token_buckets:
@@ -102,7 +114,9 @@ class Budget:
         return Limits(min(max(FEWEST_TOKENS, requests), start.tokens), requests)
 
     def _needed_blocks(self) -> int:
-        user, layout = self.user, self.footprint.layout
+        """Returns the fewest blocks that the user's settings allow."""
+        user = self.user
+        layout = self.footprint.layout
         length = user.max_model_len or 2
         needed = layout.blocks_for(length)
         if user.kv_cache_bytes is None:
@@ -115,45 +129,62 @@ class Budget:
         return user.kv_cache_bytes // layout.block_bytes
 
     def _hinted_blocks(self) -> int:
-        """For the longest request that is known to come, which is worth a smaller batch."""
+        """Returns the blocks for the longest expected request, which is worth a smaller batch."""
         if not self.workload or self.user.kv_cache_bytes:
             return 0
         length = self.workload.longest or self.workload.longest_prompt + 1
         return self.footprint.layout.blocks_for(min(length, self.longest))
 
     def _wanted_blocks(self, limits: Limits) -> int:
+        """Returns the blocks that a full batch of the longest requests would take."""
         layout = self.footprint.layout
         if self.user.kv_cache_bytes:
             return self._needed_blocks()
-        one = layout.blocks_for(self.longest)
+        per_request = layout.blocks_for(self.longest)
         # One request at a time also has a whole chunk beside its window.
-        chunk = layout.blocks_for(self.longest, limits.tokens) - one
-        blocks = round_up(limits.requests * one + chunk, WANTED_BITS)
+        chunk = layout.blocks_for(self.longest, limits.tokens) - per_request
+        blocks = round_up(limits.requests * per_request + chunk, WANTED_BITS)
         if self.pool_cap:
-            blocks = min(blocks, max(self.pool_cap // layout.block_bytes, one + chunk))
+            cap = max(self.pool_cap // layout.block_bytes, per_request + chunk)
+            blocks = min(blocks, cap)
         return max(blocks, self._needed_blocks())
 
     def _shortfall(self, pool: int, least: Overhead) -> str:
+        """Returns the message for a budget that is too small, with the ways to make room."""
         sizes = (
             "kv_cache_bytes",
             "max_model_len",
             "max_batch_tokens",
             "token_buckets",
             "max_cached_states",
+            "max_batch_requests",
         )
-        given = [name for name in (*sizes, "max_batch_requests") if getattr(self.user, name)]
+        given = [name for name in sizes if getattr(self.user, name)]
         total, largest = self.free
-        is_share = self.size == int(total * self.share)
-        ways = [f"lower {' or '.join(given)}"] * bool(given and total > 0)
-        ways += ["raise max_memory_percent"] * (total > 0 and is_share)
+        weights_fit = total > 0
+        is_bound_by_share = self.size == int(total * self.share)
+
+        remedies = []
+        if weights_fit and given:
+            remedies.append(f"lower {' or '.join(given)}")
+        if weights_fit and is_bound_by_share:
+            remedies.append("raise max_memory_percent")
         setting, _ = memory_fraction()
-        ways += [f"raise JAX's share of the card with {setting}"] * self.footprint.on_gpu
-        ways += ["use bfloat16"] * (self.footprint.dtype == "float32")
-        advice = ", or ".join([*ways, "use a smaller model"])
-        if total <= 0:
+        if self.footprint.on_gpu:
+            remedies.append(f"raise JAX's share of the card with {setting}")
+        if self.footprint.dtype == "float32":
+            remedies.append("use bfloat16")
+        remedies.append("use a smaller model")
+        advice = ", or ".join(remedies)
+
+        if not weights_fit:
             return f"the weights need {format_bytes(-total)} more than is free; {advice}"
-        part = "the largest block" if self.size == largest else "what autotuning leaves"
-        part = str(self.share) if is_share else part
+        if is_bound_by_share:
+            part = str(self.share)
+        elif self.size == largest:
+            part = "the largest block"
+        else:
+            part = "what autotuning leaves"
         return (
             f"the KV pool needs {format_bytes(pool)}, the slots {format_bytes(least.slots)} and "
             f"the {least.binding_peak} peak {format_bytes(least.peak)}, but the "
@@ -178,23 +209,28 @@ def fit_limits(
     while overhead(limits).total > allowed(limits) and limits != floor:
         fewer_tokens = limits._replace(tokens=max(limits.tokens // 2, floor.tokens))
         fewer_requests = limits._replace(requests=max(limits.requests // 2, floor.requests))
-        limits = min((x for x in (fewer_tokens, fewer_requests) if x != limits), key=cost)
+        candidates = [smaller for smaller in (fewer_tokens, fewer_requests) if smaller != limits]
+        limits = min(candidates, key=cost)
     return limits
 
 
 def pool_share(budget: int, least_overhead: int) -> int:
-    """Three quarters of the budget; or if no limits leave that, of the most that any leave."""
+    """Returns three quarters of the budget, or if that cannot be left, of the most that can."""
     most = budget - least_overhead
-    return -(-3 * (budget if 4 * most >= 3 * budget else most) // 4)
+    leaves_three_quarters = 4 * most >= 3 * budget
+    whole = budget if leaves_three_quarters else most
+    return math.ceil(3 * whole / 4)
 
 
 def round_down(blocks: int, bits: int) -> int:
-    """The pool's size is a shape. With few significant bits, runs share compiled programs."""
+    """Rounds down to `bits` significant bits, so that similar pools share compiled programs."""
     return blocks - blocks % _unit(blocks, bits)
 
 
 def round_up(blocks: int, bits: int) -> int:
-    return blocks + -blocks % _unit(blocks, bits)
+    """Rounds up to `bits` significant bits."""
+    padding = -blocks % _unit(blocks, bits)
+    return blocks + padding
 
 
 def _unit(count: int, bits: int) -> int:

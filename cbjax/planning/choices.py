@@ -1,4 +1,4 @@
-"""A config on its way to being complete, with the reason for each value."""
+"""Records the value that planning chooses for each option, and the reason."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -30,26 +30,27 @@ class Choices:
         )
 
     def choose(self, name: str, default: T, why: str) -> T:
-        """The user's value if there is one, and else `default`."""
+        """Records and returns the user's value if there is one, and else `default`."""
         given = getattr(self.user, name)
         if given is None:
             return self.settle(name, default, why)
         return self.settle(name, given, "as configured")
 
     def keep(self, *names: str) -> None:
-        """For fields that have the same default everywhere."""
+        """Records the user's values of fields whose default is the same on every device."""
         for name in names:
             value = getattr(self.user, name)
             is_default = value == getattr(EngineConfig, name)
             self.settle(name, value, "the default" if is_default else "as configured")
 
     def settle(self, name: str, value: T, why: str) -> T:
-        """May revise an earlier choice."""
-        self._values[name], self._reasons[name] = value, why
+        """Records and returns a value, in place of any earlier choice."""
+        self._values[name] = value
+        self._reasons[name] = why
         return value
 
 
-def _shown(name: str, value: Any) -> Any:
+def _shown(name: str, value: Any) -> object:
     if name.endswith("_bytes"):
         return format_bytes(value)
     return dict(value) if isinstance(value, Mapping) else value

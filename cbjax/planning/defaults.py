@@ -1,4 +1,7 @@
-"""Where planning starts on each kind of device."""
+"""The defaults that planning starts from on each kind of device.
+
+The GPU figures and XLA settings here are from prototypes on an H200, except where noted.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,16 +15,17 @@ from cbjax.utils.units import GIB
 
 COMMAND_BUFFERS = "xla_gpu_enable_command_buffer"  # XLA's name for CUDA graphs.
 STRAIGHT_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION"
-STRAIGHT_COMMANDS += ",COLLECTIVES_KERNEL" * (jax.__version_info__ >= (0, 12, 1))
-# What goes into them: XLA's own choice, and loops, whose every pass would else wait for the host.
+if jax.__version_info__ >= (0, 12, 1):
+    STRAIGHT_COMMANDS += ",COLLECTIVES_KERNEL"
+# CUDA graphs take XLA's default commands, plus loops, which would else sync on every iteration.
 GRAPH_COMMANDS = f"{STRAIGHT_COMMANDS},CONDITIONAL,WHILE"
 DISABLED_PASSES = (
-    "rematerialization",  # It miscounts the pool, takes the card for full, and repeats work.
-    "dynamic-slice-annotator",  # With its fusion, it turns slices into calls that no graph takes.
-    "cublas-pad-for-gemms",  # On every step, it copies a weight whose size is no multiple of 8.
+    "rematerialization",  # Miscounts the pool, takes the card for full, and repeats work.
+    "dynamic-slice-annotator",  # Turns slices into calls that a CUDA graph cannot take.
+    "cublas-pad-for-gemms",  # On every step, copies a weight whose size is no multiple of 8.
 )
 AUTOTUNE_LEVEL = "xla_gpu_autotune_level"
-# Untuned, cuBLAS picks a poor kernel for steps of these sizes. For the others it does as well or
+# Untuned, cuBLAS picks a poor kernel for steps of these sizes. For other sizes it does as well or
 # better without tuning, and compiles sooner.
 AUTOTUNED_TOKENS = range(97, 257)
 
@@ -32,7 +36,7 @@ class Defaults:
 
     Attributes:
         pays_for_each_row: Whether even a few rows of padding slow a step down.
-        modest_pool: The pool's size for a workload that is unknown, if not all there is room for.
+        modest_pool: The pool's bytes for an unknown workload. None takes all there is room for.
         flops_per_copied_byte: The device's matmul rate over that of its link to host memory.
     """
 
@@ -80,16 +84,19 @@ GPU = Defaults(
     },
     async_batching=True,
     pays_for_each_row=False,
-    drafting=Drafting(max_drafts=3, max_rows=128, free_tokens=200),  # No card has measured them.
+    drafting=Drafting(max_drafts=3, max_rows=128, free_tokens=200),  # Not measured on a GPU.
     modest_pool=None,
     flops_per_copied_byte=28_000,  # 700 TFLOP/s and 25 GB/s.
 )
 
 
-def for_device(device: Any) -> Defaults:
+def for_device(device: jax.Device) -> Defaults:
+    """Returns a device's defaults. Other accelerators take a GPU's, without its XLA options."""
     if device.platform == "cpu":
         return CPU
-    return GPU if device.platform == "gpu" else dataclasses.replace(GPU, compiler_options={})
+    if device.platform == "gpu":
+        return GPU
+    return dataclasses.replace(GPU, compiler_options={})
 
 
 def has_loops_in_graphs(options: Mapping[str, Any]) -> bool:
@@ -97,5 +104,7 @@ def has_loops_in_graphs(options: Mapping[str, Any]) -> bool:
 
 
 def autotune_level(options: Mapping[str, Any] | None, tokens: int) -> int:
-    """XLA's level for a step of this size on a GPU, unless the user's `options` give one."""
-    return int((options or {}).get(AUTOTUNE_LEVEL, 4 if tokens in AUTOTUNED_TOKENS else 0))
+    """Returns XLA's autotuning level for a step's size on a GPU, unless `options` set one."""
+    if options and AUTOTUNE_LEVEL in options:
+        return int(options[AUTOTUNE_LEVEL])
+    return 4 if tokens in AUTOTUNED_TOKENS else 0
