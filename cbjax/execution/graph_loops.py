@@ -4,7 +4,6 @@ Top-p sampling, recurrent layers' prompts and every XLA back end have such loops
 """
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +21,8 @@ class LoopCase(Case):
     dtype: str = "float32"
     runs = 3
 
-    def inputs(self) -> tuple[Any, ...]:
-        """Rows, a matrix that rotates a row by one place, each row's passes, and the result."""
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """Returns rows, a matrix that rotates a row, each row's passes, and the right result."""
         rows = np.random.default_rng(0).standard_normal((8, WIDTH), np.float32)
         rotation = np.roll(np.eye(WIDTH, dtype=np.float32), 1, axis=1)
         passes = np.array([3, 0, 1, 8, 2, 0, 5, 4], np.int32)
@@ -31,7 +30,7 @@ class LoopCase(Case):
         expected = [np.roll(row, n) + n + n // 2 for row, n in zip(rows, passes, strict=True)]
         return rows, rotation, passes, np.array(expected, np.float32)
 
-    def compare(self, backend: None, /, *inputs: Any) -> Array:
+    def compare(self, backend: None, /, *inputs: Array) -> Array:
         rows, rotation, passes, expected = inputs
 
         def rotate(x: Array) -> Array:
@@ -42,6 +41,7 @@ class LoopCase(Case):
             return lax.cond(nth % 2 == 0, lambda: rotate(x) + 1, lambda: rotate(x + 2))
 
         def run_row(row: Array, rows: Array) -> Array:
-            return rows.at[row].set(lax.fori_loop(0, passes[row], run_pass, rows)[row])
+            after_passes = lax.fori_loop(0, passes[row], run_pass, rows)
+            return rows.at[row].set(after_passes[row])
 
         return worst_error(lax.fori_loop(0, len(rows), run_row, rows), expected)

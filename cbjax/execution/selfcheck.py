@@ -1,4 +1,4 @@
-"""Has a plan's kernels, and its loops in CUDA graphs, prove themselves on the device.
+"""Checks a plan's kernels, and its loops in CUDA graphs, against references on the device.
 
 No verdict is stored, so that a fork's edit, a new driver or another card is checked too.
 """
@@ -16,7 +16,7 @@ from cbjax.parallel.meshes import from_all_processes
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import COMMAND_BUFFERS, STRAIGHT_COMMANDS, has_loops_in_graphs
 from cbjax.planning.plan import AttentionKernel, KernelPart, Plan
-from cbjax_kernels import FloatSpec
+from cbjax_kernels import FloatSpec, MatmulBackend
 from cbjax_kernels.attention.selfcheck import attention_cases, cpu_attention_case
 from cbjax_kernels.comparison import on_few_multiprocessors
 from cbjax_kernels.experts.selfcheck import expert_cases
@@ -31,7 +31,8 @@ class SelfCheck:
     """The trials of one engine's start, each of which runs once."""
 
     def __init__(self, model: DecoderConfig, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+        self._model = model
+        self._mesh = mesh
         self._verdicts: dict[Trial, Verdict] = {}
 
     def verdicts(self, plan: Plan, backends: Collection[str]) -> Iterator[tuple[Trial, Verdict]]:
@@ -47,7 +48,7 @@ class SelfCheck:
                 yield trial, self._verdict(trial, options)
 
     def local_faults(self, plan: Plan) -> dict[KernelPart, str]:
-        """How each part went wrong in this process, if it did."""
+        """Returns how each part failed in this process, for the parts that did."""
         faults: dict[KernelPart, str] = {}
         for trial, verdict in self.verdicts(plan, ["mosaic", "llvm"]):
             if verdict.fault:
@@ -55,13 +56,13 @@ class SelfCheck:
         return faults
 
     def faults(self, plan: Plan) -> dict[KernelPart, str]:
-        """Those of every process, since all have to run the same programs."""
-        own = self.local_faults(plan)
+        """Returns the faults of all processes, since all have to run the same programs."""
+        local = self.local_faults(plan)
         groups = range(len(plan.layout.groups))
         parts: list[KernelPart] = ["recurrence", "experts", "matmul", "loops"]
         parts += [(group, kernel) for group in groups for kernel in get_args(AttentionKernel)]
-        anywhere = (part for part in parts if any(from_all_processes(self._mesh, part in own)))
-        return dict.fromkeys(anywhere, "the self-check failed in another process") | own
+        anywhere = (part for part in parts if any(from_all_processes(self._mesh, part in local)))
+        return dict.fromkeys(anywhere, "the self-check failed in another process") | local
 
     def _verdict(self, trial: Trial, options: Mapping[str, Any]) -> Verdict:
         if trial not in self._verdicts:
@@ -70,17 +71,17 @@ class SelfCheck:
 
 
 def fallback_of(part: KernelPart) -> str:
-    """What an engine does about a part that has failed."""
+    """Describes what an engine does about a part that has failed."""
     if part == "loops":
         return "loops run outside CUDA graphs"
     return "XLA replaces a kernel"
 
 
 def trials(model: DecoderConfig, plan: Plan, mesh: Mesh) -> Iterator[Trial]:
-    """Those of every back end in a plan, for the layers as one device holds them."""
+    """Yields the trials of every back end in a plan, for the layers as one device holds them."""
     backends = Backends.of(plan.kernels, mesh.devices.flat[0], plan.config)
-    for of_one_op in _attention_trials, _recurrence_trials, _expert_trials, _matmul_trials:
-        for trial in of_one_op(model, plan, mesh, backends):
+    for trials_of_op in _attention_trials, _recurrence_trials, _expert_trials, _matmul_trials:
+        for trial in trials_of_op(model, plan, mesh, backends):
             yield trial._replace(backend=on_few_multiprocessors(trial.backend))
 
 
@@ -127,10 +128,12 @@ def _expert_trials(
         if backend_name == "llvm":  # Its one kernel takes tiles of any size.
             sizes = {min(sizes)}
         for packing in plan.expert_packings:
-            kind = next((f" in {x.format.upper()}" for x in packing if x), "")
-            for case in expert_cases(
+            formats = [weight.format.upper() for weight in packing if weight]
+            kind = f" in {formats[0]}" if formats else ""
+            cases = expert_cases(
                 spec, model.hidden_size, plan.dtype, model.mlp_bias, sizes, packing
-            ):
+            )
+            for case in cases:
                 name = f"the experts' matmul{kind} for {case.tokens} tokens"
                 yield Trial("experts", name, case, backend_name, backends.experts)
 
@@ -139,12 +142,12 @@ def _matmul_trials(
     model: DecoderConfig, plan: Plan, mesh: Mesh, backends: Backends
 ) -> Iterator[Trial]:
     # Weights of many shapes shrink to the same few cases.
-    distinct: dict[tuple[MatmulCase, str], Any] = {}
+    distinct: dict[tuple[MatmulCase, str], MatmulBackend | None] = {}
     for matrix, backend_name in plan.kernels.matmul.items():
-        is_llvm = backend_name == "llvm"
-        cases = (
-            [cpu_matmul_case(matrix, plan.dtype)] if is_llvm else matmul_cases(matrix, plan.dtype)
-        )
+        if backend_name == "llvm":
+            cases = [cpu_matmul_case(matrix, plan.dtype)]
+        else:
+            cases = matmul_cases(matrix, plan.dtype)
         distinct |= {(case, backend_name): backends.matmul[matrix] for case in cases}
     if plan.kernels.floats:
         cases = [cpu_matmul_case(spec, plan.dtype) for spec in plan.float_weights]

@@ -18,7 +18,7 @@ logger = logging.getLogger("cbjax")
 
 HANG_SECONDS = 30  # For a program that is already compiled, and has milliseconds of work.
 # The option that avoids each part. Attention's also covers recurrent layers.
-WAYS_OUT: dict[KernelPart, str] = {
+WORKAROUNDS: dict[KernelPart, str] = {
     "experts": "experts='xla'",
     "matmul": "matmul='xla'",
     "loops": "cuda_graphs=False",
@@ -43,14 +43,14 @@ class Trial(NamedTuple):
     name: str
     case: Case
     backend_name: str
-    backend: Any
+    backend: object
 
-    def run(self, device: Any, compiler_options: Mapping[str, Any]) -> Verdict:
-        """Compiles and runs it. Raises `DeviceLostError` if that leaves the device unusable."""
+    def run(self, device: jax.Device, compiler_options: Mapping[str, Any]) -> Verdict:
+        """Compiles and runs the trial. Raises `DeviceLostError` if the device is left unusable."""
         logger.info(f"checking {self.name}")  # If the driver aborts the process, this is the clue.
         # Autotuning would compete with the weights for memory, and only tunes the reference.
         options = {**compiler_options, AUTOTUNE_LEVEL: 0}
-        _finish_queued_work(device)  # Neither its time nor its failure is this trial's.
+        _finish_queued_work(device)  # So that earlier work's time or failure is not blamed here.
         try:
             inputs = self.case.inputs()
             with jax.default_device(device):
@@ -58,22 +58,26 @@ class Trial(NamedTuple):
             error = self._unless_it_hangs(lambda: self._worst_error(program, inputs, device))
         except DeviceLostError:
             raise
-        except Exception as failure:  # Lowering, ptxas and the driver each raise their own kinds.
+        except Exception as failure:  # Lowering, ptxas and the driver raise different types.
             cause = f"{type(failure).__name__}: {str(failure).strip()}".splitlines()[0]
             if not _is_usable(device):
                 raise self._device_lost(f"crashed the device with {cause}") from failure
             return Verdict(math.inf, f"{self.name} failed its self-check with {cause}")
-        if error <= (allowed := TOLERANCE[self.case.dtype]):
+        allowed = TOLERANCE[self.case.dtype]
+        if error <= allowed:
             return Verdict(error, None)
         found = f"an error of {error:.2g}, above {allowed}" if error < math.inf else "NaN"
         return Verdict(error, f"{self.name} failed its self-check with {found}")
 
-    def _worst_error(self, program: Any, inputs: tuple[Any, ...], device: Any) -> float:
-        # Each run has buffers of its own, so that XLA has to update the CUDA graph between them.
+    def _worst_error(
+        self, program: jax.stages.Compiled, inputs: tuple[Any, ...], device: jax.Device
+    ) -> float:
+        # Each run has separate buffers, so that XLA has to update the CUDA graph between them.
         copies = [jax.device_put(inputs, device) for _ in range(self.case.runs)]
         return max(float(program(*copy)) for copy in copies)
 
     def _unless_it_hangs(self, work: Callable[[], float]) -> float:
+        """Returns the result of `work`, or raises `DeviceLostError` after `HANG_SECONDS`."""
         result: Future[float] = Future()
 
         def run() -> None:
@@ -88,26 +92,26 @@ class Trial(NamedTuple):
         thread.join(HANG_SECONDS)
         if not result.done():
             error = self._device_lost(f"has hung the device for {HANG_SECONDS} s")
-            logger.error(error)  # The thread that loads the weights may be stuck behind it.
+            logger.error(error)  # The thread that loads the weights may be stuck too.
             raise error
         return result.result()
 
     def _device_lost(self, event: str) -> DeviceLostError:
-        way_out = WAYS_OUT.get(self.part, "attention='xla'")
+        workaround = WORKAROUNDS.get(self.part, "attention='xla'")
         if self.backend_name == "xla" and self.part != "loops":
             return DeviceLostError(f"in the self-check, XLA's {self.name} {event}")
         return DeviceLostError(
-            f"in the self-check, {self.name} {event}; start a new process with {way_out}"
+            f"in the self-check, {self.name} {event}; start a new process with {workaround}"
         )
 
 
-def _finish_queued_work(device: Any) -> None:
+def _finish_queued_work(device: jax.Device) -> None:
     """Runs a small program, which a device starts only after all earlier ones."""
     (jax.device_put(np.int32(0), device) + 1).block_until_ready()
 
 
-def _is_usable(device: Any) -> bool:
-    """After an illegal address or instruction, CUDA fails every later call in the process."""
+def _is_usable(device: jax.Device) -> bool:
+    """Returns whether the device still works. After a crash, CUDA fails every later call."""
     try:
         _finish_queued_work(device)
     except jax.errors.JaxRuntimeError:

@@ -20,25 +20,26 @@ class Weights:
 
     arrays: list[jax.Array]
     version: int = 0
-    _torn: set[int] = dataclasses.field(default_factory=set)
+    _being_replaced: set[int] = dataclasses.field(default_factory=set)
 
     @property
     def are_whole(self) -> bool:
-        return not self._torn and not any(array.is_deleted() for array in self.arrays)
+        """Whether no array has been deleted, and no update has failed part way."""
+        return not self._being_replaced and not any(array.is_deleted() for array in self.arrays)
 
     def replace(self, indices: Collection[int], new: Iterable[jax.Array]) -> None:
-        """One at a time, since the pool leaves no room for a second model."""
-        self._torn.update(indices)
+        """Replaces arrays one at a time, since the pool leaves no room for a second model."""
+        self._being_replaced.update(indices)
         for index, array in zip(indices, new, strict=True):
             self.arrays[index] = array.block_until_ready()
-        self._torn.difference_update(indices)
+        self._being_replaced.difference_update(indices)
         self.version += 1
 
 
 class NarrowWeights(Weights):
     """The weights of an engine in float32, some of which are still in their checkpoint's 16 bits.
 
-    They stay so for as long as 16 bits hold every update exactly.
+    Those weights stay narrow for as long as 16 bits hold every update exactly.
     """
 
     def replace(self, indices: Collection[int], new: Iterable[jax.Array]) -> None:
@@ -47,13 +48,14 @@ class NarrowWeights(Weights):
         try:
             super().replace(indices, map(_narrow_if_exact, new, dtypes))
         finally:  # All are widened at once, so that the programs compile only once more.
-            if not all(is_narrow(self.arrays[index]) for index in was_narrow):
+            all_still_narrow = all(is_narrow(self.arrays[index]) for index in was_narrow)
+            if not all_still_narrow:
                 for index in was_narrow:
                     self.arrays[index] = self.arrays[index].astype(np.float32)
 
 
 def _narrow_if_exact(array: jax.Array, dtype: np.dtype) -> jax.Array:
-    """NumPy does it, since JAX would compile a program for each shape."""
+    """Casts to `dtype` if no value changes. Uses NumPy, since JAX compiles for each shape."""
     if array.dtype == dtype:
         return array
     wide = np.asarray(array)

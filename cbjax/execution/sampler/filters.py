@@ -1,8 +1,8 @@
-"""Draws under top-k and top-p, with no sort. Ties go to the lower id.
+"""Sampling under top-k and top-p, with no sort. Ties go to the lower id.
 
-A row's options decide which of three exact ways it takes: rejection for top-p alone, a shortlist
-for a small top-k, and else a search for the filters' cut. That takes 62 passes, and runs only if
-some row needs it.
+A row's options select one of three exact methods: rejection sampling for top-p alone, a shortlist
+for a small top-k, and otherwise bisection for the filters' cutoff. Bisection takes 62 passes, and
+runs only if some row needs it.
 """
 
 import functools
@@ -15,13 +15,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from cbjax.execution.sampler.draws import (
-    STRETCH,
+    SEGMENT,
     Noise,
     Rank,
     Scores,
     above_floor,
     draw,
-    in_stretches,
+    in_segments,
 )
 from cbjax.execution.sampler.options import SHORTLIST, Options
 
@@ -32,8 +32,8 @@ class Rejection(NamedTuple):
     """The state of the rejection loop.
 
     Attributes:
-        best: A row's accepted draw; or else its best-ranked so far, ahead of which all that top-p
-            keeps has to lie.
+        best: A row's accepted draw, or else its best-ranked rejected draw. The whole nucleus ranks
+            ahead of a rejected draw.
     """
 
     rounds: Int[Array, ""]
@@ -51,84 +51,100 @@ def draw_filtered(scores: Scores, options: Options, noise: Noise) -> Int[Array, 
     )
     done = (top_k <= SHORTLIST) | jnp.isinf(top_k) | (options.temperature[:, 0] == 0)
 
-    def draw_within_the_cut() -> Array:
+    def draw_by_bisection() -> Array:
         kept = filter_scores(scores, options.top_k, options.top_p)
-        return jnp.where(done, tokens, draw(kept, options.min_p, noise, first=ATTEMPTS)[:, 0])
+        drawn = draw(kept, options.min_p, noise, first=ATTEMPTS)[:, 0]
+        return jnp.where(done, tokens, drawn)
 
-    return lax.cond(done.all(), lambda: tokens, draw_within_the_cut)
+    return lax.cond(done.all(), lambda: tokens, draw_by_bisection)
 
 
-def _share(weights: Array, top_p: Array) -> Array:
-    """The first token weighs 1, so a floor below that keeps it alone, however small top_p is."""
+def _nucleus_weight(weights: Array, top_p: Array) -> Array:
+    """Returns the weight that top-p keeps. The top token weighs 1, so the floor keeps just it."""
     return jnp.maximum(top_p * weights.sum(axis=1, keepdims=True), 0.5)
 
 
 def draw_by_rejection(scores: Scores, options: Options, noise: Noise) -> Int[Array, "rows"]:
-    """For rows with no top-k: the first draw that top-p keeps, so without top-p the first of all.
+    """Rejection sampling for rows with no top-k: takes the first draw inside the nucleus.
 
-    A round draws only among the tokens ahead of those that were rejected, so few rounds are needed.
+    Each round draws only among the tokens ahead of all rejected ones, so few rounds are needed.
     """
 
     def run_round(state: Rejection) -> Rejection:
         drawn = draw(scores, options.min_p, noise, state.rounds * ATTEMPTS, ATTEMPTS, state.best)
-        levels = jnp.take_along_axis(scores, drawn, axis=1, mode="clip")
-        # Every token lies ahead of the one that is added last, which so gives the total.
-        last = (0, 0), (0, 1)
-        ahead = _weight_ahead(
-            scores, jnp.pad(drawn, last), jnp.pad(levels, last, constant_values=-jnp.inf)
-        )
-        rejected = ahead[:, :-1] >= _share(ahead[:, -1:], options.top_p)
-        # The first that is kept, or else the one with the least weight ahead of it.
+        drawn_scores = jnp.take_along_axis(scores, drawn, axis=1, mode="clip")
+        # An extra column that ranks last has the row's total weight ahead of it.
+        extra_column = (0, 0), (0, 1)
+        padded_tokens = jnp.pad(drawn, extra_column)
+        padded_scores = jnp.pad(drawn_scores, extra_column, constant_values=-jnp.inf)
+        ahead = _weight_ahead(scores, padded_tokens, padded_scores)
+        rejected = ahead[:, :-1] >= _nucleus_weight(ahead[:, -1:], options.top_p)
+        # The first accepted draw, or else the draw with the least weight ahead of it.
         nth = jnp.where(rejected, ahead[:, :-1], -1).argmin(axis=1, keepdims=True)
-        token, level, is_rejected = (
-            jnp.take_along_axis(x, nth, axis=1, mode="clip") for x in (drawn, levels, rejected)
-        )
-        best = Rank(jnp.where(state.accepted, state.best.token, token), level)
+        token = jnp.take_along_axis(drawn, nth, axis=1, mode="clip")
+        score = jnp.take_along_axis(drawn_scores, nth, axis=1, mode="clip")
+        is_rejected = jnp.take_along_axis(rejected, nth, axis=1, mode="clip")
+        best = Rank(jnp.where(state.accepted, state.best.token, token), score)
         return Rejection(state.rounds + 1, best, state.accepted | ~is_rejected)
 
     needs_no_draw = (options.temperature == 0) | jnp.isfinite(options.top_k)
     zeros = jnp.zeros(needs_no_draw.shape, jnp.int32)
-    start = Rejection(jnp.int32(0), Rank(zeros, zeros - jnp.float32(jnp.inf)), needs_no_draw)
-    return lax.while_loop(lambda state: ~state.accepted.all(), run_round, start).best.token[:, 0]
+    last_rank = Rank(zeros, zeros - jnp.float32(jnp.inf))
+    start = Rejection(jnp.int32(0), last_rank, needs_no_draw)
+    end = lax.while_loop(lambda state: ~state.accepted.all(), run_round, start)
+    return end.best.token[:, 0]
 
 
-def _weight_ahead(scores: Scores, tokens: Array, levels: Array) -> Float[Array, "rows tokens"]:
-    """The weight that ranks ahead of each of these tokens, whose scores are `levels`."""
-    weights, ids = jnp.exp(scores), jnp.arange(scores.shape[1])
-    columns = tokens.T[..., None], levels.T[..., None]
+def _weight_ahead(
+    scores: Scores, tokens: Array, drawn_scores: Array
+) -> Float[Array, "rows tokens"]:
+    """Returns the total weight of the tokens that rank ahead of each of `tokens`."""
+    weights = jnp.exp(scores)
+    ids = jnp.arange(scores.shape[1])
+    columns = tokens.T[..., None], drawn_scores.T[..., None]
 
-    def terms(token: Array, level: Array) -> Array:
-        return jnp.where(Rank(token, level).is_behind(scores, ids), weights, 0)
+    def terms(token: Array, score: Array) -> Array:
+        return jnp.where(Rank(token, score).is_behind(scores, ids), weights, 0)
 
     def in_turn() -> Array:
         return lax.map(lambda column: terms(*column).sum(axis=1), columns).T
 
     def in_one_pass() -> Array:  # A CPU does not vectorize such a reduction.
-        zeros, add = [jnp.float32(0)] * tokens.shape[1], functools.partial(jax.tree.map, jnp.add)
-        return jnp.stack(lax.reduce([*map(terms, *columns)], zeros, add, [1]), axis=1)
+        zeros = [jnp.float32(0)] * tokens.shape[1]
+        add = functools.partial(jax.tree.map, jnp.add)
+        operands = list(map(terms, *columns))
+        return jnp.stack(lax.reduce(operands, zeros, add, [1]), axis=1)
 
     return lax.platform_dependent(cpu=in_turn, default=in_one_pass)
 
 
 def draw_from_shortlist(scores: Scores, options: Options, noise: Noise) -> Int[Array, "rows"]:
-    """For rows whose top-k is at most `SHORTLIST`."""
+    """Draws for the rows whose top-k is at most `SHORTLIST`."""
     best, ids = shortlist(scores)
     best = jnp.where(jnp.arange(best.shape[1]) < options.top_k, best, -jnp.inf)
     weights = jnp.exp(best)
-    kept = weights.cumsum(axis=1) - weights < _share(weights, options.top_p)
+    kept = weights.cumsum(axis=1) - weights < _nucleus_weight(weights, options.top_p)
     best = above_floor(jnp.where(kept, best, -jnp.inf), options.min_p)
-    return ids[jnp.arange(len(ids)), (best + noise.at(ids)).argmax(axis=1)]
+    rows = jnp.arange(len(ids))
+    winners = (best + noise.at(ids)).argmax(axis=1)
+    return ids[rows, winners]
 
 
-def shortlist(scores: Scores, sizes: tuple[int, ...] = (STRETCH, 8)) -> tuple[Array, Array]:
-    """The best scores in order, and their ids. They lie in the stretches with the best maxima."""
+def shortlist(scores: Scores, sizes: tuple[int, ...] = (SEGMENT, 8)) -> tuple[Array, Array]:
+    """Returns each row's `SHORTLIST` best scores in order, and their ids.
+
+    Those lie in the segments with the highest maxima, so each of `sizes` narrows the search.
+    """
     if not sizes or scores.shape[1] <= SHORTLIST * sizes[0]:
         return lax.top_k(scores, min(SHORTLIST, scores.shape[1]))
-    size, row = sizes[0], jnp.arange(len(scores))[:, None]
-    stretches = in_stretches(scores, size, -jnp.inf)
-    chosen = lax.top_k(stretches.max(axis=2), SHORTLIST)[1].sort(axis=1)
-    best, at = shortlist(stretches[row, chosen].reshape(len(scores), -1), sizes[1:])
-    return best, chosen[row, at // size] * size + at % size
+    size = sizes[0]
+    row = jnp.arange(len(scores))[:, None]
+    segments = in_segments(scores, size, -jnp.inf)
+    _, chosen = lax.top_k(segments.max(axis=2), SHORTLIST)
+    chosen = chosen.sort(axis=1)  # So that ties still go to the lower id.
+    candidates = segments[row, chosen].reshape(len(scores), -1)
+    best, places = shortlist(candidates, sizes[1:])
+    return best, chosen[row, places // size] * size + places % size
 
 
 def filter_scores(
@@ -136,7 +152,7 @@ def filter_scores(
 ) -> Scores:
     """Sets the scores that either filter drops to -inf. Each row's highest has to be 0."""
     scores = _keep_leading(scores, jnp.ones_like, top_k)
-    return _keep_leading(scores, jnp.exp, _share(jnp.exp(scores), top_p))
+    return _keep_leading(scores, jnp.exp, _nucleus_weight(jnp.exp(scores), top_p))
 
 
 def _keep_leading(
@@ -160,18 +176,22 @@ def _keep_leading(
 
     cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(budget.shape, jnp.int32))
     tied = depth() == cut
-    each = jnp.where(tied, weigh(scores), 0).max(axis=1, keepdims=True)
-    end = _end_of_first(tied, (budget - weight_above(cut)) / each)
+    # Of the tokens at the cut, as many stay as the rest of the budget allows.
+    tied_weight = jnp.where(tied, weigh(scores), 0).max(axis=1, keepdims=True)
+    end = _end_of_first(tied, (budget - weight_above(cut)) / tied_weight)
     kept = (depth() < cut) | (tied & (jnp.arange(scores.shape[1]) < end))
     return lax.optimization_barrier(jnp.where(kept, scores, -jnp.inf))
 
 
 def _end_of_first(marked: Bool[Array, "rows vocab"], count: Array) -> Int[Array, "rows 1"]:
-    """The first id ahead of which at least `count` tokens are marked."""
+    """Returns the first id ahead of which at least `count` tokens are marked."""
     # A running count over a whole row would be as large as the scores.
-    rows, stretches = len(marked), in_stretches(marked, STRETCH, False)
-    sums = stretches.sum(axis=2)
+    rows = len(marked)
+    segments = in_segments(marked, SEGMENT, False)
+    sums = segments.sum(axis=2)
     whole = (sums.cumsum(axis=1)[:, :-1] < count).sum(axis=1, keepdims=True)
     before = jnp.where(jnp.arange(sums.shape[1]) < whole, sums, 0).sum(axis=1, keepdims=True)
-    last = stretches[jnp.arange(rows), whole[:, 0]]
-    return whole * STRETCH + (before + last.cumsum(axis=1) - last < count).sum(1, keepdims=True)
+    last = segments[jnp.arange(rows), whole[:, 0]]
+    first_id = whole * SEGMENT
+    marked_ahead = before + last.cumsum(axis=1) - last
+    return first_id + (marked_ahead < count).sum(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Log-probabilities on the device: of sampled tokens, and of a prompt's own."""
+"""Log-probabilities on the device: of sampled tokens, and of a prompt's tokens."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -11,11 +11,12 @@ from cbjax_kernels import rowwise
 
 
 def log_total(logits: Scores, top: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:
-    """The normalizer of `logits - top`. It is NaN if a row holds NaN or +inf, or is all -inf."""
+    """Returns the log-normalizer of `logits - top`: NaN for a row with NaN, +inf or only -inf."""
     return jnp.log(rowwise().total_exp(logits, top))
 
 
 def logprobs_of(logits: Scores, tokens: Int[Array, "rows"], ranked: bool) -> Logprobs:
+    """Returns the logprobs of `tokens`, and with `ranked`, those of the likeliest tokens too."""
     top, _ = rowwise().top(logits)
     total = log_total(logits, top)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip") - top - total
@@ -30,7 +31,7 @@ def logprobs_of(logits: Scores, tokens: Int[Array, "rows"], ranked: bool) -> Log
 def as_sampled(
     scores: Scores, tokens: Int[Array, "rows"], options: Options, filtered: bool
 ) -> Scores:
-    """The scores of the distribution that `tokens` were drawn from. Greedy's has one token."""
+    """Returns the scores that `tokens` were drawn from. A greedy row keeps only its token."""
     kept = filter_scores(scores, options.top_k, options.top_p) if filtered else scores
     kept = jnp.where(options.temperature == 0, -jnp.inf, above_floor(kept, options.min_p))
     # A draw finds a filter's edge in another way, so rounding could put its token outside.
