@@ -1,14 +1,20 @@
 """The description of a decoder, from which its weights' shapes and its KV layout follow."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from cbjax.models.rotary import Rotary
 from cbjax_kernels import AttentionSpec, ExpertSpec, RecurrenceSpec
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 ACTIVATIONS = {  # From transformers' names to those of `jax.nn`.
     "silu": "silu",
     "swish": "silu",
@@ -27,11 +33,11 @@ class Storage:
         renames: Pairs of a module's name here and in the checkpoint.
         older_names: More such pairs, which only some checkpoints have.
         stacked_qkv: One tensor holds Q, K and V, one after the other.
-        stacked_gate_up: So does one for an MLP's gate and up projections.
+        stacked_gate_up: One tensor holds an MLP's gate and up projections.
         in_proj_by_head: A recurrent layer's projections are two tensors, in order of key head.
         transposed: A layer's matrices are `[inputs, outputs]`.
-        interleaved_experts: Fused experts are transposed, with gate and up's outputs in turn.
-        idle: A pattern for tensors that are stored to no purpose.
+        interleaved_experts: Fused experts are transposed, and gate and up outputs alternate.
+        idle: A pattern for tensors that are stored but never used.
     """
 
     roots: tuple[str, ...] = ("model.language_model.", "language_model.model.", "model.")
@@ -46,17 +52,19 @@ class Storage:
 
     @property
     def spellings(self) -> list[dict[str, str]]:
-        return [dict(x) for x in dict.fromkeys([self.renames, self.renames + self.older_names])]
+        """The distinct renamings to try: without the older names, then with them."""
+        spellings = dict.fromkeys([self.renames, self.renames + self.older_names])
+        return [dict(pairs) for pairs in spellings]
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerConfig:
-    """One layer's shape, and what it keeps.
+    """One layer's shape, and where its K and V come from.
 
     Attributes:
-        mlp_size: Of the MLP that all tokens pass through. With `experts`, it may be zero.
-        kv_from: The earlier layer whose K and V it attends to, if it has none of its own.
-        k_projects_v: One projection gives both. They differ once normalized and rotated.
+        mlp_size: The width of the MLP that all tokens pass through. May be 0 with `experts`.
+        kv_from: The earlier layer whose K and V this layer reuses, if any.
+        k_projects_v: One projection gives K and V, which differ once normalized and rotated.
     """
 
     attention: AttentionSpec | RecurrenceSpec
@@ -68,7 +76,7 @@ class LayerConfig:
 
     @property
     def projections(self) -> tuple[str, ...]:
-        """Those that are fused into `qkv_proj`, in order."""
+        """The projections that are fused into `qkv_proj`, in order."""
         if self.kv_from is not None:
             return ("q_proj",)
         return ("q_proj", "k_proj") if self.k_projects_v else ("q_proj", "k_proj", "v_proj")
@@ -88,7 +96,7 @@ class GroupedRouting:
 
 @dataclasses.dataclass(frozen=True)
 class LongContext:
-    """The rotary embedding that a model has for lengths past its usual limit, up to a second."""
+    """The rotary embedding that a model has from its usual length limit to `max_positions`."""
 
     rotary: Rotary
     max_positions: int
@@ -101,17 +109,17 @@ class DecoderConfig:
     Attributes:
         mlp_gate: The MLP's activation gates a second projection.
         normalized_shares: A token's shares of its experts add up to one.
-        parallel_experts: Experts run beside the MLP, with norms of their own, and not in its place.
+        parallel_experts: Experts run beside the MLP, with separate norms, and do not replace it.
         sinks: Each head of attention has a learned score for attending to nothing.
-        attention_gate: Each head of Q has a second beside it, which gates the head's result.
+        attention_gate: Each head of Q has a paired head, which gates the head's result.
         layer_norm: Norms subtract the mean, and have a bias.
-        norm_offset: Is added to the weights of every norm.
+        norm_offset: A constant that is added to the weights of every norm.
         qk_norm: What Q and K are normalized over: each head, or the whole projection.
         norm_places: Whether attention and the MLP have a norm before them, after them, or both.
         layer_scalar: Each layer's result is multiplied by a stored number.
         learned_positions: An embedding of each position is added to its token's.
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
-        draft_layer: The layer that predicts further tokens, if it is loaded. Some layer is like it.
+        draft_layer: The layer for multi-token prediction, if loaded. Equal to one of `layers`.
         logit_cap: Logits become `logit_cap * tanh(logits / logit_cap)`.
     """
 
@@ -147,12 +155,13 @@ class DecoderConfig:
 
     @property
     def attentions(self) -> dict[int, AttentionSpec]:
-        """By layer, as are `recurrences`. Every layer is in one of the two."""
+        """The attention layers' specs by index. Every other layer is in `recurrences`."""
         specs = (layer.attention for layer in self.layers)
         return {i: spec for i, spec in enumerate(specs) if isinstance(spec, AttentionSpec)}
 
     @property
     def recurrences(self) -> dict[int, RecurrenceSpec]:
+        """The recurrent layers' specs by index."""
         specs = (layer.attention for layer in self.layers)
         return {i: spec for i, spec in enumerate(specs) if isinstance(spec, RecurrenceSpec)}
 
@@ -171,28 +180,35 @@ class DecoderConfig:
         return [index for index, layer in enumerate(self.layers) if layer.experts]
 
     def for_length(self, max_model_len: int | None) -> Self:
-        """With its `long_context` in force, if it has one and the length needs it."""
+        """Returns the config for a length limit, with `long_context` applied if necessary."""
         long = self.long_context
         if long is None or (max_model_len or 0) <= self.max_positions:
             return self
-        stretched = self.with_layers(lambda _, x: dataclasses.replace(x, rotary=long.rotary))
-        return dataclasses.replace(stretched, max_positions=long.max_positions, long_context=None)
+        extended = self.with_layers(lambda _, layer: dataclasses.replace(layer, rotary=long.rotary))
+        return dataclasses.replace(extended, max_positions=long.max_positions, long_context=None)
 
     def with_draft_layer(self) -> Self:
-        """That of Qwen3.5 or Qwen3-Next is like the model's layers of full attention."""
+        """Adds the draft layer of Qwen3.5 or Qwen3-Next, shaped like a full-attention layer."""
         if not self.recurrences:
             raise ValueError("only Qwen3.5 and Qwen3-Next have mtp; use speculation='ngram'")
         return dataclasses.replace(self, draft_layer=self.layers[min(self.attentions)])
 
     def with_layers(self, change: Callable[[int, LayerConfig], LayerConfig]) -> Self:
+        """Returns a copy in which each layer is replaced by `change(index, layer)`."""
         layers = itertools.starmap(change, enumerate(self.layers))
         return dataclasses.replace(self, layers=tuple(layers))
 
     def with_experts(
         self, count: int, chosen: int, inner: int, mlp_size: int | None = 0, **gate: Any
     ) -> Self:
-        """In every layer. An `mlp_size` of None keeps each layer's own."""
-        if not (count and chosen and inner and 0 < chosen <= count):
+        """Gives every layer `count` experts of width `inner`, and each token `chosen` of them.
+
+        Args:
+            mlp_size: The width of the MLP beside the experts. None keeps each layer's width.
+            gate: Further fields of `ExpertSpec`.
+        """
+        is_valid = count and chosen and inner and 0 < chosen <= count
+        if not is_valid:
             raise ValueError(f"a token cannot choose {chosen} of {count} experts of width {inner}")
         experts = dataclasses.replace(ExpertSpec(count, chosen, inner, self.activation), **gate)
 
@@ -205,7 +221,7 @@ class DecoderConfig:
     @classmethod
     def from_transformers(
         cls,
-        config: Any,
+        config: PreTrainedConfig,
         layer_types: Sequence[str] | None = None,
         *,
         scale: float | None = None,
@@ -223,18 +239,21 @@ class DecoderConfig:
             raise ValueError(f"layer type {min(unknown)!r} is not supported")
         ropes = {kind: _rope_parameters(config, kind) for kind in kinds}
 
-        def layer(own: Any, kind: str) -> LayerConfig:
-            heads, kv_heads = own.num_attention_heads, own.num_key_value_heads
+        def layer(layer_config: PreTrainedConfig, kind: str) -> LayerConfig:
+            heads = layer_config.num_attention_heads
+            kv_heads = layer_config.num_key_value_heads
             if heads % kv_heads:
                 raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
-            size = getattr(own, "head_dim", None) or own.hidden_size // heads
-            window = own.sliding_window if kind == SLIDING else None
-            spec = AttentionSpec(
-                kv_heads, heads // kv_heads, size, scale or size**-0.5, window, soft_cap
-            )
+            size = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads
+            window = layer_config.sliding_window if kind == SLIDING else None
+            group = heads // kv_heads
+            spec = AttentionSpec(kv_heads, group, size, scale or size**-0.5, window, soft_cap)
             rope = dict(ropes[kind])
-            rotated = int(size * rope.pop("partial_rotary_factor", 1)) if partial_rotary else size
-            mlp_size = getattr(own, "intermediate_size", 0)  # Some models have only experts.
+            rotated = size
+            if partial_rotary:
+                rotated = int(size * rope.pop("partial_rotary_factor", 1))
+            # Some models have only experts.
+            mlp_size = getattr(layer_config, "intermediate_size", 0)
             return LayerConfig(spec, Rotary.from_parameters(rope, rotated), mlp_size)
 
         return cls(
@@ -250,23 +269,24 @@ class DecoderConfig:
 
 
 def activation_named(name: str) -> str:
+    """Returns the name in `jax.nn` of one of transformers' activations."""
     if name not in ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
 
 
-def _rope_parameters(config: Any, layer_type: str) -> dict[str, Any]:
+def _rope_parameters(config: PreTrainedConfig, layer_type: str) -> dict[str, Any]:
     rope = dict(config.rope_parameters.get(layer_type, config.rope_parameters))
     if rope["rope_type"] in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
     return rope
 
 
-def _max_positions(config: Any, rope: dict[str, Any]) -> int:
-    """Qwen's way to switch on YaRN leaves `max_position_embeddings` at the unstretched length."""
-    if rope["rope_type"] == "longrope":  # Its short factors apply.
+def _max_positions(config: PreTrainedConfig, rope: dict[str, Any]) -> int:
+    """Returns the length limit. Qwen's YaRN recipe leaves `max_position_embeddings` unscaled."""
+    if rope["rope_type"] == "longrope":  # The limit for the short factors.
         return min(config.max_position_embeddings, rope["original_max_position_embeddings"])
     if rope["rope_type"] != "yarn":
         return config.max_position_embeddings
-    stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
-    return max(config.max_position_embeddings, stretched)
+    extended = int(rope["factor"] * rope["original_max_position_embeddings"])
+    return max(config.max_position_embeddings, extended)

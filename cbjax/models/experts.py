@@ -15,17 +15,19 @@ from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 
 Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
-# Experts that replace a router's choice, for the tokens whose first is not negative.
+# Experts that replace a router's choice, except for tokens whose first entry is negative.
 Forced = Int[Array, "tokens chosen"] | None
 
 
 def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
+    """Runs the experts with XLA, for a model that is called outside an engine."""
     return mix_experts(XlaExperts(jax.default_backend()), spec, x, routes, weights)
 
 
 def route(
     logits: Float[Array, "tokens experts"], chosen: int, normalized: bool, forced: Forced = None
 ) -> Routes:
+    """Chooses each token's top experts. With `normalized`, a token's shares add up to one."""
     best, experts = jax.lax.top_k(logits, chosen)
     if forced is not None:
         experts = jnp.where(forced[:, :1] < 0, experts, forced)
@@ -38,12 +40,14 @@ def route(
 def route_in_groups(
     scores: Float[Array, "tokens experts"], routing: GroupedRouting, chosen: int
 ) -> Int[Array, "tokens chosen"]:
-    """The best experts of the best groups. A group's score is the sum of its two best."""
+    """Returns the best experts of the best groups. A group's score is the sum of its two best."""
     by_group = scores.reshape(len(scores), routing.groups, -1)
-    _, groups = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(axis=2), routing.chosen_groups)
-    is_open = (groups[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
-    allowed = jnp.where(is_open[:, :, None], by_group, -jnp.inf)
-    return jax.lax.top_k(allowed.reshape(scores.shape), chosen)[1]
+    two_best, _ = jax.lax.top_k(by_group, 2)
+    _, groups = jax.lax.top_k(two_best.sum(axis=2), routing.chosen_groups)
+    is_chosen = (groups[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
+    allowed = jnp.where(is_chosen[:, :, None], by_group, -jnp.inf)
+    _, experts = jax.lax.top_k(allowed.reshape(scores.shape), chosen)
+    return experts
 
 
 class Experts(nnx.Module):
@@ -52,24 +56,27 @@ class Experts(nnx.Module):
     def __init__(
         self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        hidden, bias = config.hidden_size, config.mlp_bias
+        hidden = config.hidden_size
+        bias = config.mlp_bias
         axes: WeightAxes = "experts", None, "expert_mlp"
         self.gate_up_proj = Linear((spec.count, 2, spec.inner, hidden), axes, dtype, rngs, bias)
         self.down_proj = Linear((spec.count, hidden, spec.inner), axes, dtype, rngs, bias)
-        if bias:  # It is added after the all-reduce, where each device needs every expert's.
+        if bias:  # Added after the all-reduce, so each device needs every expert's bias.
             self.down_proj.bias = param(jnp.zeros((spec.count, hidden), dtype), WHOLE)
         self.spec = spec
 
     def __call__(self, x: Hidden, routes: Routes, mix: Mix) -> Hidden:
-        first, second = self.gate_up_proj, self.down_proj
-        bias = None if first.bias is None else first.bias[...]
-        y = mix(self.spec, x, routes, ExpertWeights(first.matrix, second.matrix, bias))
-        if second.bias is None:
+        gate_up = self.gate_up_proj
+        down = self.down_proj
+        bias = None if gate_up.bias is None else gate_up.bias[...]
+        y = mix(self.spec, x, routes, ExpertWeights(gate_up.matrix, down.matrix, bias))
+        if down.bias is None:
             return y
-        # Only here, since devices that divide an expert's width would each add it.
-        choices = zip(routes.experts.T, routes.shares.T, strict=True)
-        biases = (take(second.bias[...], expert) * share[:, None] for expert, share in choices)
-        return sum(map(rowwise().rounded, biases), y).astype(y.dtype)
+        # Outside `mix`, where devices that divide an expert's width would each add the bias.
+        total = y
+        for expert, share in zip(routes.experts.T, routes.shares.T, strict=True):
+            total = total + rowwise().rounded(take(down.bias[...], expert) * share[:, None])
+        return total.astype(y.dtype)
 
 
 class SparseMLP(nnx.Module):
@@ -82,7 +89,8 @@ class SparseMLP(nnx.Module):
         hidden = config.hidden_size
         self.gate = Linear((layer.experts.count, hidden), WHOLE, dtype, rngs, config.mlp_bias)
         self.experts = Experts(config, layer.experts, dtype, rngs)
-        self.normalized, self.has_shared = config.normalized_shares, bool(layer.mlp_size)
+        self.normalized = config.normalized_shares
+        self.has_shared = bool(layer.mlp_size)
         if self.has_shared:
             self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
         self.grouped = config.grouped_routing
@@ -93,7 +101,8 @@ class SparseMLP(nnx.Module):
             self.shared_expert_gate = Linear((1, hidden), WHOLE, dtype, rngs)
 
     def __call__(self, x: Hidden, mix: Mix, forced: Forced = None) -> Hidden:
-        y = self.experts(x, self._route(self.gate(x, jnp.float32), forced), mix)
+        routes = self._route(self.gate(x, jnp.float32), forced)
+        y = self.experts(x, routes, mix)
         if not self.has_shared:
             return y
         share = 1 if self.grouped else jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
@@ -103,9 +112,11 @@ class SparseMLP(nnx.Module):
         chosen = self.experts.spec.chosen
         if self.grouped is None:
             return route(logits, chosen, self.normalized, forced)
-        scores, bias = jax.nn.sigmoid(logits), self.gate.e_score_correction_bias[...]
+        scores = jax.nn.sigmoid(logits)
+        bias = self.gate.e_score_correction_bias[...]
         experts = route_in_groups(scores + bias, self.grouped, chosen)
-        experts = experts if forced is None else jnp.where(forced[:, :1] < 0, experts, forced)
+        if forced is not None:
+            experts = jnp.where(forced[:, :1] < 0, experts, forced)
         shares = jnp.take_along_axis(scores, experts, axis=1)
         if self.normalized:
             shares /= rowwise().total(shares) + 1e-20
@@ -113,7 +124,7 @@ class SparseMLP(nnx.Module):
 
 
 class ScaledRouter(nnx.Module):
-    """The router for experts beside the MLP, with its own norm and a gain for each expert."""
+    """The router for experts beside the MLP, with a separate norm and a gain for each expert."""
 
     def __init__(
         self, config: DecoderConfig, spec: ExpertSpec, dtype: DTypeLike, rngs: nnx.Rngs
@@ -121,7 +132,8 @@ class ScaledRouter(nnx.Module):
         self.proj = Linear((spec.count, config.hidden_size), WHOLE, dtype, rngs)
         self.scale = param(jnp.ones(config.hidden_size, dtype), WHOLE)
         self.per_expert_scale = param(jnp.ones(spec.count, dtype), WHOLE)
-        self.chosen, self.eps = spec.chosen, config.norm_eps
+        self.chosen = spec.chosen
+        self.eps = config.norm_eps
 
     def __call__(self, x: Hidden, forced: Forced = None) -> Routes:
         scaled = normalize(x, self.eps) * self.scale[...] * x.shape[1] ** -0.5

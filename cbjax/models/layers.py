@@ -20,19 +20,19 @@ Hidden = Float[Array, "tokens hidden"]
 Axis = Literal[
     "vocab", "mlp", "kv_heads", "heads", "key_heads", "value_heads", "experts", "expert_mlp"
 ]
-# For a weight's first axes. Every device has all of the others.
+# The meaning of a weight's leading axes. Its other axes are never split.
 WeightAxes = tuple[Axis | None, ...]
 
 WHOLE: WeightAxes = ()
 
 
 def stays_float32(name: str) -> bool:
-    """Whether a weight is never cast. A router's bias is large, and its last digits decide."""
+    """Returns whether a weight is never cast. A router's bias is large, and needs all its bits."""
     return "e_score_correction_bias" in name
 
 
 def param(value: Array, axes: WeightAxes) -> nnx.Param:
-    """A weight, with the axes along which tensor parallelism splits it."""
+    """Wraps a weight, with the axes along which tensor parallelism splits it."""
     return nnx.Param(value, split_axes=axes)
 
 
@@ -45,8 +45,8 @@ class Linear(nnx.Module):
 
     Attributes:
         float_tail: The outputs at the end of the last output axis that are never packed.
-        product: An engine may replace it with its own back end's.
-        row_dtype: That of `rows`, where an engine holds the weight in a narrower one.
+        product: The matmul, which an engine may replace with a back end's.
+        row_dtype: The dtype that `rows` returns, if an engine holds the weight in a narrower one.
     """
 
     float_tail: int = 0
@@ -81,11 +81,11 @@ class Linear(nnx.Module):
 
     @property
     def adapters(self) -> Mapping[str, Adapter]:
-        """By the names of their projections. Only a map that has any has the attribute `lora`."""
+        """The LoRA adapters by projection name. The attribute `lora` exists only if any do."""
         return getattr(self, "lora", {})
 
     def rows(self, ids: Array) -> Array:
-        """Uses the weight as an embedding table."""
+        """Looks up rows of the weight, as an embedding table."""
         rows = self.weight[...].at[ids].get(mode="clip")
         return rows.astype(self.row_dtype or rows.dtype)
 
@@ -101,6 +101,7 @@ def activate(activation: str, x: Array) -> Array:
 
 
 def gated(activation: str, gate: Array, value: Array) -> Array:
+    """Returns `activation(gate) * value`, in the gate's dtype."""
     return (activate(activation, gate) * value).astype(gate.dtype)
 
 
@@ -109,11 +110,13 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, config: DecoderConfig, size: int, dtype: DTypeLike) -> None:
         self.weight = param(jnp.full(size, 1 - config.norm_offset, dtype), WHOLE)
-        self.eps, self.offset = config.norm_eps, config.norm_offset
+        self.eps = config.norm_eps
+        self.offset = config.norm_offset
 
     def __call__(self, x: Array) -> Array:
         gain = self.weight[...].astype(jnp.float32)
-        gain = gain + self.offset if self.offset else gain
+        if self.offset:
+            gain = gain + self.offset
         return normalize(x, self.eps, gain).astype(x.dtype)
 
 
@@ -131,22 +134,27 @@ class LayerNorm(nnx.Module):
 
 
 def hidden_norm(config: DecoderConfig, dtype: DTypeLike) -> LayerNorm | RMSNorm:
-    return (LayerNorm if config.layer_norm else RMSNorm)(config, config.hidden_size, dtype)
+    """Builds the model's kind of norm for a hidden state."""
+    norm = LayerNorm if config.layer_norm else RMSNorm
+    return norm(config, config.hidden_size, dtype)
 
 
 class MLP(nnx.Module):
     """A feed-forward block. If it is gated, one weight holds the gate and the up projection."""
 
     def __init__(self, config: DecoderConfig, inner: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        hidden, bias = config.hidden_size, config.mlp_bias
+        hidden = config.hidden_size
+        bias = config.mlp_bias
         if config.mlp_gate:
             self.gate_up_proj = Linear((2, inner, hidden), (None, "mlp"), dtype, rngs, bias)
         else:
             self.up_proj = Linear((inner, hidden), ("mlp",), dtype, rngs, bias)
         self.down_proj = Linear((hidden, inner), (None, "mlp"), dtype, rngs, bias)
-        self.activation, self.has_gate = config.activation, config.mlp_gate
+        self.activation = config.activation
+        self.has_gate = config.mlp_gate
 
     def __call__(self, x: Hidden) -> Hidden:
         if not self.has_gate:
             return self.down_proj(activate(self.activation, self.up_proj(x)).astype(x.dtype))
-        return self.down_proj(gated(self.activation, *jnp.unstack(self.gate_up_proj(x), axis=1)))
+        gate, up = jnp.unstack(self.gate_up_proj(x), axis=1)
+        return self.down_proj(gated(self.activation, gate, up))

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from cbjax_kernels import matmul
 
+Matrix = TypeVar("Matrix", Array, np.ndarray)
+
 
 class Adapter(nnx.Module):
     """The adapter of one of Hugging Face's projections, which adds `scale * b @ a` to its weight.
 
-    A `Linear` may fuse several projections. `parts` says where the rows of `b` lie in its outputs:
-    each has a range along each of their first axes.
-    An engine may replace `product`, as for a `Linear`.
+    Attributes:
+        parts: Where the rows of `b` lie in the outputs of a `Linear`, which may fuse several
+            projections. Each part has a range along each of the leading output axes.
+        product: The matmul, which an engine may replace.
     """
 
     product: Callable[[Array, Array, DTypeLike], Array] = staticmethod(matmul)
@@ -47,17 +51,25 @@ class Adapter(nnx.Module):
         return self.alpha / self.rank
 
     def add_to(self, y: Float[Array, "tokens *outputs"], x: Float[Array, "tokens inputs"]) -> Array:
-        a, b = (weight[...].astype(x.dtype) for weight in (self.a, self.b))
-        change = self.product(self.product(x, a, x.dtype), b, y.dtype) * self.scale
+        """Adds the adapter's output for `x` to the linear map's output `y`."""
+        a = self.a[...].astype(x.dtype)
+        b = self.b[...].astype(x.dtype)
+        low_rank = self.product(x, a, x.dtype)
+        change = self.product(low_rank, b, y.dtype) * self.scale
         for ranges, piece in self.pieces(change, y.shape[1:]):
-            margins = [(r.start, n - r.stop) for r, n in zip(ranges, y.shape[1:], strict=True)]
+            axes = zip(ranges, y.shape[1:], strict=True)
+            margins = [(span.start, size - span.stop) for span, size in axes]
             y += jnp.pad(piece, [(0, 0), *margins])
         return y
 
-    def pieces(self, change: Any, outputs: tuple[int, ...]) -> Iterator[tuple[list[range], Any]]:
+    def pieces(
+        self, change: Matrix, outputs: tuple[int, ...]
+    ) -> Iterator[tuple[list[range], Matrix]]:
         """Cuts the second axis of `change` into the parts, each with its range on every axis."""
         for part in self.parts:
-            ranges = [*part, *map(range, outputs[len(part) :])]
-            shape = [len(x) for x in ranges]
-            yield ranges, change[:, : math.prod(shape)].reshape(len(change), *shape)
-            change = change[:, math.prod(shape) :]
+            ranges = list(part)
+            ranges += [range(size) for size in outputs[len(part) :]]  # The other axes are whole.
+            shape = [len(span) for span in ranges]
+            columns = math.prod(shape)
+            yield ranges, change[:, :columns].reshape(len(change), *shape)
+            change = change[:, columns:]

@@ -1,4 +1,4 @@
-"""The projections around a recurrent layer's rule, which the decoder is handed like attention."""
+"""The projections around a recurrent layer's delta rule, which the caller supplies."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from cbjax_kernels import Filters, RecurrenceSpec, Signals, Values
 
 
 def projected_widths(spec: RecurrenceSpec) -> dict[str, int]:
-    """A key head's share of each projection that is fused into `in_proj`, in order."""
+    """Returns a key head's share of each projection that is fused into `in_proj`, in order."""
     return {
         "in_proj_qkv": spec.channels,
         "in_proj_z": spec.group * spec.value_dim,
@@ -25,15 +25,16 @@ def projected_widths(spec: RecurrenceSpec) -> dict[str, int]:
 
 
 class GatedDeltaNet(nnx.Module):
-    """A recurrent layer's projections. Each key head's lie together, so that they shard."""
+    """A recurrent layer's projections, grouped by key head so that they shard."""
 
     def __init__(
         self, config: DecoderConfig, spec: RecurrenceSpec, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        hidden, heads = config.hidden_size, spec.key_heads * spec.group
+        hidden = config.hidden_size
+        heads = spec.key_heads * spec.group
         fused = spec.key_heads, sum(projected_widths(spec).values())
         self.in_proj = Linear((*fused, hidden), ("key_heads",), dtype, rngs)
-        self.in_proj.float_tail = 2 * spec.group  # The gates, as in Qwen's own FP8 checkpoints.
+        self.in_proj.float_tail = 2 * spec.group  # The gates, as in Qwen's FP8 checkpoints.
         self.conv1d = Linear(
             (spec.key_heads, spec.channels, spec.taps), ("key_heads",), dtype, rngs
         )
@@ -46,15 +47,15 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, x: Hidden, recur: Callable[[Signals, Filters], Values]) -> Hidden:
         signals, gate = self._project(x)
         values = recur(signals, self.conv1d.weight[...])
-        admitted = gated("silu", gate.reshape(values.shape), self.norm(values))
-        return self.out_proj(admitted.reshape(len(values), -1))
+        gated_values = gated("silu", gate.reshape(values.shape), self.norm(values))
+        return self.out_proj(gated_values.reshape(len(values), -1))
 
     def _project(self, x: Hidden) -> tuple[Signals, Array]:
-        """The rule's inputs, and the gate for its results."""
-        group, widths = self.spec.group, projected_widths(self.spec)
+        """Returns the delta rule's inputs, and the gate for its results."""
+        group = self.spec.group
+        widths = projected_widths(self.spec)
         qkv, gate, b, a = jax.lax.split(self.in_proj(x), [*widths.values()], axis=2)
-        speed, bias = (
-            w[...].astype(jnp.float32).reshape(-1, group) for w in (self.A_log, self.dt_bias)
-        )
-        log_decay = -jnp.exp(speed) * jax.nn.softplus(a + bias)
+        log_rate = self.A_log[...].astype(jnp.float32).reshape(-1, group)
+        bias = self.dt_bias[...].astype(jnp.float32).reshape(-1, group)
+        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(a + bias)
         return Signals(qkv, log_decay, jax.nn.sigmoid(b.astype(jnp.float32))), gate

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which checkpoints stretch them."""
+"""Rotary position embeddings, and the ways in which checkpoints scale them to longer contexts."""
 
 import dataclasses
 import functools
@@ -24,10 +24,13 @@ class Phases(NamedTuple):
     query_scale: Float[Array, "tokens"] | None = None
 
     def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
-        """With no concatenation of halves, which a CPU does not vectorize."""
-        if (size := 2 * self.cos.shape[1]) < x.shape[-1]:
+        """Applies the rotary embedding. Any dimensions past the rotated ones stay as they are."""
+        size = 2 * self.cos.shape[1]
+        if size < x.shape[-1]:
             return jnp.concatenate([self.rotate(x[..., :size]), x[..., size:]], axis=-1)
-        cos, sin = self.cos[:, None, None, None], self.sin[:, None, None, None]
+        cos = self.cos[:, None, None, None]
+        sin = self.sin[:, None, None, None]
+        # A flip replaces the usual concatenation of halves, which a CPU does not vectorize.
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
         crossed = jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)
         turned = rowwise().rounded(halves * cos) + rowwise().rounded(crossed)
@@ -35,7 +38,7 @@ class Phases(NamedTuple):
 
 
 class QueryGrowth(NamedTuple):
-    """A query is multiplied by `1 + rate * log(1 + position // period)`."""
+    """A scale for queries that grows with position: `1 + rate * log(1 + position // period)`."""
 
     rate: float
     period: int
@@ -51,9 +54,10 @@ class Rotary:
 
     @classmethod
     def from_parameters(cls, rope: Parameters, head_dim: int) -> Self:
-        """From one layer type's `rope_parameters`, as transformers standardizes them."""
+        """Reads one layer type's `rope_parameters`, as transformers standardizes them."""
         kind = rope["rope_type"]
-        if kind not in (kinds := [*_STRETCHES, "longrope"]):
+        kinds = [*_SCALINGS, "longrope"]
+        if kind not in kinds:
             raise ValueError(f"rope_type {kind!r} is not supported; use {', '.join(kinds)}")
         rotated = rope.get("partial_rotary_factor", 1)
         if rotated != 1 and kind != "proportional":
@@ -61,20 +65,24 @@ class Rotary:
         # Rounded where transformers rounds: far positions magnify a frequency's last bit.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
         frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-        frequencies[int(rotated * head_dim // 2) :] = 0
+        rotated_pairs = int(rotated * head_dim // 2)
+        frequencies[rotated_pairs:] = 0
         if kind == "longrope":
             slowed = frequencies / np.array(rope["short_factor"], np.float32)
             return cls(tuple(slowed.tolist()), _longrope_amplitude(rope))
-        kept = _STRETCHES[kind](rope, frequencies)
-        stretched = frequencies * kept + frequencies / rope.get("factor", 1) * (1 - kept)
-        return cls(tuple(stretched.tolist()), _yarn_amplitude(rope) if kind == "yarn" else 1.0)
+        kept = _SCALINGS[kind](rope, frequencies)
+        scaled = frequencies * kept + frequencies / rope.get("factor", 1) * (1 - kept)
+        amplitude = _yarn_amplitude(rope) if kind == "yarn" else 1.0
+        return cls(tuple(scaled.tolist()), amplitude)
 
     def phases(self, positions: Int[Array, "tokens"]) -> Phases:
+        """Computes the cosines and sines for a step's positions."""
+
         def at(position: Array) -> Phases:
             angles = position.astype(jnp.float32) * np.array(self.frequencies, np.float32)
             return Phases(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
 
-        # Only a loop stops a CPU from computing them again for every head of every layer.
+        # Only a loop stops a CPU from computing the phases again for every head of every layer.
         looped = functools.partial(jax.lax.map, at)
         phases = jax.lax.platform_dependent(positions, cpu=looped, default=jax.vmap(at))
         if self.query_growth is None:
@@ -85,7 +93,8 @@ class Rotary:
 
 def _llama3(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     return np.clip((turns - low) / (high - low), 0, 1)
 
 
@@ -99,9 +108,13 @@ def _yarn(rope: Parameters, frequencies: np.ndarray) -> np.ndarray:
     first = pair_that_turns(rope.get("beta_fast") or 32)
     last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
+    ramp_width = (last - first) or 1e-3
+    ramp = (np.arange(pairs, dtype=np.float32) - first) / ramp_width
+    return 1 - np.clip(ramp, 0, 1)
 
 
 def _yarn_amplitude(rope: Parameters) -> float:
@@ -122,7 +135,7 @@ def _longrope_amplitude(rope: Parameters) -> float:
 
 
 # Each gives the share of every frequency that is kept; the rest is slowed by `factor`.
-_STRETCHES: dict[str, Callable[[Parameters, np.ndarray], np.ndarray]] = {
+_SCALINGS: dict[str, Callable[[Parameters, np.ndarray], np.ndarray]] = {
     "default": lambda rope, frequencies: np.ones_like(frequencies),
     "linear": lambda rope, frequencies: np.zeros_like(frequencies),
     "proportional": lambda rope, frequencies: np.zeros_like(frequencies),

@@ -1,8 +1,10 @@
 """The model families. Each is one file that turns its Hugging Face config into ours."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.families import (
@@ -29,8 +31,11 @@ from cbjax.models.families import (
     smollm3,
 )
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 # By the `model_type` of config.json.
-FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
+FAMILIES: dict[str, Callable[[PreTrainedConfig], DecoderConfig]] = {
     "gemma": gemma.decoder_config,
     "gemma2": gemma2.decoder_config,
     "gemma3_text": gemma3.decoder_config,
@@ -61,14 +66,15 @@ FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
 MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
 
 
-def check_model_type(kind: Any) -> None:
+def check_model_type(kind: object) -> None:
+    """Raises `ValueError` for a `model_type` that no family reads."""
     if kind not in (*FAMILIES, *MULTIMODAL):
         known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
         raise ValueError(f"model_type {kind!r} is not supported; use one of {known}")
 
 
-def decoder_config(config: Any) -> DecoderConfig:
-    """The text model that a transformers config describes."""
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
+    """Returns the text model that a transformers config describes."""
     text = config.get_text_config()
     check_model_type(text.model_type)
     decoder = FAMILIES[text.model_type](text)

@@ -1,12 +1,17 @@
 """The first Gemma: Llama with a scaled embedding, and norms whose gain is 1 plus their weight."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.families.gemma2 import check_is_causal
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     check_is_causal(config)
     return DecoderConfig.from_transformers(
         config,

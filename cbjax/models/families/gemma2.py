@@ -1,11 +1,16 @@
 """Gemma 2: windowed and full layers in turn, four norms a layer, and capped scores and logits."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from cbjax.models.config import DecoderConfig
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     return gemma(
         config,
         scale=config.query_pre_attn_scalar**-0.5,
@@ -14,8 +19,8 @@ def decoder_config(config: Any) -> DecoderConfig:
     )
 
 
-def gemma(config: Any, **features: Any) -> DecoderConfig:
-    """What Gemma 2, 3 and 4 have in common."""
+def gemma(config: PreTrainedConfig, **features: Any) -> DecoderConfig:
+    """Builds the config that Gemma 2, 3 and 4 have in common, with further `features`."""
     check_is_causal(config)
     return DecoderConfig.from_transformers(
         config,
@@ -29,6 +34,6 @@ def gemma(config: Any, **features: Any) -> DecoderConfig:
     )
 
 
-def check_is_causal(config: Any) -> None:
+def check_is_causal(config: PreTrainedConfig) -> None:
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise ValueError("use_bidirectional_attention is set, so this model does not generate text")

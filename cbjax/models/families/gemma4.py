@@ -1,13 +1,18 @@
-"""Gemma 4: full layers have heads of their own shape, and the last layers may reuse KV."""
+"""Gemma 4: full layers have heads of another shape, and the last layers may reuse KV."""
+
+from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import FULL, DecoderConfig, LayerConfig
 from cbjax.models.families.gemma2 import gemma
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     decoder = gemma(
         config,
         scale=1.0,
@@ -18,24 +23,26 @@ def decoder_config(config: Any) -> DecoderConfig:
         per_layer_table=_per_layer_table(config),
     )
     if getattr(config, "enable_moe_block", False):
-        experts = config.num_experts, config.top_k_experts, config.moe_intermediate_size
-        decoder = decoder.with_experts(*experts, mlp_size=None)
-    owners = config.num_hidden_layers - config.num_kv_shared_layers
-    last_owner = {kind: index for index, kind in enumerate(config.layer_types[:owners])}
+        decoder = decoder.with_experts(
+            config.num_experts, config.top_k_experts, config.moe_intermediate_size, mlp_size=None
+        )
+    layers_with_kv = config.num_hidden_layers - config.num_kv_shared_layers
+    last_with_kv = {kind: index for index, kind in enumerate(config.layer_types[:layers_with_kv])}
 
-    def share(index: int, layer: LayerConfig) -> LayerConfig:
+    def with_kv_source(index: int, layer: LayerConfig) -> LayerConfig:
         kind = config.layer_types[index]
-        if index < owners:
-            return dataclasses.replace(layer, k_projects_v=config.attention_k_eq_v and kind == FULL)
-        if kind not in last_owner:
+        if index < layers_with_kv:
+            k_projects_v = config.attention_k_eq_v and kind == FULL
+            return dataclasses.replace(layer, k_projects_v=k_projects_v)
+        if kind not in last_with_kv:
             raise ValueError(f"num_kv_shared_layers leaves no {kind} layer with KV of its own")
-        mlp_size = layer.mlp_size * (2 if config.use_double_wide_mlp else 1)
-        return dataclasses.replace(layer, kv_from=last_owner[kind], mlp_size=mlp_size)
+        mlp_size = 2 * layer.mlp_size if config.use_double_wide_mlp else layer.mlp_size
+        return dataclasses.replace(layer, kv_from=last_with_kv[kind], mlp_size=mlp_size)
 
-    return decoder.with_layers(share)
+    return decoder.with_layers(with_kv_source)
 
 
-def _per_layer_table(config: Any) -> tuple[int, int] | None:
+def _per_layer_table(config: PreTrainedConfig) -> tuple[int, int] | None:
     if not getattr(config, "hidden_size_per_layer_input", 0):
         return None
     if config.vocab_size_per_layer_input < config.vocab_size:

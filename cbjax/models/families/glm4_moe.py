@@ -1,13 +1,21 @@
 """GLM-4.5 and its successors: experts chosen by biased sigmoids, beside a shared one."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig, GroupedRouting, Storage
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
-    count, groups, chosen_groups = config.n_routed_experts, config.n_group, config.topk_group
-    if not 0 < chosen_groups <= groups or count % groups or count // groups < 2:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
+    count = config.n_routed_experts
+    groups = config.n_group
+    chosen_groups = config.topk_group
+    is_valid = 0 < chosen_groups <= groups and count % groups == 0 and count // groups >= 2
+    if not is_valid:
         raise ValueError(f"{count} experts cannot form {groups} groups, to choose {chosen_groups}")
     # A layer for multi-token prediction is stored after the last.
     idle = rf"inv_freq|\.layers\.{config.num_hidden_layers}\."
@@ -24,5 +32,5 @@ def decoder_config(config: Any) -> DecoderConfig:
     sparse = decoder.with_experts(
         count, config.num_experts_per_tok, inner, inner * config.n_shared_experts
     )
-    dense = config.first_k_dense_replace
-    return decoder.with_layers(lambda i, layer: layer if i < dense else sparse.layers[i])
+    num_dense = config.first_k_dense_replace
+    return decoder.with_layers(lambda i, layer: layer if i < num_dense else sparse.layers[i])

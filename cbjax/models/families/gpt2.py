@@ -1,9 +1,14 @@
-"""GPT-2: learned positions, LayerNorm, an MLP with no gate, and tensor names of its own."""
+"""GPT-2: learned positions, LayerNorm, an MLP with no gate, and different tensor names."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig, LayerConfig, Storage, activation_named
 from cbjax_kernels import AttentionSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 STORAGE = Storage(
     roots=("transformer.", ""),
@@ -26,17 +31,21 @@ STORAGE = Storage(
 )
 
 
-def decoder_config(config: Any) -> DecoderConfig:
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     if config.add_cross_attention:
         raise ValueError("add_cross_attention is set, so this model needs an encoder")
-    heads, hidden = config.n_head, config.n_embd
+    heads = config.n_head
+    hidden = config.n_embd
     if hidden % heads:
         raise ValueError(f"n_embd ({hidden}) is not a multiple of n_head ({heads})")
 
+    head_dim = hidden // heads
+
     def layer(index: int) -> LayerConfig:
-        scale = (hidden // heads) ** -0.5 if config.scale_attn_weights else 1.0
-        scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        attention = AttentionSpec(heads, 1, hidden // heads, scale)
+        scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= index + 1
+        attention = AttentionSpec(heads, 1, head_dim, scale)
         return LayerConfig(attention, rotary=None, mlp_size=config.n_inner or 4 * hidden)
 
     return DecoderConfig(

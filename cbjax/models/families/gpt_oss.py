@@ -1,11 +1,16 @@
 """gpt-oss: attention sinks, biases throughout, and experts whose gate is clamped."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig, Storage
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     decoder = DecoderConfig.from_transformers(
         config,
         config.layer_types,

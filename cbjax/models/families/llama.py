@@ -1,11 +1,16 @@
 """Llama 2 and 3, and SmolLM2."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     return DecoderConfig.from_transformers(
         config,
         qkv_bias=config.attention_bias,

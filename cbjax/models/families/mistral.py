@@ -1,10 +1,16 @@
 """Mistral, with a window in all layers or in none, and Ministral, which lists its layers."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
-    uniform = [SLIDING if config.sliding_window else FULL] * config.num_hidden_layers
-    return DecoderConfig.from_transformers(config, getattr(config, "layer_types", None) or uniform)
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
+    kind = SLIDING if config.sliding_window else FULL
+    layer_types = getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
+    return DecoderConfig.from_transformers(config, layer_types)

@@ -1,10 +1,15 @@
-"""Mixtral: Mistral with experts, whose published checkpoints have names of their own."""
+"""Mixtral: Mistral with experts, whose published checkpoints have older tensor names."""
+
+from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig, Storage
 from cbjax.models.families import mistral
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 STORAGE = Storage(
     older_names=(
@@ -16,7 +21,7 @@ STORAGE = Storage(
 )
 
 
-def decoder_config(config: Any) -> DecoderConfig:
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     decoder = dataclasses.replace(mistral.decoder_config(config), storage=STORAGE)
     return decoder.with_experts(
         config.num_local_experts, config.num_experts_per_tok, config.intermediate_size

@@ -1,16 +1,21 @@
 """Qwen3.5's text model, dense or with experts: recurrent layers, and gated attention in a few."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import FULL, DecoderConfig
 from cbjax.utils import checks
 from cbjax_kernels import RecurrenceSpec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 RECURRENT = "linear_attention"
 
 
-def decoder_config(config: Any) -> DecoderConfig:
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     if FULL not in config.layer_types:
         raise ValueError(f"layer_types has no {FULL}, and a model needs at least one such layer")
     decoder = DecoderConfig.from_transformers(
@@ -37,12 +42,17 @@ def decoder_config(config: Any) -> DecoderConfig:
     )
 
 
-def _recurrence(config: Any, activation: str) -> RecurrenceSpec:
+def _recurrence(config: PreTrainedConfig, activation: str) -> RecurrenceSpec:
     def size(name: str) -> int:
         return checks.integer(1)(f"linear_{name}", getattr(config, f"linear_{name}"))
 
-    keys, values = size("num_key_heads"), size("num_value_heads")
-    if values % keys:
-        raise ValueError(f"{values} linear value heads cannot share {keys} key heads evenly")
-    widths = size("key_head_dim"), size("value_head_dim")
-    return RecurrenceSpec(keys, values // keys, *widths, size("conv_kernel_dim"), activation)
+    key_heads = size("num_key_heads")
+    value_heads = size("num_value_heads")
+    if value_heads % key_heads:
+        raise ValueError(
+            f"{value_heads} linear value heads cannot share {key_heads} key heads evenly"
+        )
+    key_dim = size("key_head_dim")
+    value_dim = size("value_head_dim")
+    taps = size("conv_kernel_dim")
+    return RecurrenceSpec(key_heads, value_heads // key_heads, key_dim, value_dim, taps, activation)

@@ -1,12 +1,17 @@
-"""SmolLM3: Llama, of whose layers some have no rotary embedding."""
+"""SmolLM3: Llama, with no rotary embedding in some layers."""
+
+from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any) -> DecoderConfig:
+
+def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     decoder = DecoderConfig.from_transformers(
         config,
         config.layer_types,
@@ -14,7 +19,7 @@ def decoder_config(config: Any) -> DecoderConfig:
         output_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
     )
-    rotates = config.no_rope_layers  # Despite the name, a 1 stands for a layer that has one.
+    rotates = config.no_rope_layers  # Despite the name, a 1 marks a layer with RoPE.
     return decoder.with_layers(
-        lambda i, x: x if rotates[i] else dataclasses.replace(x, rotary=None)
+        lambda i, layer: layer if rotates[i] else dataclasses.replace(layer, rotary=None)
     )
