@@ -28,7 +28,7 @@ LAYERS = 8  # In one program, so that a dispatch and a plan are shared as they a
 CPU_SHRINKS = 16  # Lengths are divided by it.
 
 
-class Case(NamedTuple):
+class TimedBatch(NamedTuple):
     """One batch on which a kernel is timed.
 
     `kind` is "decode", "prefill" or "chunk". A chunk is the last eighth of its sequence.
@@ -51,10 +51,12 @@ class Case(NamedTuple):
         return sum(2 * new * (2 * length - new) for length, new in sizes) * width * spec.group
 
 
-def cases(shrink: int) -> list[Case]:
-    def case(kind: str, *parts: tuple[int, int]) -> Case:
+def cases(shrink: int) -> list[TimedBatch]:
+    def case(kind: str, *parts: tuple[int, int]) -> TimedBatch:
         name = " + ".join(f"{count} x {length // shrink}" for count, length in parts)
-        return Case(kind, name, [length // shrink for count, length in parts for _ in range(count)])
+        return TimedBatch(
+            kind, name, [length // shrink for count, length in parts for _ in range(count)]
+        )
 
     return [
         *(case("decode", part) for part in ((64, 4096), (256, 1024), (8, 16384), (1, 32768))),
@@ -76,7 +78,7 @@ class KernelReport:
     spec: AttentionSpec
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    def add(self, case: Case, kernel: str, seconds: float, fp8: bool = False) -> None:
+    def add(self, case: TimedBatch, kernel: str, seconds: float, fp8: bool = False) -> None:
         rate = case.work(self.spec, 1 if fp8 else jnp.dtype(self.machine.dtype).itemsize) / seconds
         limit = self.machine.bandwidth if case.kind == "decode" else self.machine.matmul_rate
         names = {"kind": case.kind, "case": case.name, "kernel": kernel}
@@ -136,7 +138,7 @@ def _choices(model: DecoderConfig, config: EngineConfig) -> tuple[str, Attention
 
 def time_attention(
     spec: AttentionSpec,
-    case: Case,
+    case: TimedBatch,
     dtype: str,
     page_size: int,
     backend: AttentionBackend,
@@ -158,7 +160,7 @@ def time_attention(
     return _time(lambda rows: backend.plan_ragged(spec, rows, tokens), rows, q, kv)
 
 
-def _time_dense(spec: AttentionSpec, case: Case, dtype: str, implementation: Any) -> float:
+def _time_dense(spec: AttentionSpec, case: TimedBatch, dtype: str, implementation: Any) -> float:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from cbjax.bench.installation import Installation
-from cbjax.bench.results import Output, Result, summarize
+from cbjax.bench.results import Result, SampleTiming, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Workload
@@ -51,7 +51,9 @@ class OpenVinoTimer:
         }
         result = self._installation.run_script(SCRIPT, task)
         # It reports no times for single samples.
-        outputs = [Output(length, None, result["seconds"]) for length in result.pop("lengths")]
+        outputs = [
+            SampleTiming(length, None, result["seconds"]) for length in result.pop("lengths")
+        ]
         return Result(attention="paged", **result, **summarize(outputs, timed, workload.n))
 
     def _export(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from cbjax.bench.results import Output, Result, summarize
+from cbjax.bench.results import Result, SampleTiming, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject, random_model
 from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
@@ -104,7 +104,7 @@ class CbjaxTimer:
 
 def _generate(
     engine: Engine, workload: Workload, jobs: list[BenchRequest]
-) -> tuple[float, list[Output]]:
+) -> tuple[float, list[SampleTiming]]:
     sampling = [SamplingParams(max_new_tokens=job.new_tokens, **workload.sampling) for job in jobs]
     prompts, start = [job.prompt for job in jobs], time.perf_counter()
     completions = engine.generate(prompts, sampling, ignore_eos=True, seed=0, progress=False)
@@ -116,7 +116,7 @@ def _generate(
             limit = engine.config.max_model_len
             raise ValueError(f"its requests outgrow max_model_len, which is {limit} here")
     return seconds, [
-        Output(len(c.token_ids), c.timing.first_token, c.timing.total) for c in completions
+        SampleTiming(len(c.token_ids), c.timing.first_token, c.timing.total) for c in completions
     ]
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from cbjax.bench.results import Output, Result, summarize
+from cbjax.bench.results import Result, SampleTiming, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
@@ -37,7 +37,7 @@ class Peer:
         self._model.generation_config = transformers.GenerationConfig()
 
     def _time(
-        self, workload: Workload, run: Callable[[list[BenchRequest]], list[Output]]
+        self, workload: Workload, run: Callable[[list[BenchRequest]], list[SampleTiming]]
     ) -> dict[str, Any]:
         # On a GPU it captures a CUDA graph for each new shape, so the rehearsal has to be whole.
         run(workload.jobs(self._vocab_size, 0, None if self._on_gpu else REHEARSED_TOKENS))
@@ -51,8 +51,8 @@ class ContinuousBatching(Peer):
     """The peer that is transformers' continuous batching."""
 
     def run(self, name: str, workload: Workload) -> Result:
-        def generate(jobs: list[BenchRequest]) -> list[Output]:
-            outputs: list[Output] = []
+        def generate(jobs: list[BenchRequest]) -> list[SampleTiming]:
+            outputs: list[SampleTiming] = []
             start = time.perf_counter()
             for job in jobs:
                 manager.add_request(
@@ -64,7 +64,7 @@ class ContinuousBatching(Peer):
                         raise ValueError(result.error)
                     count, times = len(result.generated_tokens), result.timestamps
                     first = times[0] - start if len(times) == count else None
-                    outputs.append(Output(count, first, times[-1] - start))
+                    outputs.append(SampleTiming(count, first, times[-1] - start))
                 elif not manager.is_running():
                     raise ValueError("transformers' generation thread has stopped")
             return outputs
@@ -103,7 +103,7 @@ class PaddedGenerate(Peer):
     """The peer that is one padded `generate`. Only the tokens that are due count."""
 
     def run(self, name: str, workload: Workload) -> Result:
-        def generate(jobs: list[BenchRequest]) -> list[Output]:
+        def generate(jobs: list[BenchRequest]) -> list[SampleTiming]:
             start, times = time.perf_counter(), []
 
             def note_time(ids: torch.Tensor, *scores: Any, **details: Any) -> torch.Tensor:
@@ -121,7 +121,7 @@ class PaddedGenerate(Peer):
                 stopping_criteria=[note_time],
             )
             lengths = [min(job.new_tokens, len(times)) for job in jobs] * workload.n
-            return [Output(length, times[0], times[length - 1]) for length in lengths]
+            return [SampleTiming(length, times[0], times[length - 1]) for length in lengths]
 
         return Result(startup=0, **self._time(workload, generate))
 

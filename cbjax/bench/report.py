@@ -23,7 +23,7 @@ COLUMNS: tuple[tuple[str, str, float, str], ...] = (
 
 
 @dataclasses.dataclass
-class Report:
+class BenchReport:
     """The results of a benchmark, by workload and engine.
 
     `rooflines` has each workload's least seconds. A row that failed has only its `error`.

@@ -9,7 +9,7 @@ import numpy as np
 from cbjax.bench.workloads import BenchRequest
 
 
-class Output(NamedTuple):
+class SampleTiming(NamedTuple):
     """A sample's length, and the seconds from the start to its first token and to its last."""
 
     tokens: int
@@ -46,7 +46,9 @@ class Result:
     preemptions: int | None = None
 
 
-def summarize(outputs: Sequence[Output], jobs: Sequence[BenchRequest], n: int) -> dict[str, Any]:
+def summarize(
+    outputs: Sequence[SampleTiming], jobs: Sequence[BenchRequest], n: int
+) -> dict[str, Any]:
     """The fields of a `Result` that follow from a run's outputs."""
     if sorted(x.tokens for x in outputs) != sorted([job.new_tokens for job in jobs] * n):
         made, due = sum(x.tokens for x in outputs), n * sum(job.new_tokens for job in jobs)

@@ -11,7 +11,7 @@ from typing import Any
 from cbjax.bench import processes
 from cbjax.bench.installation import Installation
 from cbjax.bench.openvino import OpenVinoTimer
-from cbjax.bench.report import Report
+from cbjax.bench.report import BenchReport
 from cbjax.bench.results import Result
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
@@ -60,7 +60,7 @@ class Suite:
                     "lower --new-tokens or --prompt-tokens"
                 )
 
-    def run(self) -> Iterator[Report]:
+    def run(self) -> Iterator[BenchReport]:
         """Yields the report each time that it gains a row."""
         with processes.process(apart=bool(self.peers)) as call:
             machine = call(Machine.measure, self.config.dtype, *self.limits, self._devices)
@@ -92,14 +92,14 @@ class Suite:
         elif not importlib.util.find_spec("torch"):
             raise ValueError(f"--compare {peer} needs PyTorch; install cbjax[bench]")
 
-    def _empty_report(self, machine: Machine) -> Report:
+    def _empty_report(self, machine: Machine) -> BenchReport:
         model, libraries = self.subject.open(), ["jax", "transformers"]
         if TORCH_PEERS.keys() & self.peers:
             libraries.append("torch")
         versions = {name: importlib.metadata.version(name) for name in libraries}
         for peer in INSTALLED_APART.keys() & self.peers:
             versions[peer] = self.installations[peer].version()
-        return Report(
+        return BenchReport(
             subject=self.subject,
             machine=machine,
             versions=versions,
@@ -111,8 +111,8 @@ class Suite:
         )
 
     def _add_rows(
-        self, report: Report, engine: str, run: Callable[[str, Workload], Result]
-    ) -> Iterator[Report]:
+        self, report: BenchReport, engine: str, run: Callable[[str, Workload], Result]
+    ) -> Iterator[BenchReport]:
         for name, workload in self.workloads.items():
             try:
                 report.add(name, engine, run(name, workload))

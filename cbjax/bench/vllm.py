@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from cbjax.bench.installation import Installation
-from cbjax.bench.results import Output, Result, summarize
+from cbjax.bench.results import Result, SampleTiming, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import Subject
 from cbjax.bench.workloads import REHEARSED_TOKENS, Workload
@@ -40,7 +40,7 @@ class VllmTimer:
                 "timed": timed,
             }
             result = self._installation.run_script(SCRIPT, task)
-        outputs = [Output(*x) for x in result.pop("outputs")]
+        outputs = [SampleTiming(*x) for x in result.pop("outputs")]
         return Result(attention="auto", **result, **summarize(outputs, timed, workload.n))
 
     def _model(self, folder: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ HEAD_LINES = 100  # The header is among these.
 INDEX = "Unnamed: 0"  # pandas writes its index first with no name, and reads it under this one.
 
 
-class Header(NamedTuple):
+class TableFormat(NamedTuple):
     """Where a file's header is, and how its rows are written."""
 
     lines_above: int
@@ -73,7 +73,7 @@ def _records(rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
             yield place, _text_row(place, names, cells)
 
 
-def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> Header:
+def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> TableFormat:
     wanted = set(map(folded, prompt_names))
     declared = SEPARATOR_LINE.fullmatch(head[0])
     separators = (declared[1],) if declared else SEPARATORS
@@ -92,8 +92,8 @@ def _find_header(path: Path, head: list[str], prompt_names: Collection[str]) -> 
         if any(above):
             logger.warning(f"{path}: the header is on line {index + 1}; what is above is left out")
         if len(splits[separator]) == 1:
-            return Header(index, NO_SEPARATOR, False)
-        return Header(index, separator, line.count(separator) == line.count(separator + " "))
+            return TableFormat(index, NO_SEPARATOR, False)
+        return TableFormat(index, separator, line.count(separator) == line.count(separator + " "))
     first = next(line.strip() for line in head if line.strip())
     raise ValueError(
         f"{path} needs a header with {' or '.join(prompt_names)}, and starts with {first!r:.200}; "
@@ -125,7 +125,7 @@ def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _rows(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+def _rows(path: Path, lines: Iterable[str], header: TableFormat) -> Iterator[tuple[str, list[str]]]:
     """Each row's cells, with the place where it starts."""
     reader = csv.reader(
         lines,

@@ -50,7 +50,7 @@ class ResponseCall(Call):
         self._conversation = Conversation(
             ChatBody.parse(chat), chat["tools"], self.sampling, served, "input"
         )
-        self._output = Output(body.functions)
+        self._output = ResponseOutput(body.functions)
         self._numbers = itertools.count()
         self._response = {
             "id": new_id("resp_"),
@@ -128,7 +128,7 @@ class ResponseCall(Call):
         }
 
 
-class Output:
+class ResponseOutput:
     """A response's items. Each method returns the events that tell a stream what it has done.
 
     Attributes:

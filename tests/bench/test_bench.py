@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import cbjax
 from cbjax.bench import kernels
-from cbjax.bench.results import Output, summarize
+from cbjax.bench.results import SampleTiming, summarize
 from cbjax.bench.roofline import Machine
 from cbjax.bench.shapes import shape
 from cbjax.bench.workloads import WORKLOADS, BenchRequest, LengthRange, Workload
@@ -84,7 +84,10 @@ def test_runs_share_lengths_and_requests_share_only_their_prefix():
 
 
 def test_latencies_are_over_samples_and_a_short_run_does_not_count():
-    outputs, jobs = [Output(3, 1, 5), Output(5, 3, 19), Output(1, 2, 2)], [3, 5, 1]
+    outputs, jobs = (
+        [SampleTiming(3, 1, 5), SampleTiming(5, 3, 19), SampleTiming(1, 2, 2)],
+        [3, 5, 1],
+    )
     summary = summarize(outputs, [BenchRequest([], new) for new in jobs], n=1)
     assert (summary["first_token"][0], summary["between_tokens"][0]) == (2, 3)
     with pytest.raises(ValueError, match="9 tokens where 18 were due"):

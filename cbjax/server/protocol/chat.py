@@ -106,7 +106,7 @@ class Function(Object):
     strict: StrictBool = False
 
 
-class Tool(Object):
+class ChatTool(Object):
     """A tool on offer, or the one that `tool_choice` names."""
 
     ignored = None
@@ -119,7 +119,7 @@ class AllowedTools(Object):
     """Those of the tools on offer that the model may call, and whether it has to."""
 
     mode: Literal["auto", "required"]
-    tools: ListOf[Tool]
+    tools: ListOf[ChatTool]
 
 
 class NamedFunction(AllowedTools):
@@ -138,7 +138,7 @@ def _tool_choice(value: Any) -> str | AllowedTools:
         return checks.one_of("auto", "none", "required")("tool_choice", value)
     if isinstance(value, dict) and value.get("type") == "allowed_tools":
         return AllowedToolsChoice.model_validate(value).allowed_tools
-    return NamedFunction.model_construct(mode="required", tools=[Tool.model_validate(value)])
+    return NamedFunction.model_construct(mode="required", tools=[ChatTool.model_validate(value)])
 
 
 class ConversationFields(Object):
@@ -165,6 +165,6 @@ class ChatBody(ChoicesBody, ConversationFields):
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: Ranks = 0
-    tools: ListOf[Tool] = Field([])
+    tools: ListOf[ChatTool] = Field([])
     tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = "auto"
     reasoning_effort: Effort | None = None

@@ -56,7 +56,7 @@ def _as_parts(content: Any) -> Any:
 Text = Annotated[ListOf[TextPart], BeforeValidator(_as_parts)]
 
 
-class Item(Object):
+class ResponseItem(Object):
     """One item of the input. Its id and status say nothing to the model."""
 
     ignored = None
@@ -66,7 +66,7 @@ class Item(Object):
         raise NotImplementedError
 
 
-class MessageItem(Item):
+class MessageItem(ResponseItem):
     """A message of any role."""
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -79,7 +79,7 @@ class MessageItem(Item):
             messages.append({"role": self.role, "content": _joined(self.content)})
 
 
-class ReasoningItem(Item):
+class ReasoningItem(ResponseItem):
     """The model's earlier reasoning. Some clients keep it only as a summary."""
 
     content: Text = Field([])
@@ -91,7 +91,7 @@ class ReasoningItem(Item):
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text
 
 
-class CallItem(Item):
+class CallItem(ResponseItem):
     """A call that the model made."""
 
     call_id: str
@@ -105,7 +105,7 @@ class CallItem(Item):
         _turn(messages).setdefault("tool_calls", []).append(call)
 
 
-class CallOutputItem(Item):
+class CallOutputItem(ResponseItem):
     """What a call returned."""
 
     call_id: str
@@ -116,7 +116,7 @@ class CallOutputItem(Item):
         messages.append({"role": "tool", "tool_call_id": self.call_id, "content": content})
 
 
-ITEMS: dict[str, type[Item]] = {
+ITEMS: dict[str, type[ResponseItem]] = {
     "message": MessageItem,
     "reasoning": ReasoningItem,
     "function_call": CallItem,
@@ -135,7 +135,7 @@ def _turn(messages: list[Json], without: str = "") -> Json:
     return messages[-1]
 
 
-def _item(value: Any) -> Item:
+def _item(value: Any) -> ResponseItem:
     given = value if isinstance(value, dict) else {}
     kind = given.get("type") or ("item_reference" if given.keys() == {"id"} else "message")
     if kind == "item_reference":

@@ -7,7 +7,7 @@ JSON, which the readers of these syntaxes take too. Either way, what is read fol
 import re
 from collections.abc import Callable
 
-from cbjax.text.constraints.lark import ANYTHING, Rules, regex, string
+from cbjax.text.constraints.lark import ANYTHING, LarkRules, regex, string
 from cbjax.text.constraints.references import Node, Schema, subschemas, target_of
 from cbjax.text.constraints.unique_items import needs_unique_items
 from cbjax.text.replies.arguments import GEMMA_KEY, GEMMA_QUOTE, types_of
@@ -37,14 +37,14 @@ class NeedsJsonError(Exception):
     """A schema has something that only JSON's grammar can enforce."""
 
 
-def arguments_rule(rules: Rules, syntax: Syntax, schema: Node) -> str:
+def arguments_rule(rules: LarkRules, syntax: Syntax, schema: Node) -> str:
     """`schema` is narrowed, and is that of an object."""
     is_large = sum(1 for _ in subschemas(schema)) > MAX_SUBSCHEMAS
     if syntax is not Syntax.JSON and not is_large and not needs_unique_items(schema):
         kinds = {Syntax.QWEN: QwenArguments, Syntax.GLM: GlmArguments}
         kind = kinds.get(syntax, GemmaArguments)
         try:
-            kind(Rules(), schema).rule()  # A trial, so that a failure leaves no rule undefined.
+            kind(LarkRules(), schema).rule()  # A trial, so that a failure leaves no rule undefined.
             return kind(rules, schema).rule()
         except (NeedsJsonError, RecursionError):
             pass
@@ -55,7 +55,7 @@ def arguments_rule(rules: Rules, syntax: Syntax, schema: Node) -> str:
 class Arguments:
     """What the syntaxes share: keys in any order, and strings that are written as they are."""
 
-    def __init__(self, rules: Rules, root: Node) -> None:
+    def __init__(self, rules: LarkRules, root: Node) -> None:
         self._rules, self._root = rules, root
 
     def _alternatives(self, schema: Schema) -> list[Node]:
@@ -207,7 +207,7 @@ class GlmArguments(QwenArguments):
 class GemmaArguments(Arguments):
     """Gemma 4's: JSON with bare keys, and with strings as they are between `GEMMA_QUOTE`s."""
 
-    def __init__(self, rules: Rules, root: Node) -> None:
+    def __init__(self, rules: LarkRules, root: Node) -> None:
         super().__init__(rules, root)
         self._comma = rules.terminal(regex(", ?"))
         self._names: dict[int, str] = {}  # Of each schema's rule, by the schema's identity.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cbjax.sampling import ModelSchema, SamplingParams, constraint_of
 from cbjax.text.constraints.constraint import Constraint, cause_of
-from cbjax.text.constraints.lark import Rules
+from cbjax.text.constraints.lark import LarkRules
 from cbjax.text.constraints.narrowing import narrowed
 from cbjax.text.constraints.references import Node
 from cbjax.text.constraints.replies import ReplyGrammar
@@ -101,7 +101,7 @@ class Grammars:
                 with _enforcing(f"the parameters of the strict tool {tool.name!r:.60}"):
                     schema = parameters[tool.name] = _of_an_object(tool.parameters)
                     if one_by_one:
-                        rules = Rules()
+                        rules = LarkRules()
                         self._trials.bytes_to_compile(PREAMBLE + rules.text(rules.json(schema)))
             except ValueError:
                 if tool.is_strict:

@@ -19,7 +19,7 @@ JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-class Rules:
+class LarkRules:
     """A grammar's rules and terminals. Each is given a name, and equal ones share it."""
 
     def __init__(self) -> None:

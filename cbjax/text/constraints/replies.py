@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from cbjax.sampling import SamplingParams
 from cbjax.text.constraints.arguments import arguments_rule
-from cbjax.text.constraints.lark import ANY_BYTES, Rules, regex, string
+from cbjax.text.constraints.lark import ANY_BYTES, LarkRules, regex, string
 from cbjax.text.constraints.references import Node, applicable
 from cbjax.text.replies.calls import Tool
 from cbjax.text.replies.formats import BLANKS
@@ -33,7 +33,7 @@ class ReplyGrammar:
     ) -> None:
         self._form, self._params, self._schema = form, params, schema
         self._parameters, self._is_parallel = parameters, is_parallel
-        self._rules = Rules()
+        self._rules = LarkRules()
         self._arguments: dict[str, str] = {}  # The rule for each tool's.
         self._first_call = form.first_call() if form.calls else None
         # A reply that starts with this is reasoning.

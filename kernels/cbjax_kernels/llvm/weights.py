@@ -72,7 +72,7 @@ def _kernel(product: "Product") -> Kernel:
     return Kernel(product.cpu, [Stage(product.run, product.count)], dtypes, inputs=4)
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     """A tile of `height` rows, its results, and the matrix that it is multiplied by."""
 
     rows: Ref
@@ -133,7 +133,7 @@ class Product:
         tile = tiles.at(3 * (number // self._items_a_tile(out)))
         first_weight_row = clip(tile[0], 0, values.shape(0) - 1) * outputs
         first_row = clip(tile[1], 0, out.shape(0))
-        item = Item(
+        item = WorkItem(
             rows.at(first_row * self.words),
             minimum(minimum(tile[2], TILE_ROWS), out.shape(0) - first_row),
             values.at(first_weight_row * self._stored_inputs),
@@ -148,7 +148,7 @@ class Product:
         with when(item.height > 1):
             self._multiply_rows(item, start, stop)
 
-    def _multiply_row(self, item: Item, start: Value, stop: Value) -> None:
+    def _multiply_row(self, item: WorkItem, start: Value, stop: Value) -> None:
         """A single row is bound by reading the weight, which goes straight to the registers."""
         lanes = self.cpu.lanes
         for column in loop(start, stop, self.columns):
@@ -165,7 +165,7 @@ class Product:
                     total.value = self._multiply_add(x, read(word, count), total.value)
             item.out.store(column, vectors.sums([x.value for x in totals]), self.columns)
 
-    def _multiply_rows(self, item: Item, start: Value, stop: Value) -> None:
+    def _multiply_rows(self, item: WorkItem, start: Value, stop: Value) -> None:
         """Several rows share each panel, which is widened once, into the first cache."""
         lanes = self.cpu.lanes
         chunks = -(-self.words // CHUNK)
@@ -193,7 +193,7 @@ class Product:
 
     def _multiply_tile(
         self,
-        item: Item,
+        item: WorkItem,
         first_row: Value,
         column: Value,
         first: Value,
@@ -249,7 +249,7 @@ class Product:
     def _multiply_add(self, x: Value, weights: Value, total: Value) -> Value:
         return (dot_bfloat16 if self.in_pairs else fma)(x, weights, total)
 
-    def _whole_panel(self, item: Item, column: Value) -> Value:
+    def _whole_panel(self, item: WorkItem, column: Value) -> Value:
         """The last panel moves back to end with the weight, and writes some results again."""
         return maximum(minimum(column, item.outputs - self.columns), 0)
 
@@ -265,13 +265,13 @@ class Product:
     def _row_bytes(self) -> int:
         return self._stored_inputs * jnp.dtype(self.dtype).itemsize
 
-    def _bytes_of(self, item: Item, column: Value) -> Ref:
+    def _bytes_of(self, item: WorkItem, column: Value) -> Ref:
         return item.values.at(column * self._stored_inputs).view("uint8")
 
-    def _panel_readers(self, item: Item, column: Value) -> list["Reader"]:
+    def _panel_readers(self, item: WorkItem, column: Value) -> list["Reader"]:
         return [self._reader(item, column + number) for number in range(self.columns)]
 
-    def _reader(self, item: Item, output: Value) -> "Reader":
+    def _reader(self, item: WorkItem, output: Value) -> "Reader":
         values = item.values.at(output * self._stored_inputs)
         scales = item.scales.at(output * self._groups)
         lanes, packing = self.cpu.lanes, self.packing
