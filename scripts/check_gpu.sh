@@ -59,13 +59,13 @@ engine() { gpu_tests tests/test_gpu.py; }
 kernels() { gpu_tests tests/kernels; }
 tests() { gpu_tests tests/test_gpu.py tests/kernels; }
 
-script() { limited "$seconds" "$python" "scripts/$1" "${@:2}"; }
-memory() { script fill_pool.py; }
-decodes() { script time_steps.py --only decodes; }
-steps() { script time_steps.py; }
-tuning() { script time_steps.py --only tuning; }
-experts() { script time_experts.py step; }
-speculation() { script time_speculation.py; }
+script() { limited "$seconds" "$python" -m "benchmarks.$1" "${@:2}"; }
+memory() { script fill_pool; }
+decodes() { script time_steps --only decodes; }
+steps() { script time_steps; }
+tuning() { script time_steps --only tuning; }
+experts() { script time_experts step; }
+speculation() { script time_speculation; }
 
 bench() { # The report's name, then flags. The report is rewritten after each row.
     limited "$seconds" "$python" -m cbjax bench Llama-3.1-8B --json "$out/$1.json" "${@:2}"

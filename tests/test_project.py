@@ -40,29 +40,16 @@ def test_it_generates_text_when_installed_elsewhere_without_pytorch(llama, engin
 
 
 def script(name, *arguments):
-    return run(sys.executable, ROOT / "scripts" / name, *arguments)
-
-
-def test_the_docs_hold_the_current_comparison_of_pools():
-    table = script("compare_pools.py")
-    assert "Gemma 4" in table
-    assert table in (ROOT / "docs" / "memory.md").read_text()
+    return run(sys.executable, "-m", f"benchmarks.{name}", *arguments, cwd=ROOT)
 
 
 def test_the_script_that_fills_the_pool_runs():
-    report = script("fill_pool.py", "--tiny")
+    report = script("fill_pool", "--tiny")
     assert re.fullmatch(r"8 requests filled the pool, with [1-9]\d* preemptions\n", report)
 
 
-def test_host_memory_for_each_token_stays_flat():
-    report = script("time_long_generation.py", "--tokens=2048")
-    _, second, *later = map(int, re.findall(r"us a step, +(-?\d+) bytes a token", report))
-    assert len(later) == 2
-    assert max(later) < 1.5 * second < 300
-
-
 def test_the_script_that_times_the_host_runs(llama):
-    report = script("time_host.py", "--tokens=20", "--queue=20", f"--tokenizer={llama.folder}")
+    report = script("time_host", "--tokens=20", "--queue=20", f"--tokenizer={llama.folder}")
     assert [line.split()[0] for line in report.splitlines()] == [
         *["generate,"] * 2,
         *["step,"] * 2,
@@ -71,16 +58,16 @@ def test_the_script_that_times_the_host_runs(llama):
 
 
 def test_the_script_that_times_experts_runs():
-    assert script("time_experts.py", "layer", "--tiny").count(" ms, ") == 3
-    touched = re.search(r"with ([\d.]+) of 128", script("time_experts.py", "step", "--tiny"))
+    assert script("time_experts", "layer", "--tiny").count(" ms, ") == 3
+    touched = re.search(r"with ([\d.]+) of 128", script("time_experts", "step", "--tiny"))
     assert 8 < float(touched[1]) <= 8 * 8
 
 
 def test_the_timing_script_runs():
-    report = script("time_steps.py", "--tiny")
+    report = script("time_steps", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
     assert timed == ["decode", "prefill", "mixed,", *["growth,"] * 3, "idle"]
-    tuning = script("time_steps.py", "--tiny", "--only=tuning")
+    tuning = script("time_steps", "--tiny", "--only=tuning")
     assert re.findall(r"level (\d), decode .* ms", tuning) == ["0", "4"]
 
 

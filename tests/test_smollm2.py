@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import cbjax
-from scripts.measure_quantization import prose, scores
+from benchmarks.measure_quantization import prose, scores
 from tests.helpers import command, exactly
 from tests.tiny import Reference, check_bfloat16_error, check_simulated_generate
 

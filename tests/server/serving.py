@@ -10,6 +10,7 @@ from unittest import mock
 
 import openai
 
+from benchmarks.serving import KEY, MODEL, Client
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.core import EngineCore
@@ -17,7 +18,6 @@ from cbjax.engine.output_processor import OutputProcessor
 from cbjax.execution.sampler.sampler import ALL_BANNED
 from cbjax.server import app, listening
 from cbjax.server.access import Access
-from scripts.serving import KEY, MODEL, Client
 from tests import vocabularies
 from tests.text.constraints.walks import allowed
 from tests.tiny import ENGINE

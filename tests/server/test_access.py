@@ -3,9 +3,9 @@
 import pytest
 from starlette.testclient import TestClient
 
+from benchmarks.serving import MODEL
 from cbjax.server import app
 from cbjax.server.access import Access
-from scripts.serving import MODEL
 
 LOOPBACK = Access(checks_host=True, allowed_hosts=["Proxy.example"])
 WITH_KEY = Access("key", checks_host=True)

@@ -10,12 +10,12 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from benchmarks.serving import MODEL
 from cbjax.server.calls import Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.conversations import for_template
 from cbjax.server.protocol.chat import ChatMessage
 from cbjax.text.tokenizer import Tokenizer
-from scripts.serving import MODEL
 from tests.server.serving import serving, token_counts
 from tests.vocabularies import tokenizer_that_calls
 

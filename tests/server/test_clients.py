@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from scripts.serving import KEY, MODEL
+from benchmarks.serving import KEY, MODEL
 from tests import vocabularies
 from tests.server.serving import serving
 from tests.tiny import Tiny

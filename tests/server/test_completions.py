@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from openai.types import Completion
 
+from benchmarks.serving import MODEL
 from cbjax.server import encoding
-from scripts.serving import MODEL
 from tests import vocabularies
 from tests.helpers import random_prompts
 from tests.server.serving import serving, token_counts

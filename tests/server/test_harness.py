@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scripts.serving import KEY, MODEL
+from benchmarks.serving import KEY, MODEL
 from tests.server.serving import serving
 
 pytestmark = pytest.mark.slow

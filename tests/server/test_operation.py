@@ -15,13 +15,13 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
+from benchmarks.serving import KEY, MODEL, launched
 from cbjax.engine.output_processor import OutputProcessor
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.sampler import NO_TOKEN
 from cbjax.server import answers, calls
 from cbjax.server.app import MAX_BODY_BYTES, MAX_NESTING
 from cbjax.text.constraints.grammars import Grammars
-from scripts.serving import KEY, MODEL, launched
 from tests.helpers import SMALL, command
 from tests.server.serving import QUEUE, Server, serving
 from tests.tiny import VOCAB
@@ -265,6 +265,6 @@ def test_the_command_listens_on_loopback_and_drains_on_sigterm(llama, quick_proc
 
 @pytest.mark.slow
 def test_the_load_script_finds_nothing_wrong(llama, quick_processes):
-    line = [sys.executable, "-m", "scripts.load_server", llama.folder, "--requests=1000"]
+    line = [sys.executable, "-m", "benchmarks.load_server", llama.folder, "--requests=1000"]
     report = subprocess.check_output(line, text=True, cwd=Path(__file__).parents[2])
     assert "900 right answers of 900" in report

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from scripts.serving import MODEL
+from benchmarks.serving import MODEL
 from tests.server.test_chat import ARGUMENTS, CALL, TOOLS, VALID_CALL, Tide
 
 pytestmark = pytest.mark.newest_jax

@@ -12,12 +12,12 @@ from unittest import mock
 import jax
 import numpy as np
 from flax import nnx
-from time_steps import SETTLING_STEPS, TIMED_STEPS, time_steps
 
 import cbjax
+from benchmarks.time_steps import SETTLING_STEPS, TIMED_STEPS, time_steps
 from cbjax.bench.roofline import Machine, layer_weights
 from cbjax.bench.shapes import TINY, random_model, shape
-from cbjax.execution import steps
+from cbjax.execution import layer_ops
 from cbjax.models.decoder import Decoder
 from cbjax.models.experts import SparseMLP, mix_in_xla
 from cbjax.utils.device import default_dtype
@@ -64,7 +64,7 @@ def experts_touched(model: Decoder, prompts: np.ndarray) -> float:
             jax.debug.callback(lambda own: counts.append(len(np.unique(own))), routes.experts)
         return mix_experts(backend, spec, x, routes, weights)
 
-    with mock.patch.object(steps, "mix_experts", counting):
+    with mock.patch.object(layer_ops, "mix_experts", counting):
         decode(model, prompts)
     return float(np.mean(counts[-TIMED_STEPS * len(model.layers) :]))
 

@@ -1,6 +1,6 @@
 """Times the same requests through `Engine.generate` and through a server, with a client for each.
 
-It needs the serve extra, and to be run from the checkout as `python -m scripts.time_server`.
+It needs the serve extra, and to be run from the checkout as `python -m benchmarks.time_server`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import cbjax
-from scripts.serving import launched
+from benchmarks.serving import launched
 
 LENGTHS, NEW_TOKENS, RUNS = np.linspace(32, 128, 32, dtype=int), 48, 5
 

@@ -1,7 +1,7 @@
 """Loads a server on loopback, with a small pool and a tenth of its clients leaving early.
 
 It fails if an answer is wrong or lost, a page leaks, or memory grows. It needs the test extra, and
-to be run from the checkout as `python -m scripts.load_server`.
+to be run from the checkout as `python -m benchmarks.load_server`.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import tokenizers
 import transformers
 
 import cbjax
-from scripts.serving import Client, launched
+from benchmarks.serving import Client, launched
 
 CLIENTS, ROUNDS, CASES = 200, 5, 199
 SMALL = ["--page-size=4", "--token-buckets=32", "--max-batch-requests=8"]
