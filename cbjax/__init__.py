@@ -13,7 +13,7 @@ from cbjax.outputs import Completion, Delta, EngineStats, Score, Timing
 from cbjax.sampling import SamplingParams
 from cbjax_kernels import AttentionSpec
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "AsyncEngine",
