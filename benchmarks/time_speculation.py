@@ -24,9 +24,9 @@ RANDOM = random.Random(0)
 
 
 class ScriptedDrafter:
-    """A `Drafter` whose every token is right by chance."""
+    """A `Drafter` whose tokens are each right with probability `RIGHT`."""
 
-    def propose(self, samples: Sequence[Any], siblings: Any, count: int) -> list[Guess | None]:
+    def propose(self, samples: Sequence[Any], count: int) -> list[Guess | None]:
         return [Guess([int(RANDOM.random() > RIGHT) for _ in range(count)]) for _ in samples]
 
 
@@ -34,7 +34,8 @@ def rate(model: Any, speculation: str, most_new: int | None) -> float:
     with cbjax.Engine(model, speculation=speculation) as engine:
         for run in range(3):  # The first ones compile.
             jobs = WORKLOADS["few"].jobs(model.config.vocab_size, run, most_new)
-            start, new = time.perf_counter(), jobs[0].new_tokens
+            new = jobs[0].new_tokens
+            start = time.perf_counter()
             engine.generate([x.prompt for x in jobs], max_new_tokens=new, ignore_eos=True)
             seconds = time.perf_counter() - start
         stats = engine.stats()
@@ -46,12 +47,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="A tiny model, to try the script.")
     is_tiny = parser.parse_args().tiny
-    config = shape("Llama-3.1-8B", **TINY if is_tiny else {})
+    changes = TINY if is_tiny else {}
+    config = shape("Llama-3.1-8B", **changes)
     model = random_model(config, default_dtype(default_device()), choose_mesh(None, 1))
     head = (model.lm_head or model.embed_tokens).weight
     head.set_value(jnp.zeros_like(head[...]))
     DRAFTERS["ngram"] = ScriptedDrafter
-    off, on = (rate(model, x, 32 if is_tiny else None) for x in ("off", "ngram"))
+    most_new = 32 if is_tiny else None
+    off = rate(model, "off", most_new)
+    on = rate(model, "ngram", most_new)
     print(f"{off:.0f} tok/s without drafts and {on:.0f} with them: {on / off:.2f} times")
 
 

@@ -63,6 +63,11 @@ def test_the_script_that_times_experts_runs():
     assert 8 < float(touched[1]) <= 8 * 8
 
 
+def test_the_script_that_times_speculation_runs():
+    report = script("time_speculation", "--tiny")
+    assert re.search(r"ngram: \d+ of \d+ drafts were accepted", report)
+
+
 def test_the_timing_script_runs():
     report = script("time_steps", "--tiny")
     timed = [line.split()[0] for line in report.splitlines() if " ms" in line]
