@@ -6,6 +6,39 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+COLOURS = ["#1f6fb2", "#e69f00", "#8c8c8c", "#009e73", "#cc79a7"]
+GROUP_HEIGHT = 0.8
+STYLE = {
+    "axes.prop_cycle": plt.cycler(color=COLOURS),
+    "font.size": 9,
+    "svg.fonttype": "none",  # Text stays text, which keeps the file small.
+    "svg.hashsalt": "cbjax",  # The same report gives the same ids.
+}
+
+
+def draw(rows: list[dict], title: str) -> plt.Figure:
+    """Draws a group of bars for each workload, with one bar for each engine that ran it."""
+    workloads = list(dict.fromkeys(row["workload"] for row in rows))
+    engines = list(dict.fromkeys(row["engine"] for row in rows))
+    inches = 1.2 + 0.16 * len(workloads) * len(engines)
+    figure, axes = plt.subplots(figsize=(7.5, inches), layout="constrained")
+    height = GROUP_HEIGHT / len(engines)
+    for index, engine in enumerate(engines):
+        engine_rows = [row for row in rows if row["engine"] == engine]
+        offset = (index + 0.5) * height - GROUP_HEIGHT / 2
+        places = [workloads.index(row["workload"]) + offset for row in engine_rows]
+        rates = [row["tokens_per_second"] for row in engine_rows]
+        bars = axes.barh(places, rates, height, label=engine)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
+    figure.suptitle(title)
+    axes.set_xlabel("Output tokens a second")
+    axes.set_yticks(range(len(workloads)), workloads)
+    axes.margins(y=0.02)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(engines), frameon=False)
+    return figure
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -15,23 +48,9 @@ def main() -> None:
     arguments = parser.parse_args()
     report = json.loads(arguments.report.read_bytes())
     rows = [row for row in report["rows"] if "error" not in row]
-    workloads, engines = list(report["workloads"]), list(dict.fromkeys(x["engine"] for x in rows))
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(7, 1.2 + 0.18 * len(rows)), layout="constrained")
-    height = 0.8 / len(engines)
-    for i, engine in enumerate(engines):
-        own = [row for row in rows if row["engine"] == engine]
-        places = [workloads.index(row["workload"]) - 0.4 + (i + 0.5) * height for row in own]
-        bars = axes.barh(places, [row["tokens_per_second"] for row in own], height, label=engine)
-        axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
     title = arguments.title or f"{report['subject']['model']} on {report['machine']['device']}"
-    axes.set(title=title, xlabel="Output tokens a second")
-    axes.set_yticks(range(len(workloads)), workloads)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(engines), frameon=False)
-    figure.savefig(arguments.picture)
+    with plt.rc_context(STYLE):
+        draw(rows, title).savefig(arguments.picture)
 
 
 if __name__ == "__main__":
