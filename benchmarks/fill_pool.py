@@ -1,6 +1,6 @@
 """Fills a default pool, with the largest batch and every option on, and checks the memory plan.
 
-It runs Llama-3.1-8B's shape on random weights, and fails if the allocator's peak leaves the plan.
+It runs Llama-3.1-8B's shape on random weights, and fails if the allocator's peak exceeds the plan.
 `--tiny` runs a small model instead, to check the script on any device.
 """
 
@@ -33,10 +33,14 @@ SMALL = {"kv_cache_bytes": MIB // 2, "token_buckets": (64,), "max_batch_requests
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    tiny, device = parser.parse_args().tiny, jax.devices()[0]
-    model = random_model(shape("Llama-3.1-8B", **TINY if tiny else {}), "bfloat16")
-    before = jax.block_until_ready(model) and device.memory_stats()
-    config = cbjax.EngineConfig(host_cache_bytes=GIB, **SMALL if tiny else {})
+    tiny = parser.parse_args().tiny
+    device = jax.devices()[0]
+    changes = TINY if tiny else {}
+    options = SMALL if tiny else {}
+    model = random_model(shape("Llama-3.1-8B", **changes), "bfloat16")
+    jax.block_until_ready(model)
+    before = device.memory_stats()
+    config = cbjax.EngineConfig(host_cache_bytes=GIB, **options)
     plan = startup.prepare(model, config).forecast()
 
     # The prompts take most of the pool, and their outputs outgrow it.
@@ -55,7 +59,8 @@ def main() -> None:
         f"beside a pool of {plan.pool_bytes // MIB} MiB, the peak was {used // MIB} MiB "
         f"of a planned {plan.overhead.total // MIB}, with {stats.swaps} swaps"
     )
-    raise SystemExit(used > plan.overhead.total)
+    if used > plan.overhead.total:
+        raise SystemExit("The peak exceeded the plan.")
 
 
 if __name__ == "__main__":

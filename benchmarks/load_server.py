@@ -1,7 +1,6 @@
 """Loads a server on loopback, with a small pool and a tenth of its clients leaving early.
 
-It fails if an answer is wrong or lost, a page leaks, or memory grows. It needs the test extra, and
-to be run from the checkout as `python -m benchmarks.load_server`.
+It fails if an answer is wrong or lost, a page leaks, or memory grows. It needs the test extra.
 """
 
 import argparse
@@ -20,7 +19,9 @@ import transformers
 import cbjax
 from benchmarks.serving import Client, launched
 
-CLIENTS, ROUNDS, CASES = 200, 5, 199
+CLIENTS = 200
+ROUNDS = 5
+CASES = 199
 SMALL = ["--page-size=4", "--token-buckets=32", "--max-batch-requests=8"]
 POOL = "--kv-cache-bytes=64KiB"  # 170 tokens, for 8 requests of up to 70.
 MOST_GROWTH = 1.03
@@ -40,12 +41,14 @@ def tiny_llama(folder: Path) -> Path:
 
 
 def client(server: Client, number: int, case: dict) -> list[int] | None:
-    """The tokens that it got. Some stream, and some leave."""
+    """Sends one request. Returns its tokens, or None if this client disconnects early."""
     streams = number % 20 < 10
+    disconnects = number % 10 == 0
+    disconnects_mid_stream = streams and number % 40 != 0
     body = case | {"stream": streams, "return_token_ids": True}
     with contextlib.closing(server.send("/v1/completions", body)) as connection:
-        if number % 10 == 0:
-            if streams and number % 40:  # These leave in the middle of their answers.
+        if disconnects:
+            if disconnects_mid_stream:
                 connection.getresponse().readline()
             else:
                 time.sleep(random.Random(number).random())
@@ -65,22 +68,28 @@ def load(folder: Path, requests: int) -> bool:
     config = cbjax.EngineConfig(page_size=4, token_buckets=[32], max_batch_requests=8)
     expected = cbjax.generate(folder, prompts, sampling, config=config, temperature=1.0)
 
-    right, due, memory = 0, 0, []
+    right = 0
+    due = 0
+    memory = []
     with launched(folder, *SMALL, POOL) as (server, _), ThreadPoolExecutor(CLIENTS) as threads:
-        for numbers in (
-            range(i * requests // ROUNDS, (i + 1) * requests // ROUNDS) for i in range(ROUNDS)
-        ):
+        for i in range(ROUNDS):
+            numbers = range(i * requests // ROUNDS, (i + 1) * requests // ROUNDS)
             answers = threads.map(lambda n: client(server, n, cases[n % CASES]), numbers)
             for number, answer in zip(numbers, answers, strict=True):
-                due += answer is not None
-                right += answer == expected[number % CASES].token_ids
+                if answer is not None:
+                    due += 1
+                if answer == expected[number % CASES].token_ids:
+                    right += 1
             server.wait_for(pages_in_use=0, waiting_samples=0)
             metrics = server.metrics()
             memory.append(metrics["process_resident_memory_bytes"] / 2**20)
-    preemptions, left = (int(metrics[f"{x}_total"]) for x in ("preemptions", "disconnects"))
-    print(f"{right} right answers of {due}; {left} cancelled, {preemptions} preemptions")
+    preemptions = int(metrics["preemptions_total"])
+    cancelled = int(metrics["disconnects_total"])
+    print(f"{right} right answers of {due}; {cancelled} cancelled, {preemptions} preemptions")
     print("no page in use after any round; MiB after each:", *(f"{x:.0f}" for x in memory))
-    return right == due and left > 0 < preemptions and memory[-1] < MOST_GROWTH * memory[1]
+    was_stressed = cancelled > 0 and preemptions > 0
+    memory_is_flat = memory[-1] < MOST_GROWTH * memory[1]
+    return right == due and was_stressed and memory_is_flat
 
 
 def main() -> None:

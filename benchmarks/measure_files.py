@@ -29,7 +29,7 @@ from cbjax.models.decoder import abstract_decoder
 from cbjax.utils.units import format_bytes
 
 FORMATS = "jsonl", "csv", "parquet"
-# Not getrusage's figure, which a child inherits from its parent.
+# The peak comes from /proc, because a child inherits getrusage's figure from its parent.
 COMMAND = """
 import atexit, re, cbjax.cli
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
@@ -45,7 +45,8 @@ print(time.perf_counter() - start)
 
 
 def save_random(folder: Path, fields: dict[str, Any]) -> Path:
-    config, rng = Checkpoint.describe(fields, {}).config, np.random.default_rng(0)
+    config = Checkpoint.describe(fields, {}).config
+    rng = np.random.default_rng(0)
     weights = nnx.iter_graph(abstract_decoder(config, "bfloat16"))
     sources = [
         source
@@ -77,7 +78,8 @@ def measure(title: str, *arguments: object) -> None:
 
 
 def checkpoints(folder: Path, shape: str) -> None:
-    source, orbax = save_random(folder / shape, SHAPES[shape]), folder / "orbax"
+    source = save_random(folder / shape, SHAPES[shape])
+    orbax = folder / "orbax"
     measure("to Orbax", "convert", source, orbax)
     for name, model in ("safetensors", source), ("Orbax", orbax):
         print(f"  load from {name}: {min(python(LOAD, model) for _ in range(2)):.1f} s")
@@ -90,7 +92,7 @@ def checkpoints(folder: Path, shape: str) -> None:
 
 
 def write_rows(path: Path, count: int) -> None:
-    """Rows of 1 KB that do not compress. A Parquet file has them all in one row group."""
+    """Writes rows of 1 KB that do not compress. A Parquet file gets a single row group."""
     rng = np.random.default_rng(0)
     ids = rng.integers(256, size=(count, 16)).tolist()
     notes = [rng.bytes(500).hex() for _ in ids]
@@ -104,16 +106,21 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def jobs(folder: Path, formats: list[str], sizes: list[int]) -> None:
-    model, output = save_random(folder / "job's model", SHAPES["tiny"] | TINY), folder / "out.jsonl"
-    # Compiling takes more memory than the job, so a first run fills the cache.
-    for number, (suffix, rows) in enumerate(
-        [(formats[0], sizes[0]), *itertools.product(formats, sizes)]
-    ):
+    model = save_random(folder / "job's model", SHAPES["tiny"] | TINY)
+    output = folder / "out.jsonl"
+
+    def new_job(suffix: str, rows: int) -> list[object]:
+        """Writes an input and removes the last output. Returns the command's arguments."""
         source = folder / f"in.{suffix}"
         write_rows(source, rows)
         output.unlink(missing_ok=True)
-        command = "generate", model, "--input", source, "--output", output, "--max-new-tokens=1"
-        measure(f"{suffix}, {rows:,} rows" if number else "compiling", *command)
+        return ["generate", model, "--input", source, "--output", output, "--max-new-tokens=1"]
+
+    # Compiling takes more memory than the job, so a first run fills the cache.
+    measure("compiling", *new_job(formats[0], sizes[0]))
+    for suffix, rows in itertools.product(formats, sizes):
+        command = new_job(suffix, rows)
+        measure(f"{suffix}, {rows:,} rows", *command)
     os.truncate(output, output.stat().st_size - 10_000)
     measure(f"{suffix}, {rows:,} rows, resumed near the end", *command)
 

@@ -25,14 +25,16 @@ def main() -> None:
         rollouts = cbjax.generate(model, chats, **sampling, logprobs=0)
         length = max(len(x.prompt_ids + x.token_ids) for x in rollouts)
         gaps = {"its dense pass": [], "transformers in float32": []}
-        for x in rollouts:
-            ids = np.pad(x.prompt_ids + x.token_ids, (0, length))[:length]
+        for rollout in rollouts:
+            ids = rollout.prompt_ids + rollout.token_ids
+            ids = np.pad(ids, (0, length - len(ids)))
+            ours = jax.jit(cbjax.dense_logits)(model, ids)
             with torch.no_grad():
                 theirs = reference(torch.tensor(ids)[None]).logits[0].numpy()
-            at = len(x.prompt_ids) - 1 + np.arange(len(x.token_ids)), np.array(x.token_ids)
-            passes = jax.jit(cbjax.dense_logits)(model, ids), theirs
-            for gap, logits in zip(gaps.values(), passes, strict=True):
-                gap.extend(np.abs(np.asarray(jax.nn.log_softmax(logits))[at] - x.logprobs))
+            positions = len(rollout.prompt_ids) - 1 + np.arange(len(rollout.token_ids))
+            for gap, logits in zip(gaps.values(), (ours, theirs), strict=True):
+                logprobs = np.asarray(jax.nn.log_softmax(logits))[positions, rollout.token_ids]
+                gap.extend(np.abs(logprobs - rollout.logprobs))
         for name, gap in gaps.items():
             print(f"{dtype} to {name}: mean {np.mean(gap):.1e}, most {max(gap):.1e}, of {len(gap)}")
 

@@ -14,11 +14,12 @@ VARIANTS = {
     "both": {"quantization": "fp8", "kv_dtype": "float8_e4m3fn"},
     "float32": {"dtype": "float32"},
 }
-WINDOW, WINDOWS = 512, 12
+WINDOW = 512
+WINDOWS = 12
 
 
 def prose() -> str:
-    """Python's own reference manual, which every installation has."""
+    """Returns text from Python's reference manual, which every installation has."""
     from pydoc_data.topics import topics
 
     return "\n\n".join(text[:1500] for _, text in sorted(topics.items()))
@@ -39,23 +40,22 @@ def main() -> None:
     sampling = {"n": 4, "temperature": 1.0, "seed": 0, "max_new_tokens": 64, "ignore_eos": True}
 
     with cbjax.Engine(arguments.model, dtype="bfloat16") as engine:
-        ids = engine.tokenizer.encode(
-            arguments.text.read_text() if arguments.text else prose(), verbose=False
-        )
+        document = arguments.text.read_text() if arguments.text else prose()
+        ids = engine.tokenizer.encode(document, verbose=False)
         windows = [ids[at : at + WINDOW] for at in range(0, len(ids) - 1, WINDOW)][:WINDOWS]
         rollouts = engine.generate(chats, **sampling)
-        samples = (
-            [x.prompt_ids + x.token_ids for x in rollouts],
-            [len(x.prompt_ids) for x in rollouts],
-        )
-        text, sampled = scores(engine, windows, [1] * len(windows)), scores(engine, *samples)
+        samples = [x.prompt_ids + x.token_ids for x in rollouts]
+        starts = [len(x.prompt_ids) for x in rollouts]
+        text = scores(engine, windows, [1] * len(windows))
+        sampled = scores(engine, samples, starts)
     base = np.exp(-text.mean())
     print(f"bfloat16: perplexity {base:.3f} on {len(text)} tokens; {len(sampled)} sampled tokens")
 
-    for name, options in VARIANTS.items():
-        with cbjax.Engine(arguments.model, **{"dtype": "bfloat16"} | options) as engine:
+    for name, changes in VARIANTS.items():
+        options = {"dtype": "bfloat16"} | changes
+        with cbjax.Engine(arguments.model, **options) as engine:
             perplexity = np.exp(-scores(engine, windows, [1] * len(windows)).mean())
-            gap = np.abs(scores(engine, *samples) - sampled)
+            gap = np.abs(scores(engine, samples, starts) - sampled)
         print(
             f"{name}: perplexity {perplexity:.3f} ({perplexity / base - 1:+.2%}); "
             f"gap in the sampled tokens' logprobs: mean {gap.mean():.3f}, most {gap.max():.2f}"

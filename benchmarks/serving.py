@@ -13,7 +13,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-MODEL, KEY = "org/tiny", "secret"
+MODEL = "org/tiny"
+KEY = "secret"
 
 
 @dataclasses.dataclass
@@ -23,7 +24,7 @@ class Client:
     port: int
 
     def send(self, path: str, body: Any = None, **headers: str) -> http.client.HTTPConnection:
-        """Returns the connection, with the answer unread."""
+        """Sends a request. Returns the connection, with the answer unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         body = json.dumps(body) if isinstance(body, dict) else body
         method = "GET" if body is None else "POST"
@@ -36,19 +37,24 @@ class Client:
             return response.status, response.read().decode()
 
     def metrics(self) -> dict[str, float]:
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
+        _, text = self.ask("/metrics")
+        families = text_string_to_metric_families(text)
         return {x.name.removeprefix("cbjax_"): x.value for f in families for x in f.samples}
 
     def wait_for(self, **expected: float) -> None:
         deadline = time.monotonic() + 60
-        while not expected.items() <= (found := self.metrics()).items():
-            assert time.monotonic() < deadline, {name: found[name] for name in expected}
+        while True:
+            metrics = self.metrics()
+            found = {name: metrics.get(name) for name in expected}
+            if found == expected:
+                return
+            assert time.monotonic() < deadline, found
             time.sleep(0.01)
 
 
 @contextlib.contextmanager
 def launched(model: Any, *flags: str) -> Iterator[tuple[Client, subprocess.Popen[str]]]:
-    """`cbjax serve`, in a process of its own. Yields a client and the process."""
+    """Starts `cbjax serve` in a process of its own. Yields a client and the process."""
     flags += "--port=0", f"--api-key={KEY}", f"--served-model-name={MODEL}"
     line = [sys.executable, "-m", "cbjax", "serve", model, *flags]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:

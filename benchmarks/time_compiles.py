@@ -31,12 +31,19 @@ def seconds(function: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds() -> float:
+    """Returns the CPU time of this process and of its children, such as ptxas."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=ARCHITECTURES)
     parser.add_argument("--warmup", action="store_true", help="Time all of a default warmup().")
     arguments = parser.parse_args()
-    target, model = arguments.target, shape("Llama-3.1-8B")
+    target = arguments.target
+    model = shape("Llama-3.1-8B")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     with absent_cards(target) as mesh:
@@ -45,8 +52,9 @@ def main() -> None:
         programs = Programs(abstract_decoder(model, plan.dtype), plan, mesh)
         print(f"jax {jax.__version__}, for {target}")
         if arguments.warmup:
-            before, wall = sum(os.times()[:4]), seconds(programs.compile_all)
-            cpu = sum(os.times()[:4]) - before  # That of child processes, such as ptxas, too.
+            before = cpu_seconds()
+            wall = seconds(programs.compile_all)
+            cpu = cpu_seconds() - before
             print(f"{programs.compiles} programs take {wall:.0f} s, and {cpu:.0f} s of CPU time")
             return
 
@@ -67,7 +75,8 @@ def main() -> None:
             for variant in Variant:
                 totals[variant] += seconds(programs.compile, ProgramKey(variant, rows))
         for variant, total in totals.items():
-            mean, ratio = total / len(plan.buckets.sampled), total / totals[Variant.GREEDY]
+            mean = total / len(plan.buckets.sampled)
+            ratio = total / totals[Variant.GREEDY]
             print(f"the {variant.name} sampler takes {mean:.2f} s, {ratio:.1f} times GREEDY's")
 
 

@@ -51,9 +51,10 @@ def prompts(count: int) -> list[list[int]]:
     return [RANDOM.integers(256, size=n).tolist() for n in RANDOM.integers(32, 129, count)]
 
 
-def host_work(engine: cbjax.Engine, tokens: int, streaming: bool) -> np.ndarray:
-    """The milliseconds and the steps that a full batch takes."""
-    before, batch = engine.stats(), prompts(GPU.max_batch_requests)
+def host_work(engine: cbjax.Engine, tokens: int, streaming: bool) -> tuple[float, int]:
+    """Runs a full batch. Returns the host's milliseconds and the number of steps."""
+    before = engine.stats()
+    batch = prompts(GPU.max_batch_requests)
     if streaming:
         for prompt in batch:
             engine.add_request(prompt, max_new_tokens=tokens)
@@ -61,24 +62,30 @@ def host_work(engine: cbjax.Engine, tokens: int, streaming: bool) -> np.ndarray:
             engine.step()
     else:
         engine.generate(batch, max_new_tokens=tokens)
-    old, new = ([1e3 * x.seconds["host"], sum(x.steps.values())] for x in (before, engine.stats()))
-    return np.subtract(new, old)
+    after = engine.stats()
+    ms = 1e3 * (after.seconds["host"] - before.seconds["host"])
+    steps = sum(after.steps.values()) - sum(before.steps.values())
+    return ms, steps
 
 
 def time_steps(engine: cbjax.Engine, tokens: int, streaming: bool) -> tuple[float, float]:
-    """A mean step of steady decoding, and one of a whole run, with its admissions and endings."""
-    short, long = (host_work(engine, count, streaming) for count in (16, tokens))
-    return np.divide(*long - short), np.divide(*long)
+    """Returns the milliseconds of a mean step in steady decoding, and over a whole run."""
+    short_ms, short_steps = host_work(engine, 16, streaming)
+    long_ms, long_steps = host_work(engine, tokens, streaming)
+    # Both runs admit and finish the same number of requests, so their difference is all decodes.
+    steady = (long_ms - short_ms) / (long_steps - short_steps)
+    return steady, long_ms / long_steps
 
 
 def time_queue(engine: cbjax.Engine, count: int) -> float:
-    queue, start = prompts(count), time.perf_counter()
+    queue = prompts(count)
+    start = time.perf_counter()
     engine.generate(queue, max_new_tokens=32)
     return time.perf_counter() - start
 
 
 def time_server(model: Decoder, tokens: int, **options: Any) -> float:
-    """The milliseconds from one step to the next while the server streams a full batch."""
+    """Returns the milliseconds from one step to the next while the server streams a full batch."""
     with (
         EngineClient(startup.prepare(model, None, **options), steps_itself=True) as client,
         listening.listen("127.0.0.1", 0) as listener,
@@ -93,11 +100,14 @@ def time_server(model: Decoder, tokens: int, **options: Any) -> float:
         full = []
         while reader.poll() is None:
             time.sleep(0.1)
-            if (stats := client.last_stats).running == GPU.max_batch_requests:
+            stats = client.last_stats
+            if stats.running == GPU.max_batch_requests:
                 full.append((1e3 * time.perf_counter(), sum(stats.steps.values())))
         server.should_exit = True
         thread.join()
-    return np.divide(*np.subtract(full[-1], full[0]))
+    first_ms, first_step = full[0]
+    last_ms, last_step = full[-1]
+    return (last_ms - first_ms) / (last_step - first_step)
 
 
 def main() -> None:
@@ -119,9 +129,11 @@ def main() -> None:
         with cbjax.Engine(model, **options) as engine:
             for streaming, calls in (False, "generate"), (True, "step"):
                 runs = [time_steps(engine, arguments.tokens, streaming) for _ in range(5)]
-                for what, times in zip(("steady", "whole run"), np.transpose(runs), strict=True):
-                    report(f"{calls}, {what}", times)
-            short, long = (time_queue(engine, arguments.queue * n) for n in (1, 10))
+                steady, whole_run = np.transpose(runs)
+                report(f"{calls}, steady", steady)
+                report(f"{calls}, whole run", whole_run)
+            short = time_queue(engine, arguments.queue)
+            long = time_queue(engine, 10 * arguments.queue)
         print(f"queue: {short:.2f} s, and {long / short:.1f} times that for ten times the requests")
         if arguments.server:
             report("server, steady", [time_server(model, 1024, **options) for _ in range(5)])

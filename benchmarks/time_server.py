@@ -1,6 +1,6 @@
 """Times the same requests through `Engine.generate` and through a server, with a client for each.
 
-It needs the serve extra, and to be run from the checkout as `python -m benchmarks.time_server`.
+It needs the serve extra.
 """
 
 import argparse
@@ -13,13 +13,16 @@ import numpy as np
 import cbjax
 from benchmarks.serving import launched
 
-LENGTHS, NEW_TOKENS, RUNS = np.linspace(32, 128, 32, dtype=int), 48, 5
+LENGTHS = np.linspace(32, 128, 32, dtype=int)
+NEW_TOKENS = 48
+RUNS = 5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, random = parser.parse_args().model, np.random.default_rng(0)
+    model = parser.parse_args().model
+    random = np.random.default_rng(0)
     with (
         cbjax.Engine(model) as engine,
         launched(model) as (server, _),
@@ -32,15 +35,24 @@ def main() -> None:
             )
 
         def served(prompts: list[list[int]], stream: bool = False) -> None:
-            body = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "stream": stream}
-            body["temperature"] = 0
-            ask = lambda prompt: server.ask("/v1/completions", body | {"prompt": prompt})  # noqa: E731
-            assert all('"length"' in text for _, text in clients.map(ask, prompts))
+            def ask(prompt: list[int]) -> None:
+                body = {
+                    "prompt": prompt,
+                    "max_tokens": NEW_TOKENS,
+                    "ignore_eos": True,
+                    "temperature": 0,
+                    "stream": stream,
+                }
+                _, text = server.ask("/v1/completions", body)
+                assert '"length"' in text
+
+            list(clients.map(ask, prompts))
 
         def rate(way) -> float:
-            """Of the first run that compiles nothing. New prompts keep the prefix cache out."""
+            """Returns the tokens a second of the first run that compiles nothing."""
             while True:
                 before = engine.stats().compiles, server.metrics()["compiles_total"]
+                # New prompts keep the prefix cache from helping.
                 prompts = [random.integers(3, 256, length).tolist() for length in LENGTHS]
                 start = time.perf_counter()
                 way(prompts)
@@ -52,7 +64,8 @@ def main() -> None:
         runs = [list(map(rate, ways.values())) for _ in range(RUNS)]
     baseline = statistics.median(run[0] for run in runs)
     for name, rates in zip(ways, zip(*runs, strict=True), strict=True):
-        middle, spread = statistics.median(rates), f"{min(rates):.0f} to {max(rates):.0f}"
+        middle = statistics.median(rates)
+        spread = f"{min(rates):.0f} to {max(rates):.0f}"
         print(f"{name}: {middle:.0f} tok/s ({spread}), {middle / baseline:.0%} of generate")
 
 

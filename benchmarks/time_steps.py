@@ -41,7 +41,8 @@ H200_TARGETS = {
     (256, 1024): 14.95,
 }
 ALLOWANCE = 1.05
-SETTLING_STEPS, TIMED_STEPS = 8, 40
+SETTLING_STEPS = 8
+TIMED_STEPS = 40
 RANDOM = np.random.default_rng(0)  # One for all calls: a repeated prompt would come from the cache.
 
 
@@ -51,7 +52,7 @@ def add_requests(engine: cbjax.Engine, count: int, length: int, new: int) -> lis
 
 
 def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
-    """The median step in milliseconds, once this kind has begun. Ends the requests afterwards."""
+    """Returns the median milliseconds of steady steps of this kind, and cancels the requests."""
     first = engine.stats().steps[kind]
     while engine.stats().steps[kind] < first + SETTLING_STEPS:
         engine.step()
@@ -59,7 +60,8 @@ def time_steps(engine: cbjax.Engine, kind: str, requests: list[int]) -> float:
     seconds = timeit.repeat(engine.step, repeat=TIMED_STEPS, number=1)
     after = engine.stats()
     steady = after.steps[kind] - before.steps[kind] == TIMED_STEPS
-    if not steady or (after.compiles, after.preemptions) != (before.compiles, before.preemptions):
+    disturbed = after.compiles != before.compiles or after.preemptions != before.preemptions
+    if disturbed or not steady:
         raise RuntimeError(f"these were not steady {kind} steps: {before} became {after}")
     for request in requests:
         engine.cancel(request)
@@ -86,10 +88,11 @@ def time_decodes(model: Decoder, targets: dict[tuple[int, int], float], on_h200:
         for (rows, context), target in targets.items():
             new = SETTLING_STEPS + TIMED_STEPS + 2
             ms = time_steps(engine, "decode", add_requests(engine, rows, context - new, new))
-            missed = on_h200 and ms > ALLOWANCE * target
-            passed &= not missed
             verdict = f"{ms / target - 1:+.1%} on {target:.2f}" if on_h200 else "no target here"
-            print(f"decode {rows:3} x {context:4}: {ms:7.2f} ms, {verdict}", "MISSED" * missed)
+            if on_h200 and ms > ALLOWANCE * target:
+                passed = False
+                verdict += " MISSED"
+            print(f"decode {rows:3} x {context:4}: {ms:7.2f} ms, {verdict}")
     return passed
 
 
@@ -102,7 +105,8 @@ def time_idling(name: str, model: Decoder, rows: int) -> None:
         with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as spy:
             engine.step()
         before = engine.stats()
-        ms, after = time_steps(engine, "decode", requests), engine.stats()
+        ms = time_steps(engine, "decode", requests)
+        after = engine.stats()
 
         def replay() -> None:  # Only now, since it writes to pages that are free.
             for call in spy.call_args_list * TIMED_STEPS:
@@ -112,9 +116,8 @@ def time_idling(name: str, model: Decoder, rows: int) -> None:
         bare = min(timeit.repeat(replay, repeat=2, number=1)) / TIMED_STEPS * 1e3
         spy.reset_mock()  # It holds the pool.
     steps = after.steps["decode"] - before.steps["decode"]
-    host, dispatch = (
-        1e3 * (after.seconds[x] - before.seconds[x]) / steps for x in ("host", "dispatch")
-    )
+    host = 1e3 * (after.seconds["host"] - before.seconds["host"]) / steps
+    dispatch = 1e3 * (after.seconds["dispatch"] - before.seconds["dispatch"]) / steps
     print(
         f"idle {1 - bare / ms:.1%} for {name} at {rows} rows: {ms:.2f} ms a step, "
         f"{bare:.2f} replayed; the host works for {host:.2f} and dispatches for {dispatch:.2f}"
@@ -133,7 +136,7 @@ def time_prompts(model: Decoder, tokens: int, decodes: int) -> None:
 
 
 def time_growth(model: Decoder, pool_bytes: int) -> None:
-    """Neither a larger pool nor a higher length limit should make a step slower."""
+    """Times a step with a larger pool and a higher length limit. Neither should slow it."""
     for pool, limit in (1, 1), (16, 1), (16, 16):
         options = {"kv_cache_bytes": pool * pool_bytes, "max_model_len": limit * 8192}
         with cbjax.Engine(model, **options) as engine:
@@ -142,11 +145,13 @@ def time_growth(model: Decoder, pool_bytes: int) -> None:
 
 
 def time_stages(model: Decoder, device: jax.Device) -> None:
-    backend, spec = attention_backend("mosaic", device), model.config.attentions[0]
-    for case in (case for case in kernels.cases(shrink=1) if case.kind == "decode"):
+    backend = attention_backend("mosaic", device)
+    spec = model.config.attentions[0]
+    decode_cases = [case for case in kernels.cases(shrink=1) if case.kind == "decode"]
+    for case in decode_cases:
         for stages in 1, 2:
-            own = dataclasses.replace(backend, decode_stages=stages)
-            seconds = kernels.time_attention(spec, case, "bfloat16", 64, own)
+            staged = dataclasses.replace(backend, decode_stages=stages)
+            seconds = kernels.time_attention(spec, case, "bfloat16", 64, staged)
             print(f"stages {stages}, {case.name}: {case.work(spec, 2) / seconds / 1e12:.2f} TB/s")
 
 
@@ -160,32 +165,44 @@ def time_autotuning(model: Decoder, row_counts: list[int], context: int) -> None
                 print(f"autotuning level {level}, decode {rows:3} x {context}: {ms:7.2f} ms")
 
 
+def time_other_steps(model: Decoder, tiny: bool) -> None:
+    """Times prompts, larger pools and the device's idle share."""
+    if tiny:
+        time_prompts(model, tokens=32, decodes=4)
+        time_growth(model, pool_bytes=2**27)
+        time_idling("a tiny model", model, rows=8)
+    else:
+        time_prompts(model, tokens=2048, decodes=64)
+        time_growth(model, pool_bytes=2**31)
+        time_idling("Llama-3.1-8B", model, rows=16)
+        time_idling("Llama-3.1-8B", model, rows=512)
+        time_idling("Qwen3-0.6B", random_model(shape("Qwen3-0.6B"), "bfloat16"), rows=16)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--only", choices=["decodes", "tuning"])
-    arguments, device = parser.parse_args(), jax.devices()[0]
+    arguments = parser.parse_args()
+    device = jax.devices()[0]
     tiny = arguments.tiny
     print(f"jax {jax.__version__} on {device.device_kind}")
-    config = shape("Llama-3.1-8B", **TINY if tiny else {})
-    model = random_model(config, "bfloat16")
+    changes = TINY if tiny else {}
+    model = random_model(shape("Llama-3.1-8B", **changes), "bfloat16")
     if arguments.only == "tuning":
-        if not tiny:  # The kernel needs a card.
-            time_stages(model, device)
-        return time_autotuning(model, *([8], 64) if tiny else ([64, 96, 128, 192, 256, 384], 384))
+        if tiny:
+            time_autotuning(model, [8], context=64)
+        else:
+            time_stages(model, device)  # The kernel needs a card.
+            time_autotuning(model, [64, 96, 128, 192, 256, 384], context=384)
+        return
+
     targets = {(8, 64): np.nan} if tiny else H200_TARGETS
     passed = time_decodes(model, targets, on_h200="H200" in device.device_kind)
-    if arguments.only == "decodes":
-        raise SystemExit(not passed)
-    time_prompts(model, *((32, 4) if tiny else (2048, 64)))
-    time_growth(model, 2**27 if tiny else 2**31)
-    if tiny:
-        time_idling("a tiny model", model, 8)
-    else:
-        for rows in 16, 512:
-            time_idling("Llama-3.1-8B", model, rows)
-        time_idling("Qwen3-0.6B", random_model(shape("Qwen3-0.6B"), "bfloat16"), 16)
-    raise SystemExit(not passed)
+    if arguments.only != "decodes":
+        time_other_steps(model, tiny)
+    if not passed:
+        raise SystemExit("A target was MISSED.")
 
 
 if __name__ == "__main__":

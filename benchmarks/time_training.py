@@ -10,7 +10,9 @@ import transformers
 
 import cbjax
 
-BATCH, LENGTH, RUNS = 8, 256, 3
+BATCH = 8
+LENGTH = 256
+RUNS = 3
 
 
 def main() -> None:
@@ -24,7 +26,8 @@ def main() -> None:
     theirs.gradient_checkpointing_enable()
 
     def in_cbjax() -> float:
-        return float(jax.block_until_ready(step(model, ids))[0])
+        loss, _ = jax.block_until_ready(step(model, ids))
+        return float(loss)
 
     def in_transformers() -> float:
         theirs.zero_grad()
