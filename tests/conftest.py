@@ -16,7 +16,7 @@ import pytest
 from hypothesis import settings
 
 from cbjax_kernels import mosaic_obstacle
-from tests import programs
+from tests import verdicts
 from tests.helpers import QUICK_COMPILES
 
 MOST_MAPS = 45_000  # Of the 65,530 that a process may have by default.
@@ -42,7 +42,6 @@ def pytest_runtest_teardown():
     # XLA maps memory for each kernel that it compiles for a CPU, and crashes at Linux's limit.
     maps = Path("/proc/self/maps")
     if maps.exists() and next(_tests_run) % 8 == 0 and maps.read_bytes().count(b"\n") > MOST_MAPS:
-        programs.forget()
         jax.clear_caches()
         gc.collect()
 
@@ -67,8 +66,8 @@ def compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_programs():
-    with programs.shared():
+def shared_verdicts():
+    with verdicts.shared():
         yield
 
 

@@ -17,7 +17,7 @@ from cbjax.cli import app
 from cbjax.execution.runner import Runner
 from cbjax.models import families
 from cbjax.utils.transformers_import import import_transformers
-from tests.programs import unshared
+from tests.verdicts import unshared
 
 SMALL = ["--page-size", "4", "--token-buckets", "32", "--max-batch-requests", "8"]
 # Tests on tiny models mostly wait for the compiler. Only jax 0.10 has its older, quicker emitters.

@@ -8,10 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
 
 import cbjax
+from examples import alibi
 from examples.logits_processor import no_repeated_pairs
+from examples.top_n_sigma import OFF, top_n_sigma
+from tests.helpers import exactly, random_prompts
+from tests.parallel.test_parallel import as_completions, result_of, start
 from tests.tiny import ENGINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_processes")]
@@ -78,6 +86,63 @@ def test_the_logits_processor_is_transformers_no_repeat_ngram(llama):
     assert long.token_ids == expected.tolist()
     printed = run("logits_processor.py", llama.folder)
     assert printed.split() == f"one two one two one two one{short.text}".split()
+
+
+def test_steering_changes_the_text_and_no_vector_does_not(llama, engine):
+    (plain,) = engine.generate("Today I feel", max_new_tokens=20, temperature=0)
+    down, none, up = (line[4:] for line in run("steering.py", llama.folder).splitlines())
+    assert none == repr(plain.text)
+    assert len({down, none, up}) == 3
+
+
+def test_top_n_sigma_draws_only_from_the_tokens_that_it_keeps(llama):
+    options = {"logits_processors": [top_n_sigma], "processor_args": {"n_sigma": OFF}}
+    sampling = [cbjax.SamplingParams(processor_args=args) for args in ({"n_sigma": 1}, None)]
+    with llama.engine(**options) as engine:
+        completions = engine.generate(
+            [[5, 6]] * 2, sampling, temperature=3.0, seed=0, max_new_tokens=40, ignore_eos=True
+        )
+    deviations = []
+    for completion in completions:
+        logits = llama.output_logits(completion)
+        gaps = logits.max(axis=1) - logits[range(40), completion.token_ids]
+        deviations.append((gaps / logits.std(axis=1)).max())
+    assert 0.5 < deviations[0] < 1.001 < deviations[1]
+    assert run("top_n_sigma.py", llama.folder).count("n_sigma=") == 2
+
+
+def check_alibi(completions):
+    """Holds logprobs to those of dense attention with the bias written out."""
+    model = alibi.AlibiTransformer(272, nnx.Rngs(0))
+    slopes = np.array([1 / 4, 1 / 16, 1 / 64, 1 / 256])
+    for completion in completions:
+        ids = np.array(completion.prompt_ids + completion.token_ids)
+        index = np.arange(len(ids))
+        bias = slopes[:, None, None] * (index - index[:, None])
+        x = model.tokens(ids)
+        for block in model.blocks:
+            q, k, v = jnp.unstack(block.qkv(block.norm(x)), axis=1)
+            options = {"bias": bias[None], "scale": alibi.SCALE, "is_causal": True}
+            x += block.out(jax.nn.dot_product_attention(q, k, v, **options))
+        expected = jax.nn.log_softmax(model.logits(x))[index[:-1], ids[1:]]
+        np.testing.assert_allclose(
+            completion.logprobs, expected[-len(completion.logprobs) :], atol=1e-3
+        )
+
+
+def test_alibi_in_the_queries_and_keys_is_the_bias_on_one_device_and_on_four(llama):
+    with cbjax.Engine(alibi.AlibiTransformer(272, nnx.Rngs(0)), **ENGINE) as engine:
+        check_alibi(engine.generate(random_prompts([300, 4]), exactly([9, 9], logprobs=0)))
+    check_alibi(as_completions(result_of(start("alibi", llama.folder))))
+    assert run("alibi.py").startswith("tokens:")
+
+
+def test_the_docs_code_is_the_examples():
+    page = (EXAMPLES.parent / "docs" / "changing.md").read_text()
+    sources = "".join(path.read_text() for path in EXAMPLES.glob("*.py"))
+    functions = re.findall(r"^def .*?(?=\n\n\n|\n```)", page, re.DOTALL | re.MULTILINE)
+    assert len(functions) == 3
+    assert all(function in sources for function in functions)
 
 
 def test_ray_replicas_give_one_engines_samples(llama, engine, tmp_path):

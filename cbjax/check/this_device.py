@@ -31,6 +31,7 @@ from cbjax.models.decoder import Decoder
 from cbjax.models.dense_pass import DensePass
 from cbjax.models.training import dense_logits
 from cbjax.planning.plan import Plan
+from cbjax.sampling import SamplingParams
 from cbjax.utils.allocator import free_memory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB, format_bytes
@@ -111,9 +112,9 @@ def _compare_engine(report: Report, checkpoint: Checkpoint, config: EngineConfig
     # One bucket makes few programs, and cuts the longer prompts into chunks.
     sizes = {"token_buckets": (256,), "max_batch_tokens": 256, "max_batch_requests": 8}
     with Engine(model, config, max_model_len=longest, **sizes) as engine:  # type: ignore[arg-type]
-        sampling = {"temperature": 1.0, "top_p": 0.9, "seed": 0, "max_new_tokens": NEW_TOKENS}
+        sampling = SamplingParams(temperature=1.0, top_p=0.9, seed=0, max_new_tokens=NEW_TOKENS)
         completions = engine.generate(
-            prompts, None, progress=False, logprobs=0, prompt_logprobs=0, **sampling
+            prompts, sampling, progress=False, logprobs=0, prompt_logprobs=0
         )
 
     ids = np.zeros((len(prompts), longest), np.int32)

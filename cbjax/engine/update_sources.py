@@ -99,6 +99,7 @@ class UpdateChecker:
         origin = source.checkpoint if isinstance(source, Decoder) else None
         kv_scales = self._new_kv_scales(origin, tensors)
         update = self._update(tensors, wanted, kv_scales, needs_all=is_whole)
+        _check_not_empty(update, tensors)
         if isinstance(source, nnx.Module):
             _check_attributes(self._attributes, static_attributes(without_dropout(source)))
         _check_alphas(self._model, source)
@@ -130,6 +131,7 @@ class UpdateChecker:
 
         kv_scales = self._new_kv_scales(checkpoint, stored)
         update = self._update(tensors, wanted, kv_scales, needs_all=checkpoint is not None)
+        _check_not_empty(update, stored)
         if checkpoint:
             _check_config(model, checkpoint)
         has_lone_head = names.embedding == names.head and not needed <= given
@@ -152,9 +154,6 @@ class UpdateChecker:
                 sources[name] = found
             if found and lacking:
                 partial.add(name)
-        has_scales = bool(kv_scales) or any(map(is_scale, tensors.headers))
-        if not sources and not has_scales:
-            raise ValueError("there are no weights in the update; was an iterator used up?")
         return WeightUpdate(
             model=self._model,
             tensors=tensors,
@@ -191,6 +190,11 @@ def _refuse_strays(names: list[str]) -> None:
     if ".lora." in names[0]:
         raise ValueError(f"the engine's model lacks {names[0]}; call add_lora before building it")
     raise ValueError(f"the engine's model has no weight for {names[0]}")
+
+
+def _check_not_empty(update: WeightUpdate, given: Tensors) -> None:
+    if not update.sources and not any(map(is_scale, given.headers)):
+        raise ValueError("there are no weights in the update; was an iterator used up?")
 
 
 def _check_tensor(source: StoredTensor, header: Header, like: jax.Array | Packed) -> None:

@@ -22,7 +22,6 @@ from cbjax.execution.runner import Runner
 from cbjax.execution.steps import Step
 from cbjax.utils.allocator import FreeMemory
 from tests.helpers import completions_of, drain, exactly, random_prompts, runner_of
-from tests.programs import unshared
 from tests.tiny import ENGINE
 
 pytestmark = pytest.mark.newest_jax
@@ -160,7 +159,6 @@ def test_an_unusable_donation_is_an_error(llama, monkeypatch):
 
     monkeypatch.setattr(Step, "_end", reshaping_end)
     with (
-        unshared(),
         llama.engine() as engine,
         pytest.raises(RuntimeError, match="copy the KV pool"),
     ):

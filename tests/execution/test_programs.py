@@ -9,12 +9,12 @@ import pytest
 
 import cbjax
 from cbjax.execution.programs import Programs
+from cbjax.execution.runner import Runner
 from cbjax.execution.steps import Step
 from cbjax.planning.program_keys import ProgramKey, StepKind, Task
 from cbjax_kernels import matmul
-from tests.helpers import exactly, random_prompts, runner_of
-from tests.programs import unshared
-from tests.tiny import ENGINE, GEMMA_4, Tiny
+from tests.helpers import exactly, random_prompts, runner_of, tokens
+from tests.tiny import ENGINE, GEMMA_4, VOCAB, Tiny
 
 PROMPTS = random_prompts([40, 9])
 # Two kinds of layer with their own KV, and two kinds that reuse it.
@@ -29,7 +29,7 @@ DEEP = GEMMA_4 | {
 def test_a_deep_model_traces_each_kind_of_layer_once(tmp_path):
     deep = Tiny(tmp_path, "gemma4_text", **DEEP)
     traced = mock.patch.object(Step, "layer", autospec=True, side_effect=Step.layer)
-    with unshared(), traced as layer, deep.engine() as engine:
+    with traced as layer, deep.engine() as engine:
         completions = engine.generate(PROMPTS, exactly([3, 3]), logprobs=0)
     steps = {call.args[0] for call in layer.call_args_list}
     assert layer.call_count == 4 * len(steps) > 0
@@ -90,7 +90,6 @@ def test_only_constrained_rows_upload_masks(llama):
     sampling = [*exactly([4] * 3), *(cbjax.SamplingParams(choices=x) for x in choices)]
     with (
         mock.patch("cbjax.execution.features.masks.MASKS_AT_ONCE", 2),
-        mock.patch.object(Programs, "lower", _unshared_masks(Programs.lower)),
         llama.engine() as engine,
     ):
         runner = runner_of(engine)
@@ -103,12 +102,16 @@ def test_only_constrained_rows_upload_masks(llama):
     assert [len(piece) for piece in pieces] == [2, 2, 2] * 3
 
 
-def _unshared_masks(shared):
-    with unshared():
-        own = Programs.lower
-    return lambda programs, key: (own if key == ProgramKey(Task.LOAD_MASKS) else shared)(
-        programs, key
-    )
+def test_a_workload_with_no_penalty_has_no_tables_and_the_same_samples(llama, engine):
+    filters = [{"top_k": 100}, {"top_k": 5}, {"top_p": 0.8}]  # Together, the fullest sampler's.
+    options = {"temperature": 1.0, "seed": 0, "max_new_tokens": 6}
+    config = cbjax.EngineConfig(**ENGINE)
+    for last, columns in ({}, 0), ({"presence_penalty": 2.0}, VOCAB):
+        sampling = [cbjax.SamplingParams(**x) for x in (*filters, last)]
+        with mock.patch.object(Runner, "wait", autospec=True, side_effect=Runner.wait) as wait:
+            found = cbjax.generate(llama.folder, [[5]] * 4, sampling, config=config, **options)
+        assert wait.call_args.args[0].state.bias.shape == (8, columns)
+        assert tokens(found) == tokens(engine.generate([[5]] * 4, sampling, **options))
 
 
 @pytest.mark.newest_jax

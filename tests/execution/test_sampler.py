@@ -33,22 +33,16 @@ PROMPT, OUTPUT = [3, 7, 7], [1, 1, 1, 7, 9]
 def run(variant, logits, slots, lengths, options, token_stats, bias):
     masks = jnp.zeros((1, mask_words(logits.shape[1])), jnp.int32)
     last_tokens = jnp.zeros(len(options), jnp.int32)
-    state = State(
-        None,
-        None,
-        (),
-        last_tokens,
-        last_tokens,
-        np.zeros((1, 0)),
-        token_stats,
-        bias,
-        masks,
-        None,
-        None,
+    state = State(**dict.fromkeys(State._fields))._replace(
+        last_tokens=last_tokens,
+        lengths=last_tokens,
+        token_stats=token_stats,
+        bias=bias,
+        masks=masks,
     )
-    return sampler.sample(state, logits, slots, lengths, None, options, variant, EngineConfig())[1][
-        0
-    ]
+    config = EngineConfig()
+    _, (tokens, _) = sampler.sample(state, logits, slots, lengths, None, options, variant, config)
+    return tokens
 
 
 def draw(logits, settings, count=1, variant=None):

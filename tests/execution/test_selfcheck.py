@@ -47,7 +47,7 @@ from cbjax_kernels.matmuls.xla import XlaMatmul
 from cbjax_kernels.packed import MXFP4
 from tests.helpers import card, command, decoder_config, exactly, random_prompts, runner_of
 from tests.kernels.cards import posing_as, simulated
-from tests.programs import unshared
+from tests.verdicts import unshared
 
 pytestmark = pytest.mark.newest_jax
 

@@ -6,7 +6,7 @@ from cbjax_kernels.attention.llvm import LlvmAttention
 from cbjax_kernels.matmuls.llvm import LlvmMatmul
 from cbjax_kernels.reductions.llvm import LlvmRowwise
 from tests.helpers import exactly, random_prompts
-from tests.programs import unshared
+from tests.verdicts import unshared
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from flax import nnx
 
 import cbjax
 from cbjax.models.layers import MLP
-from tests.programs import unshared
 from tests.tiny import ENGINE
 
 pytestmark = [pytest.mark.newest_jax, pytest.mark.filterwarnings("ignore:Using .Module.sow")]
@@ -44,7 +43,7 @@ def with_dropout(llama):
         self.sow(nnx.Intermediate, "kept", y != 0, reduce_fn=lambda _, new: new)
         return y
 
-    with mock.patch.multiple(MLP, __init__=new_init, __call__=new_call), unshared():
+    with mock.patch.multiple(MLP, __init__=new_init, __call__=new_call):
         yield cbjax.load_model(llama.folder)
 
 
@@ -52,15 +51,14 @@ def test_an_edit_in_a_running_process_reaches_the_next_engine(llama):
     without_mlps = llama.load("float32")
     for layer in without_mlps.model.layers:
         layer.mlp.down_proj.weight.data.zero_()
-    with unshared():
-        with llama.engine() as engine:
-            llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
-        with (
-            mock.patch.object(MLP, "__call__", lambda self, x: jnp.zeros_like(x)),
-            mock.patch.object(llama, "model", without_mlps),
-            llama.engine() as engine,
-        ):
-            llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
+    with llama.engine() as engine:
+        llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
+    with (
+        mock.patch.object(MLP, "__call__", lambda self, x: jnp.zeros_like(x)),
+        mock.patch.object(llama, "model", without_mlps),
+        llama.engine() as engine,
+    ):
+        llama.check_logprobs(engine.generate([IDS], max_new_tokens=0))
 
 
 def test_a_loaded_models_config_is_the_one_that_counts(llama):

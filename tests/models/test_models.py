@@ -170,6 +170,15 @@ def test_logits_directly_and_after_conversion(tiny, tmp_path):
     check_conversion(tiny, tmp_path)
 
 
+# Between them, these have every kind of layer. The other families run among the slow tests.
+KINDS_OF_LAYER = "llama", "gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"
+
+
+@pytest.mark.parametrize(
+    "tiny",
+    [x if x in KINDS_OF_LAYER else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES],
+    indirect=True,
+)
 def test_greedy_tokens_with_room_for_one_and_a_half_requests(tiny):
     check_cramped(tiny, chunk=7)
 

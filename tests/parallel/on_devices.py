@@ -17,6 +17,8 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.parallel.splits import device_bytes
 from cbjax.planning.program_keys import ProgramKey, StepKind
 from cbjax.utils.allocator import FreeMemory
+from examples.alibi import AlibiTransformer
+from examples.steering import steer
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.speculation.scripted import eagerly
 
@@ -158,6 +160,24 @@ def own_module(folder):
     with cbjax.Engine(model, mesh=mesh, **OPTIONS) as engine:
         split = [x for x in runner_of(engine).weights.arrays if not x.is_fully_replicated]
         return {"rollouts": [alone, rollouts(engine)], "split": [x.shape for x in split]}
+
+
+def steered(folder):
+    """With a hook, and the draft layer."""
+    model = cbjax.load_model(folder, mtp=True)
+    cbjax.add_hook(model, steer)
+    defaults = {"vector": np.zeros(48), "layer": 0}
+    options = {"tensor_parallel": 2, "speculation": "mtp", "model_args": defaults}
+    with eagerly(), cramped(model, **options) as engine:
+        rows = rollouts(engine, model_args={"vector": np.linspace(-1, 1, 48), "layer": 1})
+        rows = [row | {"sampling": None} for row in rows]
+        return {"rollouts": rows, "drafted": engine.stats().drafted_tokens}
+
+
+def alibi(folder):
+    model = AlibiTransformer(272, nnx.Rngs(0))
+    with cbjax.Engine(model, tensor_parallel=4, **OPTIONS) as engine:
+        return rollouts(engine)
 
 
 def process(folder, trained):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from cbjax.bench.shapes import SHAPES
+from tests.engine.test_model_args import steered
 from tests.helpers import collectives, command, tokens
 from tests.parallel.on_devices import PROMPTS, rollouts
 from tests.quantization.checkpoints import block_fp8, compressed, in_fp8, in_mxfp4, rounded
@@ -159,6 +160,15 @@ def test_adapters_train_sample_and_save_on_a_mesh(llama, tmp_path):
     alone, *sharded = result["results"]
     np.testing.assert_allclose(sharded, [alone] * 2, rtol=1e-4, atol=1e-4)
     Reference(tmp_path / "saved").check_logprobs(as_completions(result["rollouts"]))
+
+
+@slow
+def test_a_hook_steers_a_model_that_drafts_on_two_devices(tmp_path):
+    qwen = Drafting(tmp_path)
+    result = result_of(start("steered", tmp_path))
+    assert result["drafted"] > 20
+    with steered(qwen, np.linspace(-1, 1, 48), layer=1):
+        qwen.check_logprobs(as_completions(result["rollouts"]))
 
 
 @slow

@@ -136,6 +136,15 @@ def test_neither_peak_depends_on_the_pool():
     assert plan(A100, kv_cache_bytes=GIB).overhead == plan(A100, kv_cache_bytes=16 * GIB).overhead
 
 
+def test_a_workload_with_no_penalties_leaves_their_tables_room_to_the_pool():
+    with_tables, without = (
+        plan(free=16 * GIB, workload=WorkloadBounds(300, None, 512, needs_token_tables=needs))
+        for needs in (True, False)
+    )
+    assert without.overhead.slots < with_tables.overhead.slots / 4
+    assert without.pool_bytes > with_tables.pool_bytes
+
+
 def test_a_workload_sizes_the_table_the_slots_and_a_cpus_pool():
     planned = plan(CPU, workload=WorkloadBounds(longest_prompt=300, longest_output=100, samples=3))
     assert (planned.max_len, planned.max_requests) == (512, 4)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from cbjax.utils import memory_maps
-from tests.programs import unshared
+from tests.verdicts import unshared
 
 pytestmark = pytest.mark.skipif(not memory_maps.LIMIT.exists(), reason="only Linux has the limit")
 
