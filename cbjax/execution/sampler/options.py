@@ -1,7 +1,7 @@
 """A request's sampling options, in the form that the sampler takes them."""
 
 import struct
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from cbjax.planning.program_keys import Variant
 from cbjax.request import Request, Sample
 from cbjax.sampling import HUGE, MAX_TOP_LOGPROBS
 
+Value = TypeVar("Value", float, jax.Array)
+
 GREEDY_BELOW = 1e-6
 SHORTLIST = MAX_TOP_LOGPROBS  # The likeliest tokens that the sampler can list in order.
 
@@ -21,29 +23,29 @@ STOPS = 2
 ONE_OCCURRENCE = 4
 
 
-class Options(NamedTuple):
+class Options(NamedTuple, Generic[Value]):
     """Sampling options: one request's as numbers on the host, or a batch's as arrays."""
 
-    variant: Any
-    key_high: Any
-    key_low: Any
-    prompt_length: Any
-    min_length: Any
-    constrained: Any
-    top_k: Any
-    temperature: Any
-    top_p: Any
-    min_p: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    frequency_penalty: Any
+    variant: Value
+    key_high: Value
+    key_low: Value
+    prompt_length: Value
+    min_length: Value
+    constrained: Value
+    top_k: Value
+    temperature: Value
+    top_p: Value
+    min_p: Value
+    repetition_penalty: Value
+    presence_penalty: Value
+    frequency_penalty: Value
 
-    @classmethod
-    def of(cls, sample: Sample) -> Self:
+    @staticmethod
+    def of(sample: Sample) -> "Options[float]":
         request = sample.request
         params: Any = request.params  # Its defaults are filled in.
         key_high, key_low = struct.unpack("<2i", struct.pack("<q", sample.key))
-        return cls(
+        return Options(
             variant=variant_for(request),
             key_high=key_high,
             key_low=key_low,
@@ -59,14 +61,15 @@ class Options(NamedTuple):
             frequency_penalty=min(max(params.frequency_penalty, -HUGE), HUGE),
         )
 
-    def pack(self) -> np.ndarray:
+    def pack(self: "Options[Any]") -> np.ndarray:
         return np.frombuffer(PACKED.pack(*self), np.int32)
 
-    @classmethod
-    def unpack(cls, rows: jax.Array) -> Self:
+    @staticmethod
+    def unpack(rows: jax.Array) -> "Options[jax.Array]":
         """Unpacks rows into columns of shape [rows, 1], which broadcast against logits."""
-        columns = [rows[:, i, None] for i in range(len(cls._fields))]
-        return cls(*columns[:FIRST_FLOAT], *(x.view(jnp.float32) for x in columns[FIRST_FLOAT:]))
+        columns = [rows[:, i, None] for i in range(len(Options._fields))]
+        floats = [column.view(jnp.float32) for column in columns[FIRST_FLOAT:]]
+        return Options(*columns[:FIRST_FLOAT], *floats)
 
 
 VARIANT = Options._fields.index("variant")
