@@ -10,19 +10,24 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from cbjax.execution.placement import Placement
+from cbjax.execution.rotations import RecordingPhases
 from cbjax.execution.state import State
 from cbjax.models.layers import Hidden
 from cbjax.parallel.layers import ExpertSplit, HeadSplit, RecurrenceSplit
 from cbjax.planning.program_keys import StepKind
 from cbjax_kernels import (
+    Attended,
     AttentionBackend,
     AttentionSpec,
     ExpertSpec,
     ExpertWeights,
     Filters,
+    FusingBackend,
     Heads,
     KeysOrValues,
+    NewTokens,
     PagedKV,
+    Rotation,
     Routes,
     Rows,
     Signals,
@@ -60,17 +65,30 @@ class AuxOutputs(NamedTuple):
         self.recurrent.extend(other.recurrent)
 
 
+class Whole(NamedTuple):
+    """The inputs of attention that are not split by head, so that every device has all of them."""
+
+    table: Array
+    first_tile: Array
+    placement: Placement
+    rotation: Rotation | None
+    counters: Array
+
+
 class PagedOps:
     """The ops that mix tokens, for one step. Each call updates `state`.
 
     `layer` is the number of the layer that calls, or of one with the same config.
     """
 
-    def __init__(self, step: Step, state: State, placement: Placement) -> None:
+    def __init__(
+        self, step: Step, state: State, placement: Placement, phases: RecordingPhases | None = None
+    ) -> None:
         self.state = state
         self.aux = AuxOutputs([], [])
         self._step = step
         self._placement = placement
+        self._phases = phases
 
     def attend(
         self,
@@ -84,29 +102,35 @@ class PagedOps:
         """Writes the tokens' K and V to the pool, and attends over each token's whole past."""
         step = self._step
         group = step.places[layer].group
+        backend = step.backends.attention[group]
         split = HeadSplit.of(step.config, layer, step.mesh)
+        has_own_kv = step.config.layers[layer].kv_from is None
+        may_fuse = has_own_kv and step.kind in (StepKind.DECODE, StepKind.MIXED)
+        fusing = backend if may_fuse and isinstance(backend, FusingBackend) else None
+        rotation = None
+        if fusing and fusing.can_rotate(split.local) and self._phases:
+            q, k, rotation = self._phases.undone(q, k)
 
         @split.on_each_device
         def write_and_attend(
-            pool: Array,
-            q: Heads,
-            k: KeysOrValues,
-            v: KeysOrValues,
-            sinks: Sinks,
-            where: tuple[Array, Array, Placement],
-        ) -> tuple[Array, Heads]:
-            table, first_tile, placement = where
-            cache = PagedKV(pool, table, first_tile)
-            if step.config.layers[layer].kv_from is None:
-                cache = write_kv(cache, k, v, placement.slots, placement.positions)
-            backend = step.backends.attention[group]
-            heads = self._attention(backend, split.local, placement.rows, cache, q, k, v, sinks)
-            return cache.pool, heads
+            pool: Array, q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks, whole: Whole
+        ) -> Attended:
+            cache = PagedKV(pool, whole.table, whole.first_tile)
+            rows, _, slots, positions = whole.placement
+            if fusing:
+                new = NewTokens(q, k, v, whole.rotation, slots, positions)
+                return self._fused(fusing, split.local, rows, new, cache, whole.counters, sinks)
+            if has_own_kv:
+                cache = write_kv(cache, k, v, slots, positions)
+            heads = self._attention(backend, split.local, rows, cache, q, k, v, sinks)
+            return Attended(heads, cache.pool, whole.counters)
 
-        qkv = (x.astype(self.state.hidden.dtype) for x in (q, k, v))
-        where = self.state.tables[group], jnp.asarray(first_tile), self._placement
-        pool, heads = write_and_attend(self.state.pool, *qkv, sinks, where)
-        self.state = self.state._replace(pool=pool)
+        state = self.state
+        qkv = (x.astype(state.hidden.dtype) for x in (q, k, v))
+        table = state.tables[group]
+        whole = Whole(table, jnp.asarray(first_tile), self._placement, rotation, state.counters)
+        heads, pool, counters = write_and_attend(state.pool, *qkv, sinks, whole)
+        self.state = state._replace(pool=pool, counters=counters)
         return heads.astype(q.dtype)
 
     def recur(self, offset: Offset, layer: int, signals: Signals, filters: Filters) -> Values:
@@ -132,6 +156,22 @@ class PagedOps:
         routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
         mix = functools.partial(mix_experts, self._step.backends.experts, split.local)
         return split.on_each_device(mix)(x, routes, weights)
+
+    def _fused(
+        self,
+        backend: FusingBackend,
+        spec: AttentionSpec,
+        rows: Rows,
+        new: NewTokens,
+        cache: PagedKV,
+        counters: Array,
+        sinks: Sinks,
+    ) -> Attended:
+        """Has the back end's kernels store the new tokens too, on one device's heads."""
+        if self._step.kind == StepKind.DECODE:
+            return backend.store_and_decode(spec, rows, new, cache, counters, sinks)
+        q, cache = backend.store(spec, new, cache)
+        return backend.attend_mixed(spec, rows, q, cache, counters, sinks)
 
     def _attention(
         self,

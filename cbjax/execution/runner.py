@@ -158,7 +158,9 @@ class Runner:
         if not step.decodes and all(chunk.start == 0 for chunk in step.chunks):
             return StepKind.PREFILL
         has_one_token_a_row = step.tokens == step.rows
-        if has_one_token_a_row and self._plan.config.decode_fast_path and not step.scored:
+        # A new sample may share a page that this step writes, which a decode step does not order.
+        only_decodes = has_one_token_a_row and not step.admitted and not step.scored
+        if only_decodes and self._plan.config.decode_fast_path:
             return StepKind.DECODE
         return StepKind.MIXED
 

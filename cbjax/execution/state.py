@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.plan import Plan
 from cbjax.planning.slots import SlotSizes, slot_arrays
-from cbjax_kernels import States
+from cbjax_kernels import States, new_counters
 
 
 class State(NamedTuple):
@@ -23,6 +23,7 @@ class State(NamedTuple):
     Attributes:
         recurrent: The state of the recurrent layers, if there are any. After the slots of
             samples, it has those of the states that are kept for prefixes.
+        counters: For the Mosaic GPU decode kernel.
         tables: The block table of each layer group.
         last_tokens: Each decode's input, which may not have reached the host yet.
         lengths: Each sample's tokens, that one included. With drafts, only the device knows them.
@@ -36,6 +37,7 @@ class State(NamedTuple):
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
     recurrent: States | None
+    counters: Int[Array, "counters"]
     tables: tuple[Int[Array, "slots pages blocks_per_page"], ...]
     last_tokens: Int[Array, "slots"]
     lengths: Int[Array, "slots"]
@@ -63,9 +65,11 @@ class State(NamedTuple):
         )
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
+        has_mosaic = "mosaic" in plan.kernels.attention_names
         return cls(
             pool=jnp.zeros(pool_shape, _pool_dtype(plan, platform)),
             recurrent=recurrent,
+            counters=new_counters() if has_mosaic else jnp.zeros(0, jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
             **per_slot,
         )

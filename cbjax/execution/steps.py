@@ -14,6 +14,7 @@ from cbjax.execution.features import draft_layer, drafts, model_args, recurrent,
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens
+from cbjax.execution.rotations import RecordingPhases
 from cbjax.execution.state import State
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import DecoderLayer, LayerInputs, LayerOutputs
@@ -80,7 +81,9 @@ class Step:
         inputs: LayerInputs,
     ) -> tuple[State, tuple[LayerOutputs, AuxOutputs]]:
         """Runs the layer whose state lies at `offset`, and which has the config of layer `like`."""
-        ops = PagedOps(self, state, placement)
+        phases = RecordingPhases(*inputs.phases) if inputs.phases else None
+        inputs = inputs._replace(phases=phases)
+        ops = PagedOps(self, state, placement, phases)
         mix_tokens = ops.recur if layer.is_recurrent else ops.attend
         outputs = layer(hidden, inputs, functools.partial(mix_tokens, offset, like), ops.mix)
         return ops.state, (outputs, ops.aux)

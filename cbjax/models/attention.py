@@ -113,8 +113,7 @@ class Attention(nnx.Module):
         gate = qkv[:, :, gates] if self.has_gate else None
         if not self.has_kv:
             return q, None, gate
-        k_as_group = qkv[:, :, k_index, None]  # Shaped like Q, with one head for each KV head.
-        k = norm_and_rotate(k_as_group, self.k_norm)[:, :, 0]
+        k = norm_and_rotate(qkv[:, :, k_index], self.k_norm)
         v = qkv[:, :, v_index]
         if self.v_norm_eps is not None:
             v = normalize(v, self.v_norm_eps).astype(v.dtype)

@@ -23,13 +23,13 @@ class Phases(NamedTuple):
     sin: Float[Array, "tokens half_head"]
     query_scale: Float[Array, "tokens"] | None = None
 
-    def rotate(self, x: Float[Array, "tokens kv_heads n head_dim"]) -> Array:
+    def rotate(self, x: Float[Array, "tokens *heads head_dim"]) -> Array:
         """Applies the rotary embedding. Any dimensions past the rotated ones stay as they are."""
         size = 2 * self.cos.shape[1]
         if size < x.shape[-1]:
             return jnp.concatenate([self.rotate(x[..., :size]), x[..., size:]], axis=-1)
-        cos = self.cos[:, None, None, None]
-        sin = self.sin[:, None, None, None]
+        cos = jnp.expand_dims(self.cos, range(1, x.ndim))
+        sin = jnp.expand_dims(self.sin, range(1, x.ndim))
         # A flip replaces the usual concatenation of halves, which a CPU does not vectorize.
         halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
         crossed = jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.meshes import AnyMesh, Axes, axes_for
 from cbjax_kernels import (
+    Attended,
     AttentionSpec,
     ExpertSpec,
     ExpertWeights,
@@ -54,12 +55,14 @@ class HeadSplit(NamedTuple):
         return cls(mesh, kv_axes, axes, dataclasses.replace(spec, kv_heads=kv_heads, group=group))
 
     def on_each_device(self, attend: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function from (pool, q, k, v, sinks, what all have whole) to (pool, heads)."""
+        """Maps a function from (pool, q, k, v, sinks, what all have whole) to `Attended`."""
         if self.mesh.size == 1:
             return attend
-        tiles, by_kv = pool_spec(self.mesh), P(None, self.kv_axes)
+        tiles = pool_spec(self.mesh)
+        by_kv = P(None, self.kv_axes)
         heads = P(None, self.kv_axes, self.group_axes)
-        given, made = (tiles, heads, by_kv, by_kv, P(*heads[1:]), P()), (tiles, heads)
+        given = tiles, heads, by_kv, by_kv, P(*heads[1:]), P()
+        made = Attended(heads=heads, pool=tiles, counters=P())  # type: ignore[arg-type]
         mapped = _mapped(attend, self.mesh, given, made)
 
         def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:

@@ -3,12 +3,21 @@
 from cbjax_kernels.attention.api import (
     AttentionBackend,
     CombinedAttention,
+    FusingBackend,
     attention_backend,
     plan_mixed,
     plan_short,
 )
 from cbjax_kernels.attention.blockwise import blockwise_attention
-from cbjax_kernels.attention.pool import PagedKV, as_stored, write_kv
+from cbjax_kernels.attention.pool import (
+    Attended,
+    NewTokens,
+    PagedKV,
+    Rotation,
+    as_stored,
+    new_counters,
+    write_kv,
+)
 from cbjax_kernels.attention.reference import dense_attention
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.cards import mosaic_obstacle
@@ -28,6 +37,7 @@ from cbjax_kernels.reductions.api import rowwise, rowwise_backend
 from cbjax_kernels.rows import Load, Rows
 
 __all__ = [
+    "Attended",
     "AttentionBackend",
     "AttentionSpec",
     "CombinedAttention",
@@ -36,16 +46,19 @@ __all__ = [
     "ExpertWeights",
     "Filters",
     "FloatSpec",
+    "FusingBackend",
     "Heads",
     "KeysOrValues",
     "Load",
     "MatmulBackend",
     "MatmulSpec",
+    "NewTokens",
     "Packed",
     "Packing",
     "PagedKV",
     "RecurrenceBackend",
     "RecurrenceSpec",
+    "Rotation",
     "Routes",
     "Rows",
     "Signals",
@@ -65,6 +78,7 @@ __all__ = [
     "matmul_backend",
     "mix_experts",
     "mosaic_obstacle",
+    "new_counters",
     "plan_mixed",
     "plan_short",
     "recur",

@@ -36,6 +36,11 @@ class Card:
         return self.capability[0] == 9
 
     @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can be launched while the one before it still runs."""
+        return self.capability >= (9, 0)
+
+    @property
     def has_fp8(self) -> bool:
         """Whether it has an instruction that widens 8-bit floats."""
         return self.capability >= (8, 9)

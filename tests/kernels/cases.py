@@ -90,6 +90,23 @@ ATTENTION = {
     "mixed-fp8-dim-256": attention("mixed", ((1, 70), (11, 70)), 1, 2, 256, fp8=True),
     "mixed-fp8-dim-512": attention("mixed", ((1, 70), (5, 70)), 1, 4, 512, fp8=True),
     "mixed-fp8-long-rings": attention("mixed", ((1, 2000), (3, 2000)), 4, 2, 64, fp8=True),
+    # A back end that can is given the new tokens to rotate and store, in long rows and short ones.
+    "storing-decode": decode([37, 0, 1, 900, 64, 129, 9], 2, stores=True, poisoned=(6,)),
+    "storing-decode-dim-64-window": decode(
+        [500, 33], 1, 7, 64, window=300, page_size=16, sinks=True, stores=True
+    ),
+    "storing-decode-split-head": decode(
+        [270, 9], 1, 12, 256, "float16", lanes=128, tiles=1, page_size=48, stores=True
+    ),
+    "storing-decode-fp8": decode([270, 9], fp8=True, stores=True),
+    "storing-mixed": attention(
+        "mixed", ((1, 300), (9, 9), (1, 1), (20, 70), (0, 0)), 2, poisoned=(1,), stores=True
+    ),
+    "storing-mixed-dim-256-window": attention(
+        "mixed", ((1, 200), (9, 150)), 1, 2, 256, window=100, page_size=16, lanes=64, stores=True
+    ),
+    # Each thread block runs several tasks, of unlike lengths.
+    "many-tasks": attention("mixed", (*[(1, 70), (1, 5)] * 5, (70, 200), (3, 3), (40, 40)), 3),
 }
 EXPERTS = {
     "decode": experts(ExpertSpec(12, 2, 64), 8, 384),

@@ -1,7 +1,8 @@
 """A launch's buffers, which check that accesses stay inside them and that blocks do not race."""
 
+import itertools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,35 +16,76 @@ NOBODY = 0
 SEVERAL = -1
 
 
+class Visibility:
+    """Which accesses to global memory a thread block is ordered after.
+
+    A block's accesses belong to its current `epoch`, which ends at each atomic and proxy fence.
+
+    Attributes:
+        known: The epochs that the block is ordered after, its own included.
+        fenced: Those whose stores its TMA copies see too.
+    """
+
+    def __init__(self, epochs: Iterator[int]) -> None:
+        self._epochs = epochs
+        self.known = [NOBODY]
+        self.fenced = [NOBODY]
+        self._begin_epoch()
+
+    def acquire_and_release(self, released: list[int]) -> None:
+        """Exchanges epochs with those that earlier atomics have `released` at an address."""
+        self.known = sorted({*self.known, *released})
+        released[:] = self.known
+        self._begin_epoch()
+
+    def fence_proxies(self) -> None:
+        self.fenced = self.known.copy()
+        self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self.epoch = next(self._epochs)
+        self.known.append(self.epoch)
+
+
 class Buffer:
-    """An array's bytes. For one that can be written, it notes the thread blocks that use each."""
+    """An array's bytes. For one that can be written, it notes the epochs that use each."""
 
     def __init__(self, array: NDArray[np.generic]) -> None:
         self._bytes = array.reshape(-1).view(np.uint8)
         self.size = len(self._bytes)
         self._is_writable = array.flags.writeable
+        self._released: dict[int, list[int]] = {}  # By the offset of an atomic.
         if self._is_writable:
             self._writers = _lazy_zeros(self.size)
             self._readers = _lazy_zeros(self.size)
 
-    def read(self, offsets: Ints, block: int) -> NDArray[np.uint8]:
+    def read(self, offsets: Ints, user: Visibility, by_tma: bool = False) -> NDArray[np.uint8]:
         if self._is_writable:
-            user = block + 1
-            if _has_others(self._writers[offsets], user):
+            writers = self._writers[offsets]
+            if not np.isin(writers, user.known).all():
                 raise Fault("race: a thread block reads what another has written")
-            readers = self._readers[offsets]
-            is_alone = (readers == NOBODY) | (readers == user)
-            self._readers[offsets] = np.where(is_alone, user, SEVERAL)
+            if by_tma and not np.isin(writers, user.fenced).all():
+                raise Fault("no proxy fence lies between a store to global memory and TMA's read")
+            is_after_all = np.isin(self._readers[offsets], user.known)
+            self._readers[offsets] = np.where(is_after_all, user.epoch, SEVERAL)
         return self._bytes[offsets]
 
-    def write(self, offsets: Ints, values: NDArray[np.uint8], block: int) -> None:
+    def write(self, offsets: Ints, values: NDArray[np.uint8], user: Visibility) -> None:
         if not self._is_writable:
             raise Fault("the kernel writes to one of its inputs")
-        user = block + 1
-        if _has_others(self._writers[offsets], user) or _has_others(self._readers[offsets], user):
+        if not np.isin([self._writers[offsets], self._readers[offsets]], user.known).all():
             raise Fault("race: a thread block writes what another has used")
-        self._writers[offsets] = user
+        self._writers[offsets] = user.epoch
         self._bytes[offsets] = values
+
+    def atomic_add(self, offsets: Ints, amount: int, user: Visibility) -> NDArray[np.uint32]:
+        """Adds to a word, with acquire and release semantics. Returns the word's earlier value."""
+        released = self._released.setdefault(int(offsets.flat[0]), [])
+        user.acquire_and_release(released)
+        earlier = self.read(offsets, user).view(np.uint32)
+        self.write(offsets, (earlier + np.uint32(amount)).view(np.uint8), user)
+        user.acquire_and_release(released)
+        return earlier
 
 
 def _lazy_zeros(count: int) -> Ints:
@@ -52,14 +94,11 @@ def _lazy_zeros(count: int) -> Ints:
     return np.frombuffer(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE | no_reserve), np.int32)
 
 
-def _has_others(users: Ints, user: int) -> bool:
-    return bool(((users != NOBODY) & (users != user)).any())
-
-
 class GlobalMemory:
     """The arrays of a launch. One that is listed twice is an input that is also an output."""
 
     def __init__(self, arrays: Sequence[NDArray[np.generic]]) -> None:
+        self.epochs = itertools.count(NOBODY + 1)
         self._buffers: dict[int, Buffer] = {}
         windows: dict[int, int] = {}
         for array in arrays:

@@ -109,7 +109,15 @@ class HostCode:
         grid, cluster, block = np.reshape(request.dimensions[:9], (3, 3)).tolist()
         shared_bytes, is_dependent_launch = request.dimensions[9:]
         is_flat = grid[1:] == block[1:] == [1, 1]
-        if not is_flat or any(cluster) or block[0] % len(THREADS) or is_dependent_launch:
+        if not is_flat or any(cluster) or block[0] % len(THREADS):
             raise Unsupported(f"a launch of {request.dimensions}")
         parameters = np.frombuffer(request.parameters, np.uint8)
-        return Launch(grid[0], block[0], shared_bytes, self._registers, parameters, memory)
+        return Launch(
+            grid[0],
+            block[0],
+            shared_bytes,
+            self._registers,
+            parameters,
+            memory,
+            bool(is_dependent_launch),
+        )

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tests.ptx import Unsupported
-from tests.ptx.global_memory import GlobalMemory
+from tests.ptx import Fault, Unsupported
+from tests.ptx.global_memory import Buffer, GlobalMemory, Visibility
 from tests.ptx.shared_memory import Clock, Clocks, Ints, SharedMemory
 
 Values = NDArray[Any]  # One for each thread of a warpgroup.
@@ -35,6 +35,7 @@ class Launch:
         threads: In a thread block.
         shared_bytes: A thread block's dynamic shared memory.
         registers: What ptxas gave each thread.
+        is_dependent: Whether it may begin while the kernel before it still runs.
     """
 
     blocks: int
@@ -43,6 +44,7 @@ class Launch:
     registers: int
     parameters: NDArray[np.uint8]
     memory: GlobalMemory
+    is_dependent: bool = False
 
 
 @dataclasses.dataclass
@@ -114,6 +116,7 @@ class ThreadBlock:
         self.mbarriers: dict[int, Mbarrier] = {}
         self.named_barriers: dict[int, Rendezvous] = {}
         self.spare_registers = 0
+        self.visibility = Visibility(launch.memory.epochs)
 
 
 class Warpgroup:
@@ -140,6 +143,13 @@ class Warpgroup:
         self.cp_async = AsyncGroups()
         self.bulk_stores = AsyncGroups()
         self.wgmma = AsyncGroups()
+        self.has_awaited_launch = not block.launch.is_dependent
+
+    def locate(self, addresses: Ints, size: int) -> tuple[Buffer, Ints]:
+        """Finds addresses in global memory, which the kernel before has to be done with."""
+        if not self.has_awaited_launch:
+            raise Fault("global memory is used before the wait for the kernel before")
+        return self.block.launch.memory.locate(addresses, size)
 
     @property
     def active_warps(self) -> Ints:

@@ -1,11 +1,12 @@
 """Attention's API: plan a batch, then call the plan on a layer's heads."""
 
 import dataclasses
-from typing import Any, Protocol
+import functools
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 
-from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.pool import Attended, Counters, NewTokens, PagedKV, new_counters
 from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sinks
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import Card
@@ -57,6 +58,42 @@ class AttentionBackend(Protocol):
         """For any rows."""
 
 
+@runtime_checkable
+class FusingBackend(AttentionBackend, Protocol):
+    """A back end whose kernels also do the small work around attention, which saves launches.
+
+    Its decodes' tokens may lie anywhere in the batch, as their `q_starts` say.
+    """
+
+    def can_rotate(self, spec: AttentionSpec) -> bool:
+        """Says whether a layer's `NewTokens` may come with their rotation yet to be done."""
+
+    def store(self, spec: AttentionSpec, new: NewTokens, kv: PagedKV) -> tuple[Heads, PagedKV]:
+        """Stores all the tokens' K and V. Returns the queries, rotated, and the pool."""
+
+    def store_and_decode(
+        self,
+        spec: AttentionSpec,
+        rows: Rows,
+        new: NewTokens,
+        kv: PagedKV,
+        counters: Counters,
+        sinks: Sinks,
+    ) -> Attended:
+        """Stores and attends for rows of one token. No row may read what another row stores."""
+
+    def attend_mixed(
+        self,
+        spec: AttentionSpec,
+        rows: Rows,
+        q: Heads,
+        kv: PagedKV,
+        counters: Counters,
+        sinks: Sinks,
+    ) -> Attended:
+        """Attends for any rows, whose K and V are in the pool."""
+
+
 @dataclasses.dataclass(frozen=True)
 class CombinedAttention:
     """An `AttentionBackend` that takes decodes from one back end, and prompts from another."""
@@ -90,6 +127,9 @@ def plan_mixed(
     """Sends rows with one new token to the decode kernel, and the others to the ragged one."""
     if backend.has_one_kernel:
         return backend.plan_ragged(spec, rows, tokens)
+    if isinstance(backend, FusingBackend):
+        attend_mixed = functools.partial(backend.attend_mixed, spec, rows)
+        return lambda q, kv, sinks=None: attend_mixed(q, kv, new_counters(), sinks).heads
     single = rows.q_lens == 1
     singles = rows._replace(q_starts=jnp.arange(len(single)), q_lens=single.astype(jnp.int32))
     decode = backend.plan_decode(spec, singles)
@@ -110,6 +150,8 @@ def plan_short(
     """Sends rows of up to `width` new tokens, which lie end to end, to the decode kernel."""
     if backend.has_one_kernel:
         return backend.plan_ragged(spec, rows, tokens)
+    if isinstance(backend, FusingBackend):
+        return backend.plan_decode(spec, rows, width)
     at = rows.token_indices(width, padding=tokens).ravel()
     spaced = rows._replace(q_starts=jnp.arange(len(rows.slots)) * width)
     decode = backend.plan_decode(spec, spaced, width)

@@ -1,14 +1,23 @@
 """Where a layer's keys and values lie in the pool, and how they get there."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from cbjax_kernels.attention.spec import KeysOrValues
+from cbjax_kernels.attention.spec import Heads, KeysOrValues
 from cbjax_kernels.fp8 import from_fp8, to_fp8
 from cbjax_kernels.indexing import put, take
+
+Rotation: TypeAlias = tuple[Array, Array]  # The cosines and the sines, [tokens, head_dim / 2].
+# Zeros, by which a kernel's thread blocks count each other. Each launch leaves them zero, so a step
+# can pass them from layer to layer, and needs no launch to clear them.
+Counters: TypeAlias = Int[Array, "counters"]
+
+
+def new_counters() -> Counters:
+    return jnp.zeros(2048, jnp.int32)  # More than the thread blocks that any card holds at once.
 
 
 class PagedKV(NamedTuple):
@@ -42,6 +51,30 @@ class PagedKV(NamedTuple):
         # With one block a page, the blocks do not depend on the layer, and XLA finds them once.
         column, within = jnp.divmod(tile, self.pool.shape[1]) if blocks_per_page > 1 else (0, tile)
         return take(self.table, (slot, page % ring, column)), within
+
+
+class NewTokens(NamedTuple):
+    """A step's Q, K and V, for a back end that rotates and stores them itself.
+
+    Attributes:
+        rotation: None if Q and K need no further rotation.
+        positions: A negative position marks a token that is not stored.
+    """
+
+    q: Heads
+    k: KeysOrValues
+    v: KeysOrValues
+    rotation: Rotation | None
+    slots: Int[Array, "tokens"]
+    positions: Int[Array, "tokens"]
+
+
+class Attended(NamedTuple):
+    """The result of such a back end, and the arrays that it has changed in place."""
+
+    heads: Heads
+    pool: Array
+    counters: Counters
 
 
 def as_stored(kv: PagedKV, x: KeysOrValues) -> KeysOrValues:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cbjax_kernels.attention.api import AttentionBackend, plan_mixed
-from cbjax_kernels.attention.pool import PagedKV
+from cbjax_kernels.attention.api import AttentionBackend, FusingBackend, plan_mixed
+from cbjax_kernels.attention.pool import NewTokens, PagedKV, new_counters, write_kv
 from cbjax_kernels.attention.reference import dense_attention
-from cbjax_kernels.attention.spec import AttentionSpec, Heads
+from cbjax_kernels.attention.spec import AttentionSpec, Heads, Sinks
 from cbjax_kernels.comparison import Case, worst_error
-from cbjax_kernels.fp8 import FP8
+from cbjax_kernels.fp8 import FP8, from_fp8
 from cbjax_kernels.rows import Rows
 
 Sequence = list[np.ndarray]  # The new tokens' Q, and all tokens' K and V.
@@ -33,6 +33,8 @@ class AttentionCase(Case):
         width: Of a decode.
         poisoned: The sequences that are all NaN, and whose results do not count.
         fp8: Whether the pool holds 8-bit floats. K and V are then drawn from those.
+        stores: Whether a `FusingBackend` gets the new tokens to store, and if it can, to rotate.
+            The pool then has NaN in their places.
     """
 
     kind: Literal["prefill", "decode", "ragged", "mixed"]
@@ -46,6 +48,7 @@ class AttentionCase(Case):
     width: int = 1
     poisoned: tuple[int, ...] = ()
     fp8: bool = False
+    stores: bool = False
 
     def inputs(self) -> tuple[Any, ...]:
         """Random sequences and sinks, then the same as a back end takes them."""
@@ -76,22 +79,67 @@ class AttentionCase(Case):
 
     def compare(self, backend: AttentionBackend, /, *inputs: Any) -> Array:
         sequences, sinks, rows, q, *kv = inputs
-        attend: Callable[..., Heads]
+        pool_error = jnp.float32(0)
+        if self.stores and isinstance(backend, FusingBackend):
+            out, pool_error = self._store_and_attend(backend, *inputs)
+        else:
+            out = self._planned(backend, rows, len(q))(q, *kv, sinks)
+        found = []
+        expected = []
+        for index, (start, (queries, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
+            if len(queries) and index not in self.poisoned:
+                found.append(out[start : start + len(queries)])
+                queries = queries.astype(jnp.float32)
+                expected.append(dense_attention(self.spec, queries, k, v, sinks))
+        return worst_error(jnp.concatenate(found), jnp.concatenate(expected)) + pool_error
+
+    def _planned(self, backend: AttentionBackend, rows: Rows, tokens: int) -> Callable[..., Heads]:
         match self.kind:
             case "prefill":
-                attend = backend.plan_prefill(self.spec, rows, len(q))
+                return backend.plan_prefill(self.spec, rows, tokens)
             case "decode":
-                attend = backend.plan_decode(self.spec, rows, self.width)
+                return backend.plan_decode(self.spec, rows, self.width)
             case "ragged":
-                attend = backend.plan_ragged(self.spec, rows, len(q))
+                return backend.plan_ragged(self.spec, rows, tokens)
             case "mixed":
-                attend = plan_mixed(backend, self.spec, rows, len(q))
-        out, found, expected = attend(*[q, *kv, sinks]), [], []
-        for index, (start, (own, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
-            if len(own) and index not in self.poisoned:
-                found.append(out[start : start + len(own)])
-                expected.append(dense_attention(self.spec, own.astype(jnp.float32), k, v, sinks))
-        return worst_error(jnp.concatenate(found), jnp.concatenate(expected))
+                return plan_mixed(backend, self.spec, rows, tokens)
+
+    def _store_and_attend(
+        self,
+        backend: FusingBackend,
+        sequences: list[Sequence],
+        sinks: Sinks,
+        rows: Rows,
+        q: Heads,
+        whole: PagedKV,
+    ) -> tuple[Heads, Array]:
+        """Returns the result, and an infinite error if the pool or the counters end up wrong."""
+        slots = jnp.zeros(len(q), jnp.int32)
+        positions = np.full(len(q), -1, np.int32)
+        k = jnp.full_like(q[:, :, 0], jnp.nan)
+        v = k
+        for row, (start, (new, length)) in enumerate(zip(self._starts, self.lengths, strict=True)):
+            _, keys, values = sequences[row]
+            slots = slots.at[start : start + new].set(rows.slots[row])
+            positions[start : start + new] = range(length - new, length)
+            k = k.at[start : start + new].set(keys[length - new :])
+            v = v.at[start : start + new].set(values[length - new :])
+        kv = write_kv(whole, k * jnp.nan, v * jnp.nan, slots, positions)
+
+        new_tokens = NewTokens(q, k, v, None, slots, jnp.asarray(positions))
+        if backend.can_rotate(self.spec):
+            new_tokens = _before_rotation(new_tokens)
+        counters = new_counters()
+        if self.kind == "decode":
+            out, pool, counters = backend.store_and_decode(
+                self.spec, rows, new_tokens, kv, counters, sinks
+            )
+        else:
+            q, kv = backend.store(self.spec, new_tokens, kv)
+            out = self._planned(backend, rows, len(q))(q, kv, sinks)
+            pool = kv.pool
+        is_right = _are_equal(pool, whole.pool) & ~counters.any()
+        return out, jnp.where(is_right, 0, jnp.inf)
 
     def _flat(self, parts: list[np.ndarray]) -> np.ndarray:
         """The sequences' new tokens in one array."""
@@ -128,6 +176,30 @@ class AttentionCase(Case):
         return PagedKV._make([pool, table, np.int32(layer_tiles)])
 
 
+def _before_rotation(new: NewTokens) -> NewTokens:
+    """Turns Q and K back by random quarter turns, which a kernel can undo with no rounding."""
+    tokens, _, head_dim = new.k.shape
+    turns = np.random.default_rng(1).integers(4, size=(tokens, head_dim // 2))
+    cos = jnp.asarray(np.float32([1, 0, -1, 0])[turns])
+    sin = jnp.asarray(np.float32([0, 1, 0, -1])[turns])
+
+    def turned_back(heads: Heads) -> Heads:
+        a, b = jnp.split(heads, 2, axis=-1)
+        c = cos[:, None, None]
+        s = sin[:, None, None]
+        return jnp.concatenate([a * c + b * s, b * c - a * s], axis=-1).astype(heads.dtype)
+
+    k = turned_back(new.k[:, :, None])[:, :, 0]
+    return new._replace(q=turned_back(new.q), k=k, rotation=(cos, sin))
+
+
+def _are_equal(found: Array, expected: Array) -> Array:
+    """Compares two pools, in which any NaN equals any other."""
+    if found.dtype == jnp.uint8:
+        return jnp.array_equal(from_fp8(found), from_fp8(expected), equal_nan=True)
+    return jnp.array_equal(found, expected, equal_nan=True)
+
+
 def attention_cases(
     spec: AttentionSpec,
     dtype: str,
@@ -160,6 +232,7 @@ def attention_cases(
             dtype,
             sinks,
             width=new,
+            stores=new == 1,
             poisoned=(2,),
             **pool,
         )
@@ -172,7 +245,9 @@ def attention_cases(
     prompts = (5, 5), (270, 270), (9, 9)
     return [
         *decodes,
-        AttentionCase("ragged", for_prompts, chunks, dtype, sinks, poisoned=(1,), **pool),
+        AttentionCase(
+            "ragged", for_prompts, chunks, dtype, sinks, poisoned=(1,), stores=True, **pool
+        ),
         AttentionCase("prefill", for_prompts, prompts, dtype, sinks, poisoned=(0, 2)),
     ]
 

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from cbjax_kernels.cards import Card
-from cbjax_kernels.mosaic.registers import Ref, rem, store_unoptimized
+from cbjax_kernels.mosaic.registers import Ref, rem, rows_layout, store_unoptimized
 
 Copy = tuple[Ref, Ref]  # A source and its target.
 
@@ -69,14 +69,8 @@ def store(card: Card, source: Ref, target: Ref) -> None:
     if card.has_tma:
         plgpu.copy_smem_to_gmem(source, target)
         return
-    # Without TMA the rows pass through registers. A warp writes 64 numbers in a row at a time.
-    by_warp = source.shape[0] % 4 == 0
-    layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((4 if by_warp else 1, 64), (2,))),
-        warp_dims=(-3,) if by_warp else (plgpu.Replicated(4),),
-        lane_dims=(-2,),
-        vector_dim=-1,
-    )
+    # Without TMA the rows pass through registers.
+    layout = rows_layout(by_warp=source.shape[0] % 4 == 0)
     store_unoptimized(target, plgpu.load(source, layout=layout, optimized=False))
 
 

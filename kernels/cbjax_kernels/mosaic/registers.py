@@ -18,6 +18,19 @@ WGMMA = plgpu.Layout.WGMMA
 WGMMA_ROWS = 64
 
 
+def rows_layout(by_warp: bool) -> Any:
+    """Returns the layout in which a warp moves 64 numbers of a row at a time.
+
+    With `by_warp`, each of 4 rows goes to another warp. Without, every warp has every row.
+    """
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((4 if by_warp else 1, 64), (2,))),
+        warp_dims=(-3,) if by_warp else (plgpu.Replicated(4),),
+        lane_dims=(-2,),
+        vector_dim=-1,
+    )
+
+
 def div(a: Array, b: int) -> Array:
     """`a // b` without the sign fix-up, for `a >= 0`."""
     return lax.div(a, jnp.int32(b))

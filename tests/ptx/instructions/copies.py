@@ -40,14 +40,14 @@ def copy_async(target: Operand, source: Operand, size_operand: Operand) -> Actio
         warps = group.warp_of[group.active, None]
         check_alignment(targets, size)
         check_alignment(sources, size)
-        buffer, offsets = block.launch.memory.locate(sources, size)
+        buffer, offsets = group.locate(sources, size)
         cells = block.shared.cells(targets, size)
         block.shared.write(cells, warps)
         block.shared.start_filling(cells)
 
         def land() -> None:
             rows = block.shared.bytes.reshape(-1, size)
-            rows[targets // size] = buffer.read(offsets, block.index)
+            rows[targets // size] = buffer.read(offsets, block.visibility)
             block.shared.finish_filling(cells, warps, block.clocks.now(warps))
 
         group.cp_async.add(land)
@@ -143,8 +143,9 @@ def _bulk_load(describe: Describe, barrier: Operand) -> Action:
             elements = block.shared.bytes.reshape(-1, itemsize)
             elements[in_shared // itemsize] = 0
             if is_inside.any():
-                buffer, offsets = block.launch.memory.locate(in_global[is_inside], itemsize)
-                elements[in_shared[is_inside] // itemsize] = buffer.read(offsets, block.index)
+                buffer, offsets = group.locate(in_global[is_inside], itemsize)
+                values = buffer.read(offsets, block.visibility, by_tma=True)
+                elements[in_shared[is_inside] // itemsize] = values
             block.shared.finish_filling(cells, mbarrier.agent, mbarrier.phase + 1)
             mbarrier.pending_bytes -= itemsize * len(in_shared)
             complete_phase_if_due(mbarrier)
@@ -165,8 +166,8 @@ def _bulk_store(describe: Describe) -> Action:
         def land() -> None:
             if is_inside.any():
                 elements = block.shared.bytes.reshape(-1, itemsize)
-                buffer, offsets = block.launch.memory.locate(in_global[is_inside], itemsize)
-                buffer.write(offsets, elements[in_shared[is_inside] // itemsize], block.index)
+                buffer, offsets = group.locate(in_global[is_inside], itemsize)
+                buffer.write(offsets, elements[in_shared[is_inside] // itemsize], block.visibility)
             block.shared.finish_async_read(cells, warp)
 
         group.bulk_stores.add(land)

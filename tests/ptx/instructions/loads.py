@@ -45,8 +45,8 @@ def _load(group: Warpgroup, space: str | None, addresses: Ints, threads: Mask, s
     if space == "shared":
         block.shared.read(block.shared.cells(addresses, size), group.warp_of[threads, None])
         return block.shared.bytes.reshape(-1, size)[addresses // size]
-    buffer, offsets = block.launch.memory.locate(addresses, size)
-    return buffer.read(offsets, block.index)
+    buffer, offsets = group.locate(addresses, size)
+    return buffer.read(offsets, block.visibility)
 
 
 def _store(
@@ -60,8 +60,8 @@ def _store(
         block.shared.write(block.shared.cells(addresses, size), group.warp_of[threads, None])
         block.shared.bytes.reshape(-1, size)[addresses // size] = rows
     else:
-        buffer, offsets = block.launch.memory.locate(addresses, size)
-        buffer.write(offsets, rows, block.index)
+        buffer, offsets = group.locate(addresses, size)
+        buffer.write(offsets, rows, block.visibility)
 
 
 @instruction(rf"ld(?:\.(?P<space>global|shared|param)(?:::cta|::entry|\.nc)?)?{SHAPE}")
@@ -86,6 +86,24 @@ def store(target: Operand, source: Operand, *, space: str | None, type: str) -> 
     def run(group: Warpgroup) -> None:
         rows = read(group).view(np.uint8)[group.active]
         _store(group, space, addresses(group), group.active, rows)
+
+    return run
+
+
+@instruction(r"atom\.acq_rel\.gpu\.global\.add\.u32")
+def atomic_add(target: Operand, location: Operand, amount: Operand) -> Action:
+    """ISA: "atom". The simulator orders the whole thread block by it, as barriers around it do."""
+    addresses = address_reader(location)
+    read = reader(amount, "u32")
+    write = writer(target, "u32")
+
+    def run(group: Warpgroup) -> None:
+        earlier = np.zeros(len(THREADS), np.uint32)
+        for thread in np.flatnonzero(group.active):
+            buffer, offsets = group.locate(addresses(group)[[thread]], 4)
+            found = buffer.atomic_add(offsets, read(group)[thread], group.block.visibility)
+            earlier[thread] = found.item()
+        write(group, earlier)
 
     return run
 

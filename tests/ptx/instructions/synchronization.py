@@ -70,9 +70,26 @@ def proxy_fence() -> Action:
     return lambda group: group.block.clocks.fence_proxies(group.active_warps)
 
 
+@instruction(r"fence\.proxy\.async\.global")
+def global_proxy_fence() -> Action:
+    return lambda group: group.block.visibility.fence_proxies()
+
+
+@instruction(r"griddepcontrol\.wait")
+def await_launch() -> Action:
+    """ISA: "griddepcontrol". Kernels run one after another here, so this only has to come first."""
+
+    def run(group: Warpgroup) -> None:
+        group.converge()
+        group.has_awaited_launch = True
+
+    return run
+
+
+@instruction(r"griddepcontrol\.launch_dependents|fence\.acq_rel\.gpu")
 @instruction(r"fence\.mbarrier_init\.release\.cluster|prefetch\.tensormap")
 def no_effect(*operands: Operand) -> Action:
-    """The first orders mbarriers for other thread blocks, and the second only saves time."""
+    """These only save time, or order what the simulator does in order anyway."""
     return lambda group: None
 
 

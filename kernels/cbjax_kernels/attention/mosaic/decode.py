@@ -1,8 +1,8 @@
 """Attention for a few new tokens per sequence: one, or up to a static `width`.
 
 The plan cuts long contexts into splits in proportion to their real lengths. One warpgroup runs
-each (split, KV head) and issues its own copies. A sequence in one split gets its result at once;
-the others leave partial results, which a second, small kernel merges in a fixed order.
+each (split, KV head) and issues its own copies. A sequence in one split gets its result at once.
+Other splits leave partial results, which the last of them to finish merges in a fixed order.
 
 The products are transposed, K @ Q.T and V.T @ P.T, so that keys fill the 64 rows that the tensor
 cores demand and the queries are padded only to 8 columns. Column `t * group + h` is head `h` of
@@ -21,6 +21,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels import mosaic
+from cbjax_kernels.attention.mosaic import new_tokens
+from cbjax_kernels.attention.mosaic.new_tokens import Projected
 from cbjax_kernels.attention.mosaic.softmax import (
     LOWEST,
     Softmax,
@@ -29,80 +31,14 @@ from cbjax_kernels.attention.mosaic.softmax import (
     zero_rows_outside,
 )
 from cbjax_kernels.attention.mosaic.sources import VALUES, PoolSource, into, widened
-from cbjax_kernels.attention.pool import PagedKV
-from cbjax_kernels.attention.spec import AttentionSpec, Heads, Sinks, decode_keys
-from cbjax_kernels.cards import Card
-from cbjax_kernels.mosaic import copies, products, registers
+from cbjax_kernels.attention.mosaic.splits import BLOCK, DecodeTiling, Split, Work
+from cbjax_kernels.attention.pool import Attended, Counters, PagedKV
+from cbjax_kernels.attention.spec import Heads, Sinks
+from cbjax_kernels.mosaic import copies, handoff, products, registers
 from cbjax_kernels.mosaic.registers import WGMMA, Ref, div, full, iota, rem, spread
-from cbjax_kernels.rows import Rows, spread_counts
 
-BLOCK = 64  # Keys per pass of the inner loop.
-MIN_SPLIT = 2  # Blocks. Below this a split's set-up outweighs its work.
 MERGE_UNROLL = 4  # Partial results loaded together, to hide the latency of global memory.
-FEWEST_SLOTS = 2  # Of the pipeline: one panel in use, and one on its way.
-
-
-@dataclasses.dataclass(frozen=True)
-class DecodeTiling:
-    """How the decode kernel fits a card. A stage is a panel of K and one of V."""
-
-    card: Card
-    spec: AttentionSpec
-    width: int
-    stages: int
-    fp8: bool = False
-
-    @property
-    def columns(self) -> int:
-        return pl.cdiv(self.width * self.spec.group, 8) * 8
-
-    @property
-    def resident(self) -> int:
-        """Warpgroups whose registers and buffers fit one multiprocessor together, if any does."""
-        most = 3 if self.spec.head_dim < 256 else 2
-        return next((n for n in range(most, 0, -1) if self._slots(n) >= FEWEST_SLOTS), 0)
-
-    @property
-    def depth(self) -> int:
-        return min(self._slots(self.resident), (4 if self.fp8 else 2) * self.stages)
-
-    @property
-    def shares(self) -> int:
-        """The splits that the card can run at once."""
-        return max(self.card.multiprocessors * self.resident // self.spec.kv_heads, 2)
-
-    def _slots(self, resident: int) -> int:
-        """The widest panels that fit beside the queries, the weights and the result."""
-        fixed = 2 * self.columns * (2 * self.spec.head_dim + BLOCK)
-        fixed += mosaic.REDUCTION_BYTES + copies.BARRIER_BYTES
-        panel = 2 * BLOCK * math.gcd(self.spec.head_dim, 128)
-        room = self.card.shared_memory_each(resident) - fixed
-        return (room - panel) // (panel // 2) if self.fp8 else room // panel
-
-
-class Work(NamedTuple):
-    """The decode kernel's plan. Its tables list the longest sequences first, padded with zeros.
-
-    Attributes:
-        splits: The fields of a `Split` for each.
-        merges: (row, first split, end of splits) for each sequence with several splits.
-    """
-
-    splits: Array
-    merges: Array
-
-
-class Split(NamedTuple):
-    """Blocks [lo, hi) of a sequence whose `new` tokens see keys [start, end) between them."""
-
-    row: Array
-    slot: Array
-    new: Array
-    start: Array
-    end: Array
-    lo: Array
-    hi: Array
-    row_splits: Array
+MOST_UNROLLED = 4096  # Numbers of one partial result. Wider ones would fill the registers.
 
 
 class Scratch(NamedTuple):
@@ -116,221 +52,317 @@ class Scratch(NamedTuple):
     wide: Ref | None
     p: Ref
     staging: Ref
-    q_filled: Ref
+    ticket: Ref
     kv_filled: Ref
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def plan(tiling: DecodeTiling, rows: Rows) -> Work:
-    start, end = decode_keys(tiling.spec, rows)
-    row = jnp.argsort(-end)
-    start, end, first_block = start[row], end[row], start[row] // BLOCK
-    blocks = (end + BLOCK - 1) // BLOCK - first_block
+class Arrays(NamedTuple):
+    """The kernel's arrays in global memory.
 
-    # Each sequence gets its share of the splits that the card can run at once, and at least one.
-    shares = tiling.shares
-    fair = jnp.minimum(blocks * shares // jnp.maximum(blocks.sum(), 1), blocks // MIN_SPLIT)
-    counts = jnp.where(blocks > 0, jnp.maximum(fair, 1), 0)
-    i, nth, used = spread_counts(counts, len(row) + shares)
-    lo, hi = (first_block[i] + blocks[i] * n // jnp.maximum(counts[i], 1) for n in (nth, nth + 1))
-    own = row[i]
-    split = Split(own, rows.slots[own], rows.q_lens[own], start[i], end[i], lo, hi, counts[i])
-    splits = jnp.stack(split, axis=1) * used[:, None]
+    Attributes:
+        partials: For each split and KV head, a result's panels, then the log2 of its softmax's sum.
+        counters: At a sequence's first partial result, how many of its splits have finished.
+    """
 
-    stops = jnp.cumsum(counts)
-    merges = jnp.stack([row, stops - counts, stops], axis=1) * (counts > 1)[:, None]
-    merges = merges[jnp.argsort(counts <= 1)[: shares // 2]]
-    return Work(splits.astype(jnp.int32), merges.astype(jnp.int32))
+    projected: Projected
+    kv: tuple[Ref, Ref, Ref]
+    sinks: Ref | None
+    out: Ref
+    partials: Ref
+    counters: Ref
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def attention(
-    tiling: DecodeTiling, work: Work, q: Heads, kv: PagedKV, sinks: Sinks = None
-) -> Heads:
-    card, spec, columns, depth = tiling.card, tiling.spec, tiling.columns, tiling.depth
-    _, _, page_size, lanes = kv.pool.shape
-    panel, strip = math.gcd(lanes, 128), math.gcd(BLOCK, page_size)
-    count = spec.head_dim // panel
-    scratch = Scratch(
-        q=copies.operand(card, q.dtype, count, columns, panel),
-        kv=copies.operand(card, kv.pool.dtype, depth, BLOCK, panel, strip=strip),
-        wide=copies.operand(card, q.dtype, BLOCK, panel) if tiling.fp8 else None,
-        p=copies.operand(card, q.dtype, columns, BLOCK, strip=BLOCK),
-        staging=plgpu.SMEM((count, columns, panel), q.dtype),
-        q_filled=copies.barriers(card, count),
-        kv_filled=copies.barriers(card, BLOCK // strip, depth),
-    )
-    partial_shape = len(work.splits), spec.kv_heads, count + 1, panel, columns
-    padding = (0, 0), (0, columns - tiling.width * spec.group)
-    queries = q.reshape(-1, tiling.width, *q.shape[1:]).swapaxes(1, 2)
-    queries = jnp.pad(lax.collapse(queries, 2, 4), ((0, 0), *padding, (0, 0)))
+    tiling: DecodeTiling,
+    work: Work,
+    projected: Projected,
+    kv: PagedKV,
+    counters: Counters,
+    sinks: Sinks = None,
+    out: Heads | None = None,
+) -> Attended:
+    """Attends for the rows of a plan, and leaves the other tokens of `out` as they are.
+
+    If `projected` has positions, the kernel first stores each row's new K and V. If not, it needs
+    only the queries, and the pool has to hold the rest.
+    """
+    card = tiling.card
+    spec = tiling.spec
+    dtype = projected.qkv.dtype
+    scratch = _scratch(tiling, dtype, kv.pool)
+    panels, columns, panel = scratch.q.shape
+    assert tiling.shares * spec.kv_heads <= len(counters)
     if sinks is not None:
+        padding = (0, 0), (0, columns - tiling.width * spec.group)
         sinks = jnp.pad(jnp.tile(sink_scores(sinks), tiling.width), padding)
 
-    out, partials = mosaic.kernel(
+    # A kernel changes in place the references that it closes over.
+    stores_kv = projected.positions is not None
+    new_pool = jax.new_ref(kv.pool) if stores_kv else None
+    old_out = None if out is None else jax.new_ref(out)
+    counters_ref = jax.new_ref(counters)
+    blocks = min(len(work.splits) * spec.kv_heads, card.multiprocessors * tiling.resident)
+
+    def decode_kernel(
+        work: Work, given: Arrays, new_out: Ref, partials: Ref, smem: Scratch
+    ) -> None:
+        pool, table, first_tile = given.kv
+        arrays = given._replace(
+            kv=(new_pool if stores_kv else pool, table, first_tile),
+            out=new_out if old_out is None else old_out,
+            partials=partials,
+            counters=counters_ref,
+        )
+
+        def run(item: Array) -> None:
+            number = div(item, spec.kv_heads)
+            split = Split(*(work.splits[number, field] for field in range(len(Split._fields))))
+            _Task(tiling, arrays, smem, split, rem(item, spec.kv_heads)).run()
+
+        mosaic.for_each_item(work.count[0] * spec.kv_heads, blocks, run)
+
+    heads = len(projected.qkv), spec.kv_heads, spec.group, spec.head_dim
+    partials = tiling.shares, spec.kv_heads, panels + 1, panel, columns
+    kv_arrays = None if stores_kv else kv.pool, kv.table, kv.first_tile[None]
+    new_out, _ = mosaic.kernel(
         card,
-        _decode_kernel,
-        tiling,
+        decode_kernel,
         out_type=(
-            jax.ShapeDtypeStruct(q.shape, q.dtype),
-            jax.ShapeDtypeStruct(partial_shape, jnp.float32),
+            jax.ShapeDtypeStruct(heads, dtype) if out is None else None,
+            jax.ShapeDtypeStruct(partials, jnp.float32),
         ),
         scratch=scratch,
-        blocks=len(work.splits) * spec.kv_heads,
+        blocks=blocks,
         reduction_bytes=mosaic.REDUCTION_BYTES,
-    )(work.splits, queries, (kv.pool, kv.table, kv.first_tile[None]), sinks)
-
-    out_ref = jax.new_ref(out)
-    mosaic.kernel(
-        card,
-        _merge_kernel,
-        tiling,
-        out_ref,
-        scratch=scratch.staging,
-        blocks=len(work.merges) * spec.kv_heads,
-    )(work.merges, partials)
-    return jax.freeze(out_ref)
-
-
-def _decode_kernel(
-    tiling: DecodeTiling,
-    splits: Ref,
-    q: Ref,
-    kv: tuple[Ref, Ref, Ref],
-    sinks: Ref | None,
-    out: Ref,
-    partials: Ref,
-    smem: Scratch,
-) -> None:
-    card, spec = tiling.card, tiling.spec
-    count, columns, panel = smem.q.shape
-    number, head = (
-        div(mosaic.block_index(), spec.kv_heads),
-        rem(mosaic.block_index(), spec.kv_heads),
-    )
-    split = Split(*(splits[number, field] for field in range(len(Split._fields))))
-    source = PoolSource(spec, BLOCK, panel, kv, split.slot, head, split.start, split.end)
-
-    def panel_copies(index: Array, part: int, slot: Array | int) -> list[copies.Copy]:
-        return into(smem.kv.at[slot], source.strips(index, *divmod(part, count)))
-
-    ring = copies.Pipeline(
-        card, tiling.depth, 2 * count, split.lo, split.hi, panel_copies, smem.kv_filled, tiling.fp8
+    )(work, Arrays(projected, kv_arrays, sinks, out=None, partials=None, counters=None))
+    return Attended(
+        heads=new_out if old_out is None else jax.freeze(old_out),
+        pool=kv.pool if new_pool is None else jax.freeze(new_pool),
+        counters=jax.freeze(counters_ref),
     )
 
-    def per_key(x: Array) -> Array:
-        return spread(x, (BLOCK, columns), axis=1)
 
-    def per_output(x: Array) -> Array:
-        return spread(x, (panel, columns), axis=1)
+def _scratch(tiling: DecodeTiling, dtype: jnp.dtype, pool: Array) -> Scratch:
+    card = tiling.card
+    _, _, page_size, lanes = pool.shape
+    panel = math.gcd(lanes, 128)
+    strip = math.gcd(BLOCK, page_size)
+    query_shape = tiling.spec.head_dim // panel, tiling.columns, panel
+    return Scratch(
+        q=copies.operand(card, dtype, *query_shape, strip=BLOCK),
+        kv=copies.operand(card, pool.dtype, tiling.depth, BLOCK, panel, strip=strip),
+        wide=copies.operand(card, dtype, BLOCK, panel) if tiling.fp8 else None,
+        p=copies.operand(card, dtype, tiling.columns, BLOCK, strip=BLOCK),
+        staging=plgpu.SMEM(query_shape, dtype),
+        ticket=handoff.TICKET,
+        kv_filled=copies.barriers(card, BLOCK // strip, tiling.depth),
+    )
 
-    def visible(first_key: Array) -> Array:
-        key = first_key + iota((BLOCK, columns), 0)
-        if tiling.width == 1:
-            return (key >= split.start) & (key < split.end)
-        age = split.end - split.new + div(iota(key.shape, 1), spec.group) - key
-        seen = (key >= split.start) & (key < split.end) & (age >= 0)
-        return seen if spec.window is None else seen & (age < spec.window)
 
-    def keys(slot: Array) -> Ref | Array:
-        if not tiling.fp8:
-            return smem.kv.at[slot]
-        # As a left factor, K can stay in registers.
-        bits = plgpu.load(smem.kv.at[slot], layout=products.left_layout(card))
-        return registers.widen_fp8(card, bits).astype(q.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    """One split of a sequence, for one KV head."""
 
-    def absorb_block(index: Array, softmax: Softmax) -> Softmax:
+    tiling: DecodeTiling
+    arrays: Arrays
+    smem: Scratch
+    split: Split
+    head: Array
+
+    def run(self) -> None:
+        split = self.split
+        ring = self._pipeline()
+        self._begin(ring)
+        absorb = functools.partial(self._absorb_block, ring)
+        accs, top, totals = lax.fori_loop(split.lo, split.hi, absorb, self._empty_softmax())
+        total = totals.sum(axis=0)
+        results = [acc * self._per_output(1 / total) for acc in accs]
+
+        pl.when(split.siblings == 1)(lambda: self._store(results))
+
+        @pl.when(split.siblings > 1)
+        def _() -> None:
+            log_sum = self._per_output(top + jnp.log2(total))
+            for i, part in enumerate([*results, log_sum]):
+                target = self.arrays.partials.at[split.partial, self.head, i]
+                registers.store_unoptimized(target, part)
+            self._merge_if_last()
+
+    @property
+    def _source(self) -> PoolSource:
+        split = self.split
+        panel = self.smem.q.shape[2]
+        where = split.slot, self.head, split.start, split.end
+        return PoolSource(self.tiling.spec, BLOCK, panel, self.arrays.kv, *where)
+
+    def _pipeline(self) -> copies.Pipeline:
+        """Returns the stream of the split's blocks: each block's panels of K, then those of V."""
+        panels = self.smem.q.shape[0]
+
+        def panel_copies(index: Array, part: int, slot: Array | int) -> list[copies.Copy]:
+            return into(self.smem.kv.at[slot], self._source.strips(index, *divmod(part, panels)))
+
+        return copies.Pipeline(
+            card=self.tiling.card,
+            depth=self.tiling.depth,
+            parts=2 * panels,
+            lo=self.split.lo,
+            hi=self.split.hi,
+            copies=panel_copies,
+            filled=self.smem.kv_filled,
+            is_loaded=self.tiling.fp8,
+        )
+
+    def _begin(self, ring: copies.Pipeline) -> None:
+        """Starts the stream, stores any new K and V, and brings the queries to shared memory."""
+        tiling = self.tiling
+        split = self.split
+        projected = self.arrays.projected
+
+        def store_queries() -> None:
+            new_tokens.store_queries(
+                projected, split.token, self.head, tiling.spec, tiling.width, self.smem.q
+            )
+            copies.commit(tiling.card)
+
+        if projected.positions is None:
+            ring.fill()
+            store_queries()
+            return
+
+        position = projected.positions[split.token]
+        has_new_token = (position >= 0) & (split.hi * BLOCK >= split.end)
+        blocks_ahead = pl.cdiv(ring.depth, ring.parts)
+        must_store_first = has_new_token & (split.hi - split.lo <= blocks_ahead)
+        pl.when(~must_store_first)(ring.fill)
+        k, v = projected.load_kv(split.token, self.head)
+        store_queries()
+
+        @pl.when(has_new_token)
+        def _() -> None:
+            new_tokens.store_kv(self._source, position, k, v)
+            handoff.before_copies(tiling.card)
+
+        pl.when(must_store_first)(ring.fill)
+
+    def _empty_softmax(self) -> Softmax:
+        panels, columns, panel = self.smem.q.shape
+        top = full((columns,), LOWEST, WGMMA.reduce(0))
+        if self.arrays.sinks is not None:  # They belong to a sequence's first split.
+            sinks = registers.load_vector(self.arrays.sinks.at[self.head], axis=1)
+            is_first = self.split.lo * BLOCK <= self.split.start
+            top = registers.select(is_first, sinks, LOWEST, WGMMA.reduce(0))
+        # The total starts at 1 for a sink. Under LOWEST, it vanishes with the first visible key.
+        return [full((panel, columns), 0)] * panels, top, full((BLOCK, columns), 1 / BLOCK)
+
+    def _absorb_block(self, ring: copies.Pipeline, index: Array, softmax: Softmax) -> Softmax:
+        card = self.tiling.card
+        smem = self.smem
         accs, top, totals = softmax
         terms = []
-        for i in range(count):
+        for i in range(len(accs)):
             with ring.take(index, i) as slot:
-                terms.append(products.sum_of_products(card, [(keys(slot), smem.q.at[i].T)]))
-        scores, to_base2 = cap_scores(spec, functools.reduce(jnp.add, terms))
-        scores = jnp.where(visible(index * BLOCK), scores * to_base2, -jnp.inf)
+                terms.append(products.sum_of_products(card, [(self._keys(slot), smem.q.at[i].T)]))
+        scores, to_base2 = cap_scores(self.tiling.spec, functools.reduce(jnp.add, terms))
+        first_key = index * BLOCK
+        scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))
-        decay, weights = jnp.exp2(top - new_top), jnp.exp2(scores - per_key(new_top))
-        smem.p.T[...] = registers.for_transposed_store(weights, q.dtype)
+        decay = jnp.exp2(top - new_top)
+        weights = jnp.exp2(scores - spread(new_top, scores.shape, axis=1))
+        smem.p.T[...] = registers.for_transposed_store(weights, smem.p.dtype)
         copies.commit(card)
 
         new_accs = []
         for i, acc in enumerate(accs):
-            with ring.take(index, VALUES * count + i) as slot:
+            with ring.take(index, VALUES * len(accs) + i) as slot:
                 v = widened(card, smem.kv.at[slot], smem.wide)
-                zero_rows_outside(card, v, split.start - index * BLOCK, split.end - index * BLOCK)
+                zero_rows_outside(card, v, self.split.start - first_key, self.split.end - first_key)
                 gain = products.sum_of_products(card, [(v.T, smem.p.T)])
-            new_accs.append(acc * per_output(decay) + gain)
+            new_accs.append(acc * self._per_output(decay) + gain)
         # Summing over keys crosses warps, so it waits until the loop is over.
-        return new_accs, new_top, totals * per_key(decay) + weights
+        return new_accs, new_top, totals * spread(decay, scores.shape, axis=1) + weights
 
-    @pl.when(split.lo < split.hi)
-    def _() -> None:
-        queries = [q.at[split.row, head, :, pl.ds(i * panel, panel)] for i in range(count)]
-        ring.fill([(x, smem.q.at[i]) for i, x in enumerate(queries)], smem.q_filled)
-        # The total starts at 1 for a sink. Under LOWEST, it vanishes with the first visible key.
-        top, totals = full((columns,), LOWEST, WGMMA.reduce(0)), full((BLOCK, columns), 1 / BLOCK)
-        if sinks is not None:  # They belong to a sequence's first split.
-            own = registers.load_vector(sinks.at[head], axis=1)
-            top = registers.select(split.lo * BLOCK <= split.start, own, LOWEST, WGMMA.reduce(0))
-        empty = [full((panel, columns), 0)] * count, top, totals
-        accs, top, totals = lax.fori_loop(split.lo, split.hi, absorb_block, empty)
-        total = totals.sum(axis=0)
-        results = [acc * per_output(1 / total) for acc in accs]
+    def _keys(self, slot: Array) -> Ref | Array:
+        if not self.tiling.fp8:
+            return self.smem.kv.at[slot]
+        # As a left factor, K can stay in registers.
+        bits = plgpu.load(self.smem.kv.at[slot], layout=products.left_layout(self.tiling.card))
+        return registers.widen_fp8(self.tiling.card, bits).astype(self.smem.q.dtype)
 
-        @pl.when(split.row_splits == 1)
+    def _visible(self, first_key: Array) -> Array:
+        """Says which of a block's keys each column's token sees."""
+        spec = self.tiling.spec
+        split = self.split
+        key = first_key + iota((BLOCK, self.tiling.columns), 0)
+        visible = (key >= split.start) & (key < split.end)
+        if self.tiling.width == 1:
+            return visible
+        age = split.end - split.new + div(iota(key.shape, 1), spec.group) - key
+        visible &= age >= 0
+        return visible if spec.window is None else visible & (age < spec.window)
+
+    def _per_output(self, by_column: Array) -> Array:
+        _, columns, panel = self.smem.q.shape
+        return spread(by_column, (panel, columns), axis=1)
+
+    def _merge_if_last(self) -> None:
+        index = self.split.first_partial * self.tiling.spec.kv_heads + self.head
+        finished = handoff.arrive(self.arrays.counters.at[pl.ds(index, 1)], self.smem.ticket)
+
+        @pl.when(finished == self.split.siblings - 1)
         def _() -> None:
-            _store_result(tiling, results, smem.staging, out, split.row, head)
+            self.arrays.counters[index] = jnp.int32(0)  # For the next launch.
+            self._store(self._merged())
 
-        @pl.when(split.row_splits > 1)
-        def _() -> None:
-            for i, part in enumerate([*results, per_output(top + jnp.log2(total))]):
-                registers.store_unoptimized(partials.at[number, head, i], part)
+    def _merged(self) -> list[Array]:
+        """Merges the sequence's partial results in their order, whichever split came last."""
+        panels, columns, panel = self.smem.q.shape
+        first = self.split.first_partial
+        stop = first + self.split.siblings
+        unroll = MERGE_UNROLL if (panels + 1) * panel * columns <= MOST_UNROLLED else 1
 
+        def load(number: Array) -> list[Array]:
+            partial = self.arrays.partials.at[jnp.minimum(number, stop - 1), self.head]
+            *result, log_sum = (
+                plgpu.load(partial.at[i], layout=WGMMA, optimized=False) for i in range(panels + 1)
+            )
+            return [*result, log_sum + jnp.where(number < stop, 0.0, -jnp.inf)]
 
-def _merge_kernel(tiling: DecodeTiling, out: Ref, merges: Ref, partials: Ref, staging: Ref) -> None:
-    """`partials[split, head]` holds a result's panels, then the log2 of its softmax's sum."""
-    count, columns, panel = staging.shape
-    kv_heads = out.shape[1]
-    merge, head = div(mosaic.block_index(), kv_heads), rem(mosaic.block_index(), kv_heads)
-    row, lo, hi = (merges[merge, field] for field in range(3))
-    # Wide results would fill the registers.
-    unroll = MERGE_UNROLL if (count + 1) * panel * columns <= 4096 else 1
+        def absorb_splits(i: Array, softmax: Softmax) -> Softmax:
+            accs, top, total = softmax
+            for *result, log_sum in [load(first + i * unroll + n) for n in range(unroll)]:
+                new_top = jnp.maximum(top, log_sum)
+                decay = jnp.exp2(top - new_top)
+                weight = jnp.exp2(log_sum - new_top)
+                accs = [acc * decay + part * weight for acc, part in zip(accs, result, strict=True)]
+                top = new_top
+                total = total * decay + weight
+            return accs, top, total
 
-    def load(split: Array) -> list[Array]:
-        own = partials.at[jnp.minimum(split, hi - 1), head]
-        *result, log_sum = (
-            plgpu.load(own.at[i], layout=WGMMA, optimized=False) for i in range(count + 1)
-        )
-        return [*result, log_sum + jnp.where(split < hi, 0.0, -jnp.inf)]
-
-    def absorb_splits(i: Array, softmax: Softmax) -> Softmax:
-        accs, top, total = softmax
-        for *result, log_sum in [load(lo + i * unroll + n) for n in range(unroll)]:
-            new_top = jnp.maximum(top, log_sum)
-            decay, weight = jnp.exp2(top - new_top), jnp.exp2(log_sum - new_top)
-            accs = [acc * decay + part * weight for acc, part in zip(accs, result, strict=True)]
-            top, total = new_top, total * decay + weight
-        return accs, top, total
-
-    @pl.when(lo < hi)
-    def _() -> None:
         zeros = full((panel, columns), 0)
-        empty = [zeros] * count, full((panel, columns), LOWEST), zeros
-        passes = div(hi - lo + unroll - 1, unroll)
+        empty = [zeros] * panels, full((panel, columns), LOWEST), zeros
+        passes = div(self.split.siblings + unroll - 1, unroll)
         accs, _, total = lax.fori_loop(0, passes, absorb_splits, empty)
-        _store_result(tiling, [acc / total for acc in accs], staging, out, row, head)
+        return [acc / total for acc in accs]
 
+    def _store(self, results: list[Array]) -> None:
+        """Writes `[panel, columns]` results to the row's new tokens, less the padding."""
+        card = self.tiling.card
+        group = self.tiling.spec.group
+        staging = self.smem.staging
+        panel = staging.shape[2]
+        for i, result in enumerate(results):
+            transposed = registers.for_transposed_store(result, staging.dtype)
+            registers.store_unoptimized(staging.at[i].T, transposed)
+        copies.commit(card)
 
-def _store_result(
-    tiling: DecodeTiling, results: list[Array], staging: Ref, out: Ref, row: Array, head: Array
-) -> None:
-    """Writes [panel, columns] results to a row's tokens in `out`, less the padding."""
-    group, panel = tiling.spec.group, staging.shape[2]
-    for i, result in enumerate(results):
-        transposed = registers.for_transposed_store(result, out.dtype)
-        registers.store_unoptimized(staging.at[i].T, transposed)
-    copies.commit(tiling.card)
-    for token in range(tiling.width):
-        for i in range(len(results)):
-            target = out.at[row * tiling.width + token, head, :, pl.ds(i * panel, panel)]
-            copies.store(tiling.card, staging.at[i, pl.ds(token * group, group)], target)
-    copies.finish_stores(tiling.card)
+        def store_token(offset: int) -> None:
+            heads = self.arrays.out.at[self.split.token + offset, self.head]
+            for i in range(len(results)):
+                source = staging.at[i, pl.ds(offset * group, group)]
+                copies.store(card, source, heads.at[:, pl.ds(i * panel, panel)])
+
+        for offset in range(self.tiling.width):
+            pl.when(offset < self.split.new)(functools.partial(store_token, offset))
+        copies.finish_stores(card)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cbjax_kernels.attention.mosaic.ragged import Task, packed_heads, span
+from cbjax_kernels.attention.mosaic.ragged import ForEachTask, Task, packed_heads, span
 from cbjax_kernels.attention.mosaic.softmax import zero_rows_outside
 from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into, widened
 from cbjax_kernels.attention.spec import AttentionSpec
@@ -35,14 +35,14 @@ class Pipelined:
     block = 64
 
     @property
+    def resident(self) -> int:
+        return 2 if self._slots(2) >= FEWEST_SLOTS else 1
+
+    @property
     def depth(self) -> int:
-        """The slots that fit with two thread blocks a multiprocessor, or else one, or else 0."""
-        fixed = 2 * WGMMA_ROWS * (self.spec.head_dim + self.block) + copies.BARRIER_BYTES
-        slot = 2 * self.block * self.panel(self.spec.head_dim)
-        if self.fp8:  # Slots are half the size, beside the one panel that is widened.
-            fixed, slot = fixed + slot, slot // 2
-        fitting = ((self.card.shared_memory_each(n) - fixed) // slot for n in (2, 1))
-        return min(next((slots for slots in fitting if slots >= FEWEST_SLOTS), 0), MOST_SLOTS)
+        """The slots of the pipeline, or 0 if too few fit."""
+        slots = self._slots(self.resident)
+        return min(slots, MOST_SLOTS) if slots >= FEWEST_SLOTS else 0
 
     def panel(self, lanes: int) -> int:
         return 64
@@ -55,7 +55,18 @@ class Pipelined:
             copies.barriers(self.card, self.block // strip, self.depth),
         )
 
-    def run(self, task: Task, scratch: tuple[Ref, Ref]) -> None:
+    def run(self, for_each_task: ForEachTask, scratch: tuple[Ref, Ref]) -> None:
+        for_each_task(lambda task: self._run_task(task, scratch))
+
+    def _slots(self, resident: int) -> int:
+        fixed = 2 * WGMMA_ROWS * (self.spec.head_dim + self.block) + copies.BARRIER_BYTES
+        slot = 2 * self.block * self.panel(self.spec.head_dim)
+        if self.fp8:  # Slots are half the size, beside the one panel that is widened.
+            fixed += slot
+            slot //= 2
+        return (self.card.shared_memory_each(resident) - fixed) // slot
+
+    def _run_task(self, task: Task, scratch: tuple[Ref, Ref]) -> None:
         card, dtype, panel = self.card, task.q.dtype, task.source.width
         query_shape = len(task.key_panels), WGMMA_ROWS, panel
         stored = jnp.uint8 if self.fp8 else dtype

@@ -1,15 +1,16 @@
 """Attention for any number of new tokens per sequence, from the pool or from flat K and V.
 
-A thread block serves one tile of queries for up to 8 heads of one KV head. Each of its consumers,
-a warpgroup, holds 64 rows of queries and runs the softmax in this file. How K and V reach it is up
-to a `Schedule`: `warp_specialized` on Hopper, and `pipelined` elsewhere.
+A task is one tile of queries for up to 8 heads of one KV head. A thread block runs one task after
+another. Each of its consumers, a warpgroup, holds 64 rows of queries and runs the softmax in this
+file. How K and V reach it is up to a `Schedule`: `warp_specialized` on Hopper, and `pipelined`
+elsewhere.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ from cbjax_kernels.rows import Rows
 ALIGN = 8  # A copy into tensor-core layout moves whole groups of 8 rows.
 WIDEST_RESULT = 256  # Columns. Their sums fill half of a warpgroup's registers.
 
+ForEachTask = Callable[[Callable[["Task"], None]], None]  # Loops over a thread block's tasks.
+
 
 class Schedule(Protocol):
     """How a thread block's warpgroups bring in K and V and multiply by them."""
@@ -43,6 +46,10 @@ class Schedule(Protocol):
     @property
     def consumers(self) -> int: ...
     @property
+    def resident(self) -> int:
+        """The thread blocks that fit one multiprocessor together."""
+
+    @property
     def block(self) -> int:
         """Keys per pass of the inner loop."""
 
@@ -52,7 +59,14 @@ class Schedule(Protocol):
     def scratch(self, dtype: Any, panel: int, strip: int) -> Any:
         """The types of what `run` gets, for K and V that come `strip` rows at a time."""
 
-    def run(self, task: "Task", scratch: Any) -> None: ...
+    def run(self, for_each_task: ForEachTask, scratch: Any) -> None: ...
+
+
+class Work(NamedTuple):
+    """The ragged kernel's plan: a table with the fields of `Tiles` in its first `count[0]` rows."""
+
+    tiles: Ref
+    count: Ref
 
 
 def packed_heads(spec: AttentionSpec) -> int:
@@ -70,15 +84,17 @@ def result_parts(spec: AttentionSpec) -> int:
     return pl.cdiv(spec.head_dim, WIDEST_RESULT)
 
 
-def plan(schedule: Schedule, rows: Rows, tokens: int, paged: bool) -> Array:
-    size, window = schedule.consumers * span(schedule.spec), schedule.spec.window
+def plan(schedule: Schedule, rows: Rows, tokens: int, paged: bool) -> Work:
+    size = schedule.consumers * span(schedule.spec)
+    window = schedule.spec.window
     tiles = plan_tiles(rows, tokens=tokens, size=size, align=ALIGN, window=window, paged=paged)
-    return jnp.stack(tiles, axis=1, dtype=jnp.int32)
+    count = (tiles.end > 0).sum(dtype=jnp.int32)
+    return Work(jnp.stack(tiles, axis=1, dtype=jnp.int32), count[None])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def paged_attention(
-    schedule: Schedule, tiles: Array, q: Heads, kv: PagedKV, sinks: Sinks = None
+    schedule: Schedule, work: Work, q: Heads, kv: PagedKV, sinks: Sinks = None
 ) -> Heads:
     _, _, page_size, lanes = kv.pool.shape
     panel, block = schedule.panel(lanes), schedule.block
@@ -88,14 +104,14 @@ def paged_attention(
 
     arrays, strip = (kv.pool, kv.table, kv.first_tile[None]), math.gcd(block, page_size)
     return _launch(
-        schedule, schedule.scratch(q.dtype, panel, strip), source, tiles, q, sinks, arrays
+        schedule, schedule.scratch(q.dtype, panel, strip), source, work, q, sinks, arrays
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def flat_attention(
     schedule: Schedule,
-    tiles: Array,
+    work: Work,
     q: Heads,
     k: KeysOrValues,
     v: KeysOrValues,
@@ -108,7 +124,7 @@ def flat_attention(
 
     arrays = tuple(_as_matrix(schedule.card, x, block) for x in (k, v))
     return _launch(
-        schedule, schedule.scratch(q.dtype, panel, block), source, tiles, q, sinks, arrays
+        schedule, schedule.scratch(q.dtype, panel, block), source, work, q, sinks, arrays
     )
 
 
@@ -122,7 +138,7 @@ def _launch(
     schedule: Schedule,
     scratch: Any,
     source: Callable[[Ref, Tiles, Array], PoolSource | FlatSource],
-    tiles: Array,
+    work: Work,
     q: Heads,
     sinks: Sinks,
     kv: tuple[Array, ...],
@@ -134,28 +150,37 @@ def _launch(
     if sinks is not None:  # One for each of a consumer's rows.
         sinks = jnp.repeat(sink_scores(sinks), span(spec)).reshape(packs, WGMMA_ROWS)
 
-    def ragged_kernel(tiles: Ref, q: Ref, sinks: Ref | None, kv: Ref, out: Ref, smem: Any) -> None:
-        i, part = div(mosaic.block_index(), parts), rem(mosaic.block_index(), parts)
-        tile = Tiles(*(tiles[div(i, packs), field] for field in range(len(Tiles._fields))))
-        pack = rem(i, packs)
-        own = source(kv, tile, div(pack * packed, spec.group))
-        task = Task(schedule.card, own, tile, pack, part if parts > 1 else 0, q, sinks, out)
-        pl.when(tile.end > 0)(lambda: schedule.run(task, smem))
+    tasks_a_tile = packs * parts
+    blocks = min(len(work.tiles) * tasks_a_tile, schedule.card.multiprocessors * schedule.resident)
+
+    def ragged_kernel(work: Work, q: Ref, sinks: Ref | None, kv: Ref, out: Ref, smem: Any) -> None:
+        def task(item: Array) -> Task:
+            number = div(item, tasks_a_tile)
+            tile = Tiles(*(work.tiles[number, field] for field in range(len(Tiles._fields))))
+            pack = rem(div(item, parts), packs)
+            part = rem(item, parts) if parts > 1 else 0
+            keys = source(kv, tile, div(pack * packed, spec.group))
+            return Task(schedule.card, keys, tile, pack, part, q, sinks, out)
+
+        def for_each_task(run: Callable[[Task], None]) -> None:
+            mosaic.for_each_item(work.count[0] * tasks_a_tile, blocks, lambda item: run(task(item)))
+
+        schedule.run(for_each_task, smem)
 
     out = mosaic.kernel(
         schedule.card,
         ragged_kernel,
         out_type=jax.ShapeDtypeStruct((max(len(q), span(spec)), queries.shape[1]), q.dtype),
         scratch=scratch,
-        blocks=len(tiles) * packs * parts,
+        blocks=blocks,
         warpgroups=schedule.warpgroups,
-    )(tiles, queries, sinks, kv)
+    )(work, queries, sinks, kv)
     return out[: len(q)].reshape(q.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What one thread block computes: a `part` of the result for a tile and a `pack` of heads.
+    """What a thread block computes at a time: a `part` of a tile's result for a `pack` of heads.
 
     Methods that take a `token` work on the consumer whose queries start there.
     """

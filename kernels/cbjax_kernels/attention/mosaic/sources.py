@@ -73,26 +73,39 @@ class PoolSource:
         A strip wholly outside the keys repeats the nearest one inside, since its page may not
         exist.
         """
-        pool, table, first_tile = self.refs
-        (_, tiles, page_size, lanes), (_, ring, blocks_per_page) = pool.shape, table.shape
-        strip, parts = self.strip, self.spec.head_dim // lanes
-        count, strips_per_page = self.block // strip, page_size // strip
+        _, _, page_size, lanes = self.refs[0].shape
+        strip = self.strip
+        count = self.block // strip
+        strips_per_page = page_size // strip
         part, nth = divmod(panel, lanes // self.width)
-        tile = first_tile[0] + (self.head * 2 + side) * parts + part
-        column = div(tile, tiles) if blocks_per_page > 1 else 0
-        within, columns = rem(tile, tiles), pl.ds(nth * self.width, self.width)
-        lowest, highest = div(self.start, strip), div(self.end - 1, strip)
+        columns = pl.ds(nth * self.width, self.width)
+        lowest = div(self.start, strip)
+        highest = div(self.end - 1, strip)
 
         def find(i: int) -> Ref:
             number = jnp.maximum(jnp.minimum(index * count + i, highest), lowest)
-            page, rows = div(number, strips_per_page), pl.ds(0, strip)
-            if self.spec.window is not None:
-                page = rem(page, ring)
-            if strips_per_page > 1:
-                rows = pl.ds(rem(number, strips_per_page) * strip, strip)
-            return pool.at[table[self.slot, page, column], within, rows, columns]
+            first_row = rem(number, strips_per_page) * strip if strips_per_page > 1 else 0
+            tile = self._tile(div(number, strips_per_page), side, part)
+            return tile.at[pl.ds(first_row, strip), columns]
 
         return [find(i) for i in range(count)]
+
+    def row(self, position: Array, side: int, first_column: int, width: int) -> Ref:
+        """Some columns of one token's K or V."""
+        _, _, page_size, lanes = self.refs[0].shape
+        part, column = divmod(first_column, lanes)
+        tile = self._tile(div(position, page_size), side, part)
+        return tile.at[rem(position, page_size), pl.ds(column, width)]
+
+    def _tile(self, page: Array, side: int, part: Array | int) -> Ref:
+        pool, table, first_tile = self.refs
+        _, tiles, _, lanes = pool.shape
+        _, ring, blocks_per_page = table.shape
+        tile = first_tile[0] + (self.head * 2 + side) * (self.spec.head_dim // lanes) + part
+        column = div(tile, tiles) if blocks_per_page > 1 else 0
+        if self.spec.window is not None:
+            page = rem(page, ring)
+        return pool.at[table[self.slot, page, column], rem(tile, tiles)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels import mosaic
-from cbjax_kernels.attention.mosaic.ragged import Task, packed_heads, span
+from cbjax_kernels.attention.mosaic.ragged import ForEachTask, Task, packed_heads, span
 from cbjax_kernels.attention.mosaic.softmax import zero_rows_outside
 from cbjax_kernels.attention.mosaic.sources import KEYS, VALUES, into, widened
 from cbjax_kernels.attention.spec import AttentionSpec
@@ -54,6 +54,7 @@ class WarpSpecialized:
     fp8: bool = False
     warpgroups = CONSUMERS + 1
     consumers = CONSUMERS
+    resident = 1
 
     @property
     def block(self) -> int:
@@ -85,10 +86,19 @@ class WarpSpecialized:
             turn=plgpu.Barrier(num_barriers=CONSUMERS),
         )
 
-    def run(self, task: Task, scratch: Scratch) -> None:
+    def run(self, for_each_task: ForEachTask, scratch: Scratch) -> None:
         me = mosaic.warpgroup_index()
-        pl.when(me == CONSUMERS)(lambda: _produce(task, scratch))
-        pl.when(me < CONSUMERS)(lambda: _consume(task, scratch, me))
+        for_producer, for_consumer = _registers(scratch)
+
+        @pl.when(me == CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(for_producer, action="decrease")
+            for_each_task(lambda task: _produce(task, scratch))
+
+        @pl.when(me < CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(for_consumer, action="increase")
+            for_each_task(lambda task: _consume(task, scratch, me))
 
 
 def _registers(smem: Scratch) -> tuple[int, int]:
@@ -99,7 +109,6 @@ def _registers(smem: Scratch) -> tuple[int, int]:
 
 
 def _produce(task: Task, smem: Scratch) -> None:
-    plgpu.set_max_registers(_registers(smem)[0], action="decrease")
     lo, hi = task.blocks()
     (_copy_blocks if smem.narrow is None else _widen_blocks)(task, smem)
 
@@ -173,7 +182,6 @@ def _widen_blocks(task: Task, smem: Scratch) -> None:
 
 
 def _consume(task: Task, smem: Scratch, me: Array) -> None:
-    plgpu.set_max_registers(_registers(smem)[1], action="increase")
     card, (lo, _) = task.card, task.blocks()
     token = task.tile.first + me * span(task.source.spec)
 
