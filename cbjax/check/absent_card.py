@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from cbjax.bench import processes
 from cbjax.bench.shapes import Subject, one_of_each_kind
 from cbjax.check.dumps import Launches, mosaic_dumps, spills_in
 from cbjax.check.report import Report
 from cbjax.check.targets import absent_cards
+from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes
 from cbjax.config import EngineConfig
 from cbjax.execution.programs import Programs, working_bytes
+from cbjax.models.config import DecoderConfig
 from cbjax.planning.backends import PackedWeights
 from cbjax.planning.buckets import smallest_holding
 from cbjax.planning.defaults import AUTOTUNE_LEVEL
@@ -61,15 +64,16 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
         # Autotuning would need the card.
         options = {**(config.compiler_options or {}), "xla_dump_to": folder, AUTOTUNE_LEVEL: 0}
         config = dataclasses.replace(config, compiler_options=options)
-        device, checkpoint = mesh.devices.flat[0], dataclasses.replace(checkpoint, config=model)
-        dtype = config.dtype or default_dtype(device)
-        shapes = declared_shapes(checkpoint, dtype, config.quantization)
-        plan = resolve(config, model, device, FREE, packed=PackedWeights.of(shapes, mesh))
+        programs, plan = _programs(dataclasses.replace(checkpoint, config=model), config, mesh)
         report.add_kernels(plan)
-        programs, found = Programs(shapes, plan, mesh), {}
+        found = {}
         for name, key in _keys(plan).items():
             with report.surviving(f"the {name} program"):
                 found[name] = _inspect(programs[key], Path(folder), plan)
+        with report.surviving("the count of a layer's launches"):
+            launches = _layer_launches(checkpoint, model, config, mesh, Path(folder))
+            counts = ", ".join(f"{count} in a {kind} step" for kind, count in launches.items())
+            report.add(f"launches for one more layer: {counts}", layer_launches=launches)
     for name, facts in found.items():
         _describe(report, name, facts, plan)
 
@@ -80,6 +84,36 @@ def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     spilled = ", ".join(f"{name} {size}" for name, size in spills.items())
     report.add(f"bytes of registers spilled: {spilled or 'none'}", spills=spills)
     return report
+
+
+def _programs(checkpoint: Checkpoint, config: EngineConfig, mesh: Mesh) -> tuple[Programs, Plan]:
+    device = mesh.devices.flat[0]
+    dtype = config.dtype or default_dtype(device)
+    shapes = declared_shapes(checkpoint, dtype, config.quantization)
+    packed = PackedWeights.of(shapes, mesh)
+    plan = resolve(config, checkpoint.config, device, FREE, packed=packed)
+    return Programs(shapes, plan, mesh), plan
+
+
+def _layer_launches(
+    checkpoint: Checkpoint, model: DecoderConfig, config: EngineConfig, mesh: Mesh, dumps: Path
+) -> dict[str, int]:
+    """Counts the kernels that one more layer like the last adds to a decode and a mixed step.
+
+    The first layer shares launches with the embedding, so both models have at least two.
+    """
+    kernels = []
+    for extra in 1, 2:
+        layers = model.layers + model.layers[-1:] * extra
+        deeper = dataclasses.replace(checkpoint, config=dataclasses.replace(model, layers=layers))
+        programs, plan = _programs(deeper, config, mesh)
+        counts = {}
+        for name in "decode", "mixed":
+            programs.compile(_keys(plan)[name])
+            counts[name] = Launches.read(dumps).kernels
+        kernels.append(counts)
+    fewer, more = kernels
+    return {name: more[name] - fewer[name] for name in more}
 
 
 def _keys(plan: Plan) -> dict[str, ProgramKey]:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 from unittest import mock
 
 THUNK = re.compile(r"^([ \t]*)\d+: k(\w+)", re.MULTILINE)  # XLA's word for a launch.
+CONTAINERS = "CommandBuffer", "Sequential", "While", "Conditional"  # Of other thunks.
 SPILL = re.compile(
     r"properties for (\w+?)(?:_\d+)?_mosaic_gpu_kernel.*\n.* (\d+) bytes spill stores"
 )
@@ -23,11 +24,13 @@ class Launches(NamedTuple):
     Attributes:
         outside_graphs: Kernels and collectives that it launches by themselves.
         host_waits: Loops and branches outside any graph, for whose condition it has to wait.
+        kernels: All that the device runs, in graphs or outside. A loop's body counts once.
     """
 
     cuda_graphs: int
     outside_graphs: int
     host_waits: int
+    kernels: int
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -36,13 +39,19 @@ class Launches(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        graphs, others, waits, in_graph = 0, 0, 0, False
+        graphs = 0
+        others = 0
+        waits = 0
+        kernels = 0
+        in_graph = False
         for indent, kind in THUNK.findall(text):
             if not indent:
                 in_graph = kind == "CommandBuffer"
-                graphs, others = graphs + in_graph, others + (not in_graph)
+                graphs += in_graph
+                others += not in_graph
             waits += kind in ("While", "Conditional") and not in_graph
-        return cls(graphs, others, waits)
+            kernels += kind not in CONTAINERS
+        return cls(graphs, others, waits, kernels)
 
 
 @contextlib.contextmanager

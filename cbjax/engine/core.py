@@ -15,6 +15,7 @@ from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import StepKind
 from cbjax.request import Request, Sample
 from cbjax.scheduling.scheduler import Scheduler
+from cbjax.scheduling.step_sizes import StepSizes
 from cbjax.scheduling.swap import HostCache
 from cbjax.speculation.speculator import Speculator
 from cbjax.utils.units import format_bytes
@@ -41,6 +42,7 @@ class EngineCore:
             mixed=plan.config.mixed_batches,
             host=HostCache(plan.swap, HostMover(runner)) if plan.swap else None,
             state_slots=plan.cached_state_slots if plan.overhead.recurrent else None,
+            sizes=StepSizes(plan.buckets.tokens, plan.buckets.decodes),
         )
         self.outputs = OutputProcessor(self.scheduler, bool(plan.config.prefix_cache))
         self._speculator = Speculator(plan, self.scheduler) if plan.drafting.max_drafts else None

@@ -98,6 +98,8 @@ def _attention_trials(
         else:
             cases = attention_cases(*layers, one_block, plan.drafting.width, plan.has_fp8_pool)
         for case in cases:
+            if case.kind == "prefill" and not plan.buckets.has_prefill:
+                continue
             kernel: AttentionKernel = "decode" if case.kind == "decode" else "ragged"
             kind = f"windowed {case.kind}" if spec.window else case.kind
             drafts = " and drafts" if case.width > 1 else ""

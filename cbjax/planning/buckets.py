@@ -9,9 +9,15 @@ from typing import Self
 MIN_ROWS = 8  # Smaller matmuls are slower on a GPU. On a CPU, only a single row is much faster.
 SCORED_ROWS = 128
 FEW_SAMPLED = 64  # With fewer rows, a GPU's head is bound by reading its weight.
-# Ladders of bucket sizes: powers of two, and the same with midpoints from 96 up.
+# Ladders of bucket sizes. The fine one adds midpoints from 96 up, and quarters from 128 to 512,
+# where decodes turn from reading weights to multiplying.
 COARSE = tuple(MIN_ROWS * 2**power for power in range(20))
-FINE = tuple(sorted({*COARSE, *(size * 3 // 2 for size in COARSE if size >= 64)}))
+MIDPOINTS = tuple(size * 3 // 2 for size in COARSE if size >= 64)
+QUARTERS = 160, 224, 320, 448
+FINE = tuple(sorted({*COARSE, *MIDPOINTS, *QUARTERS}))
+# Steps with prompts do without these sizes of the fine ladder. Small ones cost as much as 64
+# tokens do, and a chunk can be cut to fit a coarser one.
+FOR_DECODES_ONLY = frozenset({8, 16, 32, 96, *QUARTERS})
 
 
 def up_to(ladder: Sequence[int], limit: int) -> tuple[int, ...]:
@@ -72,6 +78,12 @@ class Buckets:
         if self.decodes[0] != MIN_ROWS:
             return self
         return dataclasses.replace(self, decodes=(1, *self.decodes), sampled=(1, *self.sampled))
+
+    def without_mixed(self, sizes: frozenset[int]) -> Self:
+        """Leaves these sizes to decode steps. The largest size stays for steps with prompts too."""
+        *smaller, largest = self.tokens
+        kept = [size for size in smaller if size not in sizes]
+        return dataclasses.replace(self, tokens=(*kept, largest))
 
     @property
     def max_rows(self) -> int:

@@ -35,6 +35,7 @@ class Defaults:
     """The defaults on one kind of device. Most are those of `EngineConfig`'s fields.
 
     Attributes:
+        decode_only_buckets: Those of `token_buckets` that steps with prompts do without.
         pays_for_each_row: Whether even a few rows of padding slow a step down.
         modest_pool: The pool's bytes for an unknown workload. None takes all there is room for.
         flops_per_copied_byte: The device's matmul rate over that of its link to host memory.
@@ -45,6 +46,7 @@ class Defaults:
     max_batch_tokens: int
     max_batch_requests: int
     token_buckets: tuple[int, ...]
+    decode_only_buckets: frozenset[int]
     compiler_options: Mapping[str, Any]
     async_batching: bool
     pays_for_each_row: bool
@@ -60,6 +62,7 @@ CPU = Defaults(
     max_batch_tokens=512,
     max_batch_requests=64,
     token_buckets=buckets.COARSE,
+    decode_only_buckets=frozenset(),
     compiler_options={},
     async_batching=False,
     pays_for_each_row=True,
@@ -73,6 +76,7 @@ GPU = Defaults(
     max_batch_tokens=4096,
     max_batch_requests=512,
     token_buckets=buckets.FINE,
+    decode_only_buckets=buckets.FOR_DECODES_ONLY,
     compiler_options={
         # cuBLAS compiles twice as fast, and is faster on small batches.
         "xla_gpu_enable_triton_gemm": False,

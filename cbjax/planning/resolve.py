@@ -22,7 +22,7 @@ from cbjax.planning.defaults import (
     for_device,
 )
 from cbjax.planning.footprint import Footprint, kv_layout
-from cbjax.planning.plan import Drafting, Limits, Plan, WorkloadBounds
+from cbjax.planning.plan import Drafting, Kernels, Limits, Plan, WorkloadBounds
 from cbjax.planning.program_keys import all_keys
 from cbjax.utils.allocator import FreeMemory, memory_fraction
 from cbjax.utils.device import default_dtype
@@ -71,7 +71,7 @@ def resolve(
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     whose = f"{usual}, and yours" if user.compiler_options else usual
     choices.settle("compiler_options", options, whose)
-    has_prefill = kernels.attention_names != {"llvm"}  # That kernel reads the pool as fast.
+    has_prefill = _has_prefill(kernels, workload, first_limits)
     choose_buckets = functools.partial(
         _buckets, choices, defaults, drafting, bool(model.recurrences), has_prefill
     )
@@ -222,6 +222,13 @@ def _speculation(choices: Choices, model: DecoderConfig, defaults: Defaults) -> 
     return defaults.drafting._replace(max_drafts=0 if source == "off" else most)
 
 
+def _has_prefill(kernels: Kernels, workload: WorkloadBounds | None, limits: Limits) -> bool:
+    """Says whether the largest step gets a program, and a kernel, for prompts with no past."""
+    if kernels.attention_names == {"llvm"}:  # That kernel reads the pool as fast.
+        return False
+    return workload is None or workload.prompt_tokens > limits.tokens // 2
+
+
 def _buckets(
     choices: Choices,
     defaults: Defaults,
@@ -233,18 +240,20 @@ def _buckets(
     """Chooses the buckets, and thins them if they would take too many programs."""
     user = choices.user
     bound = user.max_cached_programs
+    usual = buckets.up_to(defaults.token_buckets, limits.tokens)
 
     def build(ladder: tuple[int, ...]) -> buckets.Buckets:
         rows = drafting.sampled(limits.requests)
         sizes = buckets.Buckets.build(
             ladder, limits.tokens, rows, small_heads=defaults.pays_for_each_row
         )
+        if ladder == usual:  # Any other ladder is the user's, or was thinned to their bound.
+            sizes = sizes.without_mixed(defaults.decode_only_buckets)
         return dataclasses.replace(sizes, has_prefill=has_prefill)
 
     def programs(sizes: buckets.Buckets) -> int:
         return len(all_keys(user, sizes, is_recurrent))
 
-    usual = buckets.up_to(defaults.token_buckets, limits.tokens)
     ladder = choices.choose("token_buckets", usual, f"the default on {defaults.name}")
     while bound and programs(build(ladder)) > bound:
         if user.token_buckets or len(ladder) == 1:

@@ -28,25 +28,30 @@ class Admission:
         """Whether nothing has ended or been freed since the last refusal, so a retry would fail."""
         return self._pool.available <= self._refused_at
 
-    def enter(self, sequence: Sequence, shared_blocks: int) -> bool:
-        """Admits a sequence if the pool has room. Returns whether the sequence was admitted."""
+    def has_room(self, sequence: Sequence, shared_blocks: int) -> bool:
+        """Says whether a sequence that finds so many of its blocks in use could start now."""
         layout = self._layout
-        available = self._pool.available
         needed = layout.blocks_for(sequence.length + 1) - shared_blocks
-        claim = layout.blocks_for(sequence.max_length) - shared_blocks
         horizon = sequence.length + (sequence.length - sequence.prompt_length) // 2
         growth = layout.blocks_for(horizon) - layout.blocks_for(sequence.length)
         headroom = needed + (len(self._claims) + 1) * (layout.blocks_for(1) + growth)
-        all_can_finish = self._claimed + claim <= self._pool.size
+        all_can_finish = self._claimed + self._claim(sequence, shared_blocks) <= self._pool.size
         required = needed if all_can_finish else needed + headroom
-        if required > available:
-            self._refused_at = available
+        return required <= self._pool.available
+
+    def enter(self, sequence: Sequence, shared_blocks: int) -> bool:
+        """Admits a sequence if the pool has room. Returns whether the sequence was admitted."""
+        if not self.has_room(sequence, shared_blocks):
+            self._refused_at = self._pool.available
             return False
-        self._claims[sequence] = claim
-        self._claimed += claim
+        self._claims[sequence] = self._claim(sequence, shared_blocks)
+        self._claimed += self._claims[sequence]
         return True
 
     def leave(self, sequence: Sequence) -> None:
         """Drops a sequence's claim, if any, and allows the next attempt at admission."""
         self._claimed -= self._claims.pop(sequence, 0)
         self._refused_at = -1
+
+    def _claim(self, sequence: Sequence, shared_blocks: int) -> int:
+        return self._layout.blocks_for(sequence.max_length) - shared_blocks

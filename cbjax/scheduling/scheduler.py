@@ -16,6 +16,7 @@ from cbjax.scheduling.kv_cache_manager import KVCacheManager
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.page_pool import Allocator
 from cbjax.scheduling.sequence import PromptChunk, S, ScheduledStep
+from cbjax.scheduling.step_sizes import StepSizes
 from cbjax.scheduling.swap import HostCache
 
 
@@ -27,6 +28,7 @@ class Scheduler(Generic[S]):
         mixed: Allows prompts and decodes in one step.
         host: The host memory to swap preempted sequences to, if any.
         state_slots: For a model with recurrent layers, the slots for cached states.
+        sizes: The buckets that steps are padded to, for cutting chunks to fit them.
     """
 
     def __init__(
@@ -40,11 +42,13 @@ class Scheduler(Generic[S]):
         mixed: bool,
         host: HostCache | None = None,
         state_slots: range | None = None,
+        sizes: StepSizes | None = None,
     ) -> None:
         self.layout = layout
         self.max_tokens = max_tokens
         self.prefill_first = prefill_first
         self.mixed = mixed
+        self.sizes = sizes
         self.kv_cache = KVCacheManager(layout, blocks, host, state_slots)
         self.admission = Admission(layout, self.kv_cache.pool)
         self.slots = Allocator(max_requests)
@@ -110,13 +114,13 @@ class Scheduler(Generic[S]):
         decodes = self._make_room_for_decodes()
         prompts_go_first = self.prefill_first or (self._prompts_turn and not self.mixed)
         if prompts_go_first:
-            self._add_prompts(step)
+            self._add_prompts(step, len(decodes))
             if self.mixed or not step.chunks:
                 self._add_decodes(step, decodes)
         else:
             self._add_decodes(step, decodes)
             if self.mixed or not step.decodes:
-                self._add_prompts(step)
+                self._add_prompts(step, len(decodes))
         if step.rows:
             self._prompts_turn = not step.chunks
             if add_drafts:
@@ -174,7 +178,7 @@ class Scheduler(Generic[S]):
         self.decodes.has_new_pages[sequence.slot] = bool(sequence.new_pages)
         return reached
 
-    def _add_prompts(self, step: ScheduledStep[S]) -> None:
+    def _add_prompts(self, step: ScheduledStep[S], num_decodes: int) -> None:
         """Fills the step's token budget with prompt chunks. Chunks that sample come first."""
         budget = self.max_tokens - step.tokens
         prompts = self._prompts(step)
@@ -185,6 +189,9 @@ class Scheduler(Generic[S]):
                 break
             start = sequence.num_scheduled
             reached = self.kv_cache.extend(sequence, min(sequence.length, start + budget))
+            if reached == sequence.length:
+                excess = self._excess(step, self.max_tokens - budget + reached - start, num_decodes)
+                reached -= excess if excess < reached - start else 0
             stop = self.kv_cache.state_stop(sequence, reached)
             end = stop or reached
             if end > start:
@@ -201,6 +208,22 @@ class Scheduler(Generic[S]):
             if end == sequence.length:
                 self._begin_decoding(step, sequence)
         step.chunks += unfinished
+
+    def _excess(self, step: ScheduledStep[S], tokens: int, num_decodes: int) -> int:
+        """Returns how much to cut from the last chunk of a step that has `tokens` with it."""
+        next_step_runs_anyway = self.mixed and num_decodes > len(step.ending)
+        if self.sizes is None or not next_step_runs_anyway or self._has_another_prompt():
+            return 0
+        later_decodes = num_decodes - len(step.decodes)  # With `prefill_first`.
+        return self.sizes.excess(min(tokens + later_decodes, self.max_tokens), num_decodes)
+
+    def _has_another_prompt(self) -> bool:
+        """Says whether a prompt could follow the one that is being added to a step."""
+        if len(self._unfinished_prompts) > 1:
+            return True
+        if not self.waiting or not self.slots.available:
+            return False
+        return self.admission.has_room(next(iter(self.waiting)), shared_blocks=0)
 
     def _begin_decoding(self, step: ScheduledStep[S], sequence: S) -> None:
         step.sampling.append(sequence)

@@ -15,7 +15,7 @@ from cbjax_kernels.packed import MXFP4, Packed, Packing
 # The relative error that rounding explains, by dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 # A whole card would cut a small case into splits too short to refill a kernel's ring of buffers.
-# So a self-check plans for this many multiprocessors, on which no kernel's code depends.
+# So a self-check plans for this many multiprocessors, which changes only a kernel's constants.
 FEW_MULTIPROCESSORS = 6
 
 

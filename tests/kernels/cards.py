@@ -17,7 +17,7 @@ from cbjax.planning.backends import PackedWeights
 from cbjax.planning.resolve import resolve
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.device import default_dtype
-from cbjax_kernels.cards import ARCHITECTURES
+from cbjax_kernels.cards import ARCHITECTURES, Card
 
 # The architectures of each family of kernels: mma with cp.async, wgmma with TMA, and mma with TMA.
 FAMILIES = ("sm_80", "sm_86", "sm_89"), ("sm_90",), ("sm_100", "sm_120")
@@ -61,6 +61,13 @@ def posing_as(architecture):
         yield simulation
 
 
+def _arrive_in_turn(counter, ticket):
+    """The interpreter has no atomics, and runs one thread block after another."""
+    earlier = counter[0]
+    counter[0] = earlier + 1
+    return earlier
+
+
 @contextlib.contextmanager
 def interpreted():
     """Runs Hopper's kernels in Pallas's interpreter, which has neither mma nor cp.async.
@@ -76,7 +83,11 @@ def interpreted():
     plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams())
     faulthandler.dump_traceback_later(600, exit=True)  # A barrier mistake hangs for ever.
     try:
-        yield
+        with (
+            mock.patch.object(Card, "has_dependent_launch", False),
+            mock.patch("cbjax_kernels.mosaic.handoff.arrive", _arrive_in_turn),
+        ):
+            yield
     finally:
         faulthandler.cancel_dump_traceback_later()
         plgpu.set_gpu_interpret_mode(None)

@@ -129,6 +129,7 @@ MATMULS = {
     "blocks-in-splits": MatmulCase(MatmulSpec(192, 1024, BLOCKS), 10, "bfloat16"),
     "channels-in-tiles": MatmulCase(MatmulSpec(128, 320, Packing("fp8", 320)), 136, "float16"),
     "mxfp4": MatmulCase(MatmulSpec(64, 512, MXFP4), 24, "bfloat16"),
+    "mxfp4-float16": MatmulCase(MatmulSpec(64, 512, MXFP4), 24, "float16"),
     "long-ring": MatmulCase(MatmulSpec(128, 29 * 128, BLOCKS), 8, "bfloat16"),
 }
 STEPS = (

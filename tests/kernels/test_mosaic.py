@@ -1,5 +1,7 @@
 """Every case of every Mosaic GPU kernel, run as the PTX that each architecture would get."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cbjax_kernels import Rows, Signals
 from cbjax_kernels.attention.mosaic import MosaicAttention
+from cbjax_kernels.attention.mosaic.splits import DecodeTiling
 from cbjax_kernels.attention.selfcheck import AttentionCase
 from cbjax_kernels.cards import ARCHITECTURES
 from cbjax_kernels.comparison import TOLERANCE
@@ -64,13 +67,33 @@ def test_it_is_right_and_fits_the_cards_registers(architecture, name):
     assert simulation.launches
     for kernel, size in simulation.spills.items():
         assert size <= most_spills(case, kernel), kernel
+    if used := simulation.registers.get("decode_kernel"):  # Its grid counts on being resident.
+        tiling = DecodeTiling(ARCHITECTURES[architecture], case.spec, case.width, 2, case.fp8)
+        assert tiling.resident * 128 * math.ceil(used / 8) * 8 <= 2**16
 
 
 @pytest.mark.simulates
-@on_each_architecture("decode-skewed", "mixed-fp8", "matmul-blocks-in-splits")
+@on_each_architecture("storing-decode", "mixed-fp8", "matmul-blocks-in-splits")
 def test_it_is_right_on_a_whole_card_whose_warpgroups_run_in_reverse(architecture, name):
     with simulated(architecture, reverse=True):
         check(CASES[name], backend_for(CASES[name], ARCHITECTURES[architecture]))
+
+
+@pytest.mark.simulates
+@on_each_architecture("decode-skewed")
+def test_the_merge_gives_the_same_bits_whichever_split_ends_last(architecture, name):
+    case = CASES[name]
+    _, _, rows, q, kv = case.inputs()
+    backend = backend_for(case, ARCHITECTURES[architecture])
+    results = []
+    for reverse in False, True:
+        with simulated(architecture, reverse=reverse):
+            out = jax.jit(lambda rows, q, kv: backend.plan_decode(case.spec, rows)(q, kv))(
+                rows, q, kv
+            )
+            results.append(np.float32(out)[rows.q_lens > 0])
+    assert np.isfinite(results[0]).all()
+    np.testing.assert_array_equal(*results)
 
 
 def at_the_top(array, length):
@@ -132,7 +155,13 @@ def test_recurrent_states_past_2_to_the_32_elements_give_the_same_bits(architect
 @pytest.mark.interprets
 @pytest.mark.parametrize(
     "name",
-    ["decode-width-4", "ragged-dim-256-cap", "ragged-dim-512", "experts-gpt-oss", "matmul-mxfp4"],
+    [
+        "decode-width-4",
+        "ragged-dim-256-cap",
+        "ragged-dim-512",
+        "experts-gpt-oss",
+        "matmul-mxfp4-float16",
+    ],
 )
 def test_no_slice_leaves_its_buffer(name):
     with interpreted():

@@ -35,6 +35,7 @@ class Simulation:
         reverse: Whether thread blocks and warpgroups run from the last to the first.
         launches: The name of each kernel that has run.
         spills: The most bytes of registers that a kernel of each name spills.
+        registers: The most registers that a thread of such a kernel has.
     """
 
     target: str
@@ -42,6 +43,7 @@ class Simulation:
     reverse: bool
     launches: list[str] = dataclasses.field(default_factory=list)
     spills: dict[str, int] = dataclasses.field(default_factory=dict)
+    registers: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def lower(
         self, lower_for_gpu: Callable[..., Any], ctx: Any, *operands: Any, **kernel: Any
@@ -65,6 +67,7 @@ class Simulation:
         host_code = HostCode(compiled.host_code, program.kernel.parameters, compiled.registers)
         ((name, spilled),) = compiled.spills.items()
         self.spills[name] = max(self.spills.get(name, 0), spilled)
+        self.registers[name] = max(self.registers.get(name, 0), compiled.registers)
 
         def run(context: Any, output_buffers: Sequence[Any], *input_buffers: Any) -> None:
             inputs = [np.asarray(buffer) for buffer in input_buffers]

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.simulates]
 
 KERNELS = {
     "decode": (cases.decode([400, 400, 400], 4, 4, 64), MosaicAttention),
+    "storing": (cases.decode([900, 9], stores=True), MosaicAttention),
     "ragged": (cases.attention("ragged", ((20, 70),), head_dim=64), MosaicAttention),
     "experts": (cases.EXPERTS["decode"], MosaicExperts),
 }
@@ -78,6 +79,18 @@ FAULTS = {
     "more-registers-than-were-given-up": (
         ("sm_90", "ragged", r"(setmaxnreg\.inc\S*) \d+", r"\1 232"),
         "deadlock at .*setmaxnreg",
+    ),
+    "no-proxy-fence-after-the-kv-write": (
+        ("sm_90", "storing", r"fence\.proxy\.async\.global;", ""),
+        "no proxy fence lies between a store to global memory and TMA's read",
+    ),
+    "no-wait-for-the-kernel-before": (
+        ("sm_90", "experts", r"griddepcontrol\.wait;", ""),
+        "global memory is used before the wait",
+    ),
+    "a-merge-that-does-not-wait-its-turn": (
+        ("sm_80", "storing", r"(atom\S*add\S* (%r\d+)[^;]*;)", r"\1 mov.b32 \2, 6;"),
+        "race: a thread block",
     ),
     "blocks-that-do-the-same-work": (
         ("sm_80", "decode", "%ctaid.x", "0"),

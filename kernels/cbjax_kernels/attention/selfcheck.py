@@ -79,19 +79,27 @@ class AttentionCase(Case):
 
     def compare(self, backend: AttentionBackend, /, *inputs: Any) -> Array:
         sequences, sinks, rows, q, *kv = inputs
-        pool_error = jnp.float32(0)
-        if self.stores and isinstance(backend, FusingBackend):
-            out, pool_error = self._store_and_attend(backend, *inputs)
-        else:
+        if not (self.stores and isinstance(backend, FusingBackend)):
+            return self._error(
+                self._planned(backend, rows, len(q))(q, *kv, sinks), sequences, sinks
+            )
+        out, pool_error = self._store_and_attend(backend, *inputs)
+        error = self._error(out, sequences, sinks) + pool_error
+        if (
+            self.kind == "decode"
+        ):  # Beside prompts, the kernel runs in its form that stores nothing.
             out = self._planned(backend, rows, len(q))(q, *kv, sinks)
+            error = jnp.maximum(error, self._error(out, sequences, sinks))
+        return error
+
+    def _error(self, out: Heads, sequences: list[list[Array]], sinks: Sinks) -> Array:
         found = []
         expected = []
-        for index, (start, (queries, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
-            if len(queries) and index not in self.poisoned:
-                found.append(out[start : start + len(queries)])
-                queries = queries.astype(jnp.float32)
-                expected.append(dense_attention(self.spec, queries, k, v, sinks))
-        return worst_error(jnp.concatenate(found), jnp.concatenate(expected)) + pool_error
+        for index, (start, (q, k, v)) in enumerate(zip(self._starts, sequences, strict=True)):
+            if len(q) and index not in self.poisoned:
+                found.append(out[start : start + len(q)])
+                expected.append(dense_attention(self.spec, q.astype(jnp.float32), k, v, sinks))
+        return worst_error(jnp.concatenate(found), jnp.concatenate(expected))
 
     def _planned(self, backend: AttentionBackend, rows: Rows, tokens: int) -> Callable[..., Heads]:
         match self.kind:

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cbjax_kernels.cards import Card
-from cbjax_kernels.mosaic import copies, products, registers
+from cbjax_kernels.mosaic import copies, mxfp4, products, registers
 from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, div
 from cbjax_kernels.packed import MXFP4, Packing, from_exponents, from_fp4_pairs
 
@@ -193,6 +193,11 @@ class WeightStream:
         if self.packing != MXFP4:
             return [(registers.widen_fp8(self.card, values) * by_row(scales[0])).astype(dtype)]
         is_first = registers.iota(values.shape, 1, layout) < self.width // 2
-        first, second = (by_row(from_exponents(x)) for x in scales)
-        factors = jnp.where(is_first, first, second)
+        in_pairs = dtype == jnp.bfloat16  # A float16 cannot hold every scale.
+        first, second = (
+            from_exponents(x).astype(dtype if in_pairs else jnp.float32) for x in scales
+        )
+        factors = jnp.where(is_first, by_row(first), by_row(second))
+        if in_pairs:
+            return mxfp4.expand(values, factors, layout)
         return [(half * factors).astype(dtype) for half in from_fp4_pairs(values)]

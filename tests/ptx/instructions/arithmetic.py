@@ -94,6 +94,16 @@ def fused_multiply_add(*operands: Operand, type: str) -> Action:
     return _of_one_type(fma, operands, type)
 
 
+@instruction(r"mul\.rn\.bf16x2|fma\.rn\.bf16x2")
+def multiply_pairs(*operands: Operand) -> Action:
+    def multiply_add(a: Values, b: Values, addend: Values | None = None) -> Values:
+        product = a.astype(np.float64) * b.astype(np.float64)
+        exact = product if addend is None else product + addend.astype(np.float64)
+        return exact.astype(TYPES["bf16"])
+
+    return _of_one_type(multiply_add, operands, "bf16x2")
+
+
 @instruction(r"(?P<name>min|max)(?P<keeps_nan>\.NaN)?\.f32")
 def extreme(*operands: Operand, name: str, keeps_nan: str | None) -> Action:
     """It has two sources or, from sm_100 on, three. Without `.NaN`, a number wins over NaN."""

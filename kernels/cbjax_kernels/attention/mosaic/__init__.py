@@ -57,7 +57,7 @@ class MosaicAttention:
 
     def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:
         tiling = self._decode_tiling(spec, 1)
-        partials = 4 * tiling.shares * spec.kv_heads * tiling.columns * (spec.head_dim + 128)
+        partials = 4 * tiling.shares * spec.kv_heads * tiling.columns * (spec.head_dim + 1)
         if self.card.has_tma:
             return partials
         # For cp.async, prompts' Q, K and V are copied with padding.

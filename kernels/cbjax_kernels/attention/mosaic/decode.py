@@ -37,8 +37,10 @@ from cbjax_kernels.attention.spec import Heads, Sinks
 from cbjax_kernels.mosaic import copies, handoff, products, registers
 from cbjax_kernels.mosaic.registers import WGMMA, Ref, div, full, iota, rem, spread
 
-MERGE_UNROLL = 4  # Partial results loaded together, to hide the latency of global memory.
-MOST_UNROLLED = 4096  # Numbers of one partial result. Wider ones would fill the registers.
+# The numbers of partial results that are loaded together, to hide the latency of global memory.
+# More would take the registers that three thread blocks on a multiprocessor need.
+MERGED_AT_ONCE = 4096
+WIDENED_AT_ONCE = 64  # Columns of K in FP8.
 
 
 class Scratch(NamedTuple):
@@ -60,7 +62,7 @@ class Arrays(NamedTuple):
     """The kernel's arrays in global memory.
 
     Attributes:
-        partials: For each split and KV head, a result's panels, then the log2 of its softmax's sum.
+        partials: For each split and KV head, a result's panels; and the log2 of its softmax's sum.
         counters: At a sequence's first partial result, how many of its splits have finished.
     """
 
@@ -123,14 +125,15 @@ def attention(
         mosaic.for_each_item(work.count[0] * spec.kv_heads, blocks, run)
 
     heads = len(projected.qkv), spec.kv_heads, spec.group, spec.head_dim
-    partials = tiling.shares, spec.kv_heads, panels + 1, panel, columns
+    partials = tiling.shares, spec.kv_heads, panels, panel, columns
+    log_sums = tiling.shares, spec.kv_heads, columns
     kv_arrays = None if stores_kv else kv.pool, kv.table, kv.first_tile[None]
     new_out, _ = mosaic.kernel(
         card,
         decode_kernel,
         out_type=(
             jax.ShapeDtypeStruct(heads, dtype) if out is None else None,
-            jax.ShapeDtypeStruct(partials, jnp.float32),
+            [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (partials, log_sums)],
         ),
         scratch=scratch,
         blocks=blocks,
@@ -183,10 +186,12 @@ class _Task:
 
         @pl.when(split.siblings > 1)
         def _() -> None:
-            log_sum = self._per_output(top + jnp.log2(total))
-            for i, part in enumerate([*results, log_sum]):
-                target = self.arrays.partials.at[split.partial, self.head, i]
-                registers.store_unoptimized(target, part)
+            partials, log_sums = self.arrays.partials
+            for i, part in enumerate(results):
+                registers.store_unoptimized(partials.at[split.partial, self.head, i], part)
+            registers.store_unoptimized(
+                log_sums.at[split.partial, self.head], top + jnp.log2(total)
+            )
             self._merge_if_last()
 
     @property
@@ -263,7 +268,7 @@ class _Task:
         terms = []
         for i in range(len(accs)):
             with ring.take(index, i) as slot:
-                terms.append(products.sum_of_products(card, [(self._keys(slot), smem.q.at[i].T)]))
+                terms += self._multiply_keys(smem.kv.at[slot], smem.q.at[i])
         scores, to_base2 = cap_scores(self.tiling.spec, functools.reduce(jnp.add, terms))
         first_key = index * BLOCK
         scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
@@ -283,12 +288,19 @@ class _Task:
         # Summing over keys crosses warps, so it waits until the loop is over.
         return new_accs, new_top, totals * spread(decay, scores.shape, axis=1) + weights
 
-    def _keys(self, slot: Array) -> Ref | Array:
+    def _multiply_keys(self, keys: Ref, queries: Ref) -> list[Array]:
+        """Returns the terms that a panel adds to the scores."""
+        card = self.tiling.card
         if not self.tiling.fp8:
-            return self.smem.kv.at[slot]
-        # As a left factor, K can stay in registers.
-        bits = plgpu.load(self.smem.kv.at[slot], layout=products.left_layout(self.tiling.card))
-        return registers.widen_fp8(self.tiling.card, bits).astype(self.smem.q.dtype)
+            return [products.sum_of_products(card, [(keys, queries.T)])]
+        # As a left factor, K can stay in registers. A part at a time takes fewer of them.
+        bits = plgpu.load(keys, layout=products.left_layout(card))
+        terms = []
+        for start in range(0, bits.shape[1], WIDENED_AT_ONCE):
+            part = registers.widen_fp8(card, bits[:, start : start + WIDENED_AT_ONCE])
+            factors = part.astype(queries.dtype), queries.at[:, pl.ds(start, WIDENED_AT_ONCE)].T
+            terms.append(products.sum_of_products(card, [factors]))
+        return terms
 
     def _visible(self, first_key: Array) -> Array:
         """Says which of a block's keys each column's token sees."""
@@ -320,31 +332,37 @@ class _Task:
         panels, columns, panel = self.smem.q.shape
         first = self.split.first_partial
         stop = first + self.split.siblings
-        unroll = MERGE_UNROLL if (panels + 1) * panel * columns <= MOST_UNROLLED else 1
+        partials, log_sums = self.arrays.partials
+        unroll = max(MERGED_AT_ONCE // (panels * panel * columns), 1)
 
-        def load(number: Array) -> list[Array]:
-            partial = self.arrays.partials.at[jnp.minimum(number, stop - 1), self.head]
-            *result, log_sum = (
-                plgpu.load(partial.at[i], layout=WGMMA, optimized=False) for i in range(panels + 1)
-            )
-            return [*result, log_sum + jnp.where(number < stop, 0.0, -jnp.inf)]
+        def load(number: Array) -> tuple[list[Array], Array]:
+            where = jnp.minimum(number, stop - 1), self.head
+            result = [
+                plgpu.load(partials.at[*where, i], layout=WGMMA, optimized=False)
+                for i in range(panels)
+            ]
+            log_sum = registers.load_vector(log_sums.at[where], axis=1)
+            return result, log_sum + jnp.where(number < stop, 0.0, -jnp.inf)
 
         def absorb_splits(i: Array, softmax: Softmax) -> Softmax:
             accs, top, total = softmax
-            for *result, log_sum in [load(first + i * unroll + n) for n in range(unroll)]:
+            for result, log_sum in [load(first + i * unroll + n) for n in range(unroll)]:
                 new_top = jnp.maximum(top, log_sum)
                 decay = jnp.exp2(top - new_top)
                 weight = jnp.exp2(log_sum - new_top)
-                accs = [acc * decay + part * weight for acc, part in zip(accs, result, strict=True)]
+                accs = [
+                    acc * self._per_output(decay) + part * self._per_output(weight)
+                    for acc, part in zip(accs, result, strict=True)
+                ]
                 top = new_top
                 total = total * decay + weight
             return accs, top, total
 
-        zeros = full((panel, columns), 0)
-        empty = [zeros] * panels, full((panel, columns), LOWEST), zeros
+        top = full((columns,), LOWEST, WGMMA.reduce(0))
+        empty = [full((panel, columns), 0)] * panels, top, full((columns,), 0, WGMMA.reduce(0))
         passes = div(self.split.siblings + unroll - 1, unroll)
         accs, _, total = lax.fori_loop(0, passes, absorb_splits, empty)
-        return [acc / total for acc in accs]
+        return [acc * self._per_output(1 / total) for acc in accs]
 
     def _store(self, results: list[Array]) -> None:
         """Writes `[panel, columns]` results to the row's new tokens, less the padding."""
