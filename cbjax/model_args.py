@@ -11,6 +11,10 @@ import numpy as np
 
 from cbjax.utils import checks
 
+DECLARE_IT = (
+    "declare it with a default, in Engine(model_args=...) or config=EngineConfig(model_args=...)"
+)
+
 
 class ModelArgs(Mapping[str, np.ndarray]):
     """Read-only arrays by name, on the host. Two of these are equal if their arrays' bits are.
@@ -53,6 +57,11 @@ def model_args(name: str, value: Any) -> ModelArgs:
     """Checks an option, and copies its arrays, so that later edits cannot reach a request."""
     if isinstance(value, ModelArgs):
         return value
+    if isinstance(value, list | tuple):
+        raise ValueError(
+            f"{name} must be a dict, not a {type(value).__name__}; "
+            "for values that differ by prompt, give one SamplingParams per prompt"
+        )
     arrays = {}
     for key, array in checks.mapping(name, value).items():
         checks.text(f"each key of {name}", key)
@@ -68,6 +77,11 @@ def default_model_args(name: str, value: Any) -> ModelArgs:
     return ModelArgs(arrays)
 
 
+def merged_args(old: Mapping[str, Any] | None, new: Any) -> ModelArgs:
+    """Returns a request's arrays with a keyword's over them, name by name."""
+    return ModelArgs({**(old or {}), **model_args("model_args", new)})
+
+
 def with_default_args(
     given: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None
 ) -> ModelArgs | None:
@@ -76,7 +90,7 @@ def with_default_args(
     for key, array in (given or {}).items():
         name = f"model_args[{key!r}]"
         if key not in resolved:
-            raise ValueError(f"model_args has {key!r}; add it to the engine's model_args")
+            raise ValueError(f"model_args has {key!r}, and the engine does not; {DECLARE_IT}")
         default = resolved[key]
         if array.shape != default.shape:
             raise ValueError(

@@ -86,6 +86,10 @@ class Request:
     routes_shape: tuple[int, int] | None = None
 
     @property
+    def num_samples(self) -> int:
+        return len(self.keys)
+
+    @property
     def only_scores(self) -> bool:
         return self.params.max_new_tokens == 0
 
@@ -108,7 +112,9 @@ class Sample(Sequence):
     """One output of a request: the scheduler's sequence, and what its completion will need.
 
     Attributes:
-        checks_each_token: Whether the output processor looks at every token, or only at stops.
+        checks_each_token: Whether its next token needs the output processor's full check, and not
+            just an append. That is so for its first token, with stop strings, after accepted
+            drafts, and once it has ended or starts over, when a token in flight is discarded.
         prompt_logprobs: Those after the first token. A request's samples share the record.
         versions: Each version of the weights, by the index of the output at which it took over.
         predicted: What a draft layer expects after `token_ids`.

@@ -32,6 +32,8 @@ NEUTRAL: dict[str, Any] = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"  # These apply if greedy.
+FILTERS = tuple(name for name in NEUTRAL if name not in ("temperature", *PENALTIES))
 
 
 class ModelSchema(dict[str, Any]):
@@ -251,8 +253,7 @@ def with_defaults(params: SamplingParams, defaults: CheckpointDefaults) -> Sampl
         fields |= defaults.distribution
         limit = math.inf if params.max_new_tokens is None else params.max_new_tokens
         fields["min_new_tokens"] = min(defaults.min_new_tokens, limit)
-        filters = (params.top_k or 0) > 0 or params.top_p not in (None, 1) or params.min_p
-        if filters and fields["temperature"] == 0:
+        if _has_filter(params) and fields["temperature"] == 0:
             fields["temperature"] = 1.0
     fields |= {name: value for name in fields if (value := getattr(params, name)) is not None}
 
@@ -264,6 +265,13 @@ def with_defaults(params: SamplingParams, defaults: CheckpointDefaults) -> Sampl
     if defaults.stop_strings and not only_scores:
         fields["stop"] = tuple(dict.fromkeys([*params.stop, *defaults.stop_strings]))
     return dataclasses.replace(params, **fields)
+
+
+def _has_filter(params: SamplingParams) -> bool:
+    given = {name: getattr(params, name) for name in FILTERS}
+    if params.top_k == -1:  # It is off, as 0 is.
+        del given["top_k"]
+    return any(value not in (None, NEUTRAL[name]) for name, value in given.items())
 
 
 def sample_key(seed: int, prompt_index: int, sample_index: int) -> int:

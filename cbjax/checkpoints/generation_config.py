@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cbjax.sampling import NEUTRAL, CheckpointDefaults, SamplingParams
+from cbjax.sampling import NEUTRAL, PENALTIES, CheckpointDefaults, SamplingParams
 from cbjax.utils import checks
 
-PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 # Fields that change transformers' tokens and that cbjax lacks, each with the value that is off.
 UNSUPPORTED = {
     "num_beams": 1,

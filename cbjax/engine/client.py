@@ -61,7 +61,7 @@ class EngineClient:
         model = runner.programs.model
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
             model = widened(cast(Decoder, model))
-        self._updates = UpdateChecker(model, plan.has_fp8_pool)
+        self._updates = UpdateChecker(model, plan)
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
         self._ids_lock = threading.Lock()
@@ -86,7 +86,7 @@ class EngineClient:
                     core.cancel(request_id)
 
         added = self._send(add)
-        queue.expect(sum(len(request.keys) for request in requests))
+        queue.expect(sum(request.num_samples for request in requests))
         added.add_done_callback(lambda _: self._queue_step())
         return by_id
 
@@ -304,5 +304,5 @@ def _draw(requests: Iterator[Request], samples: float) -> list[Request]:
     drawn = []
     while samples > 0 and (request := next(requests, None)):
         drawn.append(request)
-        samples -= len(request.keys)
+        samples -= request.num_samples
     return drawn

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
 from cbjax.engine.replies import Replies, ReplyConstraint
-from cbjax.model_args import with_default_args
+from cbjax.model_args import merged_args, with_default_args
 from cbjax.request import Request
 from cbjax.sampling import (
     HUGE,
@@ -100,6 +100,8 @@ class InputProcessor:
         """Returns `params`, with `fields` over it and the checkpoint's defaults under it."""
         if not isinstance(params, SamplingParams):
             raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        if (given := fields.get("model_args")) is not None:
+            fields = {**fields, "model_args": merged_args(params.model_args, given)}
         return with_defaults(dataclasses.replace(params, **fields), self.checkpoint.defaults)
 
     def settings(self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS) -> Settings:

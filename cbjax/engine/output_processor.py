@@ -25,8 +25,8 @@ from cbjax.scheduling.sequence import ScheduledStep
 MERGED_DELTAS_A_SECOND = 2000
 
 BAD_LOGITS = (
-    "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
-    "bfloat16 does not)"
+    "no token could be sampled: the logits were NaN or infinite (look at the weights, any hooks, "
+    "model_args and logits_processors; float16 also overflows where bfloat16 does not)"
 )
 MODEL_ERRORS = BAD_LOGITS, BAD_PROMPT_LOGITS  # Any other comes from the request's own options.
 NOTHING_ALLOWED = (

@@ -28,10 +28,11 @@ from cbjax.execution.programs import Programs
 from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.processors import check_processors
 from cbjax.execution.selfcheck import SelfCheck, fallback_of
-from cbjax.models.decoder import Decoder
+from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.models.forward import check_module
+from cbjax.models.hook_traces import HookTracer
 from cbjax.models.hooks import hooks_of
-from cbjax.models.protocol import Module, config_of, main_dtype
+from cbjax.models.protocol import Module, config_of, main_dtype, without_dropout
 from cbjax.parallel.meshes import choose_mesh, from_all_processes, outside_any_mesh
 from cbjax.parallel.splits import shapes_on, undeclared_weights
 from cbjax.planning.backends import Faults, PackedWeights
@@ -206,6 +207,9 @@ def prepare(
     if loaded is not None:
         config = dataclasses.replace(config, dtype=config.dtype or main_dtype(loaded))
         _check_loaded(loaded, config, mesh)
+    elif config.model_args:  # Only a layer that was edited can read them.
+        dtype = config.dtype or default_dtype(mesh.local_devices[0])
+        check_module(abstract_decoder(checkpoint.config, dtype), dtype, config.model_args)
     chosen = checkpoint.tokenizer if tokenizer is None else given_tokenizer(tokenizer)
     replies = Replies(chosen, vocab_size, eos_ids(checkpoint, chosen)) if chosen else None
     device_memory.release_dropped_engines()
@@ -255,9 +259,11 @@ def _check_loaded(model: Module, config: EngineConfig, mesh: Mesh) -> None:
             f"{type(model).__name__}; leave it unset"
         )
     has_users_code = type(model) is not Decoder or bool(hooks_of(model))
-    if has_users_code:
+    if has_users_code or config.model_args:
         dtype = str(config.dtype)
-        check_module(shapes_on(mesh, model, dtype), dtype, config.model_args or {})
+        shapes = without_dropout(shapes_on(mesh, model, dtype))
+        HookTracer(shapes, config).check()
+        check_module(shapes, dtype, config.model_args or {})
 
 
 def _check_compiler_options(config: EngineConfig) -> None:

@@ -17,11 +17,13 @@ from cbjax.checkpoints.names import DRAFT_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
+from cbjax.engine.hook_updates import HookChecker
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen
 from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax.planning.plan import Plan
 from cbjax_kernels import Packed
 from cbjax_kernels.packed import MXFP4, packing_of
 
@@ -39,12 +41,12 @@ class UpdateChecker:
 
     Args:
         model: The engine's, with shapes and shardings in place of weights.
-        has_fp8_pool: Whether the engine has a use for scales of K and V.
     """
 
-    def __init__(self, model: Module, has_fp8_pool: bool) -> None:
+    def __init__(self, model: Module, plan: Plan) -> None:
         self._model = model
-        self._has_fp8_pool = has_fp8_pool
+        self._has_fp8_pool = plan.has_fp8_pool
+        self._hooks = HookChecker(model, plan.config)
         self._shapes = named_weights(model)
         self._attributes = static_attributes(without_dropout(model))
         self._adapters: set[str] = set()
@@ -56,6 +58,7 @@ class UpdateChecker:
 
     def checked(self, source: object) -> WeightUpdate:
         """Returns the update that a source means, or raises an error that says what is wrong."""
+        self._hooks.check(source)
         model = self._model
         if isinstance(source, str | os.PathLike):
             if self._adapters:

@@ -17,6 +17,8 @@ from cbjax.execution.state import State
 from cbjax.execution.steps import Step, StepResult
 from cbjax.models.decoder import Decoder
 from cbjax.models.forward import logits_of
+from cbjax.models.hook_traces import HookTracer
+from cbjax.models.hooks import hooks_of
 from cbjax.models.layers import Linear
 from cbjax.models.lora import Adapter
 from cbjax.models.packing import multiplied
@@ -152,7 +154,7 @@ class ProgramBuilder:
         return State(**shardings)
 
     def _for_steps(self, model: Module) -> Module:
-        """Returns a copy with no dropout, whose matmuls go to the plan's back ends."""
+        """Returns a copy with no dropout and frozen hooks, whose matmuls go to the back ends."""
         copy = without_dropout(model)
         if not isinstance(copy, Decoder):
             return copy
@@ -168,4 +170,8 @@ class ProgramBuilder:
             if isinstance(weight, Packed):
                 backend = self.backends.matmul[own_matrix(weight)]
                 linear.product = MatmulSplit(mesh, weight.values.sharding.spec, backend)
+        if hooks_of(copy):
+            token_counts = {*self.plan.buckets.tokens, *self.plan.buckets.decodes}
+            with jax.sharding.use_abstract_mesh(mesh):
+                copy.layer_hooks = HookTracer(copy, self.plan.config).frozen(token_counts)
         return copy

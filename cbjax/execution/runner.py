@@ -90,6 +90,7 @@ class Runner:
         for feature in self._features:
             feature.before_sampler(self, forward)
 
+        # If no row samples, any result of the forward pass will do for `wait` to wait on.
         tokens = forward.result.last_hidden.slots
         logprobs = None
         if step.sampling:

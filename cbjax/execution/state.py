@@ -30,7 +30,7 @@ class State(NamedTuple):
         token_stats, bias: For samples with penalties, a bias or a minimum length.
         masks: For constrained samples, a bit for each token that may come next.
         history: Each sample's tokens, for `logits_processors`.
-        model_args: Each sample's values for them.
+        model_args: Each sample's arrays for the model's layers and hooks, by name.
         hidden: The result of the last step with prompts in it, for their logprobs.
     """
 

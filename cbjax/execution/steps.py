@@ -94,6 +94,7 @@ class Step:
         self, model: Module, ops: PagedOps, placement: Placement, token_ids: Array
     ) -> Hidden:
         # Layers of one kind are traced once, and only for this step, so no later edit is missed.
+        # JAX caches traces by function, and the partial makes a new function.
         jitted_layer = jax.jit(functools.partial(self.layer), static_argnums=0)
 
         def run_layer(

@@ -21,6 +21,7 @@ Attributes = dict[str, str]  # Each attribute's value as text, by dotted path.
 
 # These say where weights came from, how they started, or how far they may be used.
 IRRELEVANT = {"checkpoint", "storage", "param_dtype", "max_positions"}
+IRRELEVANT |= {"layer_hooks"}  # Hooks are compared by their traces.
 NNX_BOOKKEEPING = "_pytree__", "_object__"
 CONTAINERS = nnx.Module, Mapping, list, tuple
 ABSENT = "absent"

@@ -1,18 +1,33 @@
 """`Context`: what a layer or a hook can know beside its hidden states."""
 
-from typing import NamedTuple, NoReturn, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
 
 
+class MissingArgError(KeyError):
+    """A layer or a hook has read a name that `model_args` lacks."""
+
+
 @jax.tree_util.register_pytree_node_class
 class TokenArgs(dict[str, Array]):
     """The `model_args` by name, each as `[tokens, ...]`: every token has its request's value."""
 
+    @classmethod
+    def shaped(cls, tokens: int, defaults: Mapping[str, np.ndarray]) -> Self:
+        """Returns the shapes that an engine's `model_args` have in a step, for a trace."""
+        shapes: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct((tokens, *default.shape), default.dtype)
+            for name, default in defaults.items()
+        }
+        return cls(shapes)
+
     def __missing__(self, name: str) -> NoReturn:
-        raise KeyError(f"the model reads {name!r}, and model_args has only {sorted(self)}")
+        given = f"has only {sorted(self)}" if self else "is empty"
+        raise MissingArgError(f"the model reads {name!r}, and model_args {given}")
 
     def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
         names = tuple(sorted(self))
@@ -28,8 +43,8 @@ class Context(NamedTuple):
 
     Attributes:
         positions: Each token's position in its sequence. An engine's padding has -1.
-        layer: The layer's number, or None outside the layers. Layers of one kind are traced once,
-            so within a layer the number is traced: select with `jnp.where`, and not with `if`.
+        layer: The layer's number, from 0, or None outside the layers. Within a layer or a hook the
+            number is traced: select with `jnp.where`, and not with `if`.
     """
 
     positions: Int[Array, "tokens"]

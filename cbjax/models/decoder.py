@@ -14,7 +14,7 @@ from cbjax.models.attention import KV, Attention
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.context import Context, TokenArgs
 from cbjax.models.experts import Experts, Forced, Mix, ScaledRouter, SparseMLP, mix_in_xla
-from cbjax.models.hooks import Hook, HookFunction, hooks_of
+from cbjax.models.hooks import Hook, HookFunction, RunHook, hooks_of
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
@@ -199,6 +199,7 @@ class Decoder(nnx.Module):
         *,
         context: Context | None = None,
         run_layer: RunLayer | None = None,
+        run_hook: RunHook | None = None,
     ) -> Hidden:
         """Returns the tokens' hidden states after the last layer.
 
@@ -210,6 +211,7 @@ class Decoder(nnx.Module):
             recur: Takes the place of `attend` in a recurrent layer.
             mix: Runs the experts.
             run_layer: Calls a layer in place of this loop, with ops of its own.
+            run_hook: Does the same for a hook.
         """
 
         def call_layer(
@@ -237,7 +239,7 @@ class Decoder(nnx.Module):
             )
             x, kv = run_layer(index, layer, x, inputs)
             for hook in hooks_of(self):
-                x = hook(x, inputs.context)
+                x = run_hook(hook, x, inputs.context) if run_hook else hook(x, inputs.context)
             if index in lenders:
                 lent_kv[index] = kv
         return x
@@ -272,6 +274,8 @@ def add_hook(model: Decoder, hook: HookFunction) -> None:
 
     The model is changed in place, for the training pass and for engines that are built later.
     `hidden` is `[tokens, hidden]`, with many sequences end to end, so a hook must not mix tokens.
+    An engine runs the hook as it was at the engine's start. For weights that change, pass an NNX
+    module as the hook.
     """
     if not isinstance(model, Decoder):
         raise TypeError(

@@ -17,6 +17,7 @@ from cbjax.models.context import Context, TokenArgs
 from cbjax.models.decoder import DecoderLayer, LayerInputs, LayerOutputs
 from cbjax.models.experts import mix_in_xla
 from cbjax.models.forward import Ops, forward, has_layers, logits_of
+from cbjax.models.hooks import Hook
 from cbjax.models.layers import Hidden, Linear, stays_float32
 from cbjax.models.protocol import Module, config_of
 from cbjax_kernels import RecurrenceSpec, Signals, blockwise_attention, dense_recurrence
@@ -91,7 +92,10 @@ class DensePass:
             layer_inputs.append(x)
             return call_layer(layer, config.layers[index], batch.positions, x, inputs)
 
-        last = forward(model, token_ids, batch.context, ops._replace(run_layer=run_layer))
+        # As in a layer, the weights are cast and `context.layer` is traced.
+        run_hook = keeping_writes(Hook.__call__, jax.checkpoint, self.prepared)
+        ops = ops._replace(run_layer=run_layer, run_hook=run_hook)
+        last = forward(model, token_ids, batch.context, ops)
         return [*layer_inputs[1:], last]  # So each has been through the hooks.
 
     def logprobs(

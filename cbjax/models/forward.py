@@ -1,19 +1,22 @@
 """The one way in which engines and the training pass call a model."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from cbjax.models.context import Context, TokenArgs
+from cbjax.model_args import DECLARE_IT
+from cbjax.models.context import Context, MissingArgError, TokenArgs
 from cbjax.models.decoder import Attend, Decoder, Recur, RunLayer
 from cbjax.models.experts import Mix, mix_in_xla
+from cbjax.models.hooks import RunHook, hooks_of
 from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module, config_of
 from cbjax_kernels import AttentionSpec, Filters, Heads, Signals, Sinks, Values, dense_recurrence
@@ -26,12 +29,14 @@ class Ops(NamedTuple):
 
     Attributes:
         run_layer: Runs a whole layer. With it a caller can trace each kind of layer only once.
+        run_hook: Runs a hook. It comes only with `run_layer`.
     """
 
     attend: Attend
     recur: Recur
     mix: Mix = mix_in_xla
     run_layer: RunLayer | None = None
+    run_hook: RunHook | None = None
 
 
 def forward(
@@ -48,6 +53,8 @@ def forward(
     config = config_of(model)
     keywords: dict[str, Any] = {"context": context} if _takes_context(model) else {}
     if ops.run_layer and has_layers(model):
+        if hooks_of(model):
+            keywords["run_hook"] = ops.run_hook
         inputs = token_ids, context.positions, ops.attend, ops.recur, ops.mix
         hidden = model(*inputs, run_layer=ops.run_layer, **keywords)  # type: ignore[call-arg]
     else:
@@ -62,7 +69,8 @@ def forward(
 
 def has_layers(model: Module) -> bool:
     """Says whether a model lets its caller run its layers. A subclass's `__call__` may not."""
-    return isinstance(model, Decoder) and "run_layer" in inspect.signature(model).parameters
+    needed = {"run_layer", "run_hook"} if hooks_of(model) else {"run_layer"}
+    return isinstance(model, Decoder) and needed <= inspect.signature(model).parameters.keys()
 
 
 def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:
@@ -74,7 +82,7 @@ def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:
 def check_module(model: Module, dtype: DTypeLike, model_args: Mapping[str, np.ndarray]) -> None:
     """Traces a step's use of a module, since a failure in a real step would end the engine."""
 
-    def step(model: Module, token_ids: Array, args: TokenArgs) -> Array:
+    def step(args: TokenArgs, model: Module, token_ids: Array) -> Array:
         trace = get_opaque_trace_state()
 
         def attend(layer: int, q: Heads, *rest: object) -> Heads:
@@ -89,14 +97,31 @@ def check_module(model: Module, dtype: DTypeLike, model_args: Mapping[str, np.nd
         return logits_of(model, forward(model, token_ids, context, Ops(attend, recur), dtype))
 
     token_ids = jax.ShapeDtypeStruct((CHECKED_TOKENS,), jnp.int32)
-    args = {
-        name: jax.ShapeDtypeStruct((CHECKED_TOKENS, *default.shape), default.dtype)
-        for name, default in model_args.items()
-    }
+    args = TokenArgs.shaped(CHECKED_TOKENS, model_args)
+    with blaming(type(model).__name__):
+        traced = jax.make_jaxpr(step)(args, model, token_ids)
+    _refuse_unread_args(sorted(args), traced.jaxpr)
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Turns an error from the trace of a user's code into one that names that code."""
     try:
-        jax.eval_shape(step, model, token_ids, TokenArgs(args))  # type: ignore[arg-type]
+        yield
     except Exception as error:
-        raise ValueError(f"{type(model).__name__} cannot run in an engine: {error}") from error
+        cause = f"{error.args[0]}; {DECLARE_IT}" if isinstance(error, MissingArgError) else error
+        raise ValueError(f"{culprit} cannot run in an engine: {cause}") from error
+
+
+def _refuse_unread_args(names: list[str], jaxpr: Jaxpr) -> None:
+    """Refuses `model_args` that would have no effect. They are the first inputs of the jaxpr."""
+    read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+    for name, variable in zip(names, jaxpr.invars, strict=False):
+        if id(variable) not in read:
+            raise ValueError(
+                f"model_args has {name!r}, which no layer or hook reads; "
+                "call add_hook before building the engine, or leave that name out"
+            )
 
 
 class _CheckedAttend:

@@ -90,17 +90,33 @@ def test_a_pickled_sample_resumes_with_its_values_and_scores_alike(llama, steeri
     np.testing.assert_allclose(score.logprobs, whole.logprobs, atol=1e-4)
 
 
+def test_a_keyword_keeps_the_names_that_it_leaves_out(llama, steering):
+    (begun,) = steering.generate([PROMPT], with_each([ARGS[0]], 2), model_args={"layer": 1})
+    check_steered(llama, [begun], [ARGS[0] | {"layer": 1}])
+    (whole,) = steering.resume(begun, max_new_tokens=4, model_args={"vector": VECTORS[0]})
+    check_steered(llama, [whole], [ARGS[0] | {"layer": 1}])
+
+
+def test_names_that_nothing_reads_are_refused(llama):
+    for model in llama.folder, cbjax.load_model(llama.folder):
+        with pytest.raises(ValueError, match="'layer', which no layer or hook reads"):
+            cbjax.Engine(model, model_args=DEFAULTS, **ENGINE)
+    with pytest.raises(ValueError, match="'strength', which no layer or hook reads"):
+        cbjax.Engine(steering_model(llama.folder), model_args=DEFAULTS | {"strength": 1.0})
+
+
 def test_an_infinite_value_fails_its_request_alone(llama, steering):
     all_args = [{"vector": np.full(48, np.inf)}, ARGS[0]]
     broken, sound = steering.generate(random_prompts([6, 7], seed=3), with_each(all_args, 4))
     assert broken.finish_reason == "error"
+    assert "model_args" in broken.error
     check_steered(llama, [sound], [ARGS[0]])
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"vectors": 1}, "has 'vectors'; add it to the engine's"),
+        ({"vectors": 1}, "has 'vectors', and the engine does not; declare it"),
         ({"vector": [1, 2]}, r"shape \(2,\), and the engine's default has \(48,\)"),
         ({"layer": 0.5}, "int32, cannot hold"),
         ({"layer": 2**40}, "int32, cannot hold"),
@@ -108,7 +124,8 @@ def test_an_infinite_value_fails_its_request_alone(llama, steering):
         ({"vector": np.full(48, np.nan)}, "has NaN"),
         ({"layer": "first"}, "real numbers"),
         ({"vector": [[1], [2, 3]]}, "array of numbers"),
-        ([1], "must be a dict"),
+        (1, "must be a dict"),
+        (ARGS, "not a list; .* one SamplingParams per prompt"),
     ],
 )
 def test_bad_values_are_refused_by_name(steering, args, message):
@@ -118,7 +135,7 @@ def test_bad_values_are_refused_by_name(steering, args, message):
 
 def test_a_hook_that_cannot_run_is_refused_and_none_is_saved(llama, tmp_path):
     model = steering_model(llama.folder)
-    with pytest.raises(ValueError, match="reads 'layer', and model_args has only"):
+    with pytest.raises(ValueError, match=r"hook steer .* reads 'layer', .* config=EngineConfig"):
         cbjax.Engine(model, **ENGINE)
     with pytest.raises(KeyError, match="reads 'layer'"):
         cbjax.token_logprobs(model, PROMPT)
@@ -133,7 +150,7 @@ def test_a_hook_that_cannot_run_is_refused_and_none_is_saved(llama, tmp_path):
 
 def test_an_update_needs_the_same_hooks(llama, steering):
     steering.update_weights(steering_model(llama.folder))
-    with pytest.raises(ValueError, match="layer_hooks"):
+    with pytest.raises(ValueError, match=r"hooks are \[\], and the engine's are \['steer'\]"):
         steering.update_weights(cbjax.load_model(llama.folder))
 
 
