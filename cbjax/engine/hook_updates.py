@@ -7,7 +7,7 @@ from flax import nnx
 from cbjax.config import EngineConfig
 from cbjax.models.hook_traces import HookTracer
 from cbjax.models.hooks import Hook, hooks_of
-from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax.models.protocol import M, Module, named_weights, without_dropout
 
 
 class HookChecker:
@@ -18,13 +18,13 @@ class HookChecker:
     """
 
     def __init__(self, model: Module, config: EngineConfig) -> None:
-        self._tracer = HookTracer(without_dropout(model), config)
+        self._tracer = HookTracer(_comparable(model), config)
         self._digests = [self._tracer.digest(hook, like=hook) for hook in self._tracer.hooks]
 
     def check(self, source: object) -> None:
-        """Refuses other hooks. A source without any code has the engine's hooks, as they are now."""
+        """Refuses other hooks. A source that is only arrays has the engine's, as they are now."""
         old_hooks = self._tracer.hooks
-        new_hooks = hooks_of(source) if isinstance(source, nnx.Module) else old_hooks
+        new_hooks = hooks_of(_comparable(source)) if isinstance(source, nnx.Module) else old_hooks
         if len(new_hooks) != len(old_hooks):
             raise ValueError(
                 f"the new model's hooks are {_names(new_hooks)}, and the engine's are "
@@ -39,12 +39,20 @@ class HookChecker:
                     "load the model, call add_hook, and update from that module"
                 )
             has_same_weights = named_weights(new).keys() == weights
-            if not has_same_weights or self._tracer.digest(without_dropout(new), old) != digest:
+            if not has_same_weights or self._tracer.digest(new, old) != digest:
                 raise ValueError(
                     f"the hook {new.name} differs from the one that the engine was built with, in "
                     "its code or in a value that it reads; keep what changes in an nnx.Param of a "
                     "hook that is a module, or build a new engine"
                 )
+
+
+def _comparable(model: M) -> M:
+    """Returns a copy with dropout off, and without what its hooks have sown."""
+    copy = without_dropout(model)
+    for hook in hooks_of(copy):
+        nnx.pop(hook, nnx.Intermediate)
+    return copy
 
 
 def _names(hooks: list[Hook]) -> list[str]:

@@ -28,7 +28,7 @@ class Batch(NamedTuple, Generic[A]):
         token_ids: The rows' new tokens, end to end.
         slots, q_lens, kv_lens: For each row, its slot, its new tokens and its whole length. The
             device has a decode's length, so that is left out.
-        samples: For each row, whether its next token is sampled.
+        is_sampled: For each row, whether its next token is sampled.
         guesses: For each row of a step that verifies drafts, its drafts, or `ON_DEVICE`.
         new_pages: For each layer group, the entries that its table gains.
     """
@@ -37,7 +37,7 @@ class Batch(NamedTuple, Generic[A]):
     slots: A
     q_lens: A
     kv_lens: A
-    samples: A
+    is_sampled: A
     guesses: A
     new_pages: list[A]
 
@@ -58,10 +58,10 @@ class BatchShape:
 
     def unpack(self, packed: A) -> Batch[A]:
         parts = [packed[part] for part in self._parts]
-        token_ids, slots, q_lens, kv_lens, samples, guesses, *entries = parts
+        token_ids, slots, q_lens, kv_lens, is_sampled, guesses, *entries = parts
         new_pages = [cast(A, flat.reshape(self.pages, -1)) for flat in entries]
         guesses = guesses.reshape(self.rows, self.guesses)
-        return Batch(token_ids, slots, q_lens, kv_lens, samples, guesses, new_pages)
+        return Batch(token_ids, slots, q_lens, kv_lens, is_sampled, guesses, new_pages)
 
     def pack(
         self, step: ScheduledStep[Sample], pages: Sequence[Sequence[TableEntry]]
@@ -85,7 +85,7 @@ class BatchShape:
             batch.q_lens[row] = length
             batch.kv_lens[row] = end
             offset += length
-        batch.samples[: len(step.sampling)] = True
+        batch.is_sampled[: len(step.sampling)] = True
 
         for view, entries in zip(batch.new_pages, pages, strict=True):
             view[:, 0] = NO_SLOT

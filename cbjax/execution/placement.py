@@ -16,11 +16,11 @@ from cbjax_kernels.rows import spread_counts
 class Placement(NamedTuple):
     """A batch's rows, and each token's slot and position. Padding has the position -1.
 
-    `samples` says of each row whether its next token is sampled.
+    `is_sampled` says of each row whether its next token is sampled.
     """
 
     rows: Rows
-    samples: Int[Array, "rows"]
+    is_sampled: Int[Array, "rows"]
     slots: Int[Array, "tokens"]
     positions: Int[Array, "tokens"]
 
@@ -49,7 +49,7 @@ class LastHidden(NamedTuple):
         rows = computed.placement.rows
         return cls(
             hidden=computed.hidden[rows.q_starts + rows.q_lens - 1],
-            slots=jnp.where(computed.placement.samples, rows.slots, NO_SLOT),
+            slots=jnp.where(computed.placement.is_sampled, rows.slots, NO_SLOT),
             lengths=rows.kv_lens,
             drafts=jnp.full_like(rows.slots, NO_DRAFT) if may_have_drafts else None,
         )
@@ -87,5 +87,5 @@ def place_tokens(state: State, batch: Batch[Array]) -> tuple[Placement, PlacedTo
     positions = jnp.where(is_real, first_positions[row] + index_in_row, -1)
     is_on_device = batch.token_ids == LAST_SAMPLED
     token_ids = jnp.where(is_on_device, state.last_tokens[slots], batch.token_ids)
-    placement = Placement(rows, batch.samples, slots, positions)
+    placement = Placement(rows, batch.is_sampled, slots, positions)
     return placement, PlacedTokens(token_ids, row, index_in_row, is_real)

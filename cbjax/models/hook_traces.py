@@ -8,7 +8,7 @@ import copy
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Mapping
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +32,14 @@ KEEPS_ARRAYS = "keeps a traced array, which has no values; to read hidden states
 class FrozenHook(nnx.Module):
     """A hook's trace for each number of tokens. Only the hook's weights can still change."""
 
-    def __init__(self, hook: Hook, traces: Mapping[int, ClosedJaxpr]) -> None:
+    def __init__(self, hook: Hook, traces: Mapping[int, ClosedJaxpr], names: list[str]) -> None:
         self.weights = nnx.data(jax.tree.leaves(hook))
         self.for_tokens = lambda tokens: jaxpr_as_fun(traces[tokens])
+        self.arg_names = tuple(names)
 
     def __call__(self, hidden: Hidden, context: Context) -> Hidden:
-        inputs = jax.tree.leaves((self.weights, hidden, context))
+        args = TokenArgs({name: context.args[name] for name in self.arg_names})
+        inputs = jax.tree.leaves((self.weights, hidden, context._replace(args=args)))
         (result,) = self.for_tokens(len(hidden))(*inputs)
         return result
 
@@ -78,7 +80,7 @@ class HookTracer:
         frozen = []
         for hook in self.hooks:
             traces = {n: _map_constants(copied, self._trace(hook, n)) for n in token_counts}
-            frozen.append(FrozenHook(hook, traces))
+            frozen.append(FrozenHook(hook, traces, list(self._defaults)))
         return nnx.List(frozen)
 
     def digest(self, hook: Hook, like: Hook) -> bytes:
@@ -127,7 +129,7 @@ def _map_constants(function: Callable[[Constant], Constant], trace: ClosedJaxpr)
             equations.append(equation.replace(invars=inputs, params=params))
         return jaxpr.replace(eqns=equations, outvars=[in_part(x) for x in jaxpr.outvars])
 
-    def in_part(part: object) -> object:
+    def in_part(part: Any) -> Any:
         if isinstance(part, ClosedJaxpr):
             return ClosedJaxpr(in_jaxpr(part.jaxpr), [function(x) for x in part.consts])
         if isinstance(part, Jaxpr):

@@ -153,7 +153,7 @@ def test_a_hooks_weights_have_the_same_dtype_in_engines_and_in_training(llama):
             return super().__call__(hidden, context)
 
     model = hooked(llama, Spy(VECTOR))
-    cbjax.Engine(model, dtype="bfloat16", **ENGINE).close()
+    cbjax.Engine(model, **ENGINE | {"dtype": "bfloat16"}).close()
     jax.eval_shape(lambda model: cbjax.token_logprobs(model, PROMPT, dtype="bfloat16"), model)
     assert dtypes == {"bfloat16"}
 
@@ -168,20 +168,22 @@ def test_a_hooks_writes_last_in_training_and_its_weights_get_gradients(llama):
 
         def __call__(self, hidden, context):
             self.calls[...] += 1
-            self.sow(nnx.Intermediate, "seen", hidden)
+            self.seen = nnx.Intermediate(hidden)
             return self.dropout(super().__call__(hidden, context))
 
     hook = Counting()
     model = hooked(llama, hook)
-    done = cbjax.generate(model, [PROMPT], exactly([3], logprobs=0))
-    check_steered(llama, done, [ARGS[0]])
-    assert hook.calls[...] == 0
 
     def loss(model):
         return cbjax.token_logprobs(model, PROMPT).sum()
 
-    gradient = nnx.grad(loss)(model).layer_hooks[0].function.vector[...]
-    assert hook.calls[...] == len(hook.seen.get_value()) == 2
+    with cbjax.Engine(model, **ENGINE) as engine:
+        check_steered(llama, engine.generate([PROMPT], exactly([3], logprobs=0)), [ARGS[0]])
+        assert hook.calls[...] == 0
+        gradient = nnx.grad(loss)(model).layer_hooks[0].function.vector[...]
+        assert hook.calls[...] == 2
+        assert hook.seen.shape == (len(PROMPT), 48)
+        assert engine.update_weights(model) == 1
 
     plain = cbjax.load_model(llama.folder)
 

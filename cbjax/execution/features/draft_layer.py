@@ -80,7 +80,7 @@ class DraftLayer(Feature):
         step = forward.step
         computed = forward.result.for_draft_layer
         assert computed is not None
-        rows = len(computed.placement.samples)
+        rows = len(computed.placement.is_sampled)
         reserved = np.zeros(rows, np.int32)
         reserved[: len(step.sampling)] = [sample.num_reserved for sample in step.sampling]
         following = np.zeros(rows, np.int32)
@@ -99,11 +99,11 @@ def inputs_from(step: Step, computed: Computed) -> Computed | None:
         return None
     # One program serves every kind of step of a size, and a verify step has fewer rows.
     placement = computed.placement
-    extra = min(len(computed.hidden), step.max_rows) - len(placement.samples)
-    rows, samples = jax.tree.map(
-        lambda x: jnp.pad(x, (0, extra)), (placement.rows, placement.samples)
+    extra = min(len(computed.hidden), step.max_rows) - len(placement.is_sampled)
+    rows, is_sampled = jax.tree.map(
+        lambda x: jnp.pad(x, (0, extra)), (placement.rows, placement.is_sampled)
     )
-    return computed._replace(placement=placement._replace(rows=rows, samples=samples))
+    return computed._replace(placement=placement._replace(rows=rows, is_sampled=is_sampled))
 
 
 def predict_drafts(
@@ -123,7 +123,7 @@ def predict_drafts(
     """
     placement, token_ids, hidden = computed
     rows = placement.rows
-    has_sampled = placement.samples > 0
+    has_sampled = placement.is_sampled > 0
     lengths = take(state.lengths, rows.slots)
     # The index of each row's last accepted token. Behind it may lie drafts that were rejected.
     last = rows.q_starts + rows.q_lens - 1 + jnp.where(has_sampled, lengths - 1 - rows.kv_lens, 0)
@@ -146,7 +146,7 @@ def predict_drafts(
         kv_lens = jnp.minimum(positions + 1, reserved)
         decodes = Rows(rows.slots, jnp.arange(len(kv_lens)), has_sampled.astype(jnp.int32), kv_lens)
         written = jnp.where(has_sampled & (positions < reserved), positions, -1)
-        where = Placement(decodes, placement.samples, rows.slots, written)
+        where = Placement(decodes, placement.is_sampled, rows.slots, written)
         state, hidden = _run(decode, model, state, where, drafts[:, number - 1], hidden, positions)
         return state, hidden, drafts.at[:, number].set(likeliest(hidden))
 
