@@ -51,6 +51,13 @@ def test_every_program_is_one_cuda_graph_with_the_pool_in_place(model, target, f
 
 @slow
 @compiles
+def test_the_work_around_attention_takes_no_launches_of_its_own():
+    report = checked("Llama-3.1-8B", "sm_90")
+    assert (report["ok"], report["layer_launches"]) == (True, {"decode": 8, "mixed": 10})
+
+
+@slow
+@compiles
 def test_loops_outside_a_graph_fail_the_check():
     options = UNPOLISHED | {"xla_gpu_enable_command_buffer": "FUSION,CUBLASLT"}
     report = checked("tiny", "sm_100", options=options, status=1)
@@ -72,7 +79,7 @@ condition:
     021: kWhile [prev=020]
 022: kCustomKernel [sink]
 """
-    assert Launches.parse(dump) == (1, 2, 2)
+    assert Launches.parse(dump) == (1, 2, 2, 1)
 
 
 @slow

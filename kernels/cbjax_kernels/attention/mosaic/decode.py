@@ -265,11 +265,12 @@ class _Task:
         card = self.tiling.card
         smem = self.smem
         accs, top, totals = softmax
-        terms = []
+        terms: list[Array] = []
         for i in range(len(accs)):
             with ring.take(index, i) as slot:
                 terms += self._multiply_keys(smem.kv.at[slot], smem.q.at[i])
-        scores, to_base2 = cap_scores(self.tiling.spec, functools.reduce(jnp.add, terms))
+            terms = [functools.reduce(jnp.add, terms)]  # At once, which frees their registers.
+        scores, to_base2 = cap_scores(self.tiling.spec, terms[0])
         first_key = index * BLOCK
         scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))

@@ -104,8 +104,9 @@ class WarpSpecialized:
 def _registers(smem: Scratch) -> tuple[int, int]:
     """Those of a thread of the producer, and of a consumer."""
     _, panels, _, width = smem.q.shape
-    has_small_heads = panels * width == 64  # Their sums leave a consumer registers to spare.
-    return (72, 216) if has_small_heads or smem.narrow is not None else (56, 224)
+    if panels * width == 64:  # The sums of small heads leave a consumer registers to spare.
+        return 88, 208
+    return (56, 224) if smem.narrow is None else (72, 216)
 
 
 def _produce(task: Task, smem: Scratch) -> None:
