@@ -25,6 +25,8 @@ QUANTIZATIONS = "stored", "fp8", "none"
 # It may take a fourth parameter, `rows`.
 LogitsProcessor = Callable[..., Array]
 
+check_version = checks.integer(0, 2**31 - 1)  # Trainers keep versions in int32 arrays.
+
 
 def dtype_name(name: str, value: Any, choices: Sequence[str] = DTYPES) -> str:
     """One of the choices, given as a string or a dtype."""
@@ -185,6 +187,11 @@ class EngineConfig:
     tensor_parallel: int | None = option(
         checks.integer(1),
         "The number of devices to shard the model over. Sizes in bytes are then for each.",
+    )
+    weight_version: int = option(
+        check_version,
+        "The version that completions report for the first weights, as for a run that restarts.",
+        default=0,
     )
 
     def __new__(cls, **fields: Any) -> Self:

@@ -73,3 +73,4 @@ class EngineKeywords(TypedDict, total=False):
     processor_args: Mapping[str, float] | None
     model_args: Mapping[str, Any] | None
     tensor_parallel: int | None
+    weight_version: int

@@ -57,7 +57,7 @@ class Completion:
         logprobs: Of each of `token_ids`, if `SamplingParams.logprobs` asked for them.
         top_logprobs: For each of `token_ids`, the likeliest tokens, if it asked for one or more.
         prompt_logprobs, prompt_top_logprobs: The same for `prompt_ids`. The first is None.
-        weight_versions: Those that made the tokens, in order. `update_weights` counts them from 0.
+        weight_versions: Those that made the tokens, in order. `update_weights` numbers them.
         version_starts: For each of these, the index of its first token in `token_ids`.
         routed_experts: If `return_routed_experts` asked for them, those that each token but the
             last was sent to: `[prompt + output - 1, expert layers, top_k]`.

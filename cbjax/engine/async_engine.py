@@ -105,8 +105,10 @@ class AsyncEngine:
         """Has every call under way return what it has so far."""
         await asyncio.to_thread(self._client.cancel_all)
 
-    async def update_weights(self, source: object) -> int:
-        return await asyncio.to_thread(self._client.update_weights, source)
+    async def update_weights(
+        self, source: object, *, keep_kv: bool = False, version: int | None = None
+    ) -> int:
+        return await asyncio.to_thread(self._client.update_weights, source, keep_kv, version)
 
     async def sleep(self) -> None:
         """Frees the pool. Requests wait until some task calls `wake`."""

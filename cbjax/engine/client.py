@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar, cast
 
 from cbjax.checkpoints.narrow import widened
+from cbjax.config import check_version
 from cbjax.engine.core import EngineCore, RecoverableError
 from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
 from cbjax.engine.startup import Setup
@@ -62,6 +63,7 @@ class EngineClient:
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
             model = widened(cast(Decoder, model))
         self._updates = UpdateChecker(model, plan.has_fp8_pool)
+        self._update_lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
         self._ids_lock = threading.Lock()
@@ -155,10 +157,17 @@ class EngineClient:
         self.call(cancel_all)
 
     @outside_any_mesh
-    def update_weights(self, source: object) -> int:
+    def update_weights(self, source: object, keep_kv: bool, version: int | None) -> int:
+        keep_kv = checks.flag("keep_kv", keep_kv)
+        if version is not None:
+            version = check_version("version", version)
         update = self._updates.checked(source)
-        update.check_tie(self.call(lambda core: core.runner.weights.arrays))
-        return self.call(lambda core: core.update_weights(update))
+        with self._update_lock:  # The checks have to hold until the weights are replaced.
+            arrays = self.call(lambda core: core.runner.weights.arrays)
+            update.check_tie(arrays)
+            if keep_kv:
+                update.check_same_kv_scales(arrays)
+            return self.call(lambda core: core.update_weights(update, keep_kv, version))
 
     def sleep(self) -> None:
         caller = threading.current_thread()

@@ -118,8 +118,12 @@ class EngineCore:
             ) from None
         self.is_asleep = False
 
-    def update_weights(self, update: WeightUpdate) -> int:
-        self._empty_pool(keep_swapped=False)
+    def update_weights(self, update: WeightUpdate, keep_kv: bool, version: int | None) -> int:
+        if keep_kv:
+            self._collect()
+            self.scheduler.span_update()
+        else:
+            self._empty_pool(keep_swapped=False)
         weights = self.runner.weights
         try:
             weights.replace(update.indices, update.arrays(weights.arrays))
@@ -127,6 +131,7 @@ class EngineCore:
             raise RecoverableError(f"{error}; so {LOST}") from error
         finally:
             self.runner.programs = self.runner.programs.for_weights(weights.arrays)
+        weights.version = weights.version + 1 if version is None else version
         self.outputs.begin_version(weights.version)
         return weights.version
 

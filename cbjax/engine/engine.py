@@ -163,17 +163,23 @@ class Engine:
         """Ends every request. Calls under way on other threads return what they have so far."""
         self._client.cancel_all()
 
-    def update_weights(self, source: object) -> int:
+    def update_weights(
+        self, source: object, *, keep_kv: bool = False, version: int | None = None
+    ) -> int:
         """Replaces weights, with no compilation of steps, and returns their new version.
 
-        Live requests go on with the new weights, which also compute their KV again.
+        Live requests go on with the new weights, which by default compute their KV again.
 
         Args:
             source: A model, its parameter pytree, a checkpoint folder, or (Hugging Face tensor
                 name, array) pairs. A pytree and pairs may cover only some of the weights. A
                 model or a checkpoint must differ from the engine's in nothing but its weights.
+            keep_kv: Samples that are past their prompts go on from the KV that they have. No other
+                request gets that KV.
+            version: The number that completions report for these weights. Unset, it is one more
+                than the last.
         """
-        return self._client.update_weights(source)
+        return self._client.update_weights(source, keep_kv, version)
 
     def sleep(self) -> None:
         """Frees the pool until `wake`. Other threads' calls wait, and live requests then go on."""

@@ -118,6 +118,7 @@ class Setup:
 
         plan = self._checked_plan(model, incoming.reserved_bytes, check)
         model, weights = incoming.held(model, plan)
+        weights.version = self.config.weight_version
         self._report(model, plan)
         runner = Runner(model, weights, plan, self.mesh)
         if compiled := ahead.result():

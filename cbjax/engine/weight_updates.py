@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from cbjax.checkpoints.assembly import assemble, place, snapshot
 from cbjax.checkpoints.kv_scales import KVScales
@@ -53,6 +54,18 @@ class WeightUpdate:
                 f"{self.lone_head} differs from the engine's embedding, but they are tied; "
                 "to change both, give the embedding with it or ahead of it"
             )
+
+    def check_same_kv_scales(self, old: Sequence[jax.Array]) -> None:
+        """Refuses new scales of K and V, by which the KV in the pool would be misread."""
+        if not self.kv_scales:
+            return
+        current = self._by_name(old)
+        for name, scales in self.kv_scales.items():
+            if not np.array_equal(scales, current[name]):
+                raise ValueError(
+                    f"the update changes {name}, and the KV in the pool was stored with the old "
+                    "scale; update without keep_kv"
+                )
 
     def arrays(self, old: Sequence[jax.Array]) -> Iterator[jax.Array]:
         """Yields the new leaves, in the order of `indices`. It copies only those that it must."""

@@ -33,7 +33,6 @@ class Weights:
         for index, array in zip(indices, new, strict=True):
             self.arrays[index] = array.block_until_ready()
         self._being_replaced.difference_update(indices)
-        self.version += 1
 
 
 class NarrowWeights(Weights):

@@ -45,6 +45,7 @@ class KVCacheManager:
             prefix whose state is cached.
 
     Attributes:
+        weights_epoch: Counts the updates that kept KV. Pages are shared only within an epoch.
         publishes_at: For each offset in a page, whether a decode at that offset has pages to cache
             or to free: the decode has just begun a page, or a sliding window has just left one.
     """
@@ -55,6 +56,7 @@ class KVCacheManager:
         self.pool = PagePool(layout, blocks)
         self.states = None if state_slots is None else StateCache(self.pool.tree, state_slots)
         self.host = host
+        self.weights_epoch = 0
         self._page_size = layout.page_size
         self._groups = layout.groups
         self._windowed = [(i, group) for i, group in enumerate(layout.groups) if group.shape.window]
@@ -65,8 +67,9 @@ class KVCacheManager:
 
     def register(self, sequence: Sequence) -> None:
         """Adds a new prompt to the tree, so that earlier sequences keep what it can reuse."""
+        sequence.weights_epoch = self.weights_epoch
         if self._windowed or self.states:
-            sequence.registered_prefix = self.pool.tree.register(sequence.scope, sequence.token_ids)
+            sequence.registered_prefix = self.pool.tree.register(sequence.root, sequence.token_ids)
 
     def unregister(self, sequence: Sequence) -> None:
         """Forgets a sequence that has ended and holds no pages."""
@@ -74,18 +77,27 @@ class KVCacheManager:
         self.pool.tree.leave(sequence.registered_prefix)
         sequence.registered_prefix = None
 
+    def renew(self, sequence: Sequence) -> None:
+        """Drops a waiting sequence's old KV, so that the sequence starts in the current epoch."""
+        self.unregister(sequence)
+        sequence.spans_from = None
+        self.register(sequence)
+
     def match_prefix(self, sequence: Sequence) -> CacheHit:
-        """Finds the most tokens that a sequence can skip, by the prefix cache or a swap."""
-        path = list(self.pool.tree.path(sequence.scope, sequence.token_ids, sequence.skippable))
-        hit_tokens = self._longest_hit(path)
-        swapped = sequence.swapped
-        if swapped and swapped.tokens > hit_tokens:
-            start = self._start_at(swapped.tokens, path)
-            # Shared pages were not swapped out, and may have been evicted since.
-            needed = set(self._pages_for(start.tokens))
-            available = start.cached.keys() | swapped.offsets.keys()
-            if needed <= available:
+        """Finds the most tokens that a sequence can skip, by the prefix cache or a swap.
+
+        A sequence that spans an update gets back all the KV that it had, or else is renewed.
+        """
+        if sequence.spans_from is not None:
+            old_path = self._path(sequence, sequence.spans_from)
+            if start := self._start_from_swap(sequence, old_path):
                 return start
+            self.renew(sequence)
+        path = self._path(sequence, sequence.skippable)
+        hit_tokens = self._longest_hit(path)
+        swap_is_longer = sequence.swapped and sequence.swapped.tokens > hit_tokens
+        if swap_is_longer and (start := self._start_from_swap(sequence, path)):
+            return start
         start = self._start_at(hit_tokens, path)
         pages = hit_tokens // self._page_size
         if self.states is None:
@@ -164,8 +176,10 @@ class KVCacheManager:
         size = self._page_size
         ids = sequence.token_ids
         cacheable = min(sequence.num_scheduled, len(ids))
+        if sequence.spans_from is not None:
+            cacheable = min(cacheable, sequence.spans_from)
         for start in range(sequence.num_cached, cacheable - size + 1, size):
-            parent = sequence.prefix or sequence.scope
+            parent = sequence.prefix or sequence.root
             sequence.prefix = self.pool.tree.descend(parent, tuple(ids[start : start + size]))
             if isinstance(parent, Prefix) and parent.branches > 1:
                 sequence.forks.append(start)
@@ -227,7 +241,7 @@ class KVCacheManager:
 
     def evict(self, sequence: Sequence) -> None:
         """Removes the pages and states of a sequence's tokens from the prefix cache."""
-        path = [*self.pool.tree.path(sequence.scope, sequence.token_ids, len(sequence.token_ids))]
+        path = self._path(sequence, len(sequence.token_ids))
         for page in [page for prefix in path for page in prefix.pages.values()]:
             self.pool.evict(page)
         if self.states:
@@ -239,6 +253,8 @@ class KVCacheManager:
 
         These are the forks with other prompts, and the last page boundaries of prompt and output.
         """
+        if sequence.spans_from is not None:
+            return []
         size = self._page_size
         forks = [size * count for count, prefix in enumerate(start.path, 1) if prefix.branches > 1]
         ends = sequence.skippable, sequence.prompt_length - 1, sequence.length - 1
@@ -254,6 +270,20 @@ class KVCacheManager:
         for index, group in enumerate(self._groups):
             for number in range(group.first_page(tokens), math.ceil(tokens / self._page_size)):
                 yield index, number
+
+    def _path(self, sequence: Sequence, limit: int) -> list[Prefix]:
+        return list(self.pool.tree.path(sequence.root, sequence.token_ids, limit))
+
+    def _start_from_swap(self, sequence: Sequence, path: list[Prefix]) -> CacheHit | None:
+        """Returns the start after a sequence's swapped tokens, if all their pages can be had."""
+        swapped = sequence.swapped
+        if swapped is None:
+            return None
+        start = self._start_at(swapped.tokens, path)
+        # Shared pages were not swapped out, and may have been evicted since.
+        needed = set(self._pages_for(start.tokens))
+        available = start.cached.keys() | swapped.offsets.keys()
+        return start if needed <= available else None
 
     def _start_at(self, tokens: int, path: list[Prefix]) -> CacheHit:
         cached = {}

@@ -27,7 +27,7 @@ class Prefix:
     """A whole number of pages of tokens: those of `parent`, then `tokens`.
 
     Attributes:
-        parent: The prefix that is one page shorter, or for a first page, the sequence's scope.
+        parent: The prefix that is one page shorter, or for a first page, the sequence's root.
         pages: The KV of `tokens` by layer group, for the groups that still have it.
         routes: The experts that `tokens` were sent to, in a scope that records them.
         branches: The number of known prefixes that are one page longer.

@@ -101,6 +101,26 @@ class Scheduler(Generic[S]):
             for sequence in self.waiting:
                 self.kv_cache.discard_swapped(sequence)
 
+    def span_update(self) -> None:
+        """Has the sequences that are past their prompts keep their KV under new weights.
+
+        All others start again, in a new epoch of the prefix cache. The old epoch's pages stay until
+        they are evicted, since a swapped sequence needs those that it shared. No step may be in
+        flight.
+        """
+        self.kv_cache.weights_epoch += 1
+        for sequence in reversed(list(self._unfinished_prompts)):
+            self._preempt(sequence, may_swap=False)
+        for sequence in self.running:
+            if sequence.spans_from is None:
+                sequence.spans_from = self.decodes.synced(sequence.slot).num_scheduled
+        for sequence in self.waiting:
+            swapped_tokens = sequence.swapped.tokens if sequence.swapped else 0
+            if swapped_tokens < sequence.prompt_length:
+                self.kv_cache.renew(sequence)
+            elif sequence.spans_from is None:
+                sequence.spans_from = swapped_tokens
+
     def schedule(
         self, add_drafts: Callable[[ScheduledStep[S]], None] | None = None
     ) -> ScheduledStep[S]:

@@ -34,6 +34,9 @@ class Sequence:
         token_ids: The prompt, then the confirmed tokens, which have reached the host. Sequences may
             share this list until they first run.
         scope: Sequences share pages only if their scopes are equal.
+        weights_epoch: The cache's epoch in which the sequence's KV began.
+        spans_from: If the sequence kept its KV across an update, the tokens that had KV at the first
+            such update. Later tokens' KV mixes old and new weights, and is never cached.
         routes: The record of routed experts, if wanted. A scope's sequences all have one, or none.
         length: The confirmed tokens plus the tokens in flight, not counting drafts.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
@@ -55,6 +58,8 @@ class Sequence:
     token_ids: list[int]
     max_length: int
     scope: Hashable = None
+    weights_epoch: int = 0
+    spans_from: int | None = None
     scoring: Scoring | None = None
     routes: RouteRecord | None = None
     prompt_length: int = dataclasses.field(init=False)
@@ -83,6 +88,11 @@ class Sequence:
     @property
     def is_running(self) -> bool:
         return self.slot >= 0
+
+    @property
+    def root(self) -> Hashable:
+        """The root of the prefix tree under which the sequence finds and caches pages."""
+        return self.weights_epoch, self.scope
 
     @property
     def skippable(self) -> int:

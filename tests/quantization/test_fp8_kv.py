@@ -82,6 +82,11 @@ def test_a_checkpoints_scales_apply_and_follow_updates(llama, trained, tmp_path,
     second = with_scales(trained, tmp_path / "b", "{0}_proj.{0}_scale", other)
     with cbjax.Engine(cbjax.load_model(first), **FP8) as engine:
         check(engine, with_rounded_kv(llama.folder, small))
+        with pytest.raises(
+            ValueError, match=r"changes layers.0.self_attn.k_scale.*without keep_kv"
+        ):
+            engine.update_weights(second, keep_kv=True)
+        assert engine.update_weights(first, keep_kv=True) == 1
         engine.update_weights(second)
         check(engine, with_rounded_kv(trained.folder, other))
         engine.update_weights(cbjax.load_model(llama.folder))

@@ -23,6 +23,9 @@ class Simulation:
 
     Like the device, it finds pages only through tables that the chunks update, and it alone
     knows how many drafts were right. With `states`, it has a recurrent state for each slot too.
+
+    KV also stands for the weights that computed each of those tokens, which `made_by` has for each
+    sequence. A sequence that is admitted may only have its swapped KV, or the current weights'.
     """
 
     def __init__(
@@ -59,6 +62,9 @@ class Simulation:
         self.rings = [pages for pages, _ in self.layout.table_rows(max_len, tokens)]
         self.tables, self.contents, self.last_sampled, self.in_flight = {}, {}, {}, deque()
         self.live, self.ended, self.computed = {}, [], 0  # `live` has each one's whole text.
+        self.weights = 0
+        self.made_by = {}
+        self.spanning_restores = 0
 
     def arrive(self, prompt, new, stop_after=None, story=None, scope=None):
         """Sequences of one `story` have the same token at each position. By default none do."""
@@ -74,6 +80,28 @@ class Simulation:
         assert sequence.token_ids == text[: len(sequence.token_ids)]
         self.scheduler.remove(sequence, evict_pages)
         self.ended.append(sequence)
+
+    def update(self, keep_kv):
+        """Changes the weights, as an engine does."""
+        self.collect()
+        self.weights += 1
+        if not keep_kv:
+            return self.scheduler.empty_pool(keep_swapped=False)
+        decoding = [x for x in self.scheduler.running if x in self.scheduler.decodes]
+        swapped = [x for x in self.live if x.swapped and x.swapped.tokens >= x.prompt_length]
+        self.scheduler.span_update()
+        assert list(self.scheduler.running) == decoding
+        assert [x for x in self.live if x.swapped] == swapped
+
+    def sleep(self):
+        self.collect()
+        self.scheduler.empty_pool(keep_swapped=True)
+        self.contents.clear()
+        self.states.clear()
+
+    def collect(self):
+        while self.in_flight:
+            self.confirm(*self.in_flight.popleft())
 
     def step(self):
         """Returns each chunk's (start, end)."""
@@ -152,14 +180,31 @@ class Simulation:
     def restore_state(self, state, slot):
         self.states[slot] = state
 
+    def kv(self, sequence, position):
+        _, kvs = self.live[sequence]
+        return kvs[position], self.made_by[sequence][position]
+
+    def note_weights(self, step, chunks):
+        """Extends `made_by`. An entry is a hash of its token's weights and the entry before."""
+        for sequence in step.admitted:
+            if sequence.spans_from is None:
+                self.made_by[sequence] = []
+            else:
+                assert sequence.num_scheduled >= sequence.prompt_length
+                self.spanning_restores += 1
+        for sequence, start, end in chunks:
+            made_by = self.made_by[sequence]
+            del made_by[start:]
+            while len(made_by) < end:
+                made_by.append(hash((self.weights, *made_by[-1:])))
+
     def cells(self, sequence, group, positions):
         """Each place in the pool for these positions, and what belongs there."""
-        _, kvs = self.live[sequence]
         for position in positions:
             page, offset = divmod(position, self.layout.page_size)
             blocks = self.tables[sequence.slot, group, page % self.rings[group]]
             for column, block in enumerate(blocks):
-                yield block, offset, (group, column, position, kvs[position])
+                yield block, offset, (group, column, position, self.kv(sequence, position))
 
     def compute(self, step, chunks, accepted):
         # Where each row's right tokens end. What a wrong draft leaves has to be written again.
@@ -169,6 +214,7 @@ class Simulation:
         right += [chunk.end for chunk in step.chunks]
         for sequence, end in zip(step.sampling, right, strict=False):
             self.last_sampled[sequence.slot] = sequence, end + 1
+        self.note_weights(step, chunks)
         if self.is_recurrent:
             self.recur(step, chunks, right)
         assert all(end <= len(sequence.token_ids) for sequence, _, end in step.chunks)
@@ -178,8 +224,11 @@ class Simulation:
         starts = {chunk.sequence.slot: chunk.start for chunk in chunks}
         for slot, page in step.new_pages:
             self.tables[slot, page.group, page.number % self.rings[page.group]] = page.blocks
-            if page.number * self.layout.page_size >= starts[slot]:
-                self.contents |= {block: {} for block in page.blocks}
+            # A page that was swapped out with drafts in flight has KV past the confirmed tokens.
+            known = starts[slot] - page.number * self.layout.page_size
+            for block in page.blocks if known < self.layout.page_size else ():
+                cells = self.contents.get(block, {})
+                self.contents[block] = {at: kv for at, kv in cells.items() if at < known}
         for index, group in enumerate(self.layout.groups):
             for (sequence, start, end), stop in zip(chunks, right, strict=True):
                 for block, offset, kv in self.cells(sequence, index, range(start, end)):
@@ -195,9 +244,8 @@ class Simulation:
             if sequence.cached_state_slot is not None:
                 self.states[sequence.slot] = self.states[sequence.cached_state_slot]
         for (sequence, start, _), end in zip(chunks, right, strict=True):
-            _, kvs = self.live[sequence]
-            assert not start or self.states[sequence.slot] == (start, kvs[start - 1])
-            self.states[sequence.slot] = end, kvs[end - 1]
+            assert not start or self.states[sequence.slot] == (start, self.kv(sequence, start - 1))
+            self.states[sequence.slot] = end, self.kv(sequence, end - 1)
         for source, target in step.state_saves:
             self.states[target] = self.states[source]
 

@@ -22,7 +22,7 @@ def story(fork, branch):
     return [0] * fork + [branch] * (LONGEST - fork)
 
 
-def random_traffic(seed):
+def random_traffic(seed, updates=0):
     rng = random.Random(seed)
     layers, page, requests = rng.choice(MODELS), rng.choice([1, 2, 3, 4, 16]), rng.randint(1, 8)
     one_request = KVLayout.build(layers, page, itemsize=2).blocks_for(LONGEST)
@@ -39,9 +39,9 @@ def random_traffic(seed):
         drafts=rng.choice([0, 0, 1, 5]),
         **{option: rng.random() < 0.5 for option in ("prefill_first", "mixed", "late")},
     )
-    for event in rng.choices(
-        ["arrive", "step", "cancel", "spoil", "restart"], [12, 12, 1, 1, 1], k=30
-    ):
+    events = {"arrive": 12, "step": 12, "cancel": 1, "spoil": 1, "restart": 1}
+    events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates}
+    for event in rng.choices(list(events), list(events.values()), k=30 + 15 * updates):
         if event == "arrive":
             text = story(rng.choice([0, 4, 9, 16, 35, LONGEST]), rng.randint(1, 3))
             prompt, new = rng.randint(1, rng.choice([5, 20])), rng.randint(1, LONGEST - 20)
@@ -49,6 +49,10 @@ def random_traffic(seed):
         elif event == "step":
             for _ in range(rng.randint(1, 20)):
                 run.step()
+        elif event in ("keep_kv", "update"):
+            run.update(keep_kv=event == "keep_kv")
+        elif event == "sleep":
+            run.sleep()
         elif event == "restart" and run.live:
             run.scheduler.start_over(rng.choice(list(run.live)))
         elif run.live:
@@ -58,7 +62,7 @@ def random_traffic(seed):
     assert run.scheduler.slots.available == requests
     run.scheduler.kv_cache.clear_cache()
     assert len(run.pool.tree) == 0
-    return run.scheduler
+    return run
 
 
 @pytest.mark.parametrize(
@@ -68,9 +72,33 @@ def test_random_traffic_with_windows_states_drafts_sharing_and_swapping(seeds):
     seen = Counter()
     for seed in seeds:
         print("seed", seed)
-        scheduler = random_traffic(seed)
+        scheduler = random_traffic(seed).scheduler
         seen.update(name for name in FEATURES if getattr(scheduler, name))
     assert min(seen[name] for name in FEATURES) > len(seeds) / 8, f"too tame: {seen}"
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 700), marks=pytest.mark.slow)], ids=str
+)
+def test_random_traffic_across_updates_that_keep_kv(seeds):
+    restoring = 0
+    for seed in seeds:
+        print("seed", seed)
+        restoring += random_traffic(seed, updates=1).spanning_restores > 0
+    assert restoring > len(seeds) / 8, "too tame"
+
+
+def test_swapped_siblings_get_their_shared_pages_back_after_an_update():
+    run = Simulation(swap=AMPLE_HOST)
+    for branch in 1, 2, 3:
+        run.arrive(13, 20, story=story(13, branch))
+    for _ in range(5):
+        run.step()
+    run.sleep()
+    run.update(keep_kv=True)
+    run.finish()
+    assert run.spanning_restores == 3
+    assert run.computed == 13 + 2 + 3 * 19
 
 
 @pytest.mark.parametrize(
