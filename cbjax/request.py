@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
@@ -53,6 +55,25 @@ class LogprobRecord:
         return self.chosen[start:], self.best[start:] if self.k else None
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class PoolingRecord:
+    """The sum so far of a prompt's hidden states at `positions`, or of a classifier's scores."""
+
+    positions: range
+    classifies: bool = False
+    total: np.ndarray | float = 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.total).all())
+
+    def add(self, vector: np.ndarray) -> None:
+        self.total = self.total + vector
+
+    def mean(self) -> np.ndarray:
+        return np.asarray(self.total) / len(self.positions)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
     """A checked and tokenized prompt, with its sampling options.
@@ -67,6 +88,8 @@ class Request:
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.
         routes_shape: The model's (expert layers, top_k), if it asks for routed experts.
+        pooling: For `embed` and `classify`, where its one sample leaves its result.
+        cache_salt: Requests share pages only if theirs are equal.
     """
 
     prompt_ids: list[int]
@@ -84,6 +107,8 @@ class Request:
     first_scored: int = 1
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None
+    pooling: PoolingRecord | None = None
+    cache_salt: str | None = None
 
     @property
     def only_scores(self) -> bool:

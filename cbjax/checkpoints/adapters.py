@@ -72,13 +72,15 @@ def projections(model: Decoder, names: Names | None = None) -> list[Projection]:
     names, found = names or Names.find(model.config, ()), []
     for path, linear in nnx.iter_graph(model):
         modules = list(map(str, path))
-        if not isinstance(linear, Linear) or modules[-1] in (HEAD, "gate"):
+        if not isinstance(linear, Linear) or modules[-1] in (HEAD, "gate", "score"):
             continue
         if not any(module.startswith(NOT_PROJECTIONS) for module in modules):
             for x in names.sources(".".join([*modules, "weight"]), linear.weight.shape):
                 name, outputs = x.name.removesuffix(".weight"), math.prod(x.shape)
                 outputs //= linear.weight.shape[-1]
                 found.append(Projection(name, ".".join(modules), linear, x.parts, outputs))
+    if not model.config.generates:
+        return found
     name, head = names.head.removesuffix(".weight"), model.lm_head or model.embed_tokens
     return [*found, Projection(name, HEAD, head, ((),), model.config.vocab_size)]
 

@@ -13,6 +13,7 @@ from huggingface_hub.errors import StrictDataclassError
 from cbjax.checkpoints.checksums import Checksums
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.generation_config import fields_in_config, read_defaults
+from cbjax.checkpoints.heads import with_head
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.kv_scales import read_kv_scales
 from cbjax.checkpoints.names import DRAFT_ROOT
@@ -29,7 +30,6 @@ from cbjax.utils import checks
 from cbjax.utils.transformers_import import import_transformers
 
 TIED = "tie_word_embeddings"
-GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -118,7 +118,8 @@ class Checkpoint:
         """A model with no files, from the fields of a config.json."""
         try:
             settings, quantization = _read_settings(copy.deepcopy(dict(fields)), overrides or {})
-            return cls(decoder_config(settings), settings=settings, quantization=quantization)
+            config = with_head(decoder_config(settings), settings)
+            return cls(config, settings=settings, quantization=quantization)
         except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
             raise ValueError(" ".join(str(error).split())) from error
 
@@ -197,9 +198,8 @@ def _read_settings(
     else:
         fields = _overridden(stored, overrides, known)
 
-    classes: list[str] = fields.get("architectures") or []
-    if classes and not any(name.endswith(GENERATORS) for name in classes):
-        raise ValueError(f"{classes[0]} does not generate text; use a ...ForCausalLM checkpoint")
+    if "architectures" in overrides:  # It names the whole model, and not only the text model.
+        fields["architectures"] = overrides["architectures"]
     quantization = declared_in_config(fields)
     if fields.get("text_config") and kind not in MULTIMODAL:
         raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")

@@ -15,6 +15,9 @@ Spelling = dict[str, str]
 
 HALVES = "gate_proj", "up_proj"
 DRAFT_ROOT = "mtp."
+SCORE = "score.weight"  # A classifier's head, both in a checkpoint and in a decoder.
+# A bare backbone's tensors lack the "model." that a class with a head puts ahead of them.
+BARE_NAME = re.compile(r"((?:language_model\.)?)(?:embed_tokens|layers|norm)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,7 @@ class Names:
 
     @classmethod
     def find(cls, config: DecoderConfig, stored: Collection[str]) -> Self:
-        roots = config.storage.roots
-        root = next((r for r in roots if any(name.startswith(r) for name in stored)), roots[-1])
+        root = _root_of(stored, config.storage.roots)
         embedding = root + _spelled(config.storage.spellings[0], "embed_tokens", "weight")
         head = ("language_model." if root.startswith("language_model.") else "") + "lm_head.weight"
         if config.tied_head and head in stored and embedding not in stored:
@@ -79,7 +81,7 @@ class Names:
         self, spelling: Spelling, path: list[str], shape: Shape, module: str, parts: list[Part]
     ) -> StoredTensor:
         *parents, ours, leaf = path
-        tables = {"embed_tokens": self.embedding, "lm_head": self.head}
+        tables = {"embed_tokens": self.embedding, "lm_head": self.head, "score": SCORE}
         name = tables.get(ours) or self.root + _spelled(
             spelling, *parents, *module.split("."), leaf
         )
@@ -133,6 +135,15 @@ class Names:
             case *_, "gate_up_proj", _ if not self.config.storage.stacked_gate_up:
                 return {name: [(range(half, half + 1),)] for half, name in enumerate(HALVES)}
         return {path[-2]: [()]}
+
+
+def _root_of(stored: Collection[str], roots: tuple[str, ...]) -> str:
+    """Returns what the names of the decoder's tensors start with."""
+    for root in roots:
+        if any(name.startswith(root) for name in stored):
+            return root
+    bare = next(filter(None, map(BARE_NAME.match, stored)), None)
+    return bare[1] if bare else roots[-1]
 
 
 def _spelled(spelling: Spelling, *modules: str) -> str:

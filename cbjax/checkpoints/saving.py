@@ -77,6 +77,8 @@ def save_model(
     has_adapters = bool(nnx.state(model, nnx.LoRAParam))
     if format == "peft" and not has_adapters:
         raise ValueError("the model has no adapters; call add_lora, or save it in another format")
+    if format == "peft" and not model.config.generates:
+        raise ValueError("format='peft' is for a model that generates; save it with format='hf'")
     if format == "peft":
         peft_format.check_base_is_stored(model)
     target = local_folder(folder)

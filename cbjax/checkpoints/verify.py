@@ -40,7 +40,10 @@ def _main_dtype(checkpoint: Checkpoint) -> str:
 
 
 def _logits(checkpoint: Checkpoint, dtype: str) -> np.ndarray:
-    """Layers are loaded just ahead of the forward pass, so the model need not fit in memory."""
+    """Returns a model's logits, or a bare backbone's hidden states.
+
+    Layers are loaded just ahead of the forward pass, so the model need not fit in memory.
+    """
     loader = Loader(checkpoint, dtype, quantization="stored")
     model, config = loader.model, checkpoint.config
 
@@ -55,4 +58,7 @@ def _logits(checkpoint: Checkpoint, dtype: str) -> np.ndarray:
     loader.load(lambda path: path[0] != "layers" or path[1] == 0)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=TOKENS)[: config.max_positions]
     hidden = model(jnp.asarray(ids), jnp.arange(len(ids)), attend, recur=attend)
-    return np.asarray(model.logits(hidden))
+    if config.generates:
+        return np.asarray(model.logits(hidden))
+    normalized = model.norm(hidden)
+    return np.asarray(model.score(normalized) if config.classifier else normalized, np.float32)

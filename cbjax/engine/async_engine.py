@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self, Unpack
 
+import numpy as np
 from jax.sharding import Mesh
 
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
+from cbjax.engine.pooling import PoolingMethod, classifying_job, embedding_job
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
 from cbjax.keywords import EngineKeywords, SamplingKeywords
@@ -87,6 +89,26 @@ class AsyncEngine:
             scoring_requests, inputs, contexts, continuations, model_args
         )
         return scores_of(requests, await self._complete(requests, epoch))
+
+    async def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling: PoolingMethod = "last",
+        model_args: Mapping[str, Any] | None = None,
+    ) -> np.ndarray:
+        inputs = self._client.inputs
+        epoch = self._client.epoch
+        job = await asyncio.to_thread(embedding_job, inputs, prompts, pooling, model_args)
+        return job.results(await self._complete(job.requests, epoch))
+
+    async def classify(
+        self, prompts: Prompt | Iterable[Prompt], *, model_args: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        inputs = self._client.inputs
+        epoch = self._client.epoch
+        job = await asyncio.to_thread(classifying_job, inputs, prompts, model_args)
+        return job.results(await self._complete(job.requests, epoch))
 
     def stream(
         self,

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self, Unpack
 
+import numpy as np
 from jax.sharding import Mesh
 
 from cbjax.config import EngineConfig
@@ -12,6 +13,7 @@ from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
 from cbjax.engine.output_queue import OutputQueue
+from cbjax.engine.pooling import PoolingMethod, classifying_job, embedding_job
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
 from cbjax.keywords import EngineKeywords, SamplingKeywords
@@ -116,6 +118,39 @@ class Engine:
         queue = self._new_queue(streaming=False)
         requests = scoring_requests(self._client.inputs, contexts, continuations, model_args)
         return scores_of(requests, _complete(self._client, requests, queue, progress))
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling: PoolingMethod = "last",
+        model_args: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+    ) -> np.ndarray:
+        """Returns each prompt's hidden state after the last norm, as float32 `[prompts, hidden]`.
+
+        Args:
+            pooling: `last` takes the last token's state, and `mean` the mean over all tokens.
+            model_args: Values for some of the engine's `model_args`, for all the prompts.
+        """
+        queue = self._new_queue(streaming=False)
+        job = embedding_job(self._client.inputs, prompts, pooling, model_args)
+        return job.results(_complete(self._client, job.requests, queue, progress))
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        model_args: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+    ) -> np.ndarray:
+        """Returns a `...ForSequenceClassification` model's logits, as float32 `[prompts, labels]`.
+
+        As in transformers, they are those of a prompt's last token that is not the pad token.
+        """
+        queue = self._new_queue(streaming=False)
+        job = classifying_job(self._client.inputs, prompts, model_args)
+        return job.results(_complete(self._client, job.requests, queue, progress))
 
     def stream(
         self,

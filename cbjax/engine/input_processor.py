@@ -10,7 +10,7 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
 from cbjax.engine.replies import Replies, ReplyConstraint
 from cbjax.model_args import with_default_args
-from cbjax.request import Request
+from cbjax.request import PoolingRecord, Request
 from cbjax.sampling import (
     HUGE,
     ModelSchema,
@@ -120,9 +120,18 @@ class InputProcessor:
         options |= params.chat_template_kwargs or {}
         return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
 
-    def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
+    def request(
+        self,
+        index: int,
+        ids: list[int],
+        settings: Settings,
+        shared_seed: bool,
+        pooling: PoolingRecord | None = None,
+    ) -> Request:
         """Makes the request for a tokenized prompt. A shared seed is combined with `index`."""
         params = settings.params
+        if pooling is None:
+            self.checkpoint.config.check_generates()
         if not ids:
             raise ValueError("it is empty; give it at least one token")
         self._check_length(ids, params)
@@ -142,6 +151,7 @@ class InputProcessor:
             keys={sample: sample_key(seed, seed_index, sample) for sample in range(params.n)},
             tokenizer=self.tokenizer,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
+            pooling=pooling,
         )
         return settings.constraint.applied_to(request) if settings.constraint else request
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.samples import (
+    BAD_HIDDEN_STATES,
     BAD_PROMPT_LOGITS,
     Sharing,
+    begin_pooling,
     begin_version,
     completion_of,
     new_samples,
@@ -28,7 +30,8 @@ BAD_LOGITS = (
     "no token could be sampled: the logits were NaN or infinite (float16 overflows where "
     "bfloat16 does not)"
 )
-MODEL_ERRORS = BAD_LOGITS, BAD_PROMPT_LOGITS  # Any other comes from the request's own options.
+# Any other error comes from the request's options.
+MODEL_ERRORS = BAD_LOGITS, BAD_PROMPT_LOGITS, BAD_HIDDEN_STATES
 NOTHING_ALLOWED = (
     "no token could be sampled: logit_bias, the constraint and any logits_processors ban them all"
 )
@@ -139,7 +142,18 @@ class OutputProcessor:
                 self._check_token(sample, token)
         for sample in step.ending:
             if not sample.checks_each_token:
-                self._finish(sample, "length")
+                self._finish_at_limit(sample)
+
+    def _finish_at_limit(self, sample: Sample) -> None:
+        """Ends a sample at its length limit. For one that is pooled, a NaN shows only now."""
+        record = sample.request.pooling
+        if record is None or record.is_finite:
+            self._finish(sample, "length")
+        elif sample.had_cache_hit:  # As in `_fail`, a shared page may be to blame.
+            self._scheduler.start_over(sample)
+            begin_pooling(sample, record)
+        else:
+            self._finish(sample, "error", error=BAD_HIDDEN_STATES)
 
     def _check_token(self, sample: Sample, token: int) -> None:
         """Appends a token, and ends the sample if that is due."""

@@ -9,12 +9,13 @@ import numpy as np
 
 from cbjax.model_args import ModelArgs
 from cbjax.outputs import Completion, FinishReason, Timing, TopLogprobs
-from cbjax.request import LogprobRecord, Request, Sample
+from cbjax.request import LogprobRecord, PoolingRecord, Request, Sample
 from cbjax.scheduling.routes import RouteRecord
 from cbjax.scheduling.sequence import Scoring
 from cbjax.text.output_text import OutputText
 
 BAD_PROMPT_LOGITS = "the prompt could not be scored: its logits were NaN or infinite"
+BAD_HIDDEN_STATES = "the prompt could not be pooled: its hidden states were NaN or infinite"
 
 
 class Sharing(NamedTuple):
@@ -30,7 +31,8 @@ def new_samples(
     """Yields a request's samples, for the scheduler."""
     token_ids = request.prompt_ids
     max_length = request.max_length
-    if request.only_scores:  # It samples in its last token's place, and drops the result.
+    if request.only_scores and not request.pooling:
+        # It samples in its last token's place, and drops the result.
         token_ids = token_ids[:-1] or token_ids
         max_length = len(token_ids) + 1
     elif request.resumed:
@@ -46,6 +48,7 @@ def new_samples(
             request_id=request_id,
             index=index,
             submitted_at=now,
+            checks_each_token=request.pooling is None,
             logprobs=None if top_logprobs is None else LogprobRecord(top_logprobs),
         )
         if request.routes_shape:
@@ -65,6 +68,8 @@ def _scope(request_id: int, request: Request, prefix_cache: bool) -> Hashable:
         scope = request.siblings or request_id
     if isinstance(request.params.model_args, ModelArgs):
         scope = request.params.model_args.digest, scope
+    if request.cache_salt is not None:
+        scope = "salt", request.cache_salt, scope
     if request.routes_shape:  # Only a sample that recorded a page's experts can pass them on.
         scope = "routes", scope
     return scope
@@ -118,11 +123,19 @@ def begin_version(samples: Iterable[Sample], version: int) -> None:
             continue
         if sample.routes:  # Its completion will name no earlier version.
             sample.routes = sample.routes.emptied()
+        if request.pooling:
+            begin_pooling(sample, request.pooling)
         top_logprobs = request.params.prompt_logprobs
         if top_logprobs is not None:
             scoring = Scoring(len(request.prompt_ids) - 1, num_scheduled=request.first_scored - 1)
             shared = shared or (scoring, LogprobRecord(top_logprobs))
             sample.scoring, sample.prompt_logprobs = shared
+
+
+def begin_pooling(sample: Sample, record: PoolingRecord) -> None:
+    """Has a sample pool its prompt from the start."""
+    record.total = 0.0
+    sample.scoring = Scoring(record.positions.stop, num_scheduled=record.positions.start)
 
 
 def text_of(sample: Sample) -> OutputText:

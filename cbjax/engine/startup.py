@@ -202,6 +202,8 @@ def prepare(
     checkpoint = _describe(model, config)
     vocab_size = checkpoint.config.vocab_size
     check_processors(config, vocab_size)
+    if config.speculation != "off":
+        checkpoint.config.check_generates()
 
     loaded = cast(Module, model) if isinstance(model, nnx.Module) else None
     if loaded is not None:

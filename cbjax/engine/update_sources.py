@@ -13,7 +13,7 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
-from cbjax.checkpoints.names import DRAFT_ROOT, Names
+from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
@@ -21,7 +21,7 @@ from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen
-from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax.models.protocol import Module, config_of, named_weights, without_dropout
 from cbjax_kernels import Packed
 from cbjax_kernels.packed import MXFP4, packing_of
 
@@ -76,9 +76,13 @@ class UpdateChecker:
     def _uses_our_names(self, source: object, tensors: Tensors) -> bool:
         if isinstance(source, nnx.Module):
             return True
-        telling = tensors.headers.keys() & self._shapes.keys() - {HEAD}
+        telling = tensors.headers.keys() & self._shapes.keys() - {HEAD, SCORE}
         if isinstance(source, nnx.State):
             return bool(telling)
+        # A backbone's checkpoint names its norms as we do, but not its fused projections.
+        has_other_names = not tensors.headers.keys() <= self._shapes.keys()
+        if has_other_names and not config_of(self._model).generates:
+            return False
         # A checkpoint names some of the draft layer's tensors as we do.
         return any(not name.startswith(DRAFT_ROOT) for name in telling)
 

@@ -102,6 +102,14 @@ class LongContext:
     max_positions: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """The head of a `...ForSequenceClassification`. It reads the last token that is not padding."""
+
+    labels: int
+    pad_token_id: int | None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A decoder's shape, and the features in which its family departs from Llama.
@@ -121,6 +129,7 @@ class DecoderConfig:
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
         draft_layer: The layer for multi-token prediction, if loaded. Equal to one of `layers`.
         logit_cap: Logits become `logit_cap * tanh(logits / logit_cap)`.
+        generates: The model has a head over the vocabulary. A classifier or a backbone has none.
     """
 
     vocab_size: int
@@ -151,6 +160,8 @@ class DecoderConfig:
     long_context: LongContext | None = None
     draft_layer: LayerConfig | None = None
     logit_cap: float | None = None
+    generates: bool = True
+    classifier: Classifier | None = None
     storage: Storage = dataclasses.field(default_factory=Storage)
 
     @property
@@ -178,6 +189,17 @@ class DecoderConfig:
     @property
     def expert_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if layer.experts]
+
+    def check_generates(self) -> None:
+        """Raises `ValueError` for a model that has no logits over the vocabulary."""
+        if self.generates:
+            return
+        kind = "a sequence classifier" if self.classifier else "a bare backbone"
+        call = "classify" if self.classifier else "embed"
+        raise ValueError(
+            f"the model is {kind}, so it has no logits and does not generate text; "
+            f"use engine.{call} or cbjax.dense_hidden, or a ...ForCausalLM checkpoint"
+        )
 
     def for_length(self, max_model_len: int | None) -> Self:
         """Returns the config for a length limit, with `long_context` applied if necessary."""

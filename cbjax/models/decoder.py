@@ -172,7 +172,10 @@ class Decoder(nnx.Module):
         self.embed_tokens = Linear(table, ("vocab",), dtype, rngs)
         self.layers = nnx.List([DecoderLayer(config, x, dtype, rngs) for x in config.layers])
         self.norm = hidden_norm(config, dtype)
-        self.lm_head = None if config.tied_head else Linear(table, ("vocab",), dtype, rngs)
+        has_lm_head = config.generates and not config.tied_head
+        self.lm_head = Linear(table, ("vocab",), dtype, rngs) if has_lm_head else None
+        if config.classifier:
+            self.score = Linear((config.classifier.labels, hidden), WHOLE, dtype, rngs)
         if config.draft_layer:
             self.mtp = DraftLayer(config, config.draft_layer, dtype, rngs)
         if config.learned_positions:
@@ -253,6 +256,7 @@ class Decoder(nnx.Module):
         return self.head(self.norm(hidden))
 
     def head(self, normalized: Hidden) -> Float[Array, "tokens vocab"]:
+        self.config.check_generates()
         logits = (self.lm_head or self.embed_tokens)(normalized, jnp.float32)
         cap = self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -86,7 +86,8 @@ def check_module(model: Module, dtype: DTypeLike, model_args: Mapping[str, np.nd
             return dense_recurrence(config_of(model).recurrences[layer], signals, filters)
 
         context = Context(positions=token_ids, args=args)
-        return logits_of(model, forward(model, token_ids, context, Ops(attend, recur), dtype))
+        hidden = forward(model, token_ids, context, Ops(attend, recur), dtype)
+        return logits_of(model, hidden) if config_of(model).generates else hidden
 
     token_ids = jax.ShapeDtypeStruct((CHECKED_TOKENS,), jnp.int32)
     args = {

@@ -48,6 +48,7 @@ class Task(enum.StrEnum):
     LOAD_HISTORY = enum.auto()
     LOAD_MODEL_ARGS = enum.auto()
     SCORE = enum.auto()  # Computes prompt logprobs.
+    POOL = enum.auto()  # Sums prompts' hidden states, for `embed` and `classify`.
     SAVE_BLOCKS = enum.auto()
     RESTORE_BLOCKS = enum.auto()
     COPY_STATE = enum.auto()  # Copies a recurrent state between a sample and the prefix cache.
@@ -118,6 +119,15 @@ def all_keys(
     if is_recurrent and config.host_cache_bytes:
         tasks += [Task.SAVE_STATE, Task.RESTORE_STATE]
     return keys + [ProgramKey(task) for task in tasks]
+
+
+def keys_without_logits(keys: list[ProgramKey]) -> list[ProgramKey]:
+    """Turns the result of `all_keys` into the programs of a model that is only pooled."""
+    for_prompts = StepKind.MIXED, StepKind.PREFILL, StepKind.DECODE
+    for_sampling = Task.SCORE, Task.LOAD_TOKEN_TABLES, Task.LOAD_MASKS
+    steps = [key for key in keys if key.kind in for_prompts]
+    tasks = [key for key in keys if isinstance(key.kind, Task) and key.kind not in for_sampling]
+    return [*steps, *tasks, ProgramKey(Task.POOL)]
 
 
 def _keys_for_drafts(

@@ -32,7 +32,8 @@ class Admission:
         """Admits a sequence if the pool has room. Returns whether the sequence was admitted."""
         layout = self._layout
         available = self._pool.available
-        needed = layout.blocks_for(sequence.length + 1) - shared_blocks
+        next_length = min(sequence.length + 1, sequence.max_length)
+        needed = layout.blocks_for(next_length) - shared_blocks
         claim = layout.blocks_for(sequence.max_length) - shared_blocks
         horizon = sequence.length + (sequence.length - sequence.prompt_length) // 2
         growth = layout.blocks_for(horizon) - layout.blocks_for(sequence.length)

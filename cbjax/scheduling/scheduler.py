@@ -208,7 +208,8 @@ class Scheduler(Generic[S]):
             stop = self.kv_cache.state_stop(sequence, reached)
             end = stop or reached
             if end > start:
-                chunks = step.chunks if end == sequence.length else unfinished
+                samples = end == sequence.length and sequence.has_output
+                chunks = step.chunks if samples else unfinished
                 chunks.append(PromptChunk(sequence, start, end))
                 sequence.num_scheduled = end
                 budget = budget - (end - start)
@@ -223,9 +224,12 @@ class Scheduler(Generic[S]):
         step.chunks += unfinished
 
     def _begin_decoding(self, step: ScheduledStep[S], sequence: S) -> None:
-        step.sampling.append(sequence)
         sequence.length += 1
         del self._unfinished_prompts[sequence]
+        if not sequence.has_output:  # Its result is in flight, in place of a token.
+            step.ending.append(sequence)
+            return
+        step.sampling.append(sequence)
         self.decodes.add(sequence)
         if sequence.length == sequence.max_length:
             step.ending.append(sequence)

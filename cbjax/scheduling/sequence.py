@@ -18,7 +18,7 @@ _EMPTY = np.empty(0, np.intp)
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Scoring:
-    """The progress of a prompt's logprobs, which need the logits of its first `end` tokens."""
+    """The progress of a prompt's logprobs or pooling, which need hidden states up to `end`."""
 
     end: int
     num_scheduled: int = 0
@@ -35,8 +35,8 @@ class Sequence:
             share this list until they first run.
         scope: Sequences share pages only if their scopes are equal.
         weights_epoch: The cache's epoch in which the sequence's KV began.
-        spans_from: If the sequence kept its KV across an update, the tokens that had KV at the first
-            such update. Later tokens' KV mixes old and new weights, and is never cached.
+        spans_from: If the sequence kept its KV across updates, the tokens that had KV at the
+            first. Later tokens' KV mixes old and new weights, and is never cached.
         routes: The record of routed experts, if wanted. A scope's sequences all have one, or none.
         length: The confirmed tokens plus the tokens in flight, not counting drafts.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
@@ -90,6 +90,11 @@ class Sequence:
         return self.slot >= 0
 
     @property
+    def has_output(self) -> bool:
+        """Whether the sequence samples at all. One that is only pooled ends with its prompt."""
+        return self.max_length > self.prompt_length
+
+    @property
     def root(self) -> Hashable:
         """The root of the prefix tree under which the sequence finds and caches pages."""
         return self.weights_epoch, self.scope
@@ -140,8 +145,8 @@ class ScheduledStep(Generic[S]):
             and are greater if drafts in flight are accepted.
         drafts: None without speculation, and in a step that is too large for any.
         sampling: The sequences that sample a token. Their rows come first.
-        ending: The sequences that sample their last allowed token.
-        scored: For chunks with prompt logprobs, the positions whose logits are needed.
+        ending: The sequences that sample their last allowed token, or that end with their prompts.
+        scored: For chunks with a `Scoring`, the positions whose hidden states are needed.
         admitted: The sequences that have just taken their slots.
         new_pages: The (slot, page) pairs to add to the block tables before the step runs.
         state_saves: The recurrent states to cache after the step, as (from, to) slots.

@@ -165,7 +165,11 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported; use one of gemma, .* qwen3"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        (
+            {"architectures": ["LlamaForTokenClassification"]},
+            "TokenClassification is not supported",
+        ),
+        ({"architectures": ["LlamaBiModel"]}, "LlamaBiModel is not supported; use .* LlamaModel"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized .*\(awq\).* unquantized"),
         ({"quantization": {"bits": 4}}, "quantized"),
         ({"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "gptq"),

@@ -109,7 +109,7 @@ class Simulation:
         step = self.scheduler.schedule(self.speculate if self.most_drafts else None)
         chunks, accepted = self.rows_of(step)
         assert not oldest or oldest is next(iter(self.scheduler.running)), "the oldest gave way"
-        assert chunks or any(x.sampling for x, *_ in self.in_flight) or not self.live, (
+        assert chunks or any(x.sampling or x.ending for x, *_ in self.in_flight) or not self.live, (
             "nothing runs"
         )
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
@@ -156,6 +156,9 @@ class Simulation:
                     assert (sequence in step.ending) == is_last or (self.most_drafts and is_last)
                     if position + 1 == len(text):
                         self.end(sequence)
+        for sequence in step.ending:
+            if not sequence.has_output and step.number > sequence.discarded_through:
+                self.end(sequence)
         if step.num_drafts:
             confirm(self.scheduler, step, accepted[: len(step.decodes)])
 
@@ -219,7 +222,7 @@ class Simulation:
             self.recur(step, chunks, right)
         assert all(end <= len(sequence.token_ids) for sequence, _, end in step.chunks)
         for chunk in chunks:
-            assert chunk.start < chunk.end < chunk.sequence.max_length
+            assert chunk.start < chunk.end <= chunk.sequence.max_length - chunk.sequence.has_output
             self.computed += chunk.end - chunk.start
         starts = {chunk.sequence.slot: chunk.start for chunk in chunks}
         for slot, page in step.new_pages:

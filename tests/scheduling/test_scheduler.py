@@ -40,7 +40,7 @@ def random_traffic(seed, updates=0):
         **{option: rng.random() < 0.5 for option in ("prefill_first", "mixed", "late")},
     )
     events = {"arrive": 12, "step": 12, "cancel": 1, "spoil": 1, "restart": 1}
-    events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates}
+    events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates, "pool": 3 * updates}
     for event in rng.choices(list(events), list(events.values()), k=30 + 15 * updates):
         if event == "arrive":
             text = story(rng.choice([0, 4, 9, 16, 35, LONGEST]), rng.randint(1, 3))
@@ -51,6 +51,8 @@ def random_traffic(seed, updates=0):
                 run.step()
         elif event in ("keep_kv", "update"):
             run.update(keep_kv=event == "keep_kv")
+        elif event == "pool":
+            run.arrive(rng.choice([1, 16, 30, LONGEST]), 0, story=story(16, 1), scope=False)
         elif event == "sleep":
             run.sleep()
         elif event == "restart" and run.live:

@@ -6,6 +6,7 @@ from cbjax.execution.features.history import History
 from cbjax.execution.features.masks import Masks
 from cbjax.execution.features.model_args import ModelArgTables
 from cbjax.execution.features.penalties import Penalties
+from cbjax.execution.features.pooling import Pooling
 from cbjax.execution.features.prompt_logprobs import PromptLogprobs
 from cbjax.execution.features.recurrent import Recurrent
 from cbjax.execution.features.routed_experts import RoutedExperts
@@ -22,7 +23,8 @@ def features_of(plan: Plan, config: DecoderConfig) -> list[Feature]:
         ModelArgTables: bool(plan.config.model_args),
         History: bool(plan.config.logits_processors),
         Recurrent: bool(config.recurrences),
-        PromptLogprobs: True,
+        PromptLogprobs: config.generates,
+        Pooling: True,
         RoutedExperts: bool(config.mixtures),
         DraftLayer: plan.config.speculation == "mtp",
         Swap: plan.swap is not None,

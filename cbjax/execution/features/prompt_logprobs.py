@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import jax
@@ -74,14 +75,19 @@ def _scored_tokens(step: ScheduledStep[Sample], padding: int) -> tuple[list[Span
     """Finds the tokens of a step that are scored, and the prompt's token that follows each."""
     next_ids = np.zeros(step.tokens + padding, np.int32)
     spans = []
+    for sample, positions, tokens in scored_spans(step):
+        if sample.prompt_logprobs:
+            following = slice(positions.start + 1, positions.stop + 1)
+            next_ids[tokens.start : tokens.stop] = sample.request.prompt_ids[following]
+            spans.append((sample.prompt_logprobs, tokens))
+    return spans, next_ids
+
+
+def scored_spans(step: ScheduledStep[Sample]) -> Iterator[tuple[Sample, range, range]]:
+    """Yields each sample in `step.scored`, with its positions and their places in the step."""
     offset = len(step.decodes)
     for sample, start, end in step.chunks:
-        positions = step.scored.get(sample)
-        if positions and sample.prompt_logprobs:
+        if positions := step.scored.get(sample):
             first = offset + positions.start - start
-            last = first + len(positions)
-            following = slice(positions.start + 1, positions.stop + 1)
-            next_ids[first:last] = sample.request.prompt_ids[following]
-            spans.append((sample.prompt_logprobs, range(first, last)))
+            yield sample, positions, range(first, first + len(positions))
         offset += end - start
-    return spans, next_ids

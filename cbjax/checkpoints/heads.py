@@ -1,0 +1,32 @@
+"""Tells from a checkpoint's class what follows its last norm: logits, labels' scores or nothing."""
+
+import dataclasses
+from typing import Any
+
+from cbjax.models.config import Classifier, DecoderConfig
+
+GENERATORS = "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
+CLASSIFIER = "ForSequenceClassification"
+BACKBONE = "Model"
+
+
+def with_head(config: DecoderConfig, settings: Any) -> DecoderConfig:
+    """Returns the config with the head of the class that transformers' `settings` name.
+
+    A classifier or a backbone has to be transformers' class for the family. A class such as
+    `MistralBiModel` has code of its own, which would compute something else.
+    """
+    classes: list[str] = settings.architectures or []
+    if not classes or any(name.endswith(GENERATORS) for name in classes):
+        return config
+    family = type(settings).__name__.removesuffix("Config")
+    families = family, family.removesuffix("Text")
+    if any(name + BACKBONE in classes for name in families):
+        return dataclasses.replace(config, generates=False)
+    if any(name + CLASSIFIER in classes for name in families):
+        classifier = Classifier(settings.num_labels, settings.get_text_config().pad_token_id)
+        return dataclasses.replace(config, generates=False, classifier=classifier)
+    raise ValueError(
+        f"{classes[0]} is not supported; use a ...ForCausalLM, {family}{CLASSIFIER} or "
+        f"{family}{BACKBONE} checkpoint"
+    )
