@@ -54,8 +54,7 @@ def serve(
         from cbjax.server import access, app, listening
     except ModuleNotFoundError as error:
         raise ValueError(f"{error}; install cbjax with its serve extra: '.[serve]'") from error
-    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
-        raise ValueError("--api-key must be ASCII, not empty, and without blanks around it")
+    access.check_api_key("--api-key", api_key)
     config, name = from_flags(EngineConfig, flags), served_model_name or model
     log_to_stderr(verbose)
     with listening.listen(host, port) as listener:  # A port that is taken should not cost a load.

@@ -75,6 +75,10 @@ class EngineClient:
         self._async_queues: set[AsyncOutputQueue] = set()
         self._to_wake: set[AsyncOutputQueue] = set()
 
+    @property
+    def is_closed(self) -> bool:
+        return self._core is None
+
     def submit(self, requests: list[Request], queue: OutputQueue) -> dict[int, Request]:
         """Queues requests behind any other calls, and returns them by their new ids."""
         with self._ids_lock:

@@ -63,6 +63,7 @@ class Job:
         files = input_files(self.input, self.encoding, self.output)
         check_output(self.output, files)
         setup = startup.prepare(Checkpoint.open(self.model, self.revision), self.config)
+        setup.checkpoint.config.check_generates()
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
         rules = kind(*flags, setup.tokenizer, behaviours)

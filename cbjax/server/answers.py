@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cbjax.engine.client import AsyncDeltas, EngineClient
-from cbjax.server.calls import Call
+from cbjax.server.calls import Call, SamplingCall
 from cbjax.server.encoding import BLOCK_CHARACTERS, blocks, encoded
 from cbjax.server.errors import ApiError
 from cbjax.server.listening import STALL_SECONDS
@@ -53,6 +53,8 @@ class Responder:
     def check_engine(self) -> None:
         if failure := self._client.failure:
             raise ApiError(503, f"the engine has failed: {failure}", code="engine_failed")
+        if self._client.is_closed:
+            raise ApiError(503, "the engine is closed", code="engine_failed")
 
     async def answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises `ApiError` only while nothing has been sent."""
@@ -62,7 +64,7 @@ class Responder:
             await asyncio.get_running_loop().run_in_executor(threads, call.prepare)
             send = functools.partial(_send_unless_stalled, send)
             async with contextlib.aclosing(self._results(call)) as results:
-                if call.streams:
+                if isinstance(call, SamplingCall) and call.streams:
                     headers = {"cache-control": "no-cache", "content-type": "text/event-stream"}
                     events = StreamingResponse(self._events(call, results), headers=headers)
                     return await events.stream_response(send)
@@ -105,7 +107,7 @@ class Responder:
         finally:
             await results.aclose()
 
-    async def _events(self, call: Call, results: AsyncDeltas) -> AsyncIterator[str]:
+    async def _events(self, call: SamplingCall, results: AsyncDeltas) -> AsyncIterator[str]:
         try:
             if first := call.first_events():
                 yield _as_text(first)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import prometheus_client
@@ -12,21 +12,56 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from cbjax.engine.async_engine import AsyncEngine
 from cbjax.engine.client import EngineClient
-from cbjax.server.access import Access
+from cbjax.server.access import Access, check_api_key
 from cbjax.server.answers import Responder, WhileConnected
 from cbjax.server.calls import Call, Served
 from cbjax.server.chat import ChatCall
 from cbjax.server.completions import CompletionCall
+from cbjax.server.embeddings import EmbeddingCall
 from cbjax.server.encoding import encoded
 from cbjax.server.errors import ApiError
+from cbjax.server.generate import GenerateCall
 from cbjax.server.metrics import Metrics
 from cbjax.server.protocol.common import Json
 from cbjax.server.protocol.responses import NO_STATE
 from cbjax.server.responses import ResponseCall
+from cbjax.server.tokenizing import DetokenizeCall, TokenizeCall
+from cbjax.utils import checks
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 200  # The parser's own limit.
+
+
+def create_app(
+    async_engine: AsyncEngine,
+    *,
+    name: str,
+    api_key: str | None = None,
+    allowed_hosts: Sequence[str] = (),
+    max_queue: int = 16384,
+) -> FastAPI:
+    """Returns the server as an ASGI app, over an engine that a trainer may go on updating.
+
+    The app never closes the engine, and no route changes its weights.
+
+    Args:
+        name: The model's name, which clients ask for.
+        api_key: The bearer token that clients have to send.
+        allowed_hosts: Further names for the server, such as a proxy's.
+        max_queue: The most samples that clients may have under way, running or waiting.
+    """
+    if not isinstance(async_engine, AsyncEngine):
+        raise TypeError(f"create_app takes an AsyncEngine, not {type(async_engine).__name__}")
+    client = async_engine._client
+    if client.inputs.tokenizer is None:
+        raise ValueError("a server needs a tokenizer; pass AsyncEngine(tokenizer=...)")
+    check_api_key("api_key", api_key)
+    hosts = checks.several(checks.text)("allowed_hosts", allowed_hosts)
+    access = Access(api_key, checks_host=None, allowed_hosts=hosts)
+    max_queue = checks.integer(1)("max_queue", max_queue)
+    return build_app(client, checks.text("name", name), access, max_queue)
 
 
 def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -> FastAPI:
@@ -59,6 +94,10 @@ def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -
     async def responses(request: Request) -> Response:
         return await answer(ResponseCall, request)
 
+    @api.post("/embeddings")
+    async def embeddings(request: Request) -> Response:
+        return await answer(EmbeddingCall, request)
+
     @api.api_route("/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     @api.api_route("/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored(request: Request) -> Response:
@@ -73,11 +112,30 @@ def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -
         served.check_name(wanted)
         return model
 
+    vllm_api = APIRouter(dependencies=[Depends(access.check_key)])
+
+    @vllm_api.post("/inference/v1/generate")
+    async def generate(request: Request) -> Response:
+        return await answer(GenerateCall, request)
+
+    @vllm_api.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await answer(TokenizeCall, request)
+
+    @vllm_api.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await answer(DetokenizeCall, request)
+
+    @vllm_api.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return served.tokenizer.description
+
     handlers: Any = dict.fromkeys([ApiError, HTTPException, Exception], refuse)
     app = FastAPI(
         openapi_url=None, exception_handlers=handlers, dependencies=[Depends(access.check_site)]
     )
     app.include_router(api)
+    app.include_router(vllm_api)
 
     @app.get("/health")
     async def health() -> Json:

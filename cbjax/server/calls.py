@@ -12,7 +12,7 @@ from cbjax.outputs import Completion, Delta
 from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS
 from cbjax.server.errors import ApiError, bad
-from cbjax.server.protocol.common import Body, Json
+from cbjax.server.protocol.common import Body, EngineBody, Json, ModelBody
 from cbjax.server.tokens import TokenNames
 from cbjax.text.prompts import TooLongError
 from cbjax.text.tokenizer import Tokenizer
@@ -51,34 +51,33 @@ class Served:
 
 
 class Call(abc.ABC):
-    """One HTTP request to a route: its sampling fields, its requests, and its answer's form."""
+    """One HTTP request to a route: its requests to the engine, and its answer's form."""
 
     samples = 1
-    end_of_stream = ""
 
-    def __init__(self, body: Body, served: Served) -> None:
+    def __init__(self, body: ModelBody, served: Served) -> None:
         served.check_name(served.name if body.model is None else body.model)
         self.served = served
-        self.streams = body.stream
-        self.sampling = body.sampling
         self.requests: list[Request] = []
+        self._cache_salt = body.cache_salt if isinstance(body, EngineBody) else None
 
     @property
     def needs_each_token(self) -> bool:
-        return self.streams
+        return False
 
     @property
     def is_constrained(self) -> bool:
-        return any(self.sampling[name] is not None for name in CONSTRAINTS)
+        return False
 
     def prepare(self) -> None:
         """Tokenizes, and compiles any constraint, which may take a while."""
         try:
-            self.requests = self._new_requests()
+            requests = self._new_requests()
         except ValueError as error:
             is_long = isinstance(error.__cause__, TooLongError)
             code = "context_length_exceeded" if is_long else None
             raise ApiError(400, str(error), code=code) from error
+        self.requests = [dataclasses.replace(x, cache_salt=self._cache_salt) for x in requests]
         if (held := sum(map(_top_logprobs_held, self.requests))) > MAX_TOP_LOGPROBS_HELD:
             raise bad(
                 "logprobs",
@@ -89,6 +88,29 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def whole(self, results: list[tuple[Request, Delta]]) -> Json:
         """The answer that is not streamed, from one delta for each sample."""
+
+    @abc.abstractmethod
+    def _new_requests(self) -> list[Request]:
+        """Raises `ValueError` for a bad prompt or option."""
+
+
+class SamplingCall(Call):
+    """A request to a route that samples, and so has sampling fields and may stream."""
+
+    end_of_stream = ""
+
+    def __init__(self, body: Body, served: Served) -> None:
+        super().__init__(body, served)
+        self.streams = body.stream
+        self.sampling = body.sampling
+
+    @property
+    def needs_each_token(self) -> bool:
+        return self.streams
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(self.sampling[name] is not None for name in CONSTRAINTS)
 
     def first_events(self) -> list[Json]:
         return []
@@ -104,16 +126,14 @@ class Call(abc.ABC):
     def error_events(self, error: ApiError) -> list[Json]:
         """What a stream sends in place of its last events."""
 
-    @abc.abstractmethod
-    def _new_requests(self) -> list[Request]:
-        """Raises `ValueError` for a bad prompt or option."""
-
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
 def check_succeeded(done: Completion, subject: str) -> None:
+    if done.finish_reason == "cancelled":  # A client would take the part for a whole answer.
+        raise ApiError(503, f"{subject}: the engine cancelled it; try again", code="cancelled")
     if done.error:
         raise ApiError(500 if done.error in MODEL_ERRORS else 400, f"{subject}: {done.error}")
 

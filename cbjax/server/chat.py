@@ -1,7 +1,6 @@
 """`/v1/chat/completions`."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 from cbjax.outputs import Delta
@@ -13,14 +12,13 @@ from cbjax.server.errors import bad
 from cbjax.server.protocol.chat import ChatBody
 from cbjax.server.protocol.common import Json
 
-OF_THE_PROMPT = {"prompt_token_ids", "prompt_logprobs"}
-
 
 class ChatCall(ChoicesCall):
     """A request to `/v1/chat/completions`."""
 
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    has_one_prompt = True
 
     def __init__(self, content: Any, served: Served) -> None:
         body = ChatBody.parse(content)
@@ -43,12 +41,6 @@ class ChatCall(ChoicesCall):
 
     def _new_choice(self, request: Request) -> Choice:
         return ChatChoice(self, self._conversation.reply_to(request))
-
-    def _object(self, kind: str, choices: Iterable[Json]) -> Json:
-        """A chat has one prompt, so its ids and logprobs stand beside the choices."""
-        choices = list(choices)
-        prompt = {k: x.pop(k) for x in choices for k in x.keys() & OF_THE_PROMPT}
-        return super()._object(kind, choices) | prompt
 
 
 class ChatChoice:

@@ -8,10 +8,12 @@ from typing import Protocol
 
 from cbjax.outputs import Completion, Delta
 from cbjax.request import Request
-from cbjax.server.calls import Call, Served, check_succeeded, new_id
+from cbjax.server.calls import SamplingCall, Served, check_succeeded, new_id
 from cbjax.server.encoding import LazyList
 from cbjax.server.errors import ApiError
 from cbjax.server.protocol.common import ChoicesBody, Json
+
+OF_THE_PROMPT = {"prompt_token_ids", "prompt_logprobs"}
 
 
 class Choice(Protocol):
@@ -21,12 +23,13 @@ class Choice(Protocol):
         """The fields that are particular to a route. A whole answer comes as one delta."""
 
 
-class ChoicesCall(Call):
+class ChoicesCall(SamplingCall):
     """A request whose answer has a choice for each sample."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
+    has_one_prompt = False  # The prompt's ids and logprobs then stand beside the choices.
     end_of_stream = "data: [DONE]\n\n"
 
     def __init__(self, body: ChoicesBody, served: Served, prompts: int) -> None:
@@ -82,7 +85,11 @@ class ChoicesCall(Call):
     def _new_choice(self, request: Request) -> Choice: ...
 
     def _object(self, kind: str, choices: Iterable[Json]) -> Json:
-        return self._header | {"object": kind, "choices": LazyList(choices)}
+        of_prompt = {}
+        if self.has_one_prompt:
+            choices = list(choices)
+            of_prompt = {k: x.pop(k) for x in choices for k in x.keys() & OF_THE_PROMPT}
+        return self._header | {"object": kind, "choices": LazyList(choices)} | of_prompt
 
     def _index(self, request: Request, delta: Delta) -> int:
         return request.prompt_index * self.n + delta.sample_index

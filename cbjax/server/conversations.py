@@ -90,16 +90,21 @@ class Conversation:
 
     def request(self) -> Request:
         """Tokenizes, and compiles any constraint."""
-        inputs, body = self._served.inputs, self._body
+        inputs = self._served.inputs
         params = inputs.with_defaults(SamplingParams(), self._sampling)
         with naming("prompt 0"):
             settings = inputs.settings(params, self._choice)
-            messages = list(map(for_template, body.messages))
-            ids = inputs.encode(messages, params, body.add_special_tokens)
-            if body.reasoning_effort == "none":
-                ids += self._end_of_reasoning(ids)
-            request = inputs.request(0, ids, settings, shared_seed=True)
+            request = inputs.request(0, self.prompt_ids(), settings, shared_seed=True)
             return self._served.replies.with_markup(request)
+
+    def prompt_ids(self) -> list[int]:
+        body = self._body
+        params = SamplingParams(chat_template_kwargs=self._sampling["chat_template_kwargs"])
+        messages = list(map(for_template, body.messages))
+        ids = self._served.inputs.encode(messages, params, body.add_special_tokens)
+        if body.reasoning_effort == "none":
+            ids += self._end_of_reasoning(ids)
+        return ids
 
     def reply_to(self, request: Request) -> Reply:
         assert request.reply_format is not None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cbjax.outputs import Completion, Delta
 from cbjax.request import Request
-from cbjax.server.calls import Call, Served, check_succeeded, new_id
+from cbjax.server.calls import SamplingCall, Served, check_succeeded, new_id
 from cbjax.server.conversations import Conversation, SentCall
 from cbjax.server.errors import ApiError
 from cbjax.server.protocol.chat import ChatBody
@@ -39,7 +39,7 @@ MESSAGE = TextKind(
 )
 
 
-class ResponseCall(Call):
+class ResponseCall(SamplingCall):
     """A request to `/v1/responses`. A whole answer is the response in its stream's last event."""
 
     def __init__(self, content: Any, served: Served) -> None:

@@ -20,6 +20,7 @@ DECODERS_OF_SINGLE_TOKENS = {
     "Strip",
 }
 SANITIZE = "sanitize_control_tokens"  # transformers' option that keeps a user's text from markup.
+NAMED_TOKENS = "bos_token", "eos_token", "pad_token", "unk_token"
 SEPARATORS = "\n", ".", "0"  # Few tokens span the end of one of these and what follows.
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -67,6 +68,15 @@ class Tokenizer:
         return type(self._tokenizer).__name__
 
     @property
+    def description(self) -> dict[str, Any]:
+        """Its class, its named special tokens and its chat template. None of them is a path."""
+        template = self._tokenizer.chat_template
+        if isinstance(template, Mapping):
+            template = template.get("default")
+        special_tokens = {name: getattr(self._tokenizer, name) for name in NAMED_TOKENS}
+        return {"tokenizer_class": self.class_name, "chat_template": template, **special_tokens}
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
@@ -110,8 +120,12 @@ class Tokenizer:
         if self._decodes_each_alone and token not in self._added:
             self.whole_texts[token] = text
 
+    def piece(self, token: int) -> str:
+        """Returns a token as the vocabulary spells it. That is empty for an id with no token."""
+        return self._backend.id_to_token(token) or ""
+
     def is_fallback_byte(self, token: int) -> bool:
-        return bool(FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or ""))
+        return bool(FALLBACK_BYTE.fullmatch(self.piece(token)))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -189,7 +203,7 @@ class Tokenizer:
             raise ValueError(f"the chat template refused the messages: {error}") from error
 
     def _fragment(self, token: int) -> bytes:
-        piece = self._backend.id_to_token(token) or ""
+        piece = self.piece(token)
         if REPLACEMENT not in self.decode([token]):
             return b""
         if fallback := FALLBACK_BYTE.fullmatch(piece):

@@ -1,6 +1,7 @@
 """`embed` and `classify`, and the checkpoints that have no head over the vocabulary."""
 
 import asyncio
+import functools
 from unittest import mock
 
 import jax.numpy as jnp
@@ -55,6 +56,18 @@ def scores(folder, prompts):
 def check_close(found, expected):
     assert (found.dtype, found.shape) == (np.float32, expected.shape)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def interrupted_means(engine, prompts, interrupt, after_steps):
+    """Does what `embed` does, a step at a time."""
+    queue = OutputQueue(streaming=False)
+    job = embedding_job(engine._client.inputs, prompts, "mean", None)
+    engine._client.submit(job.requests, queue)
+    for step in range(1, 60):
+        engine.step()
+        if step in after_steps:
+            interrupt()
+    return job.results(completions_of(queue.drain()))
 
 
 @pytest.fixture(scope="module")
@@ -113,16 +126,18 @@ def test_a_classifier_gives_transformers_logits_and_refuses_to_generate(llama, r
 @pytest.mark.parametrize("host_cache_bytes", [0, 2**20])
 @pytest.mark.parametrize("async_batching", [False, True])
 def test_a_mean_counts_each_token_once_under_preemption(llama, async_batching, host_cache_bytes):
-    prompts = random_prompts([12, 11, 12, 56, 9])  # The pool holds 56 tokens.
+    prompts = random_prompts([20, 23, 56, 9])  # The pool holds 56 tokens.
     options = {"async_batching": async_batching, "host_cache_bytes": host_cache_bytes}
     always_swaps = mock.patch("cbjax.scheduling.swap.SwapPlan.pays", return_value=True)
-    with llama.cramped_engine(max_batch_tokens=4, **options) as engine, always_swaps:
-        for token in 5, 6, 7:
-            engine.add_request([token] * 4, max_new_tokens=14, ignore_eos=True)
-        found = engine.embed(prompts, pooling="mean")
-        assert engine.stats().preemptions
+
+    def preempt():
+        engine.sleep()
+        engine.wake()
+
+    with llama.cramped_engine(max_batch_tokens=8, **options) as engine, always_swaps:
+        found = interrupted_means(engine, prompts, preempt, after_steps={2, 4, 9})
+        assert engine.stats().preemptions >= 3
         assert bool(engine.stats().swaps) == bool(host_cache_bytes)
-        llama.check_greedy(completions_of(drain(engine)), [14] * 3)
         assert engine.stats().pages_in_use == 0
     check_close(found, embeddings(llama.model, prompts, "mean"))
 
@@ -130,16 +145,9 @@ def test_a_mean_counts_each_token_once_under_preemption(llama, async_batching, h
 @pytest.mark.slow
 @pytest.mark.parametrize("keep_kv", [False, True])
 def test_a_mean_starts_again_with_new_weights(llama, trained, keep_kv):
-
     with llama.engine() as engine:
-        client, queue = engine._client, OutputQueue(streaming=False)
-        job = embedding_job(client.inputs, PROMPTS[2], "mean", None)
-        client.submit(job.requests, queue)
-        engine.step()
-        engine.update_weights(trained.folder, keep_kv=keep_kv)
-        for _ in range(3):
-            engine.step()
-    found = job.results(completions_of(queue.drain()))
+        update = functools.partial(engine.update_weights, trained.folder, keep_kv=keep_kv)
+        found = interrupted_means(engine, [PROMPTS[2]], update, after_steps={1})
     check_close(found, embeddings(trained.model, [PROMPTS[2]], "mean"))
 
 

@@ -89,15 +89,20 @@ def serving(folder, tokenizer=None, **config):
     client = EngineClient(
         startup.prepare(folder, None, tokenizer, **ENGINE | config), steps_itself=True
     )
-    with client, listening.listen("127.0.0.1", 0) as listener:
+    with client, running(app.build_app(client, MODEL, Access(KEY), QUEUE)) as port:
+        yield Server(port, client, tokenizer)
+
+
+@contextlib.contextmanager
+def running(routes):
+    """Serves an app on loopback, and yields its port."""
+    with listening.listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Quick to fill.
-        server = listening.build_server(
-            app.build_app(client, MODEL, Access(KEY), QUEUE), 1, verbose=False
-        )
+        server = listening.build_server(routes, 1, verbose=False)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Server(listener.getsockname()[1], client, tokenizer)
+            yield listener.getsockname()[1]
         finally:
             server.should_exit = True
             thread.join()

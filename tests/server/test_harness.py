@@ -16,7 +16,10 @@ QUESTIONS = [
 ]
 
 
-def test_local_completions_scores_a_task_as_the_hf_model_does(llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["huggingface", "remote"])
+def test_local_completions_scores_a_task_as_the_hf_model_does(
+    llama, tmp_path, monkeypatch, backend
+):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     lm_eval = pytest.importorskip("lm_eval", reason="needs lm-eval[api] and accelerate")
@@ -37,7 +40,7 @@ def test_local_completions_scores_a_task_as_the_hf_model_does(llama, tmp_path, m
 
     def scores(kind, **arguments):
         options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0}
-        arguments["add_bos_token"] = True
+        arguments["add_bos_token"] = backend != "remote"  # Its remote tokenizer never adds one.
         report = lm_eval.simple_evaluate(
             kind, arguments, [dict(task)], batch_size=4, device="cpu", **options
         )
@@ -49,8 +52,8 @@ def test_local_completions_scores_a_task_as_the_hf_model_does(llama, tmp_path, m
         found, found_greedy = scores(
             "local-completions",
             model=MODEL,
-            tokenizer=str(llama.folder),
-            tokenizer_backend="huggingface",
+            tokenizer=None if backend == "remote" else str(llama.folder),
+            tokenizer_backend=backend,
             base_url=f"http://127.0.0.1:{server.port}/v1/completions",
             auth_token=KEY,
         )

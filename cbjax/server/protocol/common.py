@@ -21,6 +21,7 @@ Limit = Annotated[StrictInt, Field(ge=1)]
 
 ANY_OBJECT = {"type": "object"}
 MAX_N = 1024
+MAX_SALT = 1024  # The prefix cache keeps a salt for as long as its pages.
 MAX_STOPS = 1024  # Both their number, and each one's characters.
 
 UNUSED_FIELDS = (
@@ -147,15 +148,10 @@ class StructuredOutputs(Object):
         return [*given, ("json_schema", ANY_OBJECT if self.json_object else None)]
 
 
-class Body(SamplingFields):
-    """The fields that all routes have."""
-
-    ignored: ClassVar[tuple[str, ...] | None] = UNUSED_FIELDS
+class ModelBody(Object):
+    """The body of a request to any route."""
 
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    structured_outputs: StructuredOutputs | None = None
 
     @classmethod
     def parse(cls, content: Any) -> Self:
@@ -164,6 +160,22 @@ class Body(SamplingFields):
             return cls.model_validate(content)
         except pydantic.ValidationError as error:
             raise _as_api_error(error.errors()[0]) from error
+
+
+class EngineBody(ModelBody):
+    """The fields of the routes that run the model."""
+
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT)] | None = None
+
+
+class Body(EngineBody, SamplingFields):
+    """The fields of the routes that sample."""
+
+    ignored: ClassVar[tuple[str, ...] | None] = UNUSED_FIELDS
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     @property
     def sampling(self) -> Json:
@@ -222,6 +234,8 @@ def _as_api_error(error: Mapping[str, Any]) -> ApiError:
             message = f"{subject} {cause}" if cause.startswith("must") else cause
         case "too_long":
             message = f"{subject} may have at most {context['max_length']:,} items"
+        case "string_too_long":
+            message = f"{subject} may have at most {context['max_length']:,} characters"
         case _:
             demand = error["msg"].replace("Input should", "must").replace("a valid list", "a list")
             message = f"{subject} {demand}, not {error['input']!r:.60}"

@@ -16,7 +16,8 @@ def _as_ranks(logprobs: Any) -> Any:
     return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
-def _prompts(value: Any) -> list[Prompt]:
+def as_prompts(value: Any) -> list[Prompt]:
+    """Returns the prompts of a field that has a string, token ids, or a list of either."""
     prompts = split_prompts(value)
     for prompt in prompts or [None]:
         is_ids = isinstance(prompt, list) and not any(isinstance(x, dict) for x in prompt[:1])
@@ -30,7 +31,7 @@ class CompletionBody(ChoicesBody):
 
     neutral: ClassVar = VLLM_DEFAULTS | {"suffix": ""}
 
-    prompt: Annotated[Any, AfterValidator(_prompts)]
+    prompt: Annotated[Any, AfterValidator(as_prompts)]
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = None
     logprobs: Annotated[Ranks | None, BeforeValidator(_as_ranks)] = None
     add_special_tokens: bool = True
