@@ -21,17 +21,17 @@ class ArraysInMemory(Tensors):
     def __init__(self, source: object) -> None:
         if not isinstance(source, nnx.Module | Mapping):
             source = _from_pairs(source)
-        check_arrays(source)
         self._arrays = named_weights(source)
+        check_arrays(self._arrays)
         self.headers = {name: _header(array) for name, array in self._arrays.items()}
 
     def read(self, names: Sequence[str]) -> Iterator[Any]:
         return (self._arrays[name] for name in names)
 
 
-def check_arrays(tree: object) -> None:
-    """Refuses a pytree with a leaf that is no array, or an array that has been deleted."""
-    for name, weight in named_weights(tree).items():
+def check_arrays(weights: Mapping[str, object]) -> None:
+    """Refuses named weights with a leaf that is no array, or an array that has been deleted."""
+    for name, weight in weights.items():
         for leaf in jax.tree.leaves(weight):
             if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
                 raise TypeError(f"{name} must be a JAX or NumPy array, not {type(leaf).__name__}")

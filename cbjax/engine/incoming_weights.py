@@ -57,7 +57,7 @@ class FromModule(IncomingWeights):
         self.incoming_bytes = device_bytes(to_copy)
 
     def load(self) -> Module:
-        check_arrays(self._module)
+        check_arrays(named_weights(self._module))
         placed = [jax.block_until_ready(place(weight, like)) for weight, like in self._pairs()]
         return with_weights(self.shapes, placed)
 

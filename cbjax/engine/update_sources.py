@@ -46,6 +46,11 @@ class UpdateChecker:
         self._model = model
         self._has_fp8_pool = has_fp8_pool
         self._shapes = named_weights(model)
+        # Each walk over a module takes milliseconds, and a trainer may update every few steps.
+        structure = jax.tree.structure(model)
+        self._leaf_indices = named_weights(structure.unflatten(range(structure.num_leaves)))
+        self._sown = _names_of(nnx.Intermediate, model)
+        self._alphas = _alphas_in(model)
         self._attributes = static_attributes(without_dropout(model))
         self._adapters: set[str] = set()
         self._kv_scales: set[str] = set()
@@ -91,22 +96,23 @@ class UpdateChecker:
         given = tensors.headers.keys()
         if self._adapters and given >= self._base and not given & self._adapters:
             raise ValueError(ADAPTERS_WOULD_STAY)
-        sown = _names_of(nnx.Intermediate, self._model) | _names_of(nnx.Intermediate, source)
         wanted = {
             name: [StoredTensor(name, like.shape)]
             for name, like in self._shapes.items()
-            if name not in sown and name not in self._kv_scales
+            if name not in self._sown and name not in self._kv_scales
         }
-        _refuse_strays(sorted(given - wanted.keys() - sown))
+        if strays := given - wanted.keys() - self._sown:
+            _refuse_strays(sorted(strays - _names_of(nnx.Intermediate, source)))
 
         is_whole = isinstance(source, nnx.Module | Checkpoint)
         origin = source.checkpoint if isinstance(source, Decoder) else None
         kv_scales = self._new_kv_scales(origin, tensors)
         update = self._update(tensors, wanted, kv_scales, needs_all=is_whole)
         _check_not_empty(update, tensors)
-        if isinstance(source, nnx.Module):
+        if isinstance(source, nnx.Module) and static_attributes(source) != self._attributes:
             _check_attributes(self._attributes, static_attributes(without_dropout(source)))
-        _check_alphas(self._model, source)
+        if self._alphas:
+            _check_alphas(self._alphas, source)
         return update
 
     def _from_checkpoint_tensors(
@@ -159,7 +165,8 @@ class UpdateChecker:
             if found and lacking:
                 partial.add(name)
         return WeightUpdate(
-            model=self._model,
+            shapes=self._shapes,
+            leaf_indices=self._leaf_indices,
             tensors=tensors,
             sources=sources,
             partial=partial,
@@ -240,10 +247,10 @@ def _check_attributes(old: Attributes, new: Attributes) -> None:
         )
 
 
-def _check_alphas(model: Module, source: object) -> None:
+def _check_alphas(alphas: Attributes, source: object) -> None:
     """Refuses adapters with another scale than the one that is compiled into the programs."""
     given = _alphas_in(source)
-    compiled = {name: alpha for name, alpha in _alphas_in(model).items() if name in given}
+    compiled = {name: alpha for name, alpha in alphas.items() if name in given}
     _check_attributes(compiled, given)
 
 

@@ -1,7 +1,7 @@
 """`WeightUpdate`: checked weights, to be fused, converted and resharded on an engine's devices."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ from cbjax.checkpoints.kv_scales import KVScales
 from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import Tensors
-from cbjax.models.protocol import Module, named_weights
 from cbjax.parallel.meshes import put
 
 EMBEDDING = "embed_tokens.weight"
@@ -23,13 +22,15 @@ class WeightUpdate:
     """New weights that fit an engine's model. `update_sources.py` makes one.
 
     Attributes:
-        model: The engine's, with shapes and shardings in place of weights.
+        shapes: The shape and sharding of each of the engine's weights.
+        leaf_indices: Each weight, with indices among the model's leaves in place of its arrays.
         sources: For each weight that changes, the given tensors that it is made of.
         partial: The fused weights for which only some tensors are given. They keep their others.
         lone_head: The name of a tied head's tensor, if it comes without the embedding.
     """
 
-    model: Module
+    shapes: Mapping[str, Any]
+    leaf_indices: Mapping[str, Any]
     tensors: Tensors
     sources: dict[str, list[StoredTensor]]
     partial: set[str]
@@ -39,15 +40,15 @@ class WeightUpdate:
     @property
     def indices(self) -> list[int]:
         """The indices of the model's leaves that change."""
-        numbers = self._by_name(range(len(jax.tree.leaves(self.model))))
-        return jax.tree.leaves([numbers[name] for name in [*self.sources, *self.kv_scales]])
+        names = [*self.sources, *self.kv_scales]
+        return jax.tree.leaves([self.leaf_indices[name] for name in names])
 
     def check_tie(self, old: Sequence[jax.Array]) -> None:
         """Refuses a lone tied head that differs from the engine's embedding."""
         if self.lone_head is None:
             return
-        embedding = self._by_name(old)[EMBEDDING]
-        dtype = named_weights(self.model)[EMBEDDING].dtype
+        embedding = self._weight(EMBEDDING, old)
+        dtype = self.shapes[EMBEDDING].dtype
         head = snapshot(next(read_floats(self.tensors, [self.lone_head])), dtype)
         if embedding.is_deleted() or not (put(head, embedding.sharding) == embedding).all():
             raise ValueError(
@@ -57,11 +58,8 @@ class WeightUpdate:
 
     def check_same_kv_scales(self, old: Sequence[jax.Array]) -> None:
         """Refuses new scales of K and V, by which the KV in the pool would be misread."""
-        if not self.kv_scales:
-            return
-        current = self._by_name(old)
         for name, scales in self.kv_scales.items():
-            if not np.array_equal(scales, current[name]):
+            if not np.array_equal(scales, self._weight(name, old)):
                 raise ValueError(
                     f"the update changes {name}, and the KV in the pool was stored with the old "
                     "scale; update without keep_kv"
@@ -69,16 +67,15 @@ class WeightUpdate:
 
     def arrays(self, old: Sequence[jax.Array]) -> Iterator[jax.Array]:
         """Yields the new leaves, in the order of `indices`. It copies only those that it must."""
-        shapes = named_weights(self.model)
-        kept = {name: x for name, x in self._by_name(old).items() if name in self.partial}
+        kept = {name: self._weight(name, old) for name in self.partial}
         names = [source.name for sources in self.sources.values() for source in sources]
         stream = self.tensors.read(names)
         for name, sources in self.sources.items():
             tensors = [next(stream) for _ in sources]
-            weight = assemble(sources, tensors, shapes[name], kept.pop(name, None))
+            weight = assemble(sources, tensors, self.shapes[name], kept.pop(name, None))
             yield from jax.tree.leaves(weight)
         for name, scales in self.kv_scales.items():
-            yield from jax.tree.leaves(place(scales, shapes[name]))
+            yield from jax.tree.leaves(place(scales, self.shapes[name]))
 
-    def _by_name(self, leaves: Iterable[Any]) -> dict[str, Any]:
-        return named_weights(jax.tree.unflatten(jax.tree.structure(self.model), leaves))
+    def _weight(self, name: str, leaves: Sequence[jax.Array]) -> Any:
+        return jax.tree.map(leaves.__getitem__, self.leaf_indices[name])
