@@ -47,8 +47,8 @@ class UpdateChecker:
         self._has_fp8_pool = has_fp8_pool
         self._shapes = named_weights(model)
         # Each walk over a module takes milliseconds, and a trainer may update every few steps.
-        structure = jax.tree.structure(model)
-        self._leaf_indices = named_weights(structure.unflatten(range(structure.num_leaves)))
+        leaves, structure = jax.tree.flatten(model)
+        self._leaf_indices = named_weights(jax.tree.unflatten(structure, range(len(leaves))))
         self._sown = _names_of(nnx.Intermediate, model)
         self._alphas = _alphas_in(model)
         self._attributes = static_attributes(without_dropout(model))
