@@ -109,6 +109,7 @@ def test_drafts_in_flight_are_verified_by_the_weights_of_their_step(llama, train
         check_kept(done, [llama, trained])
 
 
+@pytest.mark.slow
 def test_a_sample_that_loses_its_kept_kv_computes_it_with_the_newest_weights(llama, trained):
     with llama.engine() as engine:
         engine.add_request(PROMPT, **SEEDED)
@@ -121,6 +122,7 @@ def test_a_sample_that_loses_its_kept_kv_computes_it_with_the_newest_weights(lla
     assert done.logprobs[6:] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_kv_outlasts_updates_that_are_refused_or_fail(llama, trained):
     with llama.engine() as engine:
         engine.add_request(PROMPT, **SEEDED)
@@ -139,6 +141,7 @@ def test_kv_outlasts_updates_that_are_refused_or_fail(llama, trained):
     check_kept(done, [llama, trained])
 
 
+@pytest.mark.slow
 def test_an_async_engine_is_updated_while_it_streams(llama, trained):
     async def sample():
         async with cbjax.AsyncEngine(llama.folder, **ENGINE) as engine:

@@ -91,6 +91,20 @@ def test_embeddings_are_transformers_in_chunks_from_the_cache_and_beside_decodes
     assert reused == (8 + 72 + 28 + 252 if pooling == "last" else 0)
 
 
+@pytest.mark.slow
+def test_a_prompt_that_caught_a_nan_from_the_cache_is_computed_again(llama):
+    def spoil_pool(core):
+        state = core.runner.state
+        core.runner.state = state._replace(pool=state.pool * jnp.nan)
+
+    prompts = random_prompts([14], seed=13)
+    with llama.engine() as engine:
+        engine.embed(prompts)
+        engine._client.call(spoil_pool)
+        check_close(engine.embed(prompts), embeddings(llama.model, prompts))
+        assert engine.stats().computed_tokens == 14 + 2 + 14
+
+
 def test_prompts_of_every_form_are_embedded_and_bad_ones_refused(llama, engine):
     chat = [{"role": "user", "content": "hi"}]
     ids = [

@@ -133,7 +133,7 @@ def test_the_key_guards_the_api_and_names_are_checked(server):
     assert [x.id for x in server.client.models.list()] == [server.client.models.retrieve(MODEL).id]
     with pytest.raises(openai.NotFoundError, match="'org/tiny' is"):
         server.client.completions.create(model="other", prompt="a")
-    assert refusal(server.ask("/v1/embeddings", {}))[0] == 404
+    assert refusal(server.ask("/v1/moderations", {}))[0] == 404
     with pytest.raises(openai.NotFoundError, match="stored state"):
         server.client.responses.retrieve("resp_1")
     for wrong in "", KEY, "Bearer ", f"Bearer {KEY}x", "Bearer é":
