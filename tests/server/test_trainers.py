@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 from starlette.testclient import TestClient
@@ -157,8 +157,8 @@ def test_clients_sample_the_policy_that_a_trainer_updates(llama, trained, engine
     async def train():
         async with cbjax.AsyncEngine(llama.folder, **ENGINE) as live:
             routes = create_app(live, name=MODEL)
-            transport = httpx.ASGITransport(routes)
-            client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:8000")
+            transport = httpx2.ASGITransport(routes)
+            client = httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:8000")
             for version, reference in (0, llama), (5, trained):
                 (choice,) = (await client.post(GENERATE, json=body)).json()["choices"]
                 check_choice(reference, prompt, choice)
