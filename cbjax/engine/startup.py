@@ -119,6 +119,7 @@ class Setup:
 
         plan = self._checked_plan(model, incoming.reserved_bytes, check)
         model, weights = incoming.held(model, plan)
+        weights.version = self.config.weight_version
         self._report(model, plan)
         runner = Runner(model, weights, plan, self.mesh)
         if compiled := ahead.result():
@@ -202,6 +203,8 @@ def prepare(
     checkpoint = _describe(model, config)
     vocab_size = checkpoint.config.vocab_size
     check_processors(config, vocab_size)
+    if config.speculation != "off":
+        checkpoint.config.check_generates()
 
     loaded = cast(Module, model) if isinstance(model, nnx.Module) else None
     if loaded is not None:

@@ -13,7 +13,7 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
-from cbjax.checkpoints.names import DRAFT_ROOT, Names
+from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
@@ -22,7 +22,7 @@ from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen
-from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax.models.protocol import Module, config_of, named_weights, without_dropout
 from cbjax.planning.plan import Plan
 from cbjax_kernels import Packed
 from cbjax_kernels.packed import MXFP4, packing_of
@@ -48,6 +48,11 @@ class UpdateChecker:
         self._has_fp8_pool = plan.has_fp8_pool
         self._hooks = HookChecker(model, plan.config)
         self._shapes = named_weights(model)
+        # Each walk over a module takes milliseconds, and a trainer may update every few steps.
+        leaves, structure = jax.tree.flatten(model)
+        self._leaf_indices = named_weights(jax.tree.unflatten(structure, range(len(leaves))))
+        self._sown = _names_of(nnx.Intermediate, model)
+        self._alphas = _alphas_in(model)
         self._attributes = static_attributes(without_dropout(model))
         self._adapters: set[str] = set()
         self._kv_scales: set[str] = set()
@@ -79,9 +84,13 @@ class UpdateChecker:
     def _uses_our_names(self, source: object, tensors: Tensors) -> bool:
         if isinstance(source, nnx.Module):
             return True
-        telling = tensors.headers.keys() & self._shapes.keys() - {HEAD}
+        telling = tensors.headers.keys() & self._shapes.keys() - {HEAD, SCORE}
         if isinstance(source, nnx.State):
             return bool(telling)
+        # A backbone's checkpoint names its norms as we do, but not its fused projections.
+        has_other_names = not tensors.headers.keys() <= self._shapes.keys()
+        if has_other_names and not config_of(self._model).generates:
+            return False
         # A checkpoint names some of the draft layer's tensors as we do.
         return any(not name.startswith(DRAFT_ROOT) for name in telling)
 
@@ -90,22 +99,23 @@ class UpdateChecker:
         given = tensors.headers.keys()
         if self._adapters and given >= self._base and not given & self._adapters:
             raise ValueError(ADAPTERS_WOULD_STAY)
-        sown = _names_of(nnx.Intermediate, self._model) | _names_of(nnx.Intermediate, source)
         wanted = {
             name: [StoredTensor(name, like.shape)]
             for name, like in self._shapes.items()
-            if name not in sown and name not in self._kv_scales
+            if name not in self._sown and name not in self._kv_scales
         }
-        _refuse_strays(sorted(given - wanted.keys() - sown))
+        if strays := given - wanted.keys() - self._sown:
+            _refuse_strays(sorted(strays - _names_of(nnx.Intermediate, source)))
 
         is_whole = isinstance(source, nnx.Module | Checkpoint)
         origin = source.checkpoint if isinstance(source, Decoder) else None
         kv_scales = self._new_kv_scales(origin, tensors)
         update = self._update(tensors, wanted, kv_scales, needs_all=is_whole)
         _check_not_empty(update, tensors)
-        if isinstance(source, nnx.Module):
+        if isinstance(source, nnx.Module) and static_attributes(source) != self._attributes:
             _check_attributes(self._attributes, static_attributes(without_dropout(source)))
-        _check_alphas(self._model, source)
+        if self._alphas:
+            _check_alphas(self._alphas, source)
         return update
 
     def _from_checkpoint_tensors(
@@ -158,7 +168,8 @@ class UpdateChecker:
             if found and lacking:
                 partial.add(name)
         return WeightUpdate(
-            model=self._model,
+            shapes=self._shapes,
+            leaf_indices=self._leaf_indices,
             tensors=tensors,
             sources=sources,
             partial=partial,
@@ -239,10 +250,10 @@ def _check_attributes(old: Attributes, new: Attributes) -> None:
         )
 
 
-def _check_alphas(model: Module, source: object) -> None:
+def _check_alphas(alphas: Attributes, source: object) -> None:
     """Refuses adapters with another scale than the one that is compiled into the programs."""
     given = _alphas_in(source)
-    compiled = {name: alpha for name, alpha in _alphas_in(model).items() if name in given}
+    compiled = {name: alpha for name, alpha in alphas.items() if name in given}
     _check_attributes(compiled, given)
 
 
