@@ -75,7 +75,7 @@ def first_layers(folder, tmp_path_factory):
 @pytest.mark.parametrize("card", ["sm_80", pytest.param("sm_90", marks=pytest.mark.oldest_jax)])
 def test_generate_runs_its_first_layers_through_a_cards_ptx(first_layers, caplog, card):
     launches = check_simulated_generate(first_layers, PROMPTS, caplog, card)
-    assert launches == {"decode_kernel", "merge_kernel", "ragged_kernel"}
+    assert launches == {"decode_kernel", "ragged_kernel"}
 
 
 def test_fp8_kv_and_weights_each_keep_its_perplexity_within_two_percent(folder):

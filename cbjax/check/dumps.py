@@ -34,8 +34,10 @@ class Launches(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Those of the last program that XLA dumped there. It numbers the files."""
-        return cls.parse(max(folder.glob("*.thunk_sequence_after_thunk_passes.txt")).read_text())
+        """Reads those of the last program that XLA dumped there, as module_NUMBER.*."""
+        dumps = folder.glob("*.thunk_sequence_after_thunk_passes.txt")
+        last = max(dumps, key=lambda path: int(path.name.split(".")[0].removeprefix("module_")))
+        return cls.parse(last.read_text())
 
     @classmethod
     def parse(cls, text: str) -> Self:

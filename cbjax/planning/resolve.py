@@ -61,7 +61,7 @@ def resolve(
     layout = kv_layout(model, choices.choose("page_size", defaults.page_size, usual), kv_dtype)
     choices.choose("host_cache_bytes", 0, "preempted requests are computed again")
     choices.choose("prefix_cache", True, "the default")
-    choices.keep("mixed_batches", "scheduler", "logprobs_mode")
+    choices.keep("mixed_batches", "scheduler", "logprobs_mode", "weight_version")
     choices.choose("processor_args", {}, "the default")
     choices.choose("model_args", {}, "the default")
 

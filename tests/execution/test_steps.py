@@ -157,13 +157,13 @@ def test_the_head_for_eight_cards_gathers_its_logits_once(eight_h100s):
 
 @compiles
 @on_oldest
-def test_a_layer_of_a_decode_step_is_eleven_launches(h100):
-    """Four matmuls, two norms, the gate, two for attention, the KV write and Q's padding."""
+def test_a_layer_of_a_decode_step_is_eight_launches(h100):
+    """Four matmuls, two norms, the gate, and attention."""
     texts = (
         programs_of(h100, layers=n)[1][ProgramKey(StepKind.DECODE, 512)].as_text() for n in (2, 3)
     )
     two, three = (len(LAUNCH.findall(text.partition("\nENTRY")[2])) for text in texts)
-    assert three - two == 11
+    assert three - two == 8
 
 
 @compiles

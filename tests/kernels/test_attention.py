@@ -1,5 +1,7 @@
 """One set of cases for every back end of attention, each against dense attention."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +14,11 @@ from cbjax_kernels import (
     as_stored,
     attention_backend,
     dense_attention,
+    mosaic,
+    plan_mixed,
     write_kv,
 )
-from cbjax_kernels.attention.mosaic import MosaicAttention, decode
+from cbjax_kernels.attention.mosaic import MosaicAttention, ragged, splits
 from cbjax_kernels.attention.xla import XlaAttention
 from cbjax_kernels.cards import ARCHITECTURES
 from tests.kernels.cases import ATTENTION, LARGE_ATTENTION, check, in_float32
@@ -75,15 +79,46 @@ def test_decode_work_is_shared_by_real_lengths(lengths):
     lengths = np.int32(lengths)
     numbers = np.arange(len(lengths), dtype=np.int32)
     rows = Rows(numbers, numbers, np.minimum(lengths, 1), lengths)
-    tiling = decode.DecodeTiling(ARCHITECTURES["sm_90"], AttentionSpec(8, 4, 128, 1.0), 1, 2)
-    work = jax.device_get(decode.plan(tiling, rows))
-    splits = decode.Split(*work.splits.T)
-    sizes, blocks = splits.hi - splits.lo, lengths // decode.BLOCK
-    np.testing.assert_array_equal(np.bincount(splits.row, sizes, len(lengths)), blocks)
+    tiling = splits.DecodeTiling(ARCHITECTURES["sm_90"], AttentionSpec(8, 4, 128, 1.0), 1, 2)
+    work = jax.device_get(splits.plan(tiling, rows))
+    planned = splits.Split(*work.splits[: work.count[0]].T)
+    sizes = planned.hi - planned.lo
+    blocks = lengths // splits.BLOCK
+    np.testing.assert_array_equal(np.bincount(planned.token, sizes, len(lengths)), blocks)
     fair_share = blocks.sum() / (132 * 3 // 8)
-    assert sizes.max() <= max(2 * fair_share, 2 * decode.MIN_SPLIT)
-    split_rows = np.flatnonzero(np.bincount(splits.row[sizes > 0], minlength=1) > 1)
-    assert sorted(work.merges[work.merges[:, 2] > 0, 0]) == split_rows.tolist()
+    assert sizes.max(initial=0) <= max(2 * fair_share, 2 * splits.MIN_SPLIT)
+    np.testing.assert_array_equal(planned.siblings, np.bincount(planned.token)[planned.token])
+    partials = planned.partial[planned.siblings > 1].tolist()
+    assert partials == list(range(len(partials)))
+    assert len(partials) <= tiling.shares
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("decodes", [1, 16, 256])
+def test_a_mixed_step_launches_only_the_thread_blocks_that_the_card_holds(decodes):
+    """For Llama-3.1-8B's heads, and 1,024 tokens."""
+    q_lens = np.int32([*[1] * decodes, 1024 - decodes, *[0] * (511 - decodes)])
+    rows = Rows(np.arange(512), np.cumsum(q_lens) - q_lens, q_lens, np.maximum(q_lens, 2048))
+    q = jnp.zeros((1024, 8, 4, 128), "bfloat16")
+    kv = PagedKV(
+        jnp.zeros((2, 16, 64, 128), "bfloat16"), jnp.zeros((512, 32, 1), int), jnp.int32(0)
+    )
+    backend = MosaicAttention(ARCHITECTURES["sm_90"])
+    spec = AttentionSpec(8, 4, 128, 1.0)
+    jax.clear_caches()
+    with mock.patch.object(mosaic, "kernel", wraps=mosaic.kernel) as kernel:
+        jax.eval_shape(lambda q, kv: plan_mixed(backend, spec, rows, 1024)(q, kv), q, kv)
+    grids = [call.kwargs["blocks"] for call in kernel.call_args_list]
+
+    chunk = rows._replace(q_lens=np.where(q_lens > 1, q_lens, 0))
+    tiles = ragged.plan(backend._schedule(spec, False), chunk, 1024, paged=True).count[0]
+    singles = rows._replace(q_lens=np.int32(q_lens == 1))
+    items = 8 * tiles, 8 * splits.plan(backend._decode_tiling(spec, 1), singles).count[0]
+    working = sum(min(grid, int(count)) for grid, count in zip(grids, items, strict=True))
+    print(f"{sum(grids)} thread blocks are launched, and {working} work")
+    assert grids == [132, 3 * 132]
+    assert working == {1: 260, 16: 516, 256: 528}[decodes]
 
 
 def test_what_does_not_fit_a_cards_shared_memory_is_refused():

@@ -130,5 +130,5 @@ def test_generate_runs_a_hybrid_with_experts_through_a_cards_ptx(tmp_path, caplo
     widths |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 2}
     hybrid = Tiny(tmp_path, "qwen3_5_moe_text", **ALL_CHOSEN["qwen3_5_moe_text"] | widths)
     launches = check_simulated_generate(hybrid, random_prompts([5, 150, 33]), caplog, card)
-    kernels = "decode", "merge", "ragged", "grouped", "recurrence"
+    kernels = "decode", "ragged", "grouped", "recurrence"
     assert launches == {f"{kernel}_kernel" for kernel in kernels}

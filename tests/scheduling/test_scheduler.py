@@ -22,6 +22,13 @@ def story(fork, branch):
     return [0] * fork + [branch] * (LONGEST - fork)
 
 
+class CutsAtRandom(random.Random):
+    """Takes the place of `StepSizes`, whose buckets are too large for these steps."""
+
+    def excess(self, tokens, decodes):
+        return self.randint(0, 5)
+
+
 def random_traffic(seed, updates=0):
     rng = random.Random(seed)
     layers, page, requests = rng.choice(MODELS), rng.choice([1, 2, 3, 4, 16]), rng.randint(1, 8)
@@ -38,6 +45,7 @@ def random_traffic(seed, updates=0):
         states=rng.choice([None, None, None, 0, 1, 4]),
         drafts=rng.choice([0, 0, 1, 5]),
         **{option: rng.random() < 0.5 for option in ("prefill_first", "mixed", "late")},
+        sizes=CutsAtRandom(seed) if seed % 3 == 0 else None,
     )
     events = {"arrive": 12, "step": 12, "cancel": 1, "spoil": 1, "restart": 1}
     events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates, "pool": 3 * updates}
