@@ -97,7 +97,7 @@ class Machine:
         for spec in model.attentions.values():
             seen = np.arange(workload.longest + 1).clip(0, spec.window or workload.longest).cumsum()
             keys = workload.n * (seen[first + outputs - 1] - seen[first]).sum()
-            kv_numbers += 2 * keys * spec.kv_heads * spec.head_dim
+            kv_numbers += spec.sides * keys * spec.kv_heads * spec.head_dim
         decodes = new - workload.n * len(outputs)
         states = 2 * decodes * sum(spec.state_bytes for spec in model.recurrences.values())
         kv_seconds = (

@@ -23,7 +23,7 @@ from cbjax.checkpoints.quantized import Quantization, declared_in_config, declar
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
 from cbjax.checkpoints.tokenizer_files import load_tokenizer, tokenizer_in
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
-from cbjax.models.families import MULTIMODAL, check_model_type, decoder_config
+from cbjax.models.families import ALIASES, MULTIMODAL, check_model_type, decoder_config
 from cbjax.sampling import CheckpointDefaults
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils import checks
@@ -219,7 +219,7 @@ def _model_type(stored: Mapping[str, Any]) -> Any:
     """Some tools give a multimodal model its text model's type. Its class still names the whole."""
     kind, classes = stored.get("model_type"), str(stored.get("architectures")).lower()
     if not stored.get("text_config") or kind in MULTIMODAL:
-        return kind
+        return ALIASES.get(str(kind), kind)
     return next((x for x in MULTIMODAL if f"'{x}forconditionalgeneration'" in classes), kind)
 
 

@@ -26,8 +26,13 @@ def read_kv_scales(tensors: Tensors) -> dict[str, np.ndarray]:
 
 
 def kv_scales_for(config: DecoderConfig, stored: Mapping[str, np.ndarray]) -> KVScales:
-    """Only those that are stored. A layer that reuses another's KV gets that layer's."""
+    """Only those that are stored. A layer that reuses another's KV gets that layer's.
+
+    Latent attention takes none: they describe K and V, and it stores a normalized latent.
+    """
     scales: KVScales = {}
+    if config.latent_heads:
+        return scales
     for match in filter(None, map(STORED.fullmatch, stored)):
         name, (root, layer, sides) = match[0], match.groups()
         for index, spec in config.attentions.items():

@@ -121,7 +121,7 @@ class PagedOps:
                 new = NewTokens(q, k, v, whole.rotation, slots, positions)
                 return self._fused(fusing, split.local, rows, new, cache, whole.counters, sinks)
             if has_own_kv:
-                cache = write_kv(cache, k, v, slots, positions)
+                cache = write_kv(cache, k, split.local.stored_values(v), slots, positions)
             heads = self._attention(backend, split.local, rows, cache, q, k, v, sinks)
             return Attended(heads, cache.pool, whole.counters)
 

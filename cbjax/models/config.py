@@ -84,14 +84,49 @@ class LayerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class GroupedRouting:
-    """DeepSeek's way to route: by sigmoids plus a bias, within the best groups of experts.
+    """DeepSeek's way to route: within the best groups of experts.
 
-    The shares are the sigmoids alone, times `scale`. A shared expert then has no gate.
+    The shares are the scores times `scale`. A shared expert then has no gate.
+
+    Attributes:
+        scoring: With V3's sigmoids, the choice adds a bias, and a group counts its two best
+            experts. With V2's softmax there is no bias, and a group counts its best.
     """
 
     groups: int
     chosen_groups: int
     scale: float
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+
+    @property
+    def counted(self) -> int:
+        """The experts whose scores add up to their group's."""
+        return 2 if self.scoring == "sigmoid" else 1
+
+    def check(self, experts: int) -> None:
+        """Raises `ValueError` unless so many experts can form the groups."""
+        can_choose = 0 < (self.chosen_groups or 0) <= (self.groups or 0)
+        if not can_choose or experts % self.groups or experts // self.groups < self.counted:
+            raise ValueError(
+                f"{experts} experts cannot form {self.groups} groups, "
+                f"to choose {self.chosen_groups}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentHeads:
+    """The heads of latent attention, beyond what its `AttentionSpec` says.
+
+    Attributes:
+        query_rank: The width that the queries' projection passes through, if any.
+        key_dim, value_dim: What a latent expands to in each head. The rotated key is not counted.
+        interleaved: Rotary pairs are neighbours, and not half a head apart.
+    """
+
+    query_rank: int | None
+    key_dim: int
+    value_dim: int
+    interleaved: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +153,7 @@ class DecoderConfig:
         mlp_gate: The MLP's activation gates a second projection.
         normalized_shares: A token's shares of its experts add up to one.
         parallel_experts: Experts run beside the MLP, with separate norms, and do not replace it.
+        latent_heads: Set if the layers have latent attention.
         sinks: Each head of attention has a learned score for attending to nothing.
         attention_gate: Each head of Q has a paired head, which gates the head's result.
         layer_norm: Norms subtract the mean, and have a bias.
@@ -146,6 +182,7 @@ class DecoderConfig:
     normalized_shares: bool = True
     grouped_routing: GroupedRouting | None = None
     parallel_experts: bool = False
+    latent_heads: LatentHeads | None = None
     sinks: bool = False
     attention_gate: bool = False
     layer_norm: bool = False

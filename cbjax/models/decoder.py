@@ -15,6 +15,7 @@ from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.context import Context, TokenArgs
 from cbjax.models.experts import Experts, Forced, Mix, ScaledRouter, SparseMLP, mix_in_xla
 from cbjax.models.hooks import Hook, HookFunction, RunHook, hooks_of
+from cbjax.models.latent_attention import LatentAttention
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
@@ -71,7 +72,8 @@ class DecoderLayer(nnx.Module):
         if isinstance(layer.attention, RecurrenceSpec):
             self.linear_attn = GatedDeltaNet(config, layer.attention, dtype, rngs)
         else:
-            self.self_attn = Attention(config, layer, dtype, rngs)
+            attention = LatentAttention if config.latent_heads else Attention
+            self.self_attn = attention(config, layer, dtype, rngs)
         self.post_attention_layernorm = norm()
 
         self.mlp: MLP | SparseMLP

@@ -40,10 +40,10 @@ def route(
 def route_in_groups(
     scores: Float[Array, "tokens experts"], routing: GroupedRouting, chosen: int
 ) -> Int[Array, "tokens chosen"]:
-    """Returns the best experts of the best groups. A group's score is the sum of its two best."""
+    """Returns the best experts of the best groups."""
     by_group = scores.reshape(len(scores), routing.groups, -1)
-    two_best, _ = jax.lax.top_k(by_group, 2)
-    _, groups = jax.lax.top_k(two_best.sum(axis=2), routing.chosen_groups)
+    best, _ = jax.lax.top_k(by_group, routing.counted)
+    _, groups = jax.lax.top_k(best.sum(axis=2), routing.chosen_groups)
     is_chosen = (groups[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
     allowed = jnp.where(is_chosen[:, :, None], by_group, -jnp.inf)
     _, experts = jax.lax.top_k(allowed.reshape(scores.shape), chosen)
@@ -94,10 +94,10 @@ class SparseMLP(nnx.Module):
         if self.has_shared:
             self.shared_expert = MLP(config, layer.mlp_size, dtype, rngs)
         self.grouped = config.grouped_routing
-        if self.grouped:
+        if self.grouped and self.grouped.scoring == "sigmoid":
             bias = param(jnp.zeros(layer.experts.count, jnp.float32), WHOLE)
             self.gate.e_score_correction_bias = bias
-        elif self.has_shared:
+        if self.has_shared and not self.grouped:
             self.shared_expert_gate = Linear((1, hidden), WHOLE, dtype, rngs)
 
     def __call__(self, x: Hidden, mix: Mix, forced: Forced = None) -> Hidden:
@@ -112,9 +112,13 @@ class SparseMLP(nnx.Module):
         chosen = self.experts.spec.chosen
         if self.grouped is None:
             return route(logits, chosen, self.normalized, forced)
-        scores = jax.nn.sigmoid(logits)
-        bias = self.gate.e_score_correction_bias[...]
-        experts = route_in_groups(scores + bias, self.grouped, chosen)
+        if self.grouped.scoring == "sigmoid":
+            scores = jax.nn.sigmoid(logits)
+            ranked = scores + self.gate.e_score_correction_bias[...]
+        else:
+            scores = rowwise().softmax(logits)
+            ranked = scores
+        experts = route_in_groups(ranked, self.grouped, chosen)
         if forced is not None:
             experts = jnp.where(forced[:, :1] < 0, experts, forced)
         shares = jnp.take_along_axis(scores, experts, axis=1)

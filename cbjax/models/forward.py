@@ -154,6 +154,8 @@ class _CheckedAttend:
                 f"layer {layer} must attend with q of {flat}, and k and v of {keys}, "
                 f"not {q.shape}, {k.shape} and {v.shape}"
             )
+        if spec.latent is not None and v is not k:
+            raise ValueError(f"layer {layer} has a latent, so it must attend with k itself as v")
         qkv = [x.astype(self._dtype or x.dtype) for x in (q.reshape(grouped), k, v)]
         if sinks is not None:
             sinks = sinks.reshape(spec.kv_heads, spec.group)

@@ -12,6 +12,7 @@ from cbjax_kernels.packed import packing_of
 
 # The large projections. Embeddings, the head and routers stay floats, as in published checkpoints.
 PROJECTIONS = "qkv_proj", "o_proj", "in_proj", "out_proj", "gate_up_proj", "up_proj", "down_proj"
+LATENT_PROJECTIONS = "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"
 TABLES = "embed_positions", "embed_tokens_per_layer"  # `embed_tokens` may be the head too.
 
 Packings = Mapping[str, Packing | None]  # By the names of the weights. None is for floats.
@@ -22,7 +23,7 @@ def packable(model: Decoder) -> dict[str, Linear]:
     return {
         ".".join([*map(str, path), "weight"]): node
         for path, node in nnx.iter_graph(model)
-        if isinstance(node, Linear) and path[-1] in PROJECTIONS
+        if isinstance(node, Linear) and path[-1] in (*PROJECTIONS, *LATENT_PROJECTIONS)
     }
 
 

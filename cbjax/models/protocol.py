@@ -133,4 +133,6 @@ def _attention_spec(name: str, value: object) -> AttentionSpec:
         checks.integer(1)(size, getattr(value, size))
     if value.window is not None:
         checks.integer(1)("window", value.window)
+    if value.latent is not None and checks.integer(1)("latent", value.latent) > value.head_dim:
+        raise ValueError(f"latent is {value.latent}, more than head_dim, {value.head_dim}")
     return value

@@ -65,6 +65,9 @@ class HeadSplit(NamedTuple):
         made = Attended(heads=heads, pool=tiles, counters=P())  # type: ignore[arg-type]
         mapped = _mapped(attend, self.mesh, given, made)
 
+        if self.local.latent is not None:  # Its queries have a projection that is split by head.
+            return mapped
+
         def call(pool: jax.Array, q: jax.Array, *rest: Any) -> Any:
             # Unconstrained, the queries' split would spread to the fused projection, unevenly.
             return mapped(pool, jax.lax.with_sharding_constraint(q, by_kv), *rest)

@@ -42,6 +42,8 @@ def per_device(config: DecoderConfig, devices: int) -> DecoderConfig:
         spec = layer.attention
         if isinstance(spec, RecurrenceSpec):
             spec = RecurrenceSplit.of(spec, mesh).local
+        elif spec.latent is not None:
+            spec = HeadSplit.of(config, index, mesh).local
         else:
             spec = dataclasses.replace(spec, kv_heads=axes_for(spec.kv_heads, mesh)[1])
         experts = layer.experts and ExpertSplit.of(layer.experts, mesh).local

@@ -28,7 +28,7 @@ def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
             return None
         if layer.kv_from is not None:
             return layer.kv_from
-        return KVShape(spec.kv_heads, spec.head_dim, spec.window)
+        return KVShape(spec.kv_heads, spec.head_dim, spec.window, spec.latent)
 
     layers = [layer for layer in (*model.layers, model.draft_layer) if layer]
     return KVLayout.build(list(map(stored, layers)), page_size, jnp.dtype(dtype).itemsize)

@@ -9,11 +9,21 @@ from typing import NamedTuple, Self
 
 
 class KVShape(NamedTuple):
-    """What a layer caches for each token, and for how many tokens (None means all)."""
+    """What a layer caches for each token, and for how many tokens (None means all).
+
+    With a `latent`, the layer caches only K, whose first `latent` columns serve as V.
+    """
 
     kv_heads: int
     head_dim: int
     window: int | None
+    latent: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The numbers that a token stores."""
+        sides = 2 if self.latent is None else 1
+        return sides * self.kv_heads * self.head_dim
 
 
 class Place(NamedTuple):
@@ -54,8 +64,8 @@ class KVLayout:
 
     A tile is one page of one head's K or V.
 
-    `lanes` divides every head size and `tiles` every group's tiles per page, so any group can use
-    any block.
+    `lanes` divides every head size and latent, and `tiles` every group's tiles per page, so any
+    group can use any block.
     """
 
     tiles: int
@@ -74,13 +84,13 @@ class KVLayout:
                 the layer has no KV.
         """
         shapes = list(dict.fromkeys(layer for layer in layers if isinstance(layer, KVShape)))
-        lanes = math.gcd(*(shape.head_dim for shape in shapes))
+        lanes = math.gcd(*(math.gcd(shape.head_dim, shape.latent or 0) for shape in shapes))
         tiles_per_page: Counter[KVShape] = Counter()
         places: dict[int, Place] = {}
         for index, layer in enumerate(layers):
             if isinstance(layer, KVShape):
                 places[index] = Place(shapes.index(layer), tiles_per_page[layer])
-                tiles_per_page[layer] += 2 * layer.kv_heads * layer.head_dim // lanes
+                tiles_per_page[layer] += layer.size // lanes
             elif layer is not None:
                 places[index] = places[layer]
         tiles = math.gcd(*tiles_per_page.values())

@@ -20,7 +20,7 @@ def in_float32(case):
 
 
 def attention(kind, lengths, kv_heads=1, group=4, head_dim=128, dtype="bfloat16", **options):
-    shape = {name: options.pop(name, None) for name in ("window", "soft_cap")}
+    shape = {name: options.pop(name, None) for name in ("window", "soft_cap", "latent")}
     spec = AttentionSpec(kv_heads, group, head_dim, options.pop("scale", head_dim**-0.5), **shape)
     return AttentionCase(kind, spec, lengths, dtype, **options)
 
@@ -31,6 +31,10 @@ def decode(lengths, *shape, **options):
 
 def prefill(lengths, *shape, **options):
     return attention("prefill", tuple((n, n) for n in lengths), *shape, **options)
+
+
+def latent(kind, lengths, heads=16, **options):
+    return attention(kind, lengths, 1, heads, 576, latent=512, lanes=64, **options)
 
 
 def experts(spec, tokens, hidden=128, dtype="bfloat16", **options):
@@ -107,6 +111,18 @@ ATTENTION = {
     ),
     # Each thread block runs several tasks, of unlike lengths.
     "many-tasks": attention("mixed", (*[(1, 70), (1, 5)] * 5, (70, 200), (3, 3), (40, 40)), 3),
+    "latent-decode": latent(
+        "decode", ((1, 37), (0, 0), (1, 9), (1, 1100), (1, 64)), poisoned=(2,), stores=True
+    ),
+    "latent-decode-20-heads": latent("decode", ((1, 400), (1, 1)), 20, page_size=16, tiles=3),
+    # More heads, or more drafts, than one warpgroup holds.
+    "latent-decode-64-heads": latent("decode", ((1, 270), (1, 5)), 64, dtype="float16"),
+    "latent-decode-width-3": latent("decode", ((3, 321), (1, 9)), width=3),
+    "latent-prefill": latent("prefill", ((5, 5), (70, 70)), 4, poisoned=(0,)),
+    "latent-mixed": latent(
+        "mixed", ((1, 300), (9, 9), (1, 1), (11, 140)), 8, poisoned=(1,), stores=True
+    ),
+    "latent-mixed-fp8": latent("mixed", ((1, 400), (3, 70)), fp8=True, stores=True),
 }
 EXPERTS = {
     "decode": experts(ExpertSpec(12, 2, 64), 8, 384),
@@ -152,6 +168,7 @@ LARGE_ATTENTION = {
     "prefill-group-7": prefill([2048, 1001], 4, 7),
     "mixed-long": attention("mixed", (*[(1, 700)] * 30, (1500, 5596), (487, 487)), 8),
     "mixed-long-fp8": attention("mixed", ((1, 32768), (1, 700), (1500, 5596)), 8, fp8=True),
+    "latent-long": latent("mixed", ((1, 32768), *[(1, 700)] * 30, (500, 2596))),
 }
 LARGE_EXPERTS = {
     "qwen3-decode": experts(ExpertSpec(128, 8, 768), 64, 2048),

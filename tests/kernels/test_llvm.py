@@ -91,7 +91,7 @@ def test_the_kernels_compile_for_arm_with_its_bfloat16_instruction():
     arm = Cpu("aarch64-unknown-linux-gnu", "generic", frozenset({"neon", "bf16"}))
     product = weights._kernel(weights.Product.of(arm, 64, "bfloat16", None, True, 8))
     assert "bfdot" in product.assembly()
-    assert "fmla" in work.kernel(Blocks(arm, 4, 64, True), FP8.name, 16, 64).assembly()
+    assert "fmla" in work.kernel(Blocks(arm, 4, 64, True), FP8.name, 16, 64, 2).assembly()
 
 
 def elementwise(function, x, dtype="float32"):

@@ -10,7 +10,6 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cbjax_kernels import Rows, Signals
 from cbjax_kernels.attention.mosaic import MosaicAttention
-from cbjax_kernels.attention.mosaic.splits import DecodeTiling
 from cbjax_kernels.attention.selfcheck import AttentionCase
 from cbjax_kernels.cards import ARCHITECTURES
 from cbjax_kernels.comparison import TOLERANCE
@@ -68,7 +67,7 @@ def test_it_is_right_and_fits_the_cards_registers(architecture, name):
     for kernel, size in simulation.spills.items():
         assert size <= most_spills(case, kernel), kernel
     if used := simulation.registers.get("decode_kernel"):  # Its grid counts on being resident.
-        tiling = DecodeTiling(ARCHITECTURES[architecture], case.spec, case.width, 2, case.fp8)
+        tiling = backend_for(case, ARCHITECTURES[architecture])._decode_tiling(case.spec, case.width)
         assert tiling.resident * 128 * math.ceil(used / 8) * 8 <= 2**16
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.families import (
+    deepseek,
     gemma,
     gemma2,
     gemma3,
@@ -36,12 +37,15 @@ if TYPE_CHECKING:
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Callable[[PreTrainedConfig], DecoderConfig]] = {
+    "deepseek_v2": deepseek.v2_config,
+    "deepseek_v3": deepseek.v3_config,
     "gemma": gemma.decoder_config,
     "gemma2": gemma2.decoder_config,
     "gemma3_text": gemma3.decoder_config,
     "gemma4_text": gemma4.decoder_config,
     "gemma4_unified_text": gemma4.decoder_config,
     "glm4_moe": glm4_moe.decoder_config,
+    "glm4_moe_lite": deepseek.glm4_moe_lite_config,
     "gpt2": gpt2.decoder_config,
     "gpt_oss": gpt_oss.decoder_config,
     "llama": llama.decoder_config,
@@ -62,6 +66,8 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], DecoderConfig]] = {
     "qwen3_vl_text": qwen3_vl.decoder_config,
     "smollm3": smollm3.decoder_config,
 }
+# Types that transformers lacks, and those that they equal.
+ALIASES = {"kimi_k2": "deepseek_v3"}
 # Types that hold one of those under `text_config`, beside encoders for images or sound.
 MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
 
@@ -69,7 +75,7 @@ MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3
 def check_model_type(kind: object) -> None:
     """Raises `ValueError` for a `model_type` that no family reads."""
     if kind not in (*FAMILIES, *MULTIMODAL):
-        known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
+        known = ", ".join(sorted([*FAMILIES, *ALIASES, *MULTIMODAL]))
         raise ValueError(f"model_type {kind!r} is not supported; use one of {known}")
 
 

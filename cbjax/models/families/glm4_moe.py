@@ -12,11 +12,8 @@ if TYPE_CHECKING:
 
 def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     count = config.n_routed_experts
-    groups = config.n_group
-    chosen_groups = config.topk_group
-    is_valid = 0 < chosen_groups <= groups and count % groups == 0 and count // groups >= 2
-    if not is_valid:
-        raise ValueError(f"{count} experts cannot form {groups} groups, to choose {chosen_groups}")
+    routing = GroupedRouting(config.n_group, config.topk_group, config.routed_scaling_factor)
+    routing.check(count)
     # A layer for multi-token prediction is stored after the last.
     idle = rf"inv_freq|\.layers\.{config.num_hidden_layers}\."
     decoder = DecoderConfig.from_transformers(
@@ -25,7 +22,7 @@ def decoder_config(config: PreTrainedConfig) -> DecoderConfig:
         qkv_bias=config.attention_bias,
         qk_norm="head" if config.use_qk_norm else None,
         normalized_shares=config.norm_topk_prob,
-        grouped_routing=GroupedRouting(groups, chosen_groups, config.routed_scaling_factor),
+        grouped_routing=routing,
         storage=Storage(renames=(("shared_expert", "shared_experts"),), idle=idle),
     )
     inner = config.moe_intermediate_size

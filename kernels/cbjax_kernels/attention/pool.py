@@ -25,7 +25,8 @@ class PagedKV(NamedTuple):
 
     A tile is one page of one head's K or V, `lanes` wide; a wider head takes several tiles.
     Tile `t` of a page is `pool[table[slot, page % pages, t // tiles], t % tiles]`. The layer's
-    tiles start at `first_tile` and run in the order (KV head, K or V, part of the head).
+    tiles start at `first_tile` and run in the order (KV head, K or V, part of the head). Latent
+    attention has no tiles for V.
 
     Whatever no live token owns may hold anything, NaN included. Other back ends than Mosaic's also
     take a pool of unsigned integers that hold the floats' bits. A pool of bytes holds 8-bit
@@ -40,10 +41,11 @@ class PagedKV(NamedTuple):
     def is_fp8(self) -> bool:
         return self.pool.dtype == jnp.uint8
 
-    def tiles(self, kv_heads: int, head_dim: int) -> Int[Array, "kv_heads 2 parts"]:
+    def tiles(self, kv_heads: int, head_dim: int, sides: int) -> Int[Array, "kv_heads sides parts"]:
         """The numbers of this layer's tiles."""
         parts = head_dim // self.pool.shape[3]
-        return self.first_tile + jnp.arange(kv_heads * 2 * parts).reshape(kv_heads, 2, parts)
+        numbers = jnp.arange(kv_heads * sides * parts).reshape(kv_heads, sides, parts)
+        return self.first_tile + numbers
 
     def locate(self, slot: Array, page: Array, tile: Array) -> tuple[Array, Array]:
         """Indices into the pool's first two axes. The arguments broadcast together."""
@@ -86,16 +88,17 @@ def as_stored(kv: PagedKV, x: KeysOrValues) -> KeysOrValues:
 def write_kv(
     kv: PagedKV,
     k: KeysOrValues,
-    v: KeysOrValues,
+    v: KeysOrValues | None,
     slots: Int[Array, "tokens"],
     positions: Int[Array, "tokens"],
 ) -> PagedKV:
-    """Stores each token's K and V at its position. A negative position marks padding."""
+    """Stores each token's K, and any V, at its position. A negative position marks padding."""
     blocks, _, page_size, lanes = kv.pool.shape
     tokens, kv_heads, head_dim = k.shape
     page, offset = jnp.divmod(positions[:, None], page_size)
-    block, tile = kv.locate(slots[:, None], page, kv.tiles(kv_heads, head_dim).ravel())
+    sides = [k] if v is None else [k, v]
+    block, tile = kv.locate(slots[:, None], page, kv.tiles(kv_heads, head_dim, len(sides)).ravel())
     block = jnp.where(page < 0, blocks, block)
-    new = jnp.stack([k, v], axis=2).reshape(tokens, -1, lanes)
+    new = jnp.stack(sides, axis=2).reshape(tokens, -1, lanes)
     new = (to_fp8(new) if kv.is_fp8 else new).view(kv.pool.dtype)
     return kv._replace(pool=put(kv.pool, (block, tile, offset), new))

@@ -58,6 +58,7 @@ class AttentionCase(Case):
             q = 2 * random.standard_normal((new, spec.kv_heads, spec.group, spec.head_dim))
             kv = random.standard_normal((2, length, spec.kv_heads, spec.head_dim))
             k, v = kv.astype(FP8).astype(float) if self.fp8 else kv
+            v = v if spec.latent is None else k
             return [
                 (x * (np.nan if index in self.poisoned else 1)).astype(dtype) for x in (q, k, v)
             ]
@@ -99,7 +100,8 @@ class AttentionCase(Case):
             if len(q) and index not in self.poisoned:
                 found.append(out[start : start + len(q)])
                 expected.append(dense_attention(self.spec, q.astype(jnp.float32), k, v, sinks))
-        return worst_error(jnp.concatenate(found), jnp.concatenate(expected))
+        defined = slice(self.spec.value_dim)
+        return worst_error(*(jnp.concatenate(x)[..., defined] for x in (found, expected)))
 
     def _planned(self, backend: AttentionBackend, rows: Rows, tokens: int) -> Callable[..., Heads]:
         match self.kind:
@@ -132,7 +134,7 @@ class AttentionCase(Case):
             positions[start : start + new] = range(length - new, length)
             k = k.at[start : start + new].set(keys[length - new :])
             v = v.at[start : start + new].set(values[length - new :])
-        kv = write_kv(whole, k * jnp.nan, v * jnp.nan, slots, positions)
+        kv = write_kv(whole, k * jnp.nan, self.spec.stored_values(v * jnp.nan), slots, positions)
 
         new_tokens = NewTokens(q, k, v, None, slots, jnp.asarray(positions))
         if backend.can_rotate(self.spec):
@@ -162,7 +164,7 @@ class AttentionCase(Case):
         """A pool of shuffled blocks. Block 0 fills the unused table entries."""
         spec, size = self.spec, self.page_size
         lanes = self.lanes or spec.head_dim
-        layer_tiles = spec.kv_heads * 2 * spec.head_dim // lanes
+        layer_tiles = spec.kv_heads * spec.sides * spec.head_dim // lanes
         tiles = self.tiles or 2 * layer_tiles
         columns = 2 * layer_tiles // tiles
         pages = [
@@ -175,7 +177,8 @@ class AttentionCase(Case):
         free = iter(random.permutation(np.arange(1, blocks)).reshape(-1, columns))
         column, tile = np.divmod(layer_tiles + np.arange(layer_tiles), tiles)
         for slot, held, (_, k, v) in zip(slots, pages, sequences, strict=True):
-            by_tile = np.stack([k, v], axis=2).reshape(len(k), layer_tiles, lanes).swapaxes(0, 1)
+            stored = np.stack([k, v][: spec.sides], axis=2)
+            by_tile = stored.reshape(len(k), layer_tiles, lanes).swapaxes(0, 1)
             for page in held:
                 entry = table[slot, page % table.shape[1]] = next(free)
                 content = by_tile[:, page * size : (page + 1) * size]
@@ -226,7 +229,7 @@ def attention_cases(
     """
     # Random queries need the usual scale, or rounding would decide which key wins.
     spec = dataclasses.replace(spec, kv_heads=min(spec.kv_heads, 2), scale=spec.head_dim**-0.5)
-    tiles = None if one_block else spec.kv_heads * 2 * spec.head_dim // lanes
+    tiles = None if one_block else spec.kv_heads * spec.sides * spec.head_dim // lanes
     pool: dict[str, Any] = {"page_size": page_size, "lanes": lanes, "tiles": tiles, "fp8": fp8}
 
     # One row in several splits, each of which refills the ring, and short rows in one.

@@ -23,6 +23,9 @@ class AttentionSpec:
         scale: Multiplies `q @ k`.
         window: A token sees itself and the `window - 1` before it. None is the whole context.
         soft_cap: Scaled scores become `soft_cap * tanh(score / soft_cap)`.
+        latent: For latent attention, which stores only K: the values are the first `latent`
+            columns of the keys. K is given again in V's place. The result has Q's shape, and is
+            undefined past those columns.
     """
 
     kv_heads: int
@@ -31,6 +34,20 @@ class AttentionSpec:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    latent: int | None = None
+
+    @property
+    def sides(self) -> int:
+        """The vectors of `head_dim` that a token stores for each KV head: K and V, or K alone."""
+        return 2 if self.latent is None else 1
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    def stored_values(self, v: KeysOrValues) -> KeysOrValues | None:
+        """Returns V, or None if the pool has no place for it."""
+        return v if self.latent is None else None
 
 
 def decode_keys(spec: AttentionSpec, rows: Rows) -> tuple[Array, Array]:

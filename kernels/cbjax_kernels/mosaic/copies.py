@@ -114,22 +114,53 @@ class Pipeline:
     @contextlib.contextmanager
     def take(self, index: Array, part: int) -> Iterator[Array]:
         """Waits for a part of pass `index`, and yields its slot."""
-        slot = rem((index - self.lo) * self.parts + part, self.depth)
+        slot = self._slot(index, part)
         passes, next_part = divmod(part + self.depth, self.parts)
         # Located before the wait, which so hides the latency of a block table.
         refill = self.copies(index + passes, next_part, slot)
+        self._wait(index, part, slot, later_parts=self.depth - 1, copies_each=len(refill))
+        yield slot
+        self._refill(index + passes, refill, slot)
+
+    def hold(self, index: Array, part: int, held: int) -> Array:
+        """Waits for a part and returns its slot, which keeps the part until its `release`.
+
+        `held` counts the parts just before this one that are still held.
+        """
+        slot = self._slot(index, part)
+        copies_each = len(self.copies(index, part, slot))
+        self._wait(index, part, slot, self.depth - 1 - held, copies_each)
+        return slot
+
+    @contextlib.contextmanager
+    def release(self, index: Array, part: int) -> Iterator[Array]:
+        """Yields the slot of the earliest part that is held, for its last use."""
+        slot = self._slot(index, part)
+        passes, next_part = divmod(part + self.depth, self.parts)
+        refill = self.copies(index + passes, next_part, slot)
+        yield slot
+        self._refill(index + passes, refill, slot)
+
+    def _slot(self, index: Array, part: int) -> Array:
+        return rem((index - self.lo) * self.parts + part, self.depth)
+
+    def _wait(
+        self, index: Array, part: int, slot: Array, later_parts: int, copies_each: int
+    ) -> None:
+        """Waits for a part, after which the copies of up to `later_parts` have started."""
         if self.card.has_tma:
             plgpu.barrier_wait(self.filled.at[slot])
         else:  # The count has to be a constant, so the last few parts are awaited together.
-            ring_is_full = index + (part + self.depth - 1) // self.parts < self.hi
-            leaving = (self.depth - 1) * len(refill), 0
+            ring_is_full = index + (part + later_parts) // self.parts < self.hi
+            leaving = later_parts * copies_each, 0
             lax.cond(
                 ring_is_full, *(functools.partial(plgpu.wait_gmem_to_smem, n) for n in leaving)
             )
-        yield slot
+
+    def _refill(self, index: Array, copies: list[Copy], slot: Array) -> None:
         if self.is_loaded or not self.card.has_wgmma:
             commit(self.card)  # The slot has been read with plain loads.
-        self._start(index + passes, refill, slot)
+        self._start(index, copies, slot)
 
     def _start(self, index: Array, copies: list[Copy], slot: Array | int) -> None:
         pl.when(index < self.hi)(lambda: start(self.card, copies, self.filled, slot))

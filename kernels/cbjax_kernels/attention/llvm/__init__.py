@@ -34,7 +34,7 @@ class LlvmAttention:
     def plan_prefill(self, spec: AttentionSpec, rows: Rows, tokens: int) -> Callable[..., Heads]:
         def attend(q: Heads, k: KeysOrValues, v: KeysOrValues, sinks: Sinks = None) -> Heads:
             # The step's own K and V are a pool with pages of one token.
-            pool = jnp.stack([k, v], axis=2).reshape(tokens, -1, 1, spec.head_dim)
+            pool = jnp.stack([k, v][: spec.sides], axis=2).reshape(tokens, -1, 1, spec.head_dim)
             table = rows.token_indices(tokens, padding=0)[:, :, None]
             numbered = rows._replace(slots=jnp.arange(len(rows.slots)))
             return self._attend(spec, numbered, q, PagedKV(pool, table, jnp.int32(0)), sinks)
@@ -55,7 +55,7 @@ class LlvmAttention:
         blocks = Blocks(self.cpu, spec.group, spec.head_dim, spec.soft_cap is not None)
         # A pool of integers holds the bits of floats.
         pool_dtype = {"uint8": FP8.name, "uint16": q.dtype.name}.get(kv.pool.dtype.name)
-        kernel = work.kernel(blocks, pool_dtype or kv.pool.dtype.name, page_size, lanes)
+        kernel = work.kernel(blocks, pool_dtype or kv.pool.dtype.name, page_size, lanes, spec.sides)
 
         wide = q.astype(jnp.float32)
         no_sinks = jnp.full(q.shape[1:3], -jnp.inf)

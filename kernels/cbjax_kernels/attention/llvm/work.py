@@ -101,11 +101,14 @@ def scratch_shapes(
 
 
 @functools.cache
-def kernel(blocks: Blocks, pool_dtype: str, page_size: int, lanes: int) -> Kernel:
-    """The kernel for a pool of this dtype, whose tiles are `[page_size, lanes]`."""
+def kernel(blocks: Blocks, pool_dtype: str, page_size: int, lanes: int, sides: int) -> Kernel:
+    """The kernel for a pool of this dtype, whose tiles are `[page_size, lanes]`.
+
+    `sides` is as in `AttentionSpec`.
+    """
 
     def attention(refs: tuple[Ref, ...]) -> _Attention:
-        return _Attention(blocks, page_size, lanes, Arrays(*refs))
+        return _Attention(blocks, page_size, lanes, sides, Arrays(*refs))
 
     stages = [
         Stage(lambda _, *refs: attention(refs).plan()),
@@ -143,6 +146,7 @@ class _Attention:
     blocks: Blocks
     page_size: int
     lanes: int
+    sides: int
     arrays: Arrays
 
     def plan(self) -> None:
@@ -254,17 +258,20 @@ class _Attention:
         lanes = blocks.cpu.lanes
         start, end = staged.span
         key_offsets = Ref.scratch(BLOCK, "int64")
-        value_offsets = Ref.scratch(BLOCK, "int64")
+        has_values = self.sides == 2
+        value_offsets = Ref.scratch(BLOCK, "int64") if has_values else key_offsets
         line = vectors.CACHE_LINE // jnp.dtype(pool.dtype).itemsize
         for part in loop(0, blocks.head_dim // self.lanes):
             self._locate(slot, head, KEYS, part, block, staged.span, key_offsets)
-            self._locate(slot, head, VALUES, part, block, staged.span, value_offsets)
+            if has_values:
+                self._locate(slot, head, VALUES, part, block, staged.span, value_offsets)
             for first in loop(start // lanes * lanes, end, lanes):
                 # Pages lie anywhere, so the hardware cannot guess what comes next.
                 for key in loop(first + lanes, minimum(first + 2 * lanes, end)):
                     for ahead in range(0, self.lanes, line):
                         pool.prefetch(key_offsets[key] + ahead)
-                        pool.prefetch(value_offsets[key] + ahead)
+                        if has_values:
+                            pool.prefetch(value_offsets[key] + ahead)
                 offsets = [key_offsets[clip(first + n, start, end - 1)] for n in range(lanes)]
                 for column, count in vectors.pieces(self.lanes, lanes):
                     rows = [vectors.load_floats(pool, x + column, lanes, count) for x in offsets]
@@ -295,7 +302,7 @@ class _Attention:
             arrays.table.shape(2),
         )
         parts = self.blocks.head_dim // self.lanes
-        tile = maximum(arrays.first_tile[0], 0) + (head * 2 + side) * parts + part
+        tile = maximum(arrays.first_tile[0], 0) + (head * self.sides + side) * parts + part
         column = minimum(tile // tiles, blocks_per_page - 1)
         within = tile % tiles
         origin = block * BLOCK

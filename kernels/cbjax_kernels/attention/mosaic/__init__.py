@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from cbjax_kernels.attention.mosaic import decode, new_tokens, ragged, splits
+from cbjax_kernels.attention.mosaic import decode, latent, new_tokens, ragged, splits
 from cbjax_kernels.attention.mosaic.new_tokens import Projected
 from cbjax_kernels.attention.mosaic.pipelined import Pipelined
 from cbjax_kernels.attention.mosaic.warp_specialized import WIDEST_FP8_HEAD, WarpSpecialized
@@ -41,7 +41,10 @@ class MosaicAttention:
         self, spec: AttentionSpec, page_size: int, lanes: int, width: int = 1
     ) -> str | None:
         """Why these kernels cannot serve a layer, or None if they can."""
-        if spec.head_dim not in HEAD_SIZES or lanes % 64:
+        if spec.latent is not None:
+            if reason := latent.obstacle(spec):
+                return reason
+        elif spec.head_dim not in HEAD_SIZES or lanes % 64:
             sizes = ", ".join(map(str, HEAD_SIZES[:-1])) + f" or {HEAD_SIZES[-1]}"
             return f"they need heads of {sizes} in every layer, and here are {spec.head_dim}"
         if page_size % 16:
@@ -57,7 +60,7 @@ class MosaicAttention:
 
     def workspace(self, spec: AttentionSpec, page_size: int, load: Load) -> int:
         tiling = self._decode_tiling(spec, 1)
-        partials = 4 * tiling.shares * spec.kv_heads * tiling.columns * (spec.head_dim + 1)
+        partials = 4 * tiling.shares * tiling.spec.kv_heads * tiling.columns * (spec.value_dim + 1)
         if self.card.has_tma:
             return partials
         # For cp.async, prompts' Q, K and V are copied with padding.
@@ -76,7 +79,7 @@ class MosaicAttention:
         work = splits.plan(tiling, rows)
 
         def attend(q: Heads, kv: PagedKV, sinks: Sinks = None) -> Heads:
-            return decode.attention(tiling, work, Projected(q), kv, new_counters(), sinks).heads
+            return _decode(spec)(tiling, work, Projected(q), kv, new_counters(), sinks).heads
 
         return attend
 
@@ -86,11 +89,11 @@ class MosaicAttention:
         return functools.partial(ragged.paged_attention, schedule, work)
 
     def can_rotate(self, spec: AttentionSpec) -> bool:
-        return not self.fp8 and new_tokens.can_rotate(spec)
+        return self._stores_in_kernel(spec) and new_tokens.can_rotate(spec)
 
     def store(self, spec: AttentionSpec, new: NewTokens, kv: PagedKV) -> tuple[Heads, PagedKV]:
         if new.rotation is None:
-            return new.q, write_kv(kv, new.k, new.v, new.slots, new.positions)
+            return new.q, write_kv(kv, new.k, spec.stored_values(new.v), new.slots, new.positions)
         return new_tokens.rotate_and_store(self.card, spec, new, kv)
 
     def store_and_decode(
@@ -103,12 +106,12 @@ class MosaicAttention:
         sinks: Sinks,
     ) -> Attended:
         tiling = self._decode_tiling(spec, 1)
-        if self.fp8:  # Ampere has no instruction that narrows to FP8, so XLA stores.
+        if self._stores_in_kernel(spec):
+            projected = Projected.of(new)
+        else:
             q, kv = self.store(spec, new, kv)
             projected = Projected(q)
-        else:
-            projected = Projected.of(new)
-        return decode.attention(tiling, splits.plan(tiling, rows), projected, kv, counters, sinks)
+        return _decode(spec)(tiling, splits.plan(tiling, rows), projected, kv, counters, sinks)
 
     def attend_mixed(
         self,
@@ -125,13 +128,22 @@ class MosaicAttention:
         out = self.plan_ragged(spec, chunks, len(q))(q, kv, sinks)
         tiling = self._decode_tiling(spec, 1)
         work = splits.plan(tiling, singles)
-        return decode.attention(tiling, work, Projected(q), kv, counters, sinks, out)
+        return _decode(spec)(tiling, work, Projected(q), kv, counters, sinks, out)
+
+    def _stores_in_kernel(self, spec: AttentionSpec) -> bool:
+        """XLA stores a latent, and FP8, to which Ampere has no instruction that narrows."""
+        return spec.latent is None and not self.fp8
 
     def _decode_tiling(self, spec: AttentionSpec, width: int) -> splits.DecodeTiling:
-        return splits.DecodeTiling(self.card, spec, width, self.decode_stages, self.fp8)
+        tiling = splits.DecodeTiling if spec.latent is None else latent.LatentTiling.fitting
+        return tiling(self.card, spec, width, self.decode_stages, self.fp8)
 
     def _schedule(self, spec: AttentionSpec, fp8: bool) -> ragged.Schedule:
         widest = WIDEST_FP8_HEAD if fp8 else ragged.WIDEST_RESULT
         if self.card.has_wgmma and spec.head_dim <= widest:
             return WarpSpecialized(self.card, spec, fp8)
         return Pipelined(self.card, spec, fp8)
+
+
+def _decode(spec: AttentionSpec) -> Callable[..., Attended]:
+    return decode.attention if spec.latent is None else latent.attention

@@ -74,7 +74,7 @@ class Arrays(NamedTuple):
     counters: Ref
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, static_argnames="task_type")
 def attention(
     tiling: DecodeTiling,
     work: Work,
@@ -83,17 +83,20 @@ def attention(
     counters: Counters,
     sinks: Sinks = None,
     out: Heads | None = None,
+    task_type: "type[Task] | None" = None,
 ) -> Attended:
     """Attends for the rows of a plan, and leaves the other tokens of `out` as they are.
 
     If `projected` has positions, the kernel first stores each row's new K and V. If not, it needs
-    only the queries, and the pool has to hold the rest.
+    only the queries, and the pool has to hold the rest. `task_type` is a subclass that streams its
+    blocks in another way.
     """
     card = tiling.card
     spec = tiling.spec
     dtype = projected.qkv.dtype
-    scratch = _scratch(tiling, dtype, kv.pool)
-    panels, columns, panel = scratch.q.shape
+    task = task_type or Task
+    scratch = task.scratch(tiling, dtype, kv.pool)
+    _, columns, panel = scratch.q.shape
     assert tiling.shares * spec.kv_heads <= len(counters)
     if sinks is not None:
         padding = (0, 0), (0, columns - tiling.width * spec.group)
@@ -120,12 +123,12 @@ def attention(
         def run(item: Array) -> None:
             number = div(item, spec.kv_heads)
             split = Split(*(work.splits[number, field] for field in range(len(Split._fields))))
-            _Task(tiling, arrays, smem, split, rem(item, spec.kv_heads)).run()
+            task(tiling, arrays, smem, split, rem(item, spec.kv_heads)).run()
 
         mosaic.for_each_item(work.count[0] * spec.kv_heads, blocks, run)
 
     heads = len(projected.qkv), spec.kv_heads, spec.group, spec.head_dim
-    partials = tiling.shares, spec.kv_heads, panels, panel, columns
+    partials = tiling.shares, spec.kv_heads, spec.value_dim // panel, panel, columns
     log_sums = tiling.shares, spec.kv_heads, columns
     kv_arrays = None if stores_kv else kv.pool, kv.table, kv.first_tile[None]
     new_out, _ = mosaic.kernel(
@@ -146,25 +149,8 @@ def attention(
     )
 
 
-def _scratch(tiling: DecodeTiling, dtype: jnp.dtype, pool: Array) -> Scratch:
-    card = tiling.card
-    _, _, page_size, lanes = pool.shape
-    panel = math.gcd(lanes, 128)
-    strip = math.gcd(BLOCK, page_size)
-    query_shape = tiling.spec.head_dim // panel, tiling.columns, panel
-    return Scratch(
-        q=copies.operand(card, dtype, *query_shape, strip=BLOCK),
-        kv=copies.operand(card, pool.dtype, tiling.depth, BLOCK, panel, strip=strip),
-        wide=copies.operand(card, dtype, BLOCK, panel) if tiling.fp8 else None,
-        p=copies.operand(card, dtype, tiling.columns, BLOCK, strip=BLOCK),
-        staging=plgpu.SMEM(query_shape, dtype),
-        ticket=handoff.TICKET,
-        kv_filled=copies.barriers(card, BLOCK // strip, tiling.depth),
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class _Task:
+class Task:
     """One split of a sequence, for one KV head."""
 
     tiling: DecodeTiling
@@ -172,6 +158,23 @@ class _Task:
     smem: Scratch
     split: Split
     head: Array
+
+    @classmethod
+    def scratch(cls, tiling: DecodeTiling, dtype: jnp.dtype, pool: Array) -> Scratch:
+        card = tiling.card
+        _, _, page_size, lanes = pool.shape
+        panel = math.gcd(lanes, 128)
+        strip = math.gcd(BLOCK, page_size)
+        query_shape = tiling.spec.head_dim // panel, tiling.columns, panel
+        return Scratch(
+            q=copies.operand(card, dtype, *query_shape, strip=BLOCK),
+            kv=copies.operand(card, pool.dtype, tiling.depth, BLOCK, panel, strip=strip),
+            wide=copies.operand(card, dtype, BLOCK, panel) if tiling.fp8 else None,
+            p=copies.operand(card, dtype, tiling.columns, BLOCK, strip=BLOCK),
+            staging=plgpu.SMEM(query_shape, dtype),
+            ticket=handoff.TICKET,
+            kv_filled=copies.barriers(card, BLOCK // strip, tiling.depth),
+        )
 
     def run(self) -> None:
         split = self.split
@@ -200,6 +203,12 @@ class _Task:
         panel = self.smem.q.shape[2]
         where = split.slot, self.head, split.start, split.end
         return PoolSource(self.tiling.spec, BLOCK, panel, self.arrays.kv, *where)
+
+    @property
+    def _result_shape(self) -> tuple[int, int, int]:
+        """The result's panels, its columns, and a panel's width."""
+        _, columns, panel = self.smem.q.shape
+        return self.tiling.spec.value_dim // panel, columns, panel
 
     def _pipeline(self) -> copies.Pipeline:
         """Returns the stream of the split's blocks: each block's panels of K, then those of V."""
@@ -252,7 +261,7 @@ class _Task:
         pl.when(must_store_first)(ring.fill)
 
     def _empty_softmax(self) -> Softmax:
-        panels, columns, panel = self.smem.q.shape
+        panels, columns, panel = self._result_shape
         top = full((columns,), LOWEST, WGMMA.reduce(0))
         if self.arrays.sinks is not None:  # They belong to a sequence's first split.
             sinks = registers.load_vector(self.arrays.sinks.at[self.head], axis=1)
@@ -262,7 +271,6 @@ class _Task:
         return [full((panel, columns), 0)] * panels, top, full((BLOCK, columns), 1 / BLOCK)
 
     def _absorb_block(self, ring: copies.Pipeline, index: Array, softmax: Softmax) -> Softmax:
-        card = self.tiling.card
         smem = self.smem
         accs, top, totals = softmax
         terms: list[Array] = []
@@ -270,24 +278,38 @@ class _Task:
             with ring.take(index, i) as slot:
                 terms += self._multiply_keys(smem.kv.at[slot], smem.q.at[i])
             terms = [functools.reduce(jnp.add, terms)]  # At once, which frees their registers.
-        scores, to_base2 = cap_scores(self.tiling.spec, terms[0])
         first_key = index * BLOCK
-        scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=0))
-        decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores - spread(new_top, scores.shape, axis=1))
-        smem.p.T[...] = registers.for_transposed_store(weights, smem.p.dtype)
-        copies.commit(card)
+        new_top, decay, weights = self._weigh(first_key, terms[0], top)
 
         new_accs = []
         for i, acc in enumerate(accs):
             with ring.take(index, VALUES * len(accs) + i) as slot:
-                v = widened(card, smem.kv.at[slot], smem.wide)
-                zero_rows_outside(card, v, self.split.start - first_key, self.split.end - first_key)
-                gain = products.sum_of_products(card, [(v.T, smem.p.T)])
+                gain = self._multiply_values(first_key, slot)
             new_accs.append(acc * self._per_output(decay) + gain)
-        # Summing over keys crosses warps, so it waits until the loop is over.
-        return new_accs, new_top, totals * spread(decay, scores.shape, axis=1) + weights
+        return new_accs, new_top, self._add_weights(totals, decay, weights)
+
+    def _weigh(self, first_key: Array, products: Array, top: Array) -> tuple[Array, Array, Array]:
+        """Stores a block's weights. Returns the new top, the old sums' decay, and the weights."""
+        scores, to_base2 = cap_scores(self.tiling.spec, products)
+        scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(axis=0))
+        decay = jnp.exp2(top - new_top)
+        weights = jnp.exp2(scores - spread(new_top, scores.shape, axis=1))
+        self.smem.p.T[...] = registers.for_transposed_store(weights, self.smem.p.dtype)
+        copies.commit(self.tiling.card)
+        return new_top, decay, weights
+
+    def _multiply_values(self, first_key: Array, slot: Array) -> Array:
+        """Returns the weighted sum of the panel of V in a slot."""
+        card = self.tiling.card
+        smem = self.smem
+        v = widened(card, smem.kv.at[slot], smem.wide)
+        zero_rows_outside(card, v, self.split.start - first_key, self.split.end - first_key)
+        return products.sum_of_products(card, [(v.T, smem.p.T)])
+
+    def _add_weights(self, totals: Array, decay: Array, weights: Array) -> Array:
+        """Keeps a total for each row of a block, since a sum over keys would cross warps."""
+        return totals * spread(decay, weights.shape, axis=1) + weights
 
     def _multiply_keys(self, keys: Ref, queries: Ref) -> list[Array]:
         """Returns the terms that a panel adds to the scores."""
@@ -330,7 +352,7 @@ class _Task:
 
     def _merged(self) -> list[Array]:
         """Merges the sequence's partial results in their order, whichever split came last."""
-        panels, columns, panel = self.smem.q.shape
+        panels, columns, panel = self._result_shape
         first = self.split.first_partial
         stop = first + self.split.siblings
         partials, log_sums = self.arrays.partials
@@ -365,7 +387,7 @@ class _Task:
         accs, _, total = lax.fori_loop(0, passes, absorb_splits, empty)
         return [acc * self._per_output(1 / total) for acc in accs]
 
-    def _store(self, results: list[Array]) -> None:
+    def _store(self, results: list[Array], first_panel: int = 0) -> None:
         """Writes `[panel, columns]` results to the row's new tokens, less the padding."""
         card = self.tiling.card
         group = self.tiling.spec.group
@@ -380,7 +402,7 @@ class _Task:
             heads = self.arrays.out.at[self.split.token + offset, self.head]
             for i in range(len(results)):
                 source = staging.at[i, pl.ds(offset * group, group)]
-                copies.store(card, source, heads.at[:, pl.ds(i * panel, panel)])
+                copies.store(card, source, heads.at[:, pl.ds((first_panel + i) * panel, panel)])
 
         for offset in range(self.tiling.width):
             pl.when(offset < self.split.new)(functools.partial(store_token, offset))

@@ -20,7 +20,8 @@ from cbjax_kernels.cards import Card
 from cbjax_kernels.mosaic import copies, products
 from cbjax_kernels.mosaic.registers import WGMMA_ROWS, Ref, full
 
-FEWEST_SLOTS, MOST_SLOTS = 3, 4  # Of the pipeline.
+# Of the pipeline. Only a latent's queries leave room for no more than the fewest.
+FEWEST_SLOTS, ENOUGH_SLOTS, MOST_SLOTS = 2, 3, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Pipelined:
 
     @property
     def resident(self) -> int:
-        return 2 if self._slots(2) >= FEWEST_SLOTS else 1
+        return 2 if self._slots(2) >= ENOUGH_SLOTS else 1
 
     @property
     def depth(self) -> int:

@@ -81,7 +81,7 @@ def span(spec: AttentionSpec) -> int:
 
 def result_parts(spec: AttentionSpec) -> int:
     """The thread blocks that share a wide head's result. Each computes all of its scores."""
-    return pl.cdiv(spec.head_dim, WIDEST_RESULT)
+    return pl.cdiv(spec.value_dim, WIDEST_RESULT)
 
 
 def plan(schedule: Schedule, rows: Rows, tokens: int, paged: bool) -> Work:
@@ -201,7 +201,8 @@ class Task:
     @property
     def value_panels(self) -> list[Array | int]:
         """The numbers of the panels in this part of the result."""
-        count = len(self.key_panels) // result_parts(self.source.spec)
+        spec = self.source.spec
+        count = spec.value_dim // self.source.width // result_parts(spec)
         return [self.part * count + i for i in range(count)]
 
     def blocks(self) -> tuple[Array, Array]:

@@ -101,7 +101,9 @@ class PoolSource:
         pool, table, first_tile = self.refs
         _, tiles, _, lanes = pool.shape
         _, ring, blocks_per_page = table.shape
-        tile = first_tile[0] + (self.head * 2 + side) * (self.spec.head_dim // lanes) + part
+        sides = self.spec.sides  # With one, V lies in K's tiles.
+        parts = self.spec.head_dim // lanes
+        tile = first_tile[0] + (self.head * sides + side % sides) * parts + part
         column = div(tile, tiles) if blocks_per_page > 1 else 0
         if self.spec.window is not None:
             page = rem(page, ring)

@@ -49,17 +49,19 @@ class Source(NamedTuple):
     def paged(cls, spec: AttentionSpec, kv: PagedKV, dtype: jnp.dtype, block: int) -> Self:
         page_size = kv.pool.shape[2]
         pages = max(block // page_size, 1)
-        layer_tiles = kv.tiles(spec.kv_heads, spec.head_dim)
+        layer_tiles = kv.tiles(spec.kv_heads, spec.head_dim, spec.sides)
 
         def read(tiles: Tiles, first_key: Array) -> list[Block]:
             # The indices broadcast to [tiles, kv_heads, pages, parts].
             slot = tiles.slot[:, None, None, None]
             page = (first_key // page_size)[:, None, None, None] + jnp.arange(pages)[:, None]
-            found = (kv.locate(slot, page, layer_tiles[:, side, None]) for side in range(2))
+            sides = range(spec.sides)
+            found = (kv.locate(slot, page, layer_tiles[:, side, None]) for side in sides)
             shape = len(slot), spec.kv_heads, pages * page_size, spec.head_dim
             gathered = (take(kv.pool, index) for index in found)
             floats = (from_fp8(x).astype(dtype) if kv.is_fp8 else x.view(dtype) for x in gathered)
-            return [x.swapaxes(3, 4).reshape(shape) for x in floats]
+            blocks = [x.swapaxes(3, 4).reshape(shape) for x in floats]
+            return [blocks[0], blocks[-1]]  # A latent is both.
 
         return cls(pages * page_size, read)
 
