@@ -68,9 +68,10 @@ experts() { script time_experts step; }
 speculation() { script time_speculation; }
 
 bench() { # The report's name, then flags. The report is rewritten after each row.
-    limited "$seconds" "$python" -m cbjax bench Llama-3.1-8B --json "$out/$1.json" "${@:2}"
+    limited "$seconds" "$python" -m cbjax bench "${model:-Llama-3.1-8B}" --json "$out/$1.json" "${@:2}"
 }
 attention() { bench attention --kernels; }
+latent() { model=DeepSeek-V2-Lite bench latent --kernels; } # Latent attention, with 16 heads.
 # With --warmup the programs compile side by side, and once for all workloads.
 headline() { bench headline --warmup --workload={few,ragged,top-p,greedy}; }
 targets() { bench targets --warmup --workload={few,many,ragged,longer,greedy,top-p}; }
@@ -96,7 +97,7 @@ run() { # A part, and the seconds allowed.
     "$1" || { echo "== $1 FAILED with status $?"; status=1; }
 }
 
-parts=(tests decodes headline engine kernels memory steps tuning experts speculation attention targets fp8 startup suite)
+parts=(tests decodes headline engine kernels memory steps tuning experts speculation attention latent targets fp8 startup suite)
 for part in "$@"; do
     [[ " ${parts[*]} " == *" $part "* ]] || { echo "The parts are: ${parts[*]}."; exit 2; }
 done

@@ -79,6 +79,26 @@ QWEN_3_5 = {
     "linear_num_value_heads": 6,
 }
 QWEN_3_5_EXPERTS = QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}
+# Latent attention, with YaRN's two corrections unlike each other.
+DEEPSEEK_V3 = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+    "rms_norm_eps": 0.01,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 200.0, "factor": 4.0}
+    | {"original_max_position_embeddings": 64, "mscale": 0.6, "mscale_all_dim": 1.3},
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.7,
+}
 # Rounding changes a choice of experts now and then, which would drown the errors that are compared.
 ALL_CHOSEN = {
     "gemma4_text": GEMMA_4_EXPERTS | {"num_experts": 3},
@@ -164,7 +184,7 @@ class Tiny(Reference):
         with torch.no_grad():
             # Large enough that context matters, and that no bias or norm is neutral.
             for name, weight in model.named_parameters():
-                scale = 0.3 if weight.ndim < 2 else 1.5 * weight.shape[-1] ** -0.5
+                scale = 0.3 if weight.ndim < 2 else 1.5 * max(weight.shape[-1], 1) ** -0.5
                 is_gain = "norm" in name or ".ln_" in name or name.endswith("scale")
                 weight.normal_(int(is_gain), scale)
                 if name.endswith("A_log"):  # So that a recurrent state outlasts many chunks.

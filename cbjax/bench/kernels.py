@@ -18,6 +18,7 @@ from cbjax.bench.roofline import Machine
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.resolve import resolve
+from cbjax.scheduling.kv_layout import KVLayout, KVShape
 from cbjax.utils.allocator import FreeMemory
 from cbjax.utils.device import default_device
 from cbjax.utils.units import GIB
@@ -46,9 +47,10 @@ class TimedBatch(NamedTuple):
         """The bytes that a decode reads, or the operations of a prompt."""
         width = spec.kv_heads * spec.head_dim
         if self.kind == "decode":
-            return 2 * sum(self.lengths) * width * itemsize
+            return spec.sides * sum(self.lengths) * width * itemsize
         sizes = zip(self.lengths, self.new_tokens, strict=True)
-        return sum(2 * new * (2 * length - new) for length, new in sizes) * width * spec.group
+        pair = spec.kv_heads * spec.group * (spec.head_dim + spec.value_dim)
+        return sum(new * (2 * length - new) for length, new in sizes) * pair
 
 
 def cases(shrink: int) -> list[TimedBatch]:
@@ -107,7 +109,8 @@ def run(
 ) -> Iterator[KernelReport]:
     """Yields the report as it grows. The heads are the first that attend, with no window or cap."""
     spec = dataclasses.replace(next(iter(model.attentions.values())), window=None, soft_cap=None)
-    has_flashinfer = importlib.util.find_spec("flashinfer") is not None
+    has_peers = spec.latent is None  # Their kernels take no heads as wide as a latent.
+    has_flashinfer = has_peers and importlib.util.find_spec("flashinfer") is not None
     with processes.process(apart=has_flashinfer) as call:
         report = KernelReport(machine := call(Machine.measure, config.dtype, *limits), spec)
         on_cpu, fp8 = machine.platform == "cpu", config.kv_dtype == FP8
@@ -116,7 +119,7 @@ def run(
         for case in chosen:
             seconds = call(time_attention, spec, case, machine.dtype, page_size, backend, fp8)
             report.add(case, name + " with FP8 KV" * (fp8 and case.kind != "prefill"), seconds, fp8)
-            if case.kind == "prefill" and (on_cpu or machine.dtype != "float32"):
+            if has_peers and case.kind == "prefill" and (on_cpu or machine.dtype != "float32"):
                 report.add(
                     case, f"dense {dense}", call(_time_dense, spec, case, machine.dtype, dense)
                 )
@@ -176,7 +179,9 @@ def _shuffled_pool(spec: AttentionSpec, lengths: list[int], dtype: str, page_siz
     entries = np.zeros((len(pages), pages.max(), 1), np.int32)
     in_use = np.arange(pages.max()) < pages[:, None]
     entries[in_use, 0] = np.random.default_rng(0).permutation(pages.sum())
-    pool = _random(dtype, int(pages.sum()), 2 * spec.kv_heads, page_size, spec.head_dim)
+    shape = KVShape(spec.kv_heads, spec.head_dim, None, spec.latent)
+    layout = KVLayout.build([shape], page_size, jnp.dtype(dtype).itemsize)
+    pool = _random(dtype, int(pages.sum()), layout.tiles, page_size, layout.lanes)
     return PagedKV(pool, jnp.asarray(entries), jnp.int32(0))
 
 

@@ -51,6 +51,14 @@ SHAPES = {
     | {"max_position_embeddings": 262144},
     "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64)
     | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    "DeepSeek-V2-Lite": _shape("deepseek_v2", 102400, 2048, 10944, 27, 16, 16, 64)
+    | {
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408,
+    },
     "Gemma 3 27B": _shape("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 128)
     | {"sliding_window": 1024},
     "Gemma 4 31B": _shape("gemma4_text", 262144, 5376, 21504, 60, 32, 16, 256)

@@ -6,8 +6,10 @@ is left is attention with one KV head, whose key is the latent and the rotated k
 whose value is the latent.
 """
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -129,5 +131,13 @@ def _latent_norm(config: DecoderConfig, size: int, dtype: DTypeLike) -> RMSNorm:
 
 
 def _product(subscripts: str, x: Array, y: Array) -> Array:
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, x, y, precision=precision, preferred_element_type=jnp.float32)
+    """An einsum that sums in float32. On a CPU, XLA has no such product of 16-bit floats."""
+
+    def widened(x: Array, y: Array) -> Array:
+        wide = x.astype(jnp.float32), y.astype(jnp.float32)
+        return jnp.einsum(subscripts, *wide, precision="highest")
+
+    if x.dtype == jnp.float32:
+        return widened(x, y)
+    narrow = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
+    return jax.lax.platform_dependent(x, y, cpu=widened, default=narrow)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 IDS = random_prompts([30])[0]
 PACKAGES = "transformers==4.57.6", "huggingface-hub<1", "tokenizers<0.23"
-TOO_NEW = "gemma4", "qwen3_5", "ministral3"
+TOO_NEW = "gemma4", "glm4_moe_lite", "qwen3_5", "ministral3"
 # Its code has one limit for gpt-oss's gate, and one window for all of Qwen2-MoE's layers.
 AS_PUBLISHED = {"gpt_oss": {"swiglu_limit": 7.0}, "qwen2_moe": {"use_sliding_window": False}}
 LOGITS = """

@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from tests.tiny import (
     ALL_CHOSEN,
+    DEEPSEEK_V3,
     ENGINE,
     EXPERTS,
     GEMMA_4,
@@ -142,6 +143,10 @@ FAMILIES = {
     "ministral3": {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.7}},
     "phi3": PHI_3,
     "glm4_moe": GLM_4,
+    "deepseek_v2": DEEPSEEK_V3 | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": DEEPSEEK_V3 | {"attention_bias": True},
+    "glm4_moe_lite": DEEPSEEK_V3
+    | {"mlp_layer_types": ["sparse", "dense"], "rope_interleave": False, "norm_topk_prob": False},
 }
 UNIFIED = {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True}
 IDS = random_prompts([90])[0]

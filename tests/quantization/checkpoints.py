@@ -12,7 +12,7 @@ from cbjax.models.protocol import named_weights
 from cbjax_kernels import Packed
 from tests.tiny import GPT_OSS, Reference, Tiny, edit_json
 
-PROJECTION = re.compile(r"\.layers\..*(_proj(_qkvz?|_z)?|\.w[123])(\.weight)?$")
+PROJECTION = re.compile(r"\.layers\..*(_proj(_qkvz?|_z|_with_mqa)?|\.w[123])(\.weight)?$")
 WHOLE = 10**6
 
 

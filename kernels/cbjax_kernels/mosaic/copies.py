@@ -122,13 +122,14 @@ class Pipeline:
         yield slot
         self._refill(index + passes, refill, slot)
 
-    def hold(self, index: Array, part: int, held: int) -> Array:
+    def hold(self, index: Array, part: Any, held: Any) -> Array:
         """Waits for a part and returns its slot, which keeps the part until its `release`.
 
-        `held` counts the parts just before this one that are still held.
+        `held` counts the parts just before this one that are still held. With TMA, both may be
+        traced.
         """
         slot = self._slot(index, part)
-        copies_each = len(self.copies(index, part, slot))
+        copies_each = len(self.copies(index, 0, slot))
         self._wait(index, part, slot, self.depth - 1 - held, copies_each)
         return slot
 

@@ -74,7 +74,7 @@ class Arrays(NamedTuple):
     counters: Ref
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames="task_type")
+@functools.partial(jax.jit, static_argnums=0)
 def attention(
     tiling: DecodeTiling,
     work: Work,
@@ -83,24 +83,18 @@ def attention(
     counters: Counters,
     sinks: Sinks = None,
     out: Heads | None = None,
-    task_type: "type[Task] | None" = None,
 ) -> Attended:
     """Attends for the rows of a plan, and leaves the other tokens of `out` as they are.
 
     If `projected` has positions, the kernel first stores each row's new K and V. If not, it needs
-    only the queries, and the pool has to hold the rest. `task_type` is a subclass that streams its
-    blocks in another way.
+    only the queries, and the pool has to hold the rest.
     """
     card = tiling.card
     spec = tiling.spec
     dtype = projected.qkv.dtype
-    task = task_type or Task
-    scratch = task.scratch(tiling, dtype, kv.pool)
-    _, columns, panel = scratch.q.shape
+    scratch = scratch_types(tiling, dtype, kv.pool)
     assert tiling.shares * spec.kv_heads <= len(counters)
-    if sinks is not None:
-        padding = (0, 0), (0, columns - tiling.width * spec.group)
-        sinks = jnp.pad(jnp.tile(sink_scores(sinks), tiling.width), padding)
+    sinks = sinks_by_column(tiling, sinks)
 
     # A kernel changes in place the references that it closes over.
     stores_kv = projected.positions is not None
@@ -121,22 +115,19 @@ def attention(
         )
 
         def run(item: Array) -> None:
-            number = div(item, spec.kv_heads)
-            split = Split(*(work.splits[number, field] for field in range(len(Split._fields))))
-            task(tiling, arrays, smem, split, rem(item, spec.kv_heads)).run()
+            split = work.split(div(item, spec.kv_heads))
+            Task(tiling, arrays, smem, split, rem(item, spec.kv_heads)).run()
 
         mosaic.for_each_item(work.count[0] * spec.kv_heads, blocks, run)
 
     heads = len(projected.qkv), spec.kv_heads, spec.group, spec.head_dim
-    partials = tiling.shares, spec.kv_heads, spec.value_dim // panel, panel, columns
-    log_sums = tiling.shares, spec.kv_heads, columns
     kv_arrays = None if stores_kv else kv.pool, kv.table, kv.first_tile[None]
     new_out, _ = mosaic.kernel(
         card,
         decode_kernel,
         out_type=(
             jax.ShapeDtypeStruct(heads, dtype) if out is None else None,
-            [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (partials, log_sums)],
+            partial_types(tiling, scratch),
         ),
         scratch=scratch,
         blocks=blocks,
@@ -149,6 +140,39 @@ def attention(
     )
 
 
+def scratch_types(tiling: DecodeTiling, dtype: jnp.dtype, pool: Array) -> Scratch:
+    card = tiling.card
+    _, _, page_size, lanes = pool.shape
+    panel = math.gcd(lanes, 128)
+    strip = math.gcd(BLOCK, page_size)
+    query_shape = tiling.spec.head_dim // panel, tiling.columns, panel
+    return Scratch(
+        q=copies.operand(card, dtype, *query_shape, strip=BLOCK),
+        kv=copies.operand(card, pool.dtype, tiling.depth, BLOCK, panel, strip=strip),
+        wide=copies.operand(card, dtype, BLOCK, panel) if tiling.fp8 else None,
+        p=copies.operand(card, dtype, tiling.columns, BLOCK, strip=BLOCK),
+        staging=plgpu.SMEM(query_shape, dtype),
+        ticket=handoff.TICKET,
+        kv_filled=copies.barriers(card, BLOCK // strip, tiling.depth),
+    )
+
+
+def partial_types(tiling: DecodeTiling, scratch: Scratch) -> list[jax.ShapeDtypeStruct]:
+    """Returns the types of `Arrays.partials`."""
+    spec = tiling.spec
+    _, columns, panel = scratch.q.shape
+    partials = tiling.shares, spec.kv_heads, spec.value_dim // panel, panel, columns
+    log_sums = tiling.shares, spec.kv_heads, columns
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (partials, log_sums)]
+
+
+def sinks_by_column(tiling: DecodeTiling, sinks: Sinks) -> Array | None:
+    if sinks is None:
+        return None
+    padding = (0, 0), (0, tiling.columns - tiling.width * tiling.spec.group)
+    return jnp.pad(jnp.tile(sink_scores(sinks), tiling.width), padding)
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """One split of a sequence, for one KV head."""
@@ -158,23 +182,6 @@ class Task:
     smem: Scratch
     split: Split
     head: Array
-
-    @classmethod
-    def scratch(cls, tiling: DecodeTiling, dtype: jnp.dtype, pool: Array) -> Scratch:
-        card = tiling.card
-        _, _, page_size, lanes = pool.shape
-        panel = math.gcd(lanes, 128)
-        strip = math.gcd(BLOCK, page_size)
-        query_shape = tiling.spec.head_dim // panel, tiling.columns, panel
-        return Scratch(
-            q=copies.operand(card, dtype, *query_shape, strip=BLOCK),
-            kv=copies.operand(card, pool.dtype, tiling.depth, BLOCK, panel, strip=strip),
-            wide=copies.operand(card, dtype, BLOCK, panel) if tiling.fp8 else None,
-            p=copies.operand(card, dtype, tiling.columns, BLOCK, strip=BLOCK),
-            staging=plgpu.SMEM(query_shape, dtype),
-            ticket=handoff.TICKET,
-            kv_filled=copies.barriers(card, BLOCK // strip, tiling.depth),
-        )
 
     def run(self) -> None:
         split = self.split
@@ -284,13 +291,13 @@ class Task:
         new_accs = []
         for i, acc in enumerate(accs):
             with ring.take(index, VALUES * len(accs) + i) as slot:
-                gain = self._multiply_values(first_key, slot)
+                gain = products.sum_of_products(self.tiling.card, [self._factors(first_key, slot)])
             new_accs.append(acc * self._per_output(decay) + gain)
         return new_accs, new_top, self._add_weights(totals, decay, weights)
 
-    def _weigh(self, first_key: Array, products: Array, top: Array) -> tuple[Array, Array, Array]:
+    def _weigh(self, first_key: Array, raw_scores: Array, top: Array) -> tuple[Array, Array, Array]:
         """Stores a block's weights. Returns the new top, the old sums' decay, and the weights."""
-        scores, to_base2 = cap_scores(self.tiling.spec, products)
+        scores, to_base2 = cap_scores(self.tiling.spec, raw_scores)
         scores = jnp.where(self._visible(first_key), scores * to_base2, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=0))
         decay = jnp.exp2(top - new_top)
@@ -299,13 +306,13 @@ class Task:
         copies.commit(self.tiling.card)
         return new_top, decay, weights
 
-    def _multiply_values(self, first_key: Array, slot: Array) -> Array:
-        """Returns the weighted sum of the panel of V in a slot."""
+    def _factors(self, first_key: Array, slot: Array) -> products.Pair:
+        """Returns the factors whose product is the weighted sum of the panel of V in a slot."""
         card = self.tiling.card
         smem = self.smem
         v = widened(card, smem.kv.at[slot], smem.wide)
         zero_rows_outside(card, v, self.split.start - first_key, self.split.end - first_key)
-        return products.sum_of_products(card, [(v.T, smem.p.T)])
+        return v.T, smem.p.T
 
     def _add_weights(self, totals: Array, decay: Array, weights: Array) -> Array:
         """Keeps a total for each row of a block, since a sum over keys would cross warps."""
@@ -338,7 +345,7 @@ class Task:
         return visible if spec.window is None else visible & (age < spec.window)
 
     def _per_output(self, by_column: Array) -> Array:
-        _, columns, panel = self.smem.q.shape
+        _, columns, panel = self._result_shape
         return spread(by_column, (panel, columns), axis=1)
 
     def _merge_if_last(self) -> None:
@@ -350,18 +357,18 @@ class Task:
             self.arrays.counters[index] = jnp.int32(0)  # For the next launch.
             self._store(self._merged())
 
-    def _merged(self) -> list[Array]:
+    def _merged(self, first_panel: Array | int = 0, at_once: int = MERGED_AT_ONCE) -> list[Array]:
         """Merges the sequence's partial results in their order, whichever split came last."""
         panels, columns, panel = self._result_shape
         first = self.split.first_partial
         stop = first + self.split.siblings
         partials, log_sums = self.arrays.partials
-        unroll = max(MERGED_AT_ONCE // (panels * panel * columns), 1)
+        unroll = max(at_once // (panels * panel * columns), 1)
 
         def load(number: Array) -> tuple[list[Array], Array]:
             where = jnp.minimum(number, stop - 1), self.head
             result = [
-                plgpu.load(partials.at[*where, i], layout=WGMMA, optimized=False)
+                plgpu.load(partials.at[*where, first_panel + i], layout=WGMMA, optimized=False)
                 for i in range(panels)
             ]
             log_sum = registers.load_vector(log_sums.at[where], axis=1)
@@ -387,7 +394,7 @@ class Task:
         accs, _, total = lax.fori_loop(0, passes, absorb_splits, empty)
         return [acc * self._per_output(1 / total) for acc in accs]
 
-    def _store(self, results: list[Array], first_panel: int = 0) -> None:
+    def _store(self, results: list[Array], first_panel: Array | int = 0) -> None:
         """Writes `[panel, columns]` results to the row's new tokens, less the padding."""
         card = self.tiling.card
         group = self.tiling.spec.group

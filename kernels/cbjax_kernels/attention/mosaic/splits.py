@@ -91,6 +91,10 @@ class Work(NamedTuple):
     splits: Ref
     count: Ref
 
+    def split(self, number: Array) -> Split:
+        """Reads a row of the table, inside a kernel."""
+        return Split(*(self.splits[number, field] for field in range(len(Split._fields))))
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def plan(tiling: DecodeTiling, rows: Rows) -> Work:
