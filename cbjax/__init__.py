@@ -10,6 +10,8 @@ from cbjax.engine.engine import Engine, generate
 from cbjax.models.context import Context
 from cbjax.models.decoder import add_hook
 from cbjax.models.protocol import ModelSpec
+from cbjax.models.rollout_batch import RolloutBatch
+from cbjax.models.rollout_packing import pack
 from cbjax.models.training import dense_hidden, dense_logits, token_logprobs
 from cbjax.outputs import Completion, Delta, EngineStats, Score, Timing
 from cbjax.sampling import SamplingParams
@@ -27,6 +29,7 @@ __all__ = [
     "EngineConfig",
     "EngineStats",
     "ModelSpec",
+    "RolloutBatch",
     "SamplingParams",
     "Score",
     "Timing",
@@ -38,6 +41,7 @@ __all__ = [
     "generate",
     "load_model",
     "merge_lora",
+    "pack",
     "save_model",
     "token_logprobs",
 ]

@@ -24,15 +24,28 @@ from cbjax_kernels.packed import is_packed
 
 M = TypeVar("M")
 Function = Callable[..., Any]
+Chunk = tuple[Array, Array, Array | None]  # Hidden states, the next ids and any candidates.
 
 LOGITS_AT_ONCE = 2**27
+
+
+class Layout(NamedTuple):
+    """How sequences lie in rows.
+
+    Attributes:
+        positions: A position of 0 starts a segment.
+        seen_until: For shared prompts, the column after the last token that attends to each token.
+    """
+
+    positions: Int[Array, "batch length"]
+    seen_until: Int[Array, "batch length"] | None = None
 
 
 class Sequences(NamedTuple):
     """A batch of sequences.
 
     Attributes:
-        positions: A position of 0 starts a segment.
+        positions, seen_until: As in `Layout`.
         args: The `model_args`, as `[batch * length, ...]`.
         experts: Those to replay. Where an entry is negative, the router chooses.
     """
@@ -41,10 +54,23 @@ class Sequences(NamedTuple):
     positions: Int[Array, "batch length"]
     args: TokenArgs
     experts: Int[Array, "batch length expert_layers chosen"] | None = None
+    seen_until: Int[Array, "batch length"] | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.positions, self.seen_until)
 
     @property
     def context(self) -> Context:
         return Context(self.positions.ravel(), self.args)
+
+
+class Scores(NamedTuple):
+    """What the head gives for each token. What was not asked for is None."""
+
+    logprobs: Float[Array, "batch length"]
+    entropies: Float[Array, "batch length"] | None
+    candidates: Float[Array, "batch length k"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +96,7 @@ class DensePass:
         token_ids = batch.token_ids.ravel()
 
         def mix_tokens(index: int, *inputs: Any) -> Array:
-            return _mix_tokens(config.layers[index], batch.positions, *inputs)
+            return _mix_tokens(config.layers[index], batch.layout, *inputs)
 
         ops = Ops(attend=mix_tokens, recur=mix_tokens)
         if not has_layers(model):
@@ -89,7 +115,7 @@ class DensePass:
             x, per_layer_input = _cast((x, inputs.per_layer_input), self.stored, self.dtype)
             inputs = inputs._replace(per_layer_input=per_layer_input, experts=forced.get(index))
             layer_inputs.append(x)
-            return call_layer(layer, config.layers[index], batch.positions, x, inputs)
+            return call_layer(layer, config.layers[index], batch.layout, x, inputs)
 
         last = forward(model, token_ids, batch.context, ops._replace(run_layer=run_layer))
         return [*layer_inputs[1:], last]  # So each has been through the hooks.
@@ -99,10 +125,11 @@ class DensePass:
         model: Module,
         hidden: Float[Array, "batch length hidden"],
         next_ids: Int[Array, "batch length"],
+        candidates: Int[Array, "batch length k"] | None,
         temperature: Array | float,
         with_entropy: bool,
-    ) -> list[Float[Array, "batch length"]]:
-        """Returns the logprobs of `next_ids`, and perhaps the entropies, a chunk at a time."""
+    ) -> Scores:
+        """Scores the tokens that follow the hidden states, a chunk at a time."""
         batch, length = next_ids.shape
         vocab_size = config_of(model).vocab_size
         longest_chunk = max(LOGITS_AT_ONCE // (batch * vocab_size), 1)
@@ -116,28 +143,41 @@ class DensePass:
             chunks = jnp.pad(x, padding).reshape(batch, num_chunks, chunk_size, *x.shape[2:])
             return chunks.swapaxes(0, 1)
 
-        def score(wide: Module, chunk: tuple[Array, Array], temperature: Array) -> list[Array]:
-            hidden, ids = (jax.lax.collapse(x, 0, 2) for x in chunk)
+        def joined(chunks: Array) -> Array:
+            by_row = chunks.reshape(num_chunks, batch, chunk_size, *chunks.shape[2:]).swapaxes(0, 1)
+            return jax.lax.collapse(by_row, 1, 3)[:, :length]
+
+        def score(wide: Module, chunk: Chunk, temperature: Array) -> Scores:
+            hidden, ids, candidates = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), chunk)
             as_stored = jax.tree.map(lambda x, dtype: x.astype(dtype), wide, dtypes)
             logits = logits_of(self.prepared(as_stored), hidden) / temperature
-            logprobs = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-            is_next = ids[:, None] == jnp.arange(vocab_size)
-            results = [jnp.where(is_next, logprobs, 0).sum(axis=1)]
-            if with_entropy:
-                finite = jnp.where(logprobs == -jnp.inf, 0, logprobs)
-                results.append(-(jnp.exp(logprobs) * finite).sum(axis=1))
-            return [x.reshape(batch, chunk_size) for x in results]
+            return _scores(logits, ids, candidates, with_entropy)
 
         @jax.jit  # So that only the head's weights are widened.
-        def score_all(
-            model: Module, chunks: tuple[Array, Array], temperature: Array
-        ) -> list[Array]:
+        def score_all(model: Module, chunks: Chunk, temperature: Array) -> Scores:
             wide = _cast(model, self.stored, jnp.float32)  # The chunks' gradients add up in it.
             run = jax.checkpoint(score) if num_chunks > 1 else score
             return jax.lax.map(lambda chunk: run(wide, chunk, temperature), chunks)
 
-        results = score_all(model, (in_chunks(hidden), in_chunks(next_ids)), temperature)
-        return [x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in results]
+        chunks = jax.tree.map(in_chunks, (hidden, next_ids, candidates))
+        return jax.tree.map(joined, score_all(model, chunks, temperature))
+
+
+def _scores(
+    logits: Float[Array, "tokens vocab"], ids: Array, candidates: Array | None, with_entropy: bool
+) -> Scores:
+    log_total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+
+    def logprobs_of(ids: Int[Array, "tokens k"]) -> Float[Array, "tokens k"]:
+        return jnp.take_along_axis(logits, ids, axis=1, mode="clip") - log_total
+
+    entropies = None
+    if with_entropy:
+        logprobs = logits - log_total
+        finite = jnp.where(logprobs == -jnp.inf, 0, logprobs)
+        entropies = -(jnp.exp(logprobs) * finite).sum(axis=1)
+    of_candidates = None if candidates is None else logprobs_of(candidates)
+    return Scores(logprobs_of(ids[:, None])[:, 0], entropies, of_candidates)
 
 
 def keeping_writes(
@@ -175,9 +215,9 @@ def _are_same(variable: nnx.Variable, leaves: list[Array] | None) -> bool:
 
 
 def _call_layer(
-    layer: DecoderLayer, described: LayerConfig, positions: Array, x: Hidden, inputs: LayerInputs
+    layer: DecoderLayer, described: LayerConfig, layout: Layout, x: Hidden, inputs: LayerInputs
 ) -> LayerOutputs:
-    return layer(x, inputs, functools.partial(_mix_tokens, described, positions), mix_in_xla)
+    return layer(x, inputs, functools.partial(_mix_tokens, described, layout), mix_in_xla)
 
 
 def _rematerialized(call_layer: Function) -> Function:
@@ -185,8 +225,9 @@ def _rematerialized(call_layer: Function) -> Function:
     return jax.jit(jax.checkpoint(call_layer, static_argnums=(1,)), static_argnums=1)
 
 
-def _mix_tokens(layer: LayerConfig, positions: Int[Array, "batch length"], *inputs: Any) -> Array:
+def _mix_tokens(layer: LayerConfig, layout: Layout, *inputs: Any) -> Array:
     """Runs a layer's attention or recurrence, for tokens that lie end to end."""
+    positions, seen_until = layout
 
     def by_sequence(x: Array) -> Array:
         return x.reshape(*positions.shape, *x.shape[1:])
@@ -198,7 +239,7 @@ def _mix_tokens(layer: LayerConfig, positions: Int[Array, "batch length"], *inpu
     else:
         q, k, v, *sinks = inputs
         q, k, v = map(by_sequence, (q, k, v))
-        results = blockwise_attention(layer.attention, q, k, v, positions, *sinks)
+        results = blockwise_attention(layer.attention, q, k, v, positions, *sinks, seen_until=seen_until)
     return jax.lax.collapse(results, 0, 2)
 
 

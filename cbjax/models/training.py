@@ -1,6 +1,7 @@
 """The training pass: logprobs, hidden states and logits of whole sequences, with gradients."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,31 +12,37 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.config import dtype_name
 from cbjax.models.decoder import Decoder
-from cbjax.models.dense_pass import DensePass, Sequences, keeping_writes
+from cbjax.models.dense_pass import DensePass, Scores, Sequences, keeping_writes
 from cbjax.models.forward import Ops, forward, has_layers, logits_of
 from cbjax.models.protocol import Module, config_of, main_dtype
-from cbjax.models.training_inputs import TrainingInputs, check_temperature
+from cbjax.models.rollout_batch import RolloutBatch
+from cbjax.models.training_inputs import PackedInputs, TrainingInputs, check_temperature, checked_candidates
 from cbjax.utils import checks
 from cbjax_kernels import Filters, Signals, Sinks, dense_attention, dense_recurrence
 
 T = TypeVar("T")
 TokenIds = Int[Any, "*batch length"]
 RowArgs = Mapping[str, ArrayLike]
+Inputs = TrainingInputs | PackedInputs
 
 
 def token_logprobs(
     model: Module,
-    token_ids: TokenIds,
+    token_ids: TokenIds | RolloutBatch,
     *,
     segment_ids: TokenIds | None = None,
     temperature: Array | float = 1.0,
     dtype: DTypeLike | None = None,
     routed_experts: ArrayLike | None = None,
     model_args: RowArgs | None = None,
+    candidates: ArrayLike | None = None,
     adapters: bool = True,
     return_entropy: bool = False,
 ) -> Any:
     """Returns the logprob of each token but the first, as float32 `[..., length - 1]`.
+
+    For a `RolloutBatch` the result is `[rows, length]`, in line with the batch's `token_ids`, and 0
+    for padding and for a prompt's first token. The batch has its segments, experts and arguments.
 
     It can be jitted and differentiated, and its memory grows only with the number of tokens. Pad
     sequences on the right, with any id. An id outside the vocabulary, such as -100, gets NaN, so
@@ -49,27 +56,39 @@ def token_logprobs(
         routed_experts: `[..., length - 1, expert layers, top_k]`, as completions have them. They
             replace the routers' choices, except where they are -1.
         model_args: For the layers and hooks, by name. Each array has a value for every row.
+        candidates: Ids of shape `[..., k]`, with k for each logprob in the result. The logprobs
+            that those ids would have there are returned too, as the last item of a tuple.
         adapters: Without them, the result is the base model's.
-        return_entropy: Returns the entropies of the tokens' distributions too, as a pair.
+        return_entropy: Returns the entropies of the tokens' distributions too, after the logprobs.
     """
     dense = _dense_pass(model, dtype, adapters)
-    inputs = TrainingInputs.checked(model, token_ids, segment_ids, routed_experts, model_args)
+    inputs: Inputs
+    if isinstance(token_ids, RolloutBatch):
+        _refuse_beside_a_batch(
+            segment_ids=segment_ids, routed_experts=routed_experts, model_args=model_args
+        )
+        inputs = PackedInputs.checked(model, token_ids)
+        first_column = 0
+    else:
+        inputs = TrainingInputs.checked(model, token_ids, segment_ids, routed_experts, model_args)
+        first_column = 1
     check_temperature(temperature)
     *batch_shape, length = inputs.token_ids.shape
+    shape = *batch_shape, length - first_column
+    if candidates is not None:
+        candidates = checked_candidates(candidates, shape)
 
-    def run(model: Module, inputs: TrainingInputs, temperature: Array) -> list[Array]:
-        batch = inputs.sequences()
-        hidden = dense.layer_outputs(model, batch)[-1].reshape(*batch.token_ids.shape, -1)
-        next_ids = jnp.roll(batch.token_ids, -1, axis=1)
-        results = dense.logprobs(model, hidden, next_ids, temperature, return_entropy)
-        results[0] = jnp.where(_can_be_scored(model, batch, next_ids), results[0], jnp.nan)
-        positions = batch.positions[:, 1:]
-        results = [jnp.where(positions > 0, x[:, :-1], 0) for x in results]
-        results = [_within_limit(model, positions, x) for x in results]
-        return [x.reshape(*batch_shape, length - 1) for x in results]
+    def run(
+        model: Module, inputs: Inputs, candidates: Array | None, temperature: Array
+    ) -> list[Array]:
+        if candidates is not None:
+            by_row = candidates.reshape(math.prod(batch_shape), *candidates.shape[-2:])
+            candidates = jnp.pad(by_row, [(0, 0), (first_column, 0), (0, 0)])
+        scores = _scores(dense, model, inputs, candidates, temperature, return_entropy)
+        return [x[:, first_column:].reshape(shape + x.shape[2:]) for x in scores if x is not None]
 
-    results = _on_its_mesh(run, model, inputs, temperature)
-    return tuple(results) if return_entropy else results[0]
+    results = _on_its_mesh(run, model, inputs, candidates, temperature)
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def dense_hidden(
@@ -145,7 +164,7 @@ def _logits(model: Module, inputs: TrainingInputs) -> Array:
 
 
 def _on_its_mesh(
-    function: Callable[..., T], model: Module, inputs: TrainingInputs, *others: object
+    function: Callable[..., T], model: Module, inputs: Inputs, *others: object
 ) -> T:
     """Calls `function(model, inputs, *others)`, whose results are sharded like the batch."""
     mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
@@ -166,14 +185,46 @@ def _dense_pass(model: Module, dtype: DTypeLike | None, adapters: bool) -> Dense
     return DensePass(stored, dtype, checks.flag("adapters", adapters))
 
 
-def _can_be_scored(model: Module, batch: Sequences, next_ids: Array) -> Array:
-    """Says where the next id, and any replayed experts, exist. Under jit nothing can be refused."""
+def _refuse_beside_a_batch(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} cannot be given with a RolloutBatch, which carries them")
+
+
+def _scores(
+    dense: DensePass,
+    model: Module,
+    inputs: Inputs,
+    candidates: Array | None,
+    temperature: Array,
+    with_entropy: bool,
+) -> Scores:
+    """Scores each token in its column. What does not exist gets NaN, since jit refuses nothing."""
     config = config_of(model)
-    exists = (next_ids >= 0) & (next_ids < config.vocab_size)
-    if batch.experts is None:
-        return exists
-    (spec,) = config.mixtures
-    return exists & (batch.experts < spec.count).all(axis=(2, 3))
+    batch = inputs.sequences()
+    ids = batch.token_ids
+    hidden = dense.layer_outputs(model, batch)[-1].reshape(*ids.shape, -1)
+    before = inputs.before_each(hidden)
+    scores = dense.logprobs(model, before, ids, candidates, temperature, with_entropy)
+
+    def if_in_vocabulary(ids: Array, logprobs: Array) -> Array:
+        return jnp.where((ids >= 0) & (ids < config.vocab_size), logprobs, jnp.nan)
+
+    def finished(x: Array) -> Array:
+        def like_x(by_token: Array) -> Array:
+            return jnp.expand_dims(by_token, range(2, x.ndim))
+
+        if batch.experts is not None:
+            (spec,) = config.mixtures
+            experts_exist = inputs.before_each((batch.experts < spec.count).all(axis=(2, 3)))
+            x = jnp.where(like_x(experts_exist), x, jnp.nan)
+        positions = like_x(batch.positions)
+        return _within_limit(model, positions, jnp.where(positions > 0, x, 0))
+
+    scores = scores._replace(logprobs=if_in_vocabulary(ids, scores.logprobs))
+    if candidates is not None and scores.candidates is not None:
+        scores = scores._replace(candidates=if_in_vocabulary(candidates, scores.candidates))
+    return jax.tree.map(finished, scores)
 
 
 def _within_limit(model: Module, positions: Array, x: Array) -> Array:

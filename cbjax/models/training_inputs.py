@@ -1,6 +1,8 @@
 """Checks the arguments of the training pass, and makes a batch of sequences of them."""
 
+import dataclasses
 import math
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -14,6 +16,7 @@ from cbjax.models.context import TokenArgs
 from cbjax.models.dense_pass import Sequences
 from cbjax.models.forward import has_layers
 from cbjax.models.protocol import Module, config_of
+from cbjax.models.rollout_batch import RolloutBatch
 from cbjax.utils import checks
 
 
@@ -62,6 +65,65 @@ class TrainingInputs(NamedTuple):
             args[name] = jnp.repeat(by_row, length, axis=0)
         return Sequences(rows, positions, args, experts)
 
+    def before_each(self, x: Array) -> Array:
+        """Gives each token the entry of `x` of the token that it is predicted from."""
+        return jnp.roll(x, 1, axis=1)
+
+
+class PackedInputs(NamedTuple):
+    """A `RolloutBatch`, checked against a model."""
+
+    batch: RolloutBatch
+
+    @classmethod
+    def checked(cls, model: Module, batch: RolloutBatch) -> Self:
+        config = config_of(model)
+        if batch.shares_prompts and config.recurrences:
+            raise ValueError(
+                "a model with recurrent layers cannot share prompts; pack with share_prompts=False"
+            )
+        if np.ndim(batch.token_ids) != 2 or not np.size(batch.token_ids):
+            raise ValueError(
+                f"a batch's token_ids must be [rows, length], not {np.shape(batch.token_ids)}; "
+                "take one row as the slice [i : i + 1]"
+            )
+        if isinstance(batch.positions, np.ndarray):
+            _check_limit(model, batch.positions.max() + 1)
+        arrays = jax.tree.map(jnp.asarray, batch)
+        if batch.routed_experts is not None:
+            experts = _checked_experts(model, arrays.token_ids, batch.routed_experts)
+            arrays = dataclasses.replace(arrays, routed_experts=experts)
+        return cls(arrays)
+
+    @property
+    def token_ids(self) -> Array:
+        return self.batch.token_ids
+
+    def sequences(self) -> Sequences:
+        batch = self.batch
+        args = TokenArgs()
+        for name, by_segment in batch.model_args.items():
+            by_token = jax.vmap(operator.getitem)(by_segment, batch.segments)
+            args[name] = jax.lax.collapse(by_token, 0, 2)
+        return Sequences(
+            batch.token_ids, batch.positions, args, batch.routed_experts, batch.seen_until
+        )
+
+    def before_each(self, x: Array) -> Array:
+        """Gives each token the entry of `x` of the token that it is predicted from."""
+        return jax.vmap(operator.getitem)(x, self.batch.previous)
+
+
+def checked_candidates(candidates: ArrayLike, result_shape: tuple[int, ...]) -> Array:
+    ids = jnp.asarray(candidates)
+    if ids.shape[:-1] != result_shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+        expected = ", ".join(map(str, result_shape))
+        raise ValueError(
+            f"candidates must be integers of shape ({expected}, k), like the logprobs, "
+            f"not {jax.typeof(ids)}"
+        )
+    return ids
+
 
 def check_temperature(temperature: ArrayLike) -> None:
     if jnp.ndim(temperature):
@@ -78,6 +140,8 @@ def _positions(segments: Array) -> Array:
 
 
 def _checked_ids(token_ids: ArrayLike) -> Array:
+    if isinstance(token_ids, RolloutBatch):
+        raise TypeError("only token_logprobs takes a RolloutBatch")
     ids = jnp.asarray(token_ids)
     if not ids.ndim or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(
@@ -104,6 +168,11 @@ def _check_length(model: Module, ids: Array, segments: Array | None) -> None:
         if isinstance(longest, jax.core.Tracer):
             return
         length = int(longest)
+    _check_limit(model, length)
+
+
+def _check_limit(model: Module, length: int) -> None:
+    limit = config_of(model).max_positions
     if length > limit:
         raise ValueError(f"{length} tokens exceed the model's {limit} positions")
 
