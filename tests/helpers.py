@@ -99,6 +99,21 @@ def exactly(lengths, **fields):
     return [SamplingParams(max_new_tokens=n, ignore_eos=True, **fields) for n in lengths]
 
 
+def completion(prompt, output, **fields):
+    """One that no engine made."""
+    unset = "stop_reason error logprobs top_logprobs prompt_logprobs prompt_top_logprobs".split()
+    defaults = dict.fromkeys(unset) | {
+        "text": "",
+        "prompt_index": 0,
+        "sample_index": 0,
+        "finish_reason": "length",
+        "weight_versions": [0] if output else [],
+        "version_starts": [0] if output else [],
+        "timing": cbjax.Timing(first_token=None, total=0),
+    }
+    return cbjax.Completion(prompt_ids=prompt, token_ids=output, **defaults | fields)
+
+
 def tokens(completions):
     return [completion.token_ids for completion in completions]
 

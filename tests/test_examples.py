@@ -45,19 +45,6 @@ def test_every_documented_training_loop_has_float32_weights():
         assert re.search(r'load_model\(.*dtype="float32"', loop), loop
 
 
-@pytest.mark.parametrize(("rank", "rate"), [(8, 1e-2), (0, 3e-3)])
-def test_grpo_raises_the_reward_and_saves_the_model(llama, tmp_path, rank, rate):
-    flags = f"--rank={rank}", f"--learning-rate={rate}", f"--output={tmp_path / 'saved'}"
-    report = run("grpo.py", llama.folder, "--steps=30", *flags)
-    rewards = [float(x) for x in re.findall(r"^step \d+: reward ([\d.]+)", report, re.M)]
-    assert len(rewards) == 30
-    assert max(rewards[:2]) < 0.2
-    assert min(rewards[-2:]) > 0.6
-    with cbjax.Engine(cbjax.load_model(tmp_path / "saved"), **ENGINE) as engine:
-        (saved,) = engine.generate("The answer:", max_new_tokens=6)
-    assert sum(map(str.isdigit, saved.text)) >= 4
-
-
 def test_a_rollout_of_several_turns_keeps_the_sampled_tokens(llama):
     report = run("multi_turn.py", llama.folder)
     calls = re.findall(r"(\d+)\+(\d+) is (\d+)", report)

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
 
 from cbjax.utils.device import check_not_forked, default_device
 
@@ -90,6 +90,10 @@ def replicated(sharding: Any) -> Any:
 
 def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Each device gets only its shard. On a CPU, it may share a NumPy array's memory."""
+    if _goes_there_by_default(array, sharding):
+        # Committed weights would commit an optimizer's counters in a trainer's first step, and
+        # so make the second step compile again.
+        return jax.device_put(array)
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     # Every process has the whole of it, which `device_put` would check over the network.
@@ -115,6 +119,14 @@ def outside_any_mesh(function: Callable[Arguments, Result]) -> Callable[Argument
             return function(*arguments, **keywords)
 
     return call
+
+
+def _goes_there_by_default(array: Any, sharding: jax.sharding.Sharding) -> bool:
+    """Says whether JAX would keep an array on this one device without being told to."""
+    if not isinstance(sharding, SingleDeviceSharding) or jax.default_device.value is not None:
+        return False
+    is_there_or_on_host = not isinstance(array, jax.Array) or array.sharding == sharding
+    return is_there_or_on_host and sharding == SingleDeviceSharding(default_device())
 
 
 def _primes(number: int) -> list[int]:

@@ -74,6 +74,11 @@ def test_packed_sequences_have_transformers_logprobs_entropies_and_gradients(nam
         assert not np.any(ours[1, [49, 51, 64]]), "a segment's first token has no logprob"
 
     (expected[0] + 0.3 * expected[1]).sum().backward()
+    check_gradients(tiny, model, gradient)
+
+
+def check_gradients(tiny, model, gradient):
+    """Holds a gradient to the one that transformers has added up."""
     # Loading their gradients as if they were weights puts them in our layout.
     gradients = {n: x.grad.numpy() for n, x in tiny.model.named_parameters() if x.grad is not None}
     names = Names.find(model.config, gradients)

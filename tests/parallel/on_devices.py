@@ -19,7 +19,7 @@ from cbjax.planning.program_keys import ProgramKey, StepKind
 from cbjax.utils.allocator import FreeMemory
 from examples.alibi import AlibiTransformer
 from examples.steering import steer
-from tests.helpers import exactly, random_prompts, runner_of
+from tests.helpers import completion, exactly, random_prompts, runner_of
 from tests.speculation.scripted import eagerly
 
 PROMPTS, LENGTHS = random_prompts([5, 1, 30, 17]), [34, 36, 6, 12]
@@ -124,10 +124,14 @@ def training(folder, target):
     """A gradient with adapters under each kind of mesh, with the batch sharded too."""
     ids, results = np.array(random_prompts([24] * 4)), []
 
-    def loss(model, ids):
-        return (
-            logprobs := cbjax.token_logprobs(model, ids, segment_ids=ids % 7 > 0)
-        ).sum(), logprobs
+    samples = [completion(row[:9], row[start:]) for row in ids.tolist() for start in (17, 20)]
+    packed = cbjax.pack(samples, length=24, share_prompts=True)
+
+    def loss(model, ids, packed):
+        logprobs = cbjax.token_logprobs(model, ids, segment_ids=ids % 7 > 0)
+        candidates = packed.token_ids[..., None] // np.array([2, 3])
+        shared, others = cbjax.token_logprobs(model, packed, candidates=candidates)
+        return logprobs.sum() + (shared * packed.is_output).sum() + others.sum(), logprobs
 
     for kind in None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
         mesh = kind and jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
@@ -139,8 +143,8 @@ def training(folder, target):
                 )
             cbjax.add_lora(model, ["all-linear", "lm_head"], rank=2, alpha=2)
             nnx.update(model, jax.tree.map(lambda x: x + 0.05, nnx.state(model, nnx.LoRAParam)))
-            batch = jax.device_put(ids, jax.P("data")) if mesh else ids
-            gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(model, batch)
+            batch = jax.device_put((ids, packed), jax.P("data")) if mesh else (ids, packed)
+            gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(model, *batch)
             norms = [float(np.linalg.norm(x)) for x in jax.tree.leaves(gradient)]
             results.append([*np.ravel(logprobs).tolist(), *norms])
     with jax.set_mesh(mesh):
