@@ -61,7 +61,7 @@ class Options(NamedTuple, Generic[Value]):
             frequency_penalty=min(max(params.frequency_penalty, -HUGE), HUGE),
         )
 
-    def pack(self) -> np.ndarray:
+    def pack(self: "Options[Any]") -> np.ndarray:
         return np.frombuffer(PACKED.pack(*self), np.int32)
 
     @staticmethod
