@@ -28,7 +28,14 @@ def random_completions(workload: str, vocab_size: int) -> list[cbjax.Completion]
     num_prompts, prompt_length, samples, output_length = WORKLOADS[workload]
     random = np.random.default_rng(0)
     prompts = random.integers(vocab_size, size=(num_prompts, prompt_length)).tolist()
-    unset = "stop_reason error logprobs top_logprobs prompt_logprobs prompt_top_logprobs".split()
+    unset = [
+        "stop_reason",
+        "error",
+        "logprobs",
+        "top_logprobs",
+        "prompt_logprobs",
+        "prompt_top_logprobs",
+    ]
     return [
         cbjax.Completion(
             text="",

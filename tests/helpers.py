@@ -101,7 +101,14 @@ def exactly(lengths, **fields):
 
 def completion(prompt, output, **fields):
     """One that no engine made."""
-    unset = "stop_reason error logprobs top_logprobs prompt_logprobs prompt_top_logprobs".split()
+    unset = [
+        "stop_reason",
+        "error",
+        "logprobs",
+        "top_logprobs",
+        "prompt_logprobs",
+        "prompt_top_logprobs",
+    ]
     defaults = dict.fromkeys(unset) | {
         "text": "",
         "prompt_index": 0,

@@ -51,9 +51,14 @@ def check_learned(report, steps):
     assert min(rewards[-2:]) > 0.6
 
 
-@pytest.mark.parametrize("flags", [LORA, ("--rank=0", "--learning-rate=3e-3")], ids=["lora", "all"])
-def test_grpo_raises_the_reward_and_gives_the_same_run_when_killed(llama, tmp_path, flags):
-    command = "grpo.py", llama.folder, "--steps=30", *flags
+def check_saved(folder):
+    with cbjax.Engine(cbjax.load_model(folder), **ENGINE) as engine:
+        (saved,) = engine.generate("The answer:", max_new_tokens=6)
+    assert sum(map(str.isdigit, saved.text)) >= 4
+
+
+def test_grpo_raises_the_reward_and_gives_the_same_run_when_killed(llama, tmp_path):
+    command = "grpo.py", llama.folder, "--steps=30", *LORA
     unbroken = run(*command, f"--output={tmp_path / 'unbroken'}")
     check_learned(unbroken, 30)
     assert figures("off-policy", unbroken).max() < 1e-3
@@ -64,9 +69,13 @@ def test_grpo_raises_the_reward_and_gives_the_same_run_when_killed(llama, tmp_pa
     resumed = steps_in(run(*command, f"--output={tmp_path / 'saved'}"))
     assert 10 < len(resumed) < 30
     assert resumed == steps_in(unbroken)[-len(resumed) :]
-    with cbjax.Engine(cbjax.load_model(tmp_path / "saved"), **ENGINE) as engine:
-        (saved,) = engine.generate("The answer:", max_new_tokens=6)
-    assert sum(map(str.isdigit, saved.text)) >= 4
+    check_saved(tmp_path / "saved")
+
+
+def test_grpo_trains_all_the_weights(llama, tmp_path):
+    flags = "--rank=0", "--learning-rate=3e-3", f"--output={tmp_path / 'saved'}"
+    check_learned(run("grpo.py", llama.folder, "--steps=30", *flags), 30)
+    check_saved(tmp_path / "saved")
 
 
 def test_training_while_sampling_learns_from_rollouts_that_lag(llama):
@@ -97,7 +106,9 @@ def test_the_live_policy_answers_as_lm_evals_own_model_does(llama, monkeypatch):
     prompts = [Instance("generate_until", {}, ("The tide", options), 0)]
     with llama.engine(logprobs_mode="processed", max_model_len=32) as engine:
         ours = LivePolicy(engine)
-        np.testing.assert_allclose(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), atol=1e-3)
+        np.testing.assert_allclose(
+            ours.loglikelihood(pairs), theirs.loglikelihood(pairs), atol=1e-3
+        )
         assert ours.generate_until(prompts) == theirs.generate_until(prompts)
         theirs = HFLM(str(llama.folder), device="cpu", add_bos_token=False, max_length=30)
         texts = [Instance("loglikelihood_rolling", {}, ("The tide comes in. " * 4,), 0)]

@@ -239,7 +239,9 @@ def _mix_tokens(layer: LayerConfig, layout: Layout, *inputs: Any) -> Array:
     else:
         q, k, v, *sinks = inputs
         q, k, v = map(by_sequence, (q, k, v))
-        results = blockwise_attention(layer.attention, q, k, v, positions, *sinks, seen_until=seen_until)
+        results = blockwise_attention(
+            layer.attention, q, k, v, positions, *sinks, seen_until=seen_until
+        )
     return jax.lax.collapse(results, 0, 2)
 
 

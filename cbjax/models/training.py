@@ -12,11 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.config import dtype_name
 from cbjax.models.decoder import Decoder
-from cbjax.models.dense_pass import DensePass, Scores, Sequences, keeping_writes
+from cbjax.models.dense_pass import DensePass, Scores, keeping_writes
 from cbjax.models.forward import Ops, forward, has_layers, logits_of
 from cbjax.models.protocol import Module, config_of, main_dtype
 from cbjax.models.rollout_batch import RolloutBatch
-from cbjax.models.training_inputs import PackedInputs, TrainingInputs, check_temperature, checked_candidates
+from cbjax.models.training_inputs import (
+    PackedInputs,
+    TrainingInputs,
+    check_temperature,
+    checked_candidates,
+)
 from cbjax.utils import checks
 from cbjax_kernels import Filters, Signals, Sinks, dense_attention, dense_recurrence
 
@@ -163,9 +168,7 @@ def _logits(model: Module, inputs: TrainingInputs) -> Array:
     return logits_of(model, hidden).reshape(*shape, -1)
 
 
-def _on_its_mesh(
-    function: Callable[..., T], model: Module, inputs: Inputs, *others: object
-) -> T:
+def _on_its_mesh(function: Callable[..., T], model: Module, inputs: Inputs, *others: object) -> T:
     """Calls `function(model, inputs, *others)`, whose results are sharded like the batch."""
     mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
     if not mesh.explicit_axes:

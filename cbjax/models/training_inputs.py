@@ -1,8 +1,6 @@
 """Checks the arguments of the training pass, and makes a batch of sequences of them."""
 
-import dataclasses
 import math
-import operator
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -71,47 +69,50 @@ class TrainingInputs(NamedTuple):
 
 
 class PackedInputs(NamedTuple):
-    """A `RolloutBatch`, checked against a model."""
+    """What the training pass reads of a `RolloutBatch`, checked against a model."""
 
-    batch: RolloutBatch
+    token_ids: Array
+    positions: Array
+    previous: Array
+    seen_until: Array
+    segments: Array
+    experts: Array | None
+    model_args: dict[str, Array]
 
     @classmethod
     def checked(cls, model: Module, batch: RolloutBatch) -> Self:
-        config = config_of(model)
-        if batch.shares_prompts and config.recurrences:
+        if batch.shares_prompts and config_of(model).recurrences:
             raise ValueError(
                 "a model with recurrent layers cannot share prompts; pack with share_prompts=False"
             )
-        if np.ndim(batch.token_ids) != 2 or not np.size(batch.token_ids):
+        ids = _checked_ids(batch.token_ids)
+        if ids.ndim != 2:
             raise ValueError(
-                f"a batch's token_ids must be [rows, length], not {np.shape(batch.token_ids)}; "
+                f"a batch's token_ids must be [rows, length], not {ids.shape}; "
                 "take one row as the slice [i : i + 1]"
             )
         if isinstance(batch.positions, np.ndarray):
             _check_limit(model, batch.positions.max() + 1)
-        arrays = jax.tree.map(jnp.asarray, batch)
-        if batch.routed_experts is not None:
-            experts = _checked_experts(model, arrays.token_ids, batch.routed_experts)
-            arrays = dataclasses.replace(arrays, routed_experts=experts)
-        return cls(arrays)
-
-    @property
-    def token_ids(self) -> Array:
-        return self.batch.token_ids
+        routed = batch.routed_experts
+        return cls(
+            token_ids=ids,
+            positions=jnp.asarray(batch.positions),
+            previous=jnp.asarray(batch.previous),
+            seen_until=jnp.asarray(batch.seen_until),
+            segments=jnp.asarray(batch.segments),
+            experts=None if routed is None else _checked_experts(model, ids, routed),
+            model_args=_checked_args(ids, batch.model_args),
+        )
 
     def sequences(self) -> Sequences:
-        batch = self.batch
         args = TokenArgs()
-        for name, by_segment in batch.model_args.items():
-            by_token = jax.vmap(operator.getitem)(by_segment, batch.segments)
-            args[name] = jax.lax.collapse(by_token, 0, 2)
-        return Sequences(
-            batch.token_ids, batch.positions, args, batch.routed_experts, batch.seen_until
-        )
+        for name, by_segment in self.model_args.items():
+            args[name] = jax.lax.collapse(_take_in_rows(by_segment, self.segments), 0, 2)
+        return Sequences(self.token_ids, self.positions, args, self.experts, self.seen_until)
 
     def before_each(self, x: Array) -> Array:
         """Gives each token the entry of `x` of the token that it is predicted from."""
-        return jax.vmap(operator.getitem)(x, self.batch.previous)
+        return _take_in_rows(x, self.previous)
 
 
 def checked_candidates(candidates: ArrayLike, result_shape: tuple[int, ...]) -> Array:
@@ -130,6 +131,10 @@ def check_temperature(temperature: ArrayLike) -> None:
         raise ValueError(f"temperature must be one number, not of shape {jnp.shape(temperature)}")
     if not isinstance(temperature, jax.core.Tracer):
         checks.real("finite and above 0", lambda x: 0 < x < math.inf)("temperature", temperature)
+
+
+def _take_in_rows(x: Array, columns: Array) -> Array:
+    return jax.vmap(lambda row, indices: row[indices])(x, columns)
 
 
 def _positions(segments: Array) -> Array:

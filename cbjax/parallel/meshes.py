@@ -94,6 +94,10 @@ def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
         # Committed weights would commit an optimizer's counters in a trainer's first step, and
         # so make the second step compile again.
         return jax.device_put(array)
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        # So would a shorter spec than the one that the step's results have.
+        unnamed = [None] * (np.ndim(array) - len(sharding.spec))
+        sharding = sharding.update(spec=jax.P(*sharding.spec, *unnamed))
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)
     # Every process has the whole of it, which `device_put` would check over the network.

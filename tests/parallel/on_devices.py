@@ -19,7 +19,7 @@ from cbjax.planning.program_keys import ProgramKey, StepKind
 from cbjax.utils.allocator import FreeMemory
 from examples.alibi import AlibiTransformer
 from examples.steering import steer
-from tests.helpers import completion, exactly, random_prompts, runner_of
+from tests.helpers import compilations, completion, exactly, random_prompts, runner_of
 from tests.speculation.scripted import eagerly
 
 PROMPTS, LENGTHS = random_prompts([5, 1, 30, 17]), [34, 36, 6, 12]
@@ -151,6 +151,20 @@ def training(folder, target):
         cbjax.save_model(model, target)
         with cbjax.Engine(model, mesh=mesh, **OPTIONS) as engine:
             return {"results": results, "rollouts": rollouts(engine)}
+
+
+def training_twice(folder):
+    """How often a step that returns its weights compiles, under each kind of mesh."""
+    counts = []
+    for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+        mesh = jax.make_mesh((4,), ("model",), (kind,))
+        model = cbjax.load_model(folder, mesh=mesh)
+        cbjax.add_lora(model, "q_proj", rank=2, alpha=2)
+        step = jax.jit(lambda model: jax.tree.map(lambda x: x / 2, model))
+        with compilations() as compiled:
+            step(step(model))
+        counts.append(len(compiled))
+    return counts
 
 
 def own_module(folder):

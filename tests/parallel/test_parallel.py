@@ -163,6 +163,11 @@ def test_adapters_train_sample_and_save_on_a_mesh(llama, tmp_path):
 
 
 @slow
+def test_a_step_on_a_mesh_compiles_once(llama):
+    assert result_of(start("training_twice", llama.folder)) == [1, 1]
+
+
+@slow
 def test_a_hook_steers_a_model_that_drafts_on_two_devices(tmp_path):
     qwen = Drafting(tmp_path)
     result = result_of(start("steered", tmp_path))

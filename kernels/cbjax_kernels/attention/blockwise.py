@@ -67,9 +67,7 @@ def blockwise_attention(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(
-    spec: AttentionSpec, q: Queries, k: Keys, v: Keys, sinks: Sinks, mask: Mask
-) -> Queries:
+def _attend(spec: AttentionSpec, q: Queries, k: Keys, v: Keys, sinks: Sinks, mask: Mask) -> Queries:
     return _forward(spec, q, k, v, sinks, mask)[0]
 
 
