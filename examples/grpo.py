@@ -114,7 +114,7 @@ class Trainer:
         steps_done = checkpoints.latest_step() or 0
         if steps_done:
             state = checkpoints.restore(steps_done, args=ocp.args.StandardRestore(self._state()))
-            # Orbax commits arrays to a device. Beside a base that is not, `jit` would compile twice.
+            # Orbax commits arrays to a device, and a mix with others makes `jit` compile twice.
             state = jax.device_put(jax.device_get(state))
             nnx.update(self.model, state["weights"])
             nnx.update(self.optimizer, state["optimizer"])
