@@ -62,7 +62,7 @@ class EngineClient:
         model = runner.programs.model
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
             model = widened(cast(Decoder, model))
-        self._updates = UpdateChecker(model, plan.has_fp8_pool)
+        self._updates = UpdateChecker(model, plan)
         self._update_lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
@@ -74,6 +74,10 @@ class EngineClient:
         self._step_is_queued = threading.Lock()
         self._async_queues: set[AsyncOutputQueue] = set()
         self._to_wake: set[AsyncOutputQueue] = set()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._core is None
 
     def submit(self, requests: list[Request], queue: OutputQueue) -> dict[int, Request]:
         """Queues requests behind any other calls, and returns them by their new ids."""
@@ -88,7 +92,7 @@ class EngineClient:
                     core.cancel(request_id)
 
         added = self._send(add)
-        queue.expect(sum(len(request.keys) for request in requests))
+        queue.expect(sum(request.num_samples for request in requests))
         added.add_done_callback(lambda _: self._queue_step())
         return by_id
 
@@ -313,5 +317,5 @@ def _draw(requests: Iterator[Request], samples: float) -> list[Request]:
     drawn = []
     while samples > 0 and (request := next(requests, None)):
         drawn.append(request)
-        samples -= len(request.keys)
+        samples -= request.num_samples
     return drawn

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
 from cbjax.engine.replies import Replies, ReplyConstraint
-from cbjax.model_args import with_default_args
-from cbjax.request import Request
+from cbjax.model_args import merged_args, with_default_args
+from cbjax.request import PoolingRecord, Request
 from cbjax.sampling import (
     HUGE,
     ModelSchema,
@@ -100,6 +100,8 @@ class InputProcessor:
         """Returns `params`, with `fields` over it and the checkpoint's defaults under it."""
         if not isinstance(params, SamplingParams):
             raise TypeError(f"each item of sampling must be a SamplingParams, not {params!r}")
+        if (given := fields.get("model_args")) is not None:
+            fields = {**fields, "model_args": merged_args(params.model_args, given)}
         return with_defaults(dataclasses.replace(params, **fields), self.checkpoint.defaults)
 
     def settings(self, params: SamplingParams, tool_choice: ToolChoice = ANY_CALLS) -> Settings:
@@ -120,9 +122,18 @@ class InputProcessor:
         options |= params.chat_template_kwargs or {}
         return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
 
-    def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
+    def request(
+        self,
+        index: int,
+        ids: list[int],
+        settings: Settings,
+        shared_seed: bool,
+        pooling: PoolingRecord | None = None,
+    ) -> Request:
         """Makes the request for a tokenized prompt. A shared seed is combined with `index`."""
         params = settings.params
+        if pooling is None:
+            self.checkpoint.config.check_generates()
         if not ids:
             raise ValueError("it is empty; give it at least one token")
         self._check_length(ids, params)
@@ -142,6 +153,7 @@ class InputProcessor:
             keys={sample: sample_key(seed, seed_index, sample) for sample in range(params.n)},
             tokenizer=self.tokenizer,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
+            pooling=pooling,
         )
         return settings.constraint.applied_to(request) if settings.constraint else request
 

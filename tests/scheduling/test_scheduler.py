@@ -22,6 +22,13 @@ def story(fork, branch):
     return [0] * fork + [branch] * (LONGEST - fork)
 
 
+class CutsAtRandom(random.Random):
+    """Takes the place of `StepSizes`, whose buckets are too large for these steps."""
+
+    def excess(self, tokens, decodes):
+        return self.randint(0, 5)
+
+
 def random_traffic(seed, updates=0):
     rng = random.Random(seed)
     layers, page, requests = rng.choice(MODELS), rng.choice([1, 2, 3, 4, 16]), rng.randint(1, 8)
@@ -38,9 +45,10 @@ def random_traffic(seed, updates=0):
         states=rng.choice([None, None, None, 0, 1, 4]),
         drafts=rng.choice([0, 0, 1, 5]),
         **{option: rng.random() < 0.5 for option in ("prefill_first", "mixed", "late")},
+        sizes=CutsAtRandom(seed) if seed % 3 == 0 else None,
     )
     events = {"arrive": 12, "step": 12, "cancel": 1, "spoil": 1, "restart": 1}
-    events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates}
+    events |= {"keep_kv": 6 * updates, "update": updates, "sleep": 2 * updates, "pool": 3 * updates}
     for event in rng.choices(list(events), list(events.values()), k=30 + 15 * updates):
         if event == "arrive":
             text = story(rng.choice([0, 4, 9, 16, 35, LONGEST]), rng.randint(1, 3))
@@ -51,6 +59,8 @@ def random_traffic(seed, updates=0):
                 run.step()
         elif event in ("keep_kv", "update"):
             run.update(keep_kv=event == "keep_kv")
+        elif event == "pool":
+            run.arrive(rng.choice([1, 16, 30, LONGEST]), 0, story=story(16, 1), scope=False)
         elif event == "sleep":
             run.sleep()
         elif event == "restart" and run.live:
