@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from cbjax.utils.device import check_not_forked, default_device
 
@@ -127,10 +127,10 @@ def outside_any_mesh(function: Callable[Arguments, Result]) -> Callable[Argument
 
 def _goes_there_by_default(array: Any, sharding: jax.sharding.Sharding) -> bool:
     """Says whether JAX would keep an array on this one device without being told to."""
-    if not isinstance(sharding, SingleDeviceSharding) or jax.default_device.value is not None:
+    if isinstance(sharding, NamedSharding) or jax.default_device.value is not None:
         return False
     is_there_or_on_host = not isinstance(array, jax.Array) or array.sharding == sharding
-    return is_there_or_on_host and sharding == SingleDeviceSharding(default_device())
+    return is_there_or_on_host and sharding.device_set == {default_device()}
 
 
 def _primes(number: int) -> list[int]:
