@@ -14,6 +14,7 @@ from cbjax.models.context import TokenArgs
 from cbjax.models.dense_pass import Sequences
 from cbjax.models.forward import has_layers
 from cbjax.models.protocol import Module, config_of
+from cbjax.models.rollout_batch import RolloutBatch
 from cbjax.utils import checks
 
 
@@ -62,12 +63,78 @@ class TrainingInputs(NamedTuple):
             args[name] = jnp.repeat(by_row, length, axis=0)
         return Sequences(rows, positions, args, experts)
 
+    def before_each(self, x: Array) -> Array:
+        """Gives each token the entry of `x` of the token that it is predicted from."""
+        return jnp.roll(x, 1, axis=1)
+
+
+class PackedInputs(NamedTuple):
+    """What the training pass reads of a `RolloutBatch`, checked against a model."""
+
+    token_ids: Array
+    positions: Array
+    previous: Array
+    seen_until: Array
+    segments: Array
+    experts: Array | None
+    model_args: dict[str, Array]
+
+    @classmethod
+    def checked(cls, model: Module, batch: RolloutBatch) -> Self:
+        if batch.shares_prompts and config_of(model).recurrences:
+            raise ValueError(
+                "a model with recurrent layers cannot share prompts; pack with share_prompts=False"
+            )
+        ids = _checked_ids(batch.token_ids)
+        if ids.ndim != 2:
+            raise ValueError(
+                f"a batch's token_ids must be [rows, length], not {ids.shape}; "
+                "take one row as the slice [i : i + 1]"
+            )
+        if isinstance(batch.positions, np.ndarray):
+            _check_limit(model, batch.positions.max() + 1)
+        routed = batch.routed_experts
+        return cls(
+            token_ids=ids,
+            positions=jnp.asarray(batch.positions),
+            previous=jnp.asarray(batch.previous),
+            seen_until=jnp.asarray(batch.seen_until),
+            segments=jnp.asarray(batch.segments),
+            experts=None if routed is None else _checked_experts(model, ids, routed),
+            model_args=_checked_args(ids, batch.model_args),
+        )
+
+    def sequences(self) -> Sequences:
+        args = TokenArgs()
+        for name, by_segment in self.model_args.items():
+            args[name] = jax.lax.collapse(_take_in_rows(by_segment, self.segments), 0, 2)
+        return Sequences(self.token_ids, self.positions, args, self.experts, self.seen_until)
+
+    def before_each(self, x: Array) -> Array:
+        """Gives each token the entry of `x` of the token that it is predicted from."""
+        return _take_in_rows(x, self.previous)
+
+
+def checked_candidates(candidates: ArrayLike, result_shape: tuple[int, ...]) -> Array:
+    ids = jnp.asarray(candidates)
+    if ids.shape[:-1] != result_shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+        expected = ", ".join(map(str, result_shape))
+        raise ValueError(
+            f"candidates must be integers of shape ({expected}, k), like the logprobs, "
+            f"not {jax.typeof(ids)}"
+        )
+    return ids
+
 
 def check_temperature(temperature: ArrayLike) -> None:
     if jnp.ndim(temperature):
         raise ValueError(f"temperature must be one number, not of shape {jnp.shape(temperature)}")
     if not isinstance(temperature, jax.core.Tracer):
         checks.real("finite and above 0", lambda x: 0 < x < math.inf)("temperature", temperature)
+
+
+def _take_in_rows(x: Array, columns: Array) -> Array:
+    return jax.vmap(lambda row, indices: row[indices])(x, columns)
 
 
 def _positions(segments: Array) -> Array:
@@ -78,6 +145,8 @@ def _positions(segments: Array) -> Array:
 
 
 def _checked_ids(token_ids: ArrayLike) -> Array:
+    if isinstance(token_ids, RolloutBatch):
+        raise TypeError("only token_logprobs takes a RolloutBatch")
     ids = jnp.asarray(token_ids)
     if not ids.ndim or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(
@@ -104,6 +173,11 @@ def _check_length(model: Module, ids: Array, segments: Array | None) -> None:
         if isinstance(longest, jax.core.Tracer):
             return
         length = int(longest)
+    _check_limit(model, length)
+
+
+def _check_limit(model: Module, length: int) -> None:
+    limit = config_of(model).max_positions
     if length > limit:
         raise ValueError(f"{length} tokens exceed the model's {limit} positions")
 
