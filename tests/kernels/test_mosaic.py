@@ -67,7 +67,9 @@ def test_it_is_right_and_fits_the_cards_registers(architecture, name):
     for kernel, size in simulation.spills.items():
         assert size <= most_spills(case, kernel), kernel
     if used := simulation.registers.get("decode_kernel"):  # Its grid counts on being resident.
-        tiling = backend_for(case, ARCHITECTURES[architecture])._decode_tiling(case.spec, case.width)
+        tiling = backend_for(case, ARCHITECTURES[architecture])._decode_tiling(
+            case.spec, case.width
+        )
         assert tiling.resident * 128 * math.ceil(used / 8) * 8 <= 2**16
 
 

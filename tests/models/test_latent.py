@@ -1,4 +1,4 @@
-"""Latent attention in an engine, against transformers. `FAMILIES` has its dense passes and saves."""
+"""Latent attention in an engine, against transformers. `FAMILIES` covers training and saves."""
 
 import json
 import re
