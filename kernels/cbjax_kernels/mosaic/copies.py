@@ -112,15 +112,16 @@ class Pipeline:
             wait(self.card, barrier)
 
     @contextlib.contextmanager
-    def take(self, index: Array, part: int) -> Iterator[Array]:
-        """Waits for a part of pass `index`, and yields its slot."""
+    def take(self, index: Array, part: Any) -> Iterator[Array]:
+        """Waits for a part of pass `index`, and yields its slot. With TMA, `part` may be traced."""
         slot = self._slot(index, part)
         passes, next_part = divmod(part + self.depth, self.parts)
         # Located before the wait, which so hides the latency of a block table.
         refill = self.copies(index + passes, next_part, slot)
         self._wait(index, part, slot, later_parts=self.depth - 1, copies_each=len(refill))
         yield slot
-        self._refill(index + passes, refill, slot)
+        self._end_reading()
+        self._start(index + passes, refill, slot)
 
     def hold(self, index: Array, part: Any, held: Any) -> Array:
         """Waits for a part and returns its slot, which keeps the part until its `release`.
@@ -140,7 +141,8 @@ class Pipeline:
         passes, next_part = divmod(part + self.depth, self.parts)
         refill = self.copies(index + passes, next_part, slot)
         yield slot
-        self._refill(index + passes, refill, slot)
+        self._end_reading()
+        self._start(index + passes, refill, slot)
 
     def _slot(self, index: Array, part: int) -> Array:
         return rem((index - self.lo) * self.parts + part, self.depth)
@@ -158,10 +160,9 @@ class Pipeline:
                 ring_is_full, *(functools.partial(plgpu.wait_gmem_to_smem, n) for n in leaving)
             )
 
-    def _refill(self, index: Array, copies: list[Copy], slot: Array) -> None:
+    def _end_reading(self) -> None:
         if self.is_loaded or not self.card.has_wgmma:
             commit(self.card)  # The slot has been read with plain loads.
-        self._start(index, copies, slot)
 
     def _start(self, index: Array, copies: list[Copy], slot: Array | int) -> None:
         pl.when(index < self.hi)(lambda: start(self.card, copies, self.filled, slot))

@@ -5,10 +5,11 @@ behind the products of the other thread blocks on its multiprocessor.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -97,8 +98,13 @@ class Pipelined:
         card = self.card
         parts = [(KEYS, i) for i in task.key_panels] + [(VALUES, i) for i in task.value_panels]
 
-        def panel_copies(index: Array, part: int, slot: Array | int) -> list[copies.Copy]:
-            return into(kv.at[slot], task.source.strips(index, *parts[part]))
+        def panel_copies(index: Array, part: Array | int, slot: Array | int) -> list[copies.Copy]:
+            if isinstance(part, int):
+                return into(kv.at[slot], task.source.strips(index, *parts[part]))
+            # In a loop over a latent's panels. Its values are some of those panels again.
+            nth_value = part - len(task.key_panels)
+            panel = jnp.where(nth_value < 0, part, task.value_panels[0] + nth_value)
+            return into(kv.at[slot], task.source.strips(index, KEYS, panel))
 
         ring = copies.Pipeline(
             card, self.depth, len(parts), *task.blocks(), panel_copies, kv_filled
@@ -117,6 +123,10 @@ class Pipelined:
 
         def multiply_keys(index: Array) -> Array:
             scores = full((WGMMA_ROWS, self.block), 0)
+            if self.spec.latent is not None and card.has_wgmma:
+                # Unrolled, the addresses of so many panels of Q would overflow the registers.
+                add = functools.partial(add_keys, index)
+                return lax.fori_loop(0, len(task.key_panels), add, scores)
             for panel in task.key_panels:
                 scores = add_keys(index, panel, scores)
             return scores
