@@ -182,6 +182,17 @@ class EngineConfig:
         "The arrays that a request may give the model's layers and hooks, by name, with their "
         "defaults. A default sets the shape and the dtype.",
     )
+    max_adapters: int = option(
+        checks.integer(0), "The most named LoRA adapters that requests can choose among.", default=0
+    )
+    max_adapter_rank: int | None = option(
+        checks.integer(1), "The highest rank of a named adapter. Unset, it is 16."
+    )
+    adapter_targets: Sequence[str] | None = option(
+        checks.several(checks.text),
+        "The projections that named adapters may have, as add_lora names them. Unset, it is all "
+        "of them, with the embedding, the head and routed experts.",
+    )
     tensor_parallel: int | None = option(
         checks.integer(1),
         "The number of devices to shard the model over. Sizes in bytes are then for each.",
@@ -210,6 +221,10 @@ _OUR_NAMES = {
     "tensor_parallel_size": "tensor_parallel",
     "speculative_config": "speculation",
     "num_speculative_tokens": "max_draft_tokens",
+    "enable_lora": "max_adapters",
+    "max_loras": "max_adapters",
+    "max_lora_rank": "max_adapter_rank",
+    "lora_target_modules": "adapter_targets",
     "tp_size": "tensor_parallel",
     "attn_implementation": "attention",
     "revision": "Engine(cbjax.load_model(source, revision=...))",

@@ -38,6 +38,7 @@ class SamplingKeywords(TypedDict, total=False):
     return_routed_experts: bool
     processor_args: Mapping[str, float] | None
     model_args: Mapping[str, Any] | None
+    adapter: str | None
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -72,4 +73,7 @@ class EngineKeywords(TypedDict, total=False):
     logits_processors: Sequence[LogitsProcessor]
     processor_args: Mapping[str, float] | None
     model_args: Mapping[str, Any] | None
+    max_adapters: int
+    max_adapter_rank: int | None
+    adapter_targets: Sequence[str] | None
     tensor_parallel: int | None

@@ -66,6 +66,9 @@ class Completion:
             if there is no constraint, or the model called a tool instead.
         cached_tokens: The prompt's tokens that were not computed, since their pages were there.
         sampling: Its options with their defaults filled in, which `Engine.resume` goes on with.
+        adapter_versions: For a named adapter, a hash of its weights, by the index in `token_ids`
+            from which it made the tokens. Only `Engine.resume` can add a second; there, None is
+            the engine's own model.
     """
 
     text: str
@@ -88,12 +91,20 @@ class Completion:
     answer: str | None = dataclasses.field(default=None, compare=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
     sampling: SamplingParams | None = dataclasses.field(default=None, compare=False, repr=False)
+    adapter_versions: dict[int, str | None] | None = dataclasses.field(default=None, compare=False)
 
 
 def as_record(completion: Completion) -> dict[str, Any]:
     """The fields that the command writes as JSON."""
     record = vars(completion) | {"timing": dataclasses.asdict(completion.timing)}
-    left_out = "routed_experts", "draw_key", "answer", "cached_tokens", "sampling"
+    left_out = (
+        "adapter_versions",
+        "routed_experts",
+        "draw_key",
+        "answer",
+        "cached_tokens",
+        "sampling",
+    )
     return {name: x for name, x in record.items() if name not in left_out}
 
 

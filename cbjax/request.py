@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from cbjax.models.adapter_stacks import Stack
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
@@ -53,6 +54,14 @@ class LogprobRecord:
         return self.chosen[start:], self.best[start:] if self.k else None
 
 
+@dataclasses.dataclass(frozen=True)
+class NamedAdapter:
+    """One version of a named adapter, on the host. `version` is a hash of its weights."""
+
+    version: str
+    stacks: dict[str, Stack] = dataclasses.field(compare=False, repr=False)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
     """A checked and tokenized prompt, with its sampling options.
@@ -67,6 +76,7 @@ class Request:
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.
         routes_shape: The model's (expert layers, top_k), if it asks for routed experts.
+        adapter: The version that its adapter's name had when the request was made.
     """
 
     prompt_ids: list[int]
@@ -84,6 +94,7 @@ class Request:
     first_scored: int = 1
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None
+    adapter: NamedAdapter | None = None
 
     @property
     def only_scores(self) -> bool:

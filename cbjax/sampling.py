@@ -19,8 +19,8 @@ MAX_SAMPLES = 65_536
 MAX_TOP_LOGPROBS = 64
 HUGE = 1e30  # Larger factors, or their reciprocals, would leave float32's range.
 CONSTRAINTS = "json_schema", "regex", "choices"
-# No flag or column sets these.
-PYTHON_ONLY = frozenset({"model_args", "processor_args", "return_routed_experts"})
+# No flag or column is generated for these. The command has its own for `adapter`.
+PYTHON_ONLY = frozenset({"adapter", "model_args", "processor_args", "return_routed_experts"})
 
 # The fields that shape the distribution, each at the value that leaves it alone.
 NEUTRAL: dict[str, Any] = {
@@ -194,6 +194,9 @@ class SamplingParams:
     )
     model_args: Mapping[str, Any] | None = option(
         model_args, "This request's values for some of the engine's model_args."
+    )
+    adapter: str | None = option(
+        checks.text, "The name of an adapter from add_adapter. Unset, it is the engine's own model."
     )
 
     def __new__(cls, **fields: Any) -> Self:

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from huggingface_hub.errors import StrictDataclassError
 
+from cbjax.checkpoints.adapters import Factors
 from cbjax.checkpoints.checksums import Checksums
 from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
 from cbjax.checkpoints.generation_config import fields_in_config, read_defaults
@@ -43,6 +44,8 @@ class Checkpoint:
         has_long_factors: Whether `config` has the rotary factors of a `longrope` for long texts.
         checksums: Of a module's base weights, as `load_model` gave them.
         unused_tensors: Those that such a module has no weight for, such as a vision tower's.
+        adapters: Those of a PEFT folder, for a model that is yet to be loaded.
+        replaced: The tensors that such a folder has in place of the base's.
     """
 
     config: DecoderConfig
@@ -56,6 +59,8 @@ class Checkpoint:
     has_long_factors: bool = False
     checksums: Checksums | None = dataclasses.field(default=None, repr=False)
     unused_tensors: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    adapters: Sequence[Factors] = dataclasses.field(default=(), repr=False)
+    replaced: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

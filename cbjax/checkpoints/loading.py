@@ -7,13 +7,15 @@ from typing import Any
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cbjax.checkpoints.adapters import attach
 from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
 from cbjax.checkpoints.checksums import base_checksums
 from cbjax.checkpoints.files import ADAPTER, VOCABULARY_FILES, Files
 from cbjax.checkpoints.peft_format import PeftFolder
+from cbjax.checkpoints.peft_weights import with_replacements
 from cbjax.checkpoints.weights import Loader, declared_shapes, make_room_for
 from cbjax.config import QUANTIZATIONS, dtype_name
-from cbjax.models.decoder import Decoder
+from cbjax.models.decoder import Decoder, abstract_decoder
 from cbjax.parallel.meshes import check_mesh, outside_any_mesh
 from cbjax.utils import checks
 from cbjax.utils.device import default_device, default_dtype
@@ -53,6 +55,30 @@ def load_model(
     device = default_device() if mesh is None else mesh.local_devices[0]
     dtype = default_dtype(device) if dtype is None else dtype_name("dtype", dtype)
     length = max_model_len and checks.integer(2)("max_model_len", max_model_len)
+    checkpoint = open_model(source, revision, adapter, config_overrides).for_length(length)
+    checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
+    _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
+
+    make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)
+    loader = Loader(checkpoint, dtype, mesh, quantization)
+    _ = checkpoint.kv_scales  # Likewise, for an engine.
+    loader.warn_of_unused()
+    unused_tensors = loader.unused_tensors()
+    loader.load()
+    loader.model.checkpoint = checkpoint.changed(
+        checksums=base_checksums(loader.model), unused_tensors=unused_tensors, adapters=()
+    )
+    attach(loader.model, checkpoint.adapters)
+    return loader.model
+
+
+def open_model(
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Opens a checkpoint, or a PEFT adapter with its base. The arguments are `load_model`'s."""
     files = Files.find(source, revision)
     peft = None if adapter is None else PeftFolder.open(Files.find(adapter))
     if files.has(ADAPTER) and (peft is None or peft.files.folder.samefile(files.folder)):
@@ -60,22 +86,10 @@ def load_model(
         files = peft.base()
     else:
         check_is_no_adapter(files)
-    checkpoint = Checkpoint.of_files(files, config_overrides).for_length(length)
-    checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
-    if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
+    checkpoint = Checkpoint.of_files(files, config_overrides)
+    if peft is None:
+        return checkpoint
+    checkpoint = with_replacements(peft, checkpoint)
+    if peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
         checkpoint = checkpoint.changed(tokenizer_files=peft.files)
-    _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
-
-    make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)
-    loader = Loader(checkpoint, dtype, mesh, quantization)
-    _ = checkpoint.kv_scales  # Likewise, for an engine.
-    adapters = peft.read(loader.model) if peft else []  # A misfit should not cost a load.
-    loader.warn_of_unused()
-    unused_tensors = loader.unused_tensors()
-    loader.load()
-    loader.model.checkpoint = checkpoint.changed(
-        checksums=base_checksums(loader.model), unused_tensors=unused_tensors
-    )
-    for projection, a, b, alpha in adapters:
-        projection.attach(a, b, alpha)
-    return loader.model
+    return checkpoint.changed(adapters=peft.read(abstract_decoder(checkpoint.config, "float32")))

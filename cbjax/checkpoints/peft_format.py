@@ -1,29 +1,33 @@
 """PEFT's format for LoRA adapters: adapter_config.json, and one safetensors file."""
 
 import dataclasses
+import functools
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from cbjax.checkpoints import hf_format
-from cbjax.checkpoints.adapters import Projection, on_host, projections
+from cbjax.checkpoints import hf_format, peft_experts
+from cbjax.checkpoints.adapters import Factors, Kind, Projection, factors_of, places_of, projections
 from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
 from cbjax.checkpoints.checksums import base_checksums
 from cbjax.checkpoints.files import ADAPTER, ADAPTER_WEIGHTS, FORMAT_FILE, Files
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.tensors import Unwrapped
+from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
 from cbjax.models.families import MULTIMODAL
 from cbjax.utils import checks
 
 PREFIX = "base_model.model."
 HALVES = ".lora_A.weight", ".lora_B.weight"
+TABLE_HALVES = ".lora_embedding_A", ".lora_embedding_B"
+LORA = re.compile(r"\.lora_.*")  # The end of an adapter's tensor's name.
 # With any of these, an adapter is more than a product that is added to a weight.
 UNSUPPORTED = (
     "use_dora",
@@ -33,20 +37,9 @@ UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
     "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
 )
 # Other ways to start, such as PiSSA, change the base's weights too.
 PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
-
-
-class StoredAdapter(NamedTuple):
-    """The adapter that a PEFT folder has for one projection."""
-
-    projection: Projection
-    a: np.ndarray
-    b: np.ndarray
-    alpha: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +58,6 @@ class PeftFolder:
         if (kind := settings.get("peft_type")) != "LORA":
             raise ValueError(f"{files.name} is a PEFT adapter of type {kind!r}; only LORA loads")
         refused = [name for name in UNSUPPORTED if settings.get(name)]
-        refused += ["bias"] * (settings.get("bias", "none") != "none")
         refused += ["init_lora_weights"] * (
             settings.get("init_lora_weights", True) not in PLAIN_STARTS
         )
@@ -98,63 +90,93 @@ class PeftFolder:
         check_is_no_adapter(files)
         return files
 
-    def read(self, model: Decoder) -> list[StoredAdapter]:
-        """Refuses what does not fit this model, of which only the shapes matter."""
+    @functools.cached_property
+    def tensors(self) -> dict[str, np.ndarray]:
         stored = Unwrapped(hf_format.Safetensors(self.files, ADAPTER_WEIGHTS))
         arrays = zip(stored.headers, stored.read(list(stored.headers)), strict=True)
-        tensors = {name.removeprefix(PREFIX): array for name, array in arrays}
-        names, found = Names.find(model.config, tensors), []
-        for x in projections(model, names):
-            a, b = (tensors.pop(x.name + half, None) for half in HALVES)
-            if a is None and b is None:
-                continue
-            shapes = [getattr(half, "shape", None) for half in (a, b)]
-            rank = len(a) if a is not None and a.ndim else 0
-            if (
-                a is None
-                or b is None
-                or not rank
-                or shapes != [(rank, x.inputs), (x.outputs, rank)]
-            ):
-                raise self._misfit(f"{x.name} is {x.outputs} by {x.inputs}, and it has {shapes}")
-            found.append(StoredAdapter(x, a, b, self._alpha(x.name, rank)))
-        # What lies outside a multimodal model's decoder is another modality's.
+        return {name.removeprefix(PREFIX): array for name, array in arrays}
+
+    def names(self, config: DecoderConfig) -> Names:
+        """Returns the names that the folder has for a decoder's weights."""
+        weights = {LORA.sub(".weight", name) for name in self.tensors}
+        # A tied head's adapter says nothing of the embedding's name.
+        return Names.find(dataclasses.replace(config, tied_head=False), weights)
+
+    def of_decoder(self, names: Names) -> dict[str, np.ndarray]:
+        """Returns the tensors, less those of a multimodal model's other modalities."""
         is_nested = "language_model" in names.root
-        for name, tensor in tensors.items():
-            if not is_nested or name.startswith((names.root, names.head.removesuffix("weight"))):
-                self._check_copy_of_base(model, names, name, tensor)
+        roots = (names.root, names.head.removesuffix("weight")) if is_nested else ""
+        return {name: x for name, x in self.tensors.items() if name.startswith(roots)}
+
+    def read(self, model: Decoder) -> list[Factors]:
+        """Reads the adapters, and refuses any that does not fit the shapes of this model."""
+        names = self.names(model.config)
+        unread = {name: x for name, x in self.of_decoder(names).items() if LORA.search(name)}
+        read_linear = functools.partial(self._read_linear, unread)
+        is_interleaved = model.config.storage.interleaved_experts
+        found = []
+        for projection in projections(model, names):
+            if projection.kind != Kind.EXPERTS:
+                factors = read_linear(projection)
+            elif projection.layers:
+                factors = peft_experts.from_each_expert(projection, read_linear)
+            else:
+                factors = self._read_fused(unread, projection, is_interleaved)
+            if factors:
+                found.append(factors)
+        if unread:
+            name = min(unread)
+            raise self.misfit(f"the model has no projection for {name}, of {unread[name].shape}")
         if not found:
-            raise self._misfit("it adapts none of the model's projections")
+            raise self.misfit("it adapts none of the model's projections")
         return found
+
+    def _read_linear(self, unread: dict[str, np.ndarray], projection: Projection) -> Factors | None:
+        """Takes the adapter of a linear layer or a table out of the `unread` tensors."""
+        name = projection.name
+        is_table = projection.kind == Kind.TABLE
+        a, b = (unread.pop(name + half, None) for half in (TABLE_HALVES if is_table else HALVES))
+        if a is None and b is None:
+            return None
+        outputs, inputs = projection.matrix_shape
+        shapes = [getattr(half, "shape", None) for half in (a, b)]
+        if a is not None and b is not None and a.ndim == 2:
+            if is_table:
+                a, b = b.T, a.T
+            rank = len(a)
+            if rank and (a.shape, b.shape) == ((rank, inputs), (outputs, rank)):
+                return projection.factors(a, b, self._alpha(name, rank))
+        raise self.misfit(f"{name} is {outputs} by {inputs}, and it has {shapes}")
+
+    def _read_fused(
+        self, unread: dict[str, np.ndarray], projection: Projection, is_interleaved: bool
+    ) -> Factors | None:
+        """Takes an adapter of fused experts. Only its shapes say which projection it is for."""
+        for has_both in True, False:
+            names = [peft_experts.fused_module(projection, has_both) + half for half in HALVES]
+            shapes = [unread[name].shape if name in unread else () for name in names]
+            if peft_experts.is_stored_as(projection, *shapes):
+                a, b = map(unread.pop, names)
+                a, b = peft_experts.from_fused(projection, a, b, is_interleaved)
+                return projection.factors(a, b, self._alpha(projection.name, a.shape[1]))
+        return None
 
     def _alpha(self, module: str, rank: int) -> float:
         patterns = self.settings.get("alpha_pattern") or {}
-        own = (x for pattern, x in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        # A router's adapter is on a parameter, whose name the patterns may spell out.
+        matching = (
+            alpha
+            for pattern, alpha in patterns.items()
+            for name in (module, f"{module}.weight")
+            if re.fullmatch(rf"(.*\.)?({pattern})", name)
+        )
         check = checks.real("a finite number", math.isfinite)
         alpha = check(
-            f"{self.files.name}: lora_alpha", next(own, self.settings.get("lora_alpha", 8))
+            f"{self.files.name}: lora_alpha", next(matching, self.settings.get("lora_alpha", 8))
         )
         return alpha * math.sqrt(rank) if self.settings.get("use_rslora") else alpha
 
-    def _check_copy_of_base(self, model: Decoder, names: Names, name: str, tensor: Any) -> None:
-        """Beside an adapter on the head, PEFT saves the embedding and the head as they are."""
-        if ".lora_" in name:
-            raise self._misfit(f"the model has no projection for {name}")
-        base = model.checkpoint.tensors
-        own = Names.find(model.config, base.headers)
-        head = own.embedding if model.config.tied_head else own.head
-        source = {names.embedding: own.embedding, names.head: head}.get(
-            name.replace(".base_layer", "")
-        )
-        if source is None or not np.array_equal(
-            next(base.read([source])).astype(tensor.dtype), tensor
-        ):
-            raise ValueError(
-                f"{self.files.name} replaces {name}, and only adapters load; "
-                "merge it with peft, and load the result"
-            )
-
-    def _misfit(self, cause: str) -> ValueError:
+    def misfit(self, cause: str) -> ValueError:
         base = self.settings.get("base_model_name_or_path")
         return ValueError(
             f"{self.files.name} does not fit this model: {cause}; its base is {base!r}"
@@ -170,7 +192,9 @@ def check_base_is_stored(model: Decoder) -> None:
     changed = [name for name, value in checksums.items() if value != source.checksums.get(name)]
     as_stored = Checkpoint.describe(json.loads(source.companions["config.json"]), None).config
     has_other_config = dataclasses.replace(source.config, draft_layer=None) != as_stored
-    if changed:
+    if source.replaced:
+        cause = f"the adapter that it was loaded with replaced {source.replaced[0]}"
+    elif changed:
         cause = f"{changed[0]} has changed since the load, as by training or merge_lora"
     elif has_other_config:
         cause = "config_overrides or max_model_len changed the model"
@@ -193,26 +217,48 @@ def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.nda
     assert files is not None
     is_plain = "model." in storage.roots and checkpoint.settings.model_type not in MULTIMODAL
     names = Names.find(model.config, ["model." if is_plain else storage.roots[0]])
-    adapters = {x.name: x.adapter for x in projections(model, names) if x.adapter}
-    tensors = {
-        PREFIX + name + half: cast(name, on_host(weight[...]))
-        for name, adapter in adapters.items()
-        for half, weight in zip(HALVES, (adapter.a, adapter.b), strict=True)
-    }
+    adapters = factors_of(model, names)
+    places = places_of(model, adapters)
+    adapted = Counter(x.path.rpartition(".")[0] for x in places if x.kind == Kind.EXPERTS)
+    tensors = {}
+    modules: dict[str, Factors] = {}
+    parameters: dict[str, Factors] = {}  # Weights that transformers has in no linear layer.
+    for place, factors in zip(places, adapters, strict=True):
+        name = factors.name
+        stored_names = [name + half for half in HALVES]
+        arrays = factors.a, factors.b
+        if place.kind == Kind.EXPERTS:
+            has_both = adapted[place.path.rpartition(".")[0]] == 2
+            module = peft_experts.fused_module(place._replace(name=name), has_both)
+            stored_names = [module + half for half in HALVES]
+            arrays = peft_experts.to_fused(factors, storage.interleaved_experts)
+            parameters[name] = factors
+        elif place.key == "gate":
+            parameters[f"{name}.weight"] = factors
+        else:
+            modules[name] = factors
+        if place.kind == Kind.TABLE:
+            stored_names = [name + half for half in TABLE_HALVES]
+            arrays = factors.b.T, factors.a.T
+        tensors |= {PREFIX + x: cast(name, y) for x, y in zip(stored_names, arrays, strict=True)}
     hf_format.save_file(folder / ADAPTER_WEIGHTS, tensors)
-    [((rank, alpha), _)] = Counter((x.rank, x.alpha) for x in adapters.values()).most_common(1)
+
+    targets = modules | parameters
+    [((rank, alpha), _)] = Counter((x.rank, x.alpha) for x in adapters).most_common(1)
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": files.name if files.on_hub else str(files.folder),
         "revision": files.folder.name if files.on_hub else None,  # A snapshot's name is its commit.
-        "target_modules": list(adapters),
+        "target_modules": list(modules),
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {name: x.rank for name, x in adapters.items() if x.rank != rank},
-        "alpha_pattern": {name: x.alpha for name, x in adapters.items() if x.alpha != alpha},
+        "rank_pattern": {name: x.rank for name, x in targets.items() if x.rank != rank},
+        "alpha_pattern": {name: x.alpha for name, x in targets.items() if x.alpha != alpha},
         "fan_in_fan_out": storage.transposed,
     }
+    if parameters:
+        settings["target_parameters"] = list(parameters)
     if checkpoint.settings.model_type in MULTIMODAL:
         # For CAUSAL_LM, peft may build the text model alone, whose modules have other names.
         base_class = type(checkpoint.settings).__name__.replace(

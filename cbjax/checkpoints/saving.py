@@ -133,7 +133,7 @@ def _write_whole(
     folder: Path, model: Decoder, write: Callable[..., None], cast: Cast, dtype: str
 ) -> None:
     source: Checkpoint = model.checkpoint
-    if model.embed_tokens.adapters:
+    if model.config.tied_head and model.embed_tokens.adapters:
         model = jax.tree.map(lambda x: x, model)
         untie_head(model)
     config = saved_config(source, model.config, dtype)

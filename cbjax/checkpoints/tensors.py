@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ FLOATS = "bfloat16", "float16", "float32", "float64"
 WRAPPERS = re.compile(
     r"^((module|_orig_mod)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
+PARTS = re.compile(r"_(scale_inv|scale|scales|blocks)$")  # Of a packed tensor, behind its name.
 
 Piece = dict[str, np.ndarray]
 
@@ -57,6 +58,31 @@ def divide(names: Iterable[str], headers: Mapping[str, Header], limit: int) -> l
         runs[-1].append(name)
         room -= headers[name].nbytes
     return runs
+
+
+class Overlay(Tensors):
+    """Stored tensors with others added, or in place of some. Each has a header and a reader."""
+
+    def __init__(
+        self, stored: Tensors, others: Mapping[str, tuple[Header, Callable[[], np.ndarray]]]
+    ) -> None:
+        self._stored = stored
+        self._others = others
+        # A packed tensor's scales go with it.
+        kept = {x: header for x, header in stored.headers.items() if PARTS.sub("", x) not in others}
+        self.headers = kept | {name: header for name, (header, _) in others.items()}
+
+    @classmethod
+    def of(cls, stored: Tensors, arrays: Mapping[str, np.ndarray]) -> Self:
+        others = {
+            name: (Header(x.shape, x.dtype.name, x.nbytes), x.view) for name, x in arrays.items()
+        }
+        return cls(stored, others)
+
+    def read(self, names: Sequence[str]) -> Iterator[np.ndarray]:
+        stream = self._stored.read([name for name in names if name not in self._others])
+        for name in names:
+            yield self._others[name][1]() if name in self._others else next(stream)
 
 
 class Unwrapped(Tensors):

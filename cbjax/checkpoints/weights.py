@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from cbjax.checkpoints.adapters import attach
 from cbjax.checkpoints.assembly import assemble, is_in_tail, place, row_packing
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.names import Names
@@ -36,6 +37,7 @@ logger = logging.getLogger("cbjax")
 def declared_shapes(checkpoint: Checkpoint, dtype: DTypeLike, quantization: str) -> Decoder:
     """The shapes that a checkpoint's decoder will have, by its config alone."""
     model, declared = abstract_decoder(checkpoint.config, dtype), checkpoint.quantization
+    attach(model, checkpoint.adapters)
     if declared is None:
         return repacked(model, quantization)
     names = Names.find(model.config, ())
@@ -68,6 +70,7 @@ def load_weights(
     loader = Loader(checkpoint, dtype, mesh, quantization, narrow)
     loader.warn_of_unused()
     loader.load()
+    attach(loader.model, checkpoint.adapters)
     return loader.model
 
 

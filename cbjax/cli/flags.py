@@ -90,6 +90,19 @@ def _flag(field: dataclasses.Field[Any]) -> Flag | None:
     return Flag(kinds[0] if kinds[0] in (bool, int, float) else str, help)
 
 
+def named_adapters(values: Sequence[str]) -> dict[str, str]:
+    """Reads the values of `--adapter NAME=PATH`."""
+    sources: dict[str, str] = {}
+    for value in values:
+        name, _, source = value.partition("=")
+        if not (name and source):
+            raise ValueError(f"--adapter {value!r}: give NAME=PATH, with a PEFT folder or Hub id")
+        if name in sources:
+            raise ValueError(f"--adapter names {name!r} twice")
+        sources[name] = source
+    return sources
+
+
 def parse_flag(name: str, value: Any, parse: Callable[[Any], T]) -> T:
     try:
         return parse(value)

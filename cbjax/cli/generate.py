@@ -8,10 +8,18 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import Revision, from_flags, json_object, log_to_stderr, parse_flag, with_flags
+from cbjax.checkpoints.loading import open_model
+from cbjax.cli.flags import (
+    Revision,
+    from_flags,
+    json_object,
+    log_to_stderr,
+    named_adapters,
+    parse_flag,
+    with_flags,
+)
 from cbjax.config import EngineConfig
-from cbjax.engine import engine
+from cbjax.engine import engine, startup
 from cbjax.jobs.entries import ChatText, Columns, parse_chat_columns, parse_sampling_columns
 from cbjax.jobs.job import Job
 from cbjax.jobs.rules import LastAssistant
@@ -30,7 +38,7 @@ def _for_jobs(description: str) -> Any:
 @with_flags(SamplingParams, EngineConfig)
 def generate(
     model: Annotated[
-        str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
+        str, typer.Argument(help="A Hub id, or a Hugging Face, PEFT or converted folder.")
     ],
     prompt: Annotated[
         list[str] | None,
@@ -38,6 +46,13 @@ def generate(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False,
     revision: Revision = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A LoRA adapter, as NAME=PATH, for a job's adapter column. Repeatable. "
+            "NAME alone chooses the one for prompts that name none."
+        ),
+    ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Explain the engine's choices.")
     ] = False,
@@ -81,10 +96,16 @@ def generate(
     --json-schema takes a file too, as in --json-schema @schema.json.
     """
     sampling, config = _sampling(flags), from_flags(EngineConfig, flags)
+    adapters, chosen = _adapters(adapter or [])
+    sampling = dataclasses.replace(sampling, adapter=chosen)
     log_to_stderr(verbose)
     if prompt and not input and not output:
-        _answer(Checkpoint.open(model, revision), prompt, sampling, config, raw)
+        if adapters and chosen is None:
+            raise ValueError("choose the prompts' adapter with --adapter NAME, or give it as MODEL")
+        setup = startup.prepare_with_adapters(open_model(model, revision), config, adapters)
+        _answer(setup, prompt, sampling, raw)
     elif input and output and not prompt:
+        columns = _columns(prompt_column, sampling_columns, chat_columns, chat_text)
         job = Job(
             model=model,
             revision=revision,
@@ -92,7 +113,8 @@ def generate(
             output=output.expanduser(),
             sampling=sampling,
             config=config,
-            columns=_columns(prompt_column, sampling_columns, chat_columns, chat_text),
+            adapters=adapters,
+            columns=dataclasses.replace(columns, has_adapters=bool(adapters)),
             last_assistant=last_assistant,
             on_too_long=on_too_long,
             raw=raw,
@@ -101,6 +123,17 @@ def generate(
         _run(job)
     else:
         raise ValueError("give either --prompt TEXT, or --input FILE with --output FILE.jsonl")
+
+
+def _adapters(values: list[str]) -> tuple[dict[str, str], str | None]:
+    """Returns the adapters' sources by name, and the name that is given alone, if one is."""
+    sources = named_adapters([value for value in values if "=" in value])
+    chosen = [value for value in values if "=" not in value]
+    if len(chosen) > 1:
+        raise ValueError(f"--adapter chooses both {chosen[0]!r} and {chosen[1]!r}; keep one")
+    if chosen and chosen[0] not in sources:
+        raise ValueError(f"--adapter {chosen[0]!r}: no --adapter NAME=PATH has that name")
+    return sources, chosen[0] if chosen else None
 
 
 def _sampling(flags: dict[str, Any]) -> SamplingParams:
@@ -130,11 +163,9 @@ def _columns(
     return dataclasses.replace(columns, sampling=names)
 
 
-def _answer(
-    model: Checkpoint, texts: list[str], sampling: SamplingParams, config: EngineConfig, raw: bool
-) -> None:
-    prompts = [text if raw else as_user_message(text, model.tokenizer) for text in texts]
-    completions = engine.generate(model, prompts, sampling, config=config)
+def _answer(setup: startup.Setup, texts: list[str], sampling: SamplingParams, raw: bool) -> None:
+    prompts = [text if raw else as_user_message(text, setup.tokenizer) for text in texts]
+    completions = engine.complete_once(setup, prompts, sampling, {})
     if any(x.logprobs is not None or x.prompt_logprobs is not None for x in completions):
         print(*(json.dumps(as_record(x)) for x in completions), sep="\n")
     else:

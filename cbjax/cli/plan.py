@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.loading import open_model
 from cbjax.checkpoints.weights import declared_shapes
 from cbjax.cli.flags import Revision, from_flags, parse_flag, with_flags
 from cbjax.config import EngineConfig
@@ -69,7 +69,7 @@ def plan(
 ) -> None:
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
-    checkpoint, described = Checkpoint.open(model, revision), DEVICES[device]
+    checkpoint, described = open_model(model, revision), DEVICES[device]
     decoder = checkpoint.config.for_length(config.max_model_len)
     decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1
@@ -123,11 +123,14 @@ def _bars(planned: Plan, weights: int, total: int) -> list[str]:
     """Each bar lies where its bytes do. The two peaks take turns in one place."""
     overhead, pool = planned.overhead, planned.pool_bytes
     held, used = weights + pool + overhead.slots, weights + pool + overhead.total
+    states_end = weights + pool + overhead.recurrent
+    adapters_end = states_end + overhead.adapters
     parts = {
         "weights": (0, weights),
         "KV pool": (weights, pool),
         **({"recurrent": (weights + pool, overhead.recurrent)} if overhead.recurrent else {}),
-        "slots": (weights + pool + overhead.recurrent, overhead.slots - overhead.recurrent),
+        **({"adapters": (states_end, overhead.adapters)} if overhead.adapters else {}),
+        "slots": (adapters_end, held - adapters_end),
         "layer peak": (held, overhead.layer_peak),
         "head peak": (held, overhead.head_peak),
         "spare": (used, total - used),

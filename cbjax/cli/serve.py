@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.cli.flags import Revision, from_flags, log_to_stderr, with_flags
+from cbjax.checkpoints.loading import open_model
+from cbjax.cli.flags import Revision, from_flags, log_to_stderr, named_adapters, with_flags
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
@@ -19,7 +19,7 @@ def _option(description: str, **settings: Any) -> Any:
 @with_flags(EngineConfig)
 def serve(
     model: Annotated[
-        str, typer.Argument(help="A Hub id, a Hugging Face folder or a converted one.")
+        str, typer.Argument(help="A Hub id, or a Hugging Face, PEFT or converted folder.")
     ],
     host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
     port: Annotated[
@@ -34,6 +34,10 @@ def serve(
     revision: Revision = None,
     served_model_name: Annotated[
         str | None, _option("The name that clients ask for, in place of MODEL.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        _option("A LoRA adapter, as NAME=PATH. Clients ask for NAME as the model. Repeatable."),
     ] = None,
     max_queue: Annotated[
         int, _option("The most samples under way, running or waiting.", min=1)
@@ -57,9 +61,12 @@ def serve(
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
         raise ValueError("--api-key must be ASCII, not empty, and without blanks around it")
     config, name = from_flags(EngineConfig, flags), served_model_name or model
+    adapters = named_adapters(adapter or ())
+    if name in adapters:
+        raise ValueError(f"--adapter names {name!r}, which is the served model's name")
     log_to_stderr(verbose)
     with listening.listen(host, port) as listener:  # A port that is taken should not cost a load.
-        setup = startup.prepare(Checkpoint.open(model, revision), config)
+        setup = startup.prepare_with_adapters(open_model(model, revision), config, adapters)
         if setup.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer, which a server needs")
         client = EngineClient(setup, steps_itself=True)

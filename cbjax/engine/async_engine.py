@@ -11,6 +11,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
+from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
 from cbjax.keywords import EngineKeywords, SamplingKeywords
@@ -80,11 +81,12 @@ class AsyncEngine:
         continuations: Iterable[Prompt],
         *,
         model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> list[Score]:
         inputs = self._client.inputs
         epoch = self._client.epoch
         requests = await asyncio.to_thread(
-            scoring_requests, inputs, contexts, continuations, model_args
+            scoring_requests, inputs, contexts, continuations, model_args, adapter
         )
         return scores_of(requests, await self._complete(requests, epoch))
 
@@ -107,6 +109,12 @@ class AsyncEngine:
 
     async def update_weights(self, source: object) -> int:
         return await asyncio.to_thread(self._client.update_weights, source)
+
+    async def add_adapter(self, name: str, source: AdapterSource) -> None:
+        await asyncio.to_thread(self._client.add_adapter, name, source)
+
+    async def remove_adapter(self, name: str) -> None:
+        self._client.remove_adapter(name)
 
     async def sleep(self) -> None:
         """Frees the pool. Requests wait until some task calls `wake`."""

@@ -11,6 +11,7 @@ from typing import Self, TypeVar, cast
 
 from cbjax.checkpoints.narrow import widened
 from cbjax.engine.core import EngineCore, RecoverableError
+from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
 from cbjax.engine.startup import Setup
 from cbjax.engine.update_sources import UpdateChecker
@@ -150,7 +151,7 @@ class EngineClient:
     def cancel_all(self) -> None:
         def cancel_all(core: EngineCore) -> None:
             self.epoch += 1
-            core.outputs.cancel_all()
+            core.cancel_all()
 
         self.call(cancel_all)
 
@@ -159,6 +160,16 @@ class EngineClient:
         update = self._updates.checked(source)
         update.check_tie(self.call(lambda core: core.runner.weights.arrays))
         return self.call(lambda core: core.update_weights(update))
+
+    @outside_any_mesh
+    def add_adapter(self, name: str, source: AdapterSource) -> None:
+        """Reads and checks on the caller's thread, so that steps go on meanwhile."""
+        self._open_core()
+        self.inputs.adapters.add(name, source)
+
+    def remove_adapter(self, name: str) -> None:
+        self._open_core()
+        self.inputs.adapters.remove(name)
 
     def sleep(self) -> None:
         caller = threading.current_thread()

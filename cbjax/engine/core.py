@@ -4,6 +4,7 @@ import time
 
 import jax
 
+from cbjax.engine.adapter_slots import AdapterSlots
 from cbjax.engine.output_processor import OutputProcessor
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.weight_updates import WeightUpdate
@@ -45,6 +46,7 @@ class EngineCore:
         self.outputs = OutputProcessor(self.scheduler, bool(plan.config.prefix_cache))
         self._speculator = Speculator(plan, self.scheduler) if plan.drafting.max_drafts else None
         self._add_drafts = self._speculator.add_drafts if self._speculator else None
+        self._adapters = AdapterSlots(runner, self.outputs, plan.config.max_adapters)
         self.is_asleep = False
         self._state_bytes = plan.pool_bytes + plan.overhead.slots
         self._async_batching = plan.config.async_batching
@@ -55,6 +57,7 @@ class EngineCore:
         with self.runner.stopwatch("host"):
             if self._speculator and self._speculator.needs_last_tokens:
                 self._collect()
+            self._adapters.before_step()
             step = self.scheduler.schedule(self._add_drafts)
             forward = self.runner.launch_forward(step) if step.rows else None
             # The device is busy now, and a constraint's mask will need the last step's tokens.
@@ -92,19 +95,27 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return self.outputs.has_unfinished and not self.is_asleep
+        has_requests = self.outputs.has_unfinished or bool(self._adapters.waiting)
+        return has_requests and not self.is_asleep
 
     def add(self, requests: dict[int, Request], queue: OutputQueue) -> None:
         if not queue.is_abandoned:
-            self.outputs.add(requests, queue, self.runner.weights.version)
+            self._adapters.add(requests, queue)
 
     def cancel(self, request_id: int) -> None:
+        self._adapters.release(request_id)
         self.outputs.cancel(request_id)
+
+    def cancel_all(self) -> None:
+        for request_id in list(self._adapters.waiting):
+            self._adapters.release(request_id)
+        self.outputs.cancel_all()
 
     def sleep(self) -> None:
         if not self.is_asleep:
             self._empty_pool(keep_swapped=True)
             self.runner.free_state()
+            self._adapters.forget_uploads()
             self.is_asleep = True
 
     def wake(self) -> None:
@@ -135,7 +146,7 @@ class EngineCore:
         steps = self.runner.steps
         return EngineStats(
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=len(self.scheduler.waiting) + self._adapters.num_waiting,
             pages_in_use=pool.held_pages,
             pool_use=1 - pool.available / pool.size,
             preemptions=self.scheduler.preemptions,

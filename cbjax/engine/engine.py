@@ -11,6 +11,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
+from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
@@ -27,8 +28,8 @@ class Engine:
     """A model with its KV pool, ready to generate. Calls from several threads share the batch.
 
     Args:
-        model: A Hub id, a Hugging Face or converted folder, what `load_model` returns, or an NNX
-            module with a `ModelSpec`. The engine shares a module's arrays where it can.
+        model: A Hub id, a Hugging Face, PEFT or converted folder, what `load_model` returns, or an
+            NNX module with a `ModelSpec`. The engine shares a module's arrays where it can.
         config: Options; keywords named after its fields override it.
         tokenizer: A transformers tokenizer, or a Hub id or folder with one, in place of the
             model's own. Without any, prompts must be token ids.
@@ -102,6 +103,7 @@ class Engine:
         continuations: Iterable[Prompt],
         *,
         model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[Score]:
         """Returns the logprobs of each continuation after its context.
@@ -112,9 +114,12 @@ class Engine:
             contexts: Strings, token ids or lists of chat messages.
             continuations: A string or token ids for each of the contexts.
             model_args: Values for some of the engine's `model_args`, for all the pairs.
+            adapter: The name of an adapter, for all the pairs.
         """
         queue = self._new_queue(streaming=False)
-        requests = scoring_requests(self._client.inputs, contexts, continuations, model_args)
+        requests = scoring_requests(
+            self._client.inputs, contexts, continuations, model_args, adapter
+        )
         return scores_of(requests, _complete(self._client, requests, queue, progress))
 
     def stream(
@@ -169,11 +174,25 @@ class Engine:
         Live requests go on with the new weights, which also compute their KV again.
 
         Args:
-            source: A model, its parameter pytree, a checkpoint folder, or (Hugging Face tensor
-                name, array) pairs. A pytree and pairs may cover only some of the weights. A
+            source: A model, its parameter pytree, a checkpoint or PEFT folder, or (Hugging Face
+                tensor name, array) pairs. A pytree and pairs may cover only some of the weights. A
                 model or a checkpoint must differ from the engine's in nothing but its weights.
         """
         return self._client.update_weights(source)
+
+    def add_adapter(self, name: str, source: AdapterSource) -> None:
+        """Adds a LoRA adapter that requests can name, or replaces the one of that name.
+
+        Nothing is compiled, and live requests keep the adapter that they began with.
+
+        Args:
+            source: A PEFT folder or Hub id, or a loaded model, whose adapters alone are copied.
+        """
+        self._client.add_adapter(name, source)
+
+    def remove_adapter(self, name: str) -> None:
+        """Frees an adapter's name and its room. Live requests go on with the adapter."""
+        self._client.remove_adapter(name)
 
     def sleep(self) -> None:
         """Frees the pool until `wake`. Other threads' calls wait, and live requests then go on."""
@@ -219,8 +238,20 @@ def generate(
 
     For several calls keep an `Engine`, which loads and compiles only once.
     """
+    return complete_once(
+        startup.prepare(model, config), prompts, sampling, sampling_fields, progress
+    )
+
+
+def complete_once(
+    setup: startup.Setup,
+    prompts: Prompt | Iterable[Prompt],
+    sampling: Sampling,
+    sampling_fields: Mapping[str, Any],
+    progress: bool | None = None,
+) -> list[Completion]:
+    """Runs prompts in an engine that is sized for them."""
     # A bad prompt or option should not cost the user a download and a load.
-    setup = startup.prepare(model, config)
     requests = setup.input_processor().requests(split_prompts(prompts), sampling, sampling_fields)
     if not requests:
         return []

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
+from cbjax.engine.named_adapters import NamedAdapters
 from cbjax.engine.replies import Replies, ReplyConstraint
 from cbjax.model_args import with_default_args
-from cbjax.request import Request
+from cbjax.request import NamedAdapter, Request
 from cbjax.sampling import (
     HUGE,
     ModelSchema,
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     stop_ids: frozenset[int]
     stops: Stops
     constraint: ReplyConstraint | None
+    adapter: NamedAdapter | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,7 @@ class InputProcessor:
     max_len: int
     length_limit: str
     seeds: random.Random
+    adapters: NamedAdapters
 
     def requests(
         self,
@@ -110,7 +113,8 @@ class InputProcessor:
         stop_ids, stops = self._stops(params)
         self._check_bans(params, stop_ids)
         constraint = self._constraint(params, tool_choice)
-        return Settings(params, _portable(params), stop_ids, stops, constraint)
+        adapter = None if params.adapter is None else self.adapters.find(params.adapter)
+        return Settings(params, _portable(params), stop_ids, stops, constraint, adapter)
 
     def encode(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool | None = None
@@ -141,6 +145,7 @@ class InputProcessor:
             stops=settings.stops,
             keys={sample: sample_key(seed, seed_index, sample) for sample in range(params.n)},
             tokenizer=self.tokenizer,
+            adapter=settings.adapter,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
         )
         return settings.constraint.applied_to(request) if settings.constraint else request

@@ -62,6 +62,10 @@ class OutputProcessor:
     def has_unfinished(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def live_requests(self) -> list[Request]:
+        return [next(iter(live.samples.values())).request for live in self._requests.values()]
+
     def add(self, requests: dict[int, Request], queue: OutputQueue, weight_version: int) -> None:
         """Hands the samples of these requests, by their ids, to the scheduler."""
         now = time.perf_counter()

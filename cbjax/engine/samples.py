@@ -65,6 +65,8 @@ def _scope(request_id: int, request: Request, prefix_cache: bool) -> Hashable:
         scope = request.siblings or request_id
     if isinstance(request.params.model_args, ModelArgs):
         scope = request.params.model_args.digest, scope
+    if request.adapter:
+        scope = request.adapter.version, scope
     if request.routes_shape:  # Only a sample that recorded a page's experts can pass them on.
         scope = "routes", scope
     return scope
@@ -186,7 +188,22 @@ def completion_of(
         answer=_answer_in(text, sample, stop_token),
         cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
         sampling=request.portable_params,
+        adapter_versions=_adapter_versions(request, len(output)),
     )
+
+
+def _adapter_versions(request: Request, num_made: int) -> dict[int, str | None] | None:
+    """Returns the versions that made a sample's tokens, or None if none had a named adapter."""
+    version = request.adapter.version if request.adapter else None
+    versions: dict[int, str | None] = {0: version}
+    done = request.resumed
+    if done and done.token_ids:
+        start = len(done.token_ids)
+        earlier = done.adapter_versions or {0: None}
+        versions = {index: x for index, x in earlier.items() if index < start}
+        if num_made > start and versions[max(versions)] != version:
+            versions[start] = version
+    return versions if any(versions.values()) else None
 
 
 def _answer_in(text: str, sample: Sample, stop_token: int | None) -> str | None:

@@ -19,6 +19,7 @@ def scoring_requests(
     contexts: Iterable[Prompt],
     continuations: Iterable[Prompt],
     model_args: Mapping[str, Any] | None,
+    adapter: str | None,
 ) -> list[Request]:
     """Makes a request of each pair. The context is not scored, so it may be cached."""
     if isinstance(contexts, str) or isinstance(continuations, str):
@@ -31,7 +32,7 @@ def scoring_requests(
             "repeat a context for each of its own"
         )
     params = SamplingParams(
-        max_new_tokens=0, prompt_logprobs=1, temperature=0, model_args=model_args
+        max_new_tokens=0, prompt_logprobs=1, temperature=0, model_args=model_args, adapter=adapter
     )
     settings = inputs.settings(inputs.with_defaults(params, {}))
     siblings = object()

@@ -7,7 +7,7 @@ import logging
 import os
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -17,11 +17,13 @@ from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.kv_scales import kv_scales_for, with_kv_scales
+from cbjax.checkpoints.loading import open_model
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
 from cbjax.config import EngineConfig
 from cbjax.engine import device_memory
 from cbjax.engine.incoming_weights import FromCheckpoint, FromModule, IncomingWeights
 from cbjax.engine.input_processor import InputProcessor, eos_ids
+from cbjax.engine.named_adapters import AdapterSource, NamedAdapters, read_adapter, with_room_for
 from cbjax.engine.replies import Replies
 from cbjax.execution.compile_cache import use_persistent_cache
 from cbjax.execution.programs import Programs
@@ -68,6 +70,7 @@ class Setup:
     tokenizer: Tokenizer | None
     replies: Replies | None
     seeds: random.Random
+    adapters: NamedAdapters
     workload: WorkloadBounds | None = None
 
     @property
@@ -90,6 +93,7 @@ class Setup:
             max_len=max_len,
             length_limit=length_limit,
             seeds=self.seeds,
+            adapters=self.adapters,
         )
 
     @outside_any_mesh
@@ -206,6 +210,10 @@ def prepare(
     if loaded is not None:
         config = dataclasses.replace(config, dtype=config.dtype or main_dtype(loaded))
         _check_loaded(loaded, config, mesh)
+    dtype = str(config.dtype or default_dtype(mesh.local_devices[0]))
+    adapters = NamedAdapters(checkpoint, config, dtype)
+    if loaded is not None:
+        adapters.check_model(loaded)
     chosen = checkpoint.tokenizer if tokenizer is None else given_tokenizer(tokenizer)
     replies = Replies(chosen, vocab_size, eos_ids(checkpoint, chosen)) if chosen else None
     device_memory.release_dropped_engines()
@@ -217,7 +225,19 @@ def prepare(
         tokenizer=chosen,
         replies=replies,
         seeds=_seeds(mesh),
+        adapters=adapters,
     )
+
+
+def prepare_with_adapters(
+    checkpoint: Checkpoint, config: EngineConfig, sources: Mapping[str, AdapterSource]
+) -> Setup:
+    """`prepare` for an engine with these named adapters, and by default with room for no others."""
+    adapters = {name: read_adapter(source, checkpoint) for name, source in sources.items()}
+    setup = prepare(checkpoint, with_room_for(config, adapters))
+    for name, factors in adapters.items():
+        setup.adapters.add_factors(name, factors)
+    return setup
 
 
 def _with_fields(config: EngineConfig | None, fields: dict[str, Any]) -> EngineConfig:
@@ -238,7 +258,7 @@ def _describe(model: Model, config: EngineConfig) -> Checkpoint:
     if isinstance(model, nnx.Module):
         return Checkpoint(config_of(model), eos_ids=cast(Any, model).spec.eos_token_ids)
     if isinstance(model, str | os.PathLike):
-        model = Checkpoint.open(model)
+        model = open_model(model)
     if not isinstance(model, Checkpoint):
         raise TypeError(
             "model must be a Hub id, a folder, or what cbjax.load_model returns, or an NNX module, "

@@ -13,10 +13,12 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
+from cbjax.checkpoints.loading import open_model
 from cbjax.checkpoints.names import DRAFT_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
-from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
+from cbjax.checkpoints.tensors import FLOATS, Header, Overlay, Tensors, Unwrapped
+from cbjax.engine.adapter_updates import adapter_arrays, merged_tensors
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
@@ -58,9 +60,11 @@ class UpdateChecker:
         """Returns the update that a source means, or raises an error that says what is wrong."""
         model = self._model
         if isinstance(source, str | os.PathLike):
+            checkpoint = open_model(source)
+            if checkpoint.adapters:
+                return self._from_adapter(checkpoint)
             if self._adapters:
                 raise ValueError(ADAPTERS_WOULD_STAY)
-            checkpoint = Checkpoint.open(source)
             if isinstance(model, Decoder):
                 return self._from_checkpoint_tensors(model, checkpoint.tensors, checkpoint)
             return self._from_module(checkpoint, checkpoint.tensors)
@@ -72,6 +76,17 @@ class UpdateChecker:
             if not self._uses_our_names(source, tensors):
                 return self._from_checkpoint_tensors(model, tensors, None)
         return self._from_module(source, tensors)
+
+    def _from_adapter(self, checkpoint: Checkpoint) -> WeightUpdate:
+        """Makes the update from a PEFT adapter with its base."""
+        model = self._model
+        if not isinstance(model, Decoder):
+            raise ValueError(f"cbjax does not know the projections of a {type(model).__name__}")
+        arrays = adapter_arrays(model, checkpoint)
+        update = self._from_checkpoint_tensors(model, merged_tensors(model, checkpoint), checkpoint)
+        sources = {name: [StoredTensor(name, array.shape)] for name, array in arrays.items()}
+        tensors = Overlay.of(update.tensors, arrays)
+        return dataclasses.replace(update, tensors=tensors, sources=update.sources | sources)
 
     def _uses_our_names(self, source: object, tensors: Tensors) -> bool:
         if isinstance(source, nnx.Module):

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from cbjax.execution.batch import BatchShape
+from cbjax.execution.features.adapters import with_adapters
 from cbjax.execution.placement import LastHidden
 from cbjax.execution.program import Leaves, Program, shaped
 from cbjax.execution.sampler import sampler
@@ -73,6 +74,7 @@ class ProgramBuilder:
     def step(self, kind: StepKind) -> Step:
         return Step(
             kind=kind,
+            plan=self.plan,
             config=self.config,
             places=self.plan.layout.places,
             backends=self.backends,
@@ -90,8 +92,10 @@ class ProgramBuilder:
         """Makes the module again from a program's first argument."""
         return jax.tree.unflatten(self._structure, weights)
 
-    def logits(self, weights: Leaves, hidden: Array) -> Array:
-        return gathered(logits_of(self.model_with(weights), hidden), self.mesh)
+    def logits(self, weights: Leaves, state: State, hidden: Array, slots: Array) -> Array:
+        """Runs the head over hidden states, each of which is of the sample in its slot."""
+        model = with_adapters(self.model_with(weights), self.plan, state, slots)
+        return gathered(logits_of(model, hidden), self.mesh)
 
     def placed(self, shapes: T) -> T:
         """Puts on every device those of a program's inputs that name no sharding."""
@@ -110,7 +114,7 @@ class ProgramBuilder:
             weights: Leaves, state: State, last_hidden: LastHidden, options: Array
         ) -> tuple[State, object]:
             hidden, slots, lengths, drafts = jax.tree.map(lambda x: x[:rows], last_hidden)
-            logits = self.logits(weights, hidden)
+            logits = self.logits(weights, state, hidden, slots)
             return sampler.sample(state, logits, slots, lengths, drafts, options, variant, config)
 
         max_rows = self.plan.buckets.max_rows

@@ -17,6 +17,7 @@ from cbjax.planning.program_keys import StepKind
 from cbjax_kernels import (
     AttentionBackend,
     AttentionSpec,
+    ExpertLora,
     ExpertSpec,
     ExpertWeights,
     Filters,
@@ -29,6 +30,7 @@ from cbjax_kernels import (
     Sinks,
     Values,
     as_stored,
+    mix_adapted_experts,
     mix_experts,
     plan_mixed,
     plan_short,
@@ -124,14 +126,17 @@ class PagedOps:
         self.state = self.state._replace(recurrent=states)
         return values
 
-    def mix(self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
+    def mix(
+        self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights, *lora: ExpertLora
+    ) -> Hidden:
         """Runs the experts. Padding goes to none, or a step would read more weights for it."""
         self.aux.experts.append(routes.experts)
         split = ExpertSplit.of(spec, self._step.mesh)
         is_real = self._placement.positions >= 0
         routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
-        mix = functools.partial(mix_experts, self._step.backends.experts, split.local)
-        return split.on_each_device(mix)(x, routes, weights)
+        function = mix_adapted_experts if lora else mix_experts
+        mix = functools.partial(function, self._step.backends.experts, split.local)
+        return split.on_each_device(mix)(x, routes, weights, *lora)
 
     def _attention(
         self,

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from cbjax.models.adapter_stacks import Stack
 from cbjax.models.config import DecoderConfig
+from cbjax.planning.adapter_room import stacks_of
 from cbjax.planning.plan import Plan
 from cbjax.planning.slots import SlotSizes, slot_arrays
 from cbjax_kernels import States
@@ -32,6 +34,7 @@ class State(NamedTuple):
         history: Each sample's tokens, for `logits_processors`.
         model_args: Each sample's values for them.
         hidden: The result of the last step with prompts in it, for their logprobs.
+        adapters: The named adapters' weights, by the path of their linear map.
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
@@ -46,6 +49,7 @@ class State(NamedTuple):
     history: Int[Array, "slots tokens"]
     model_args: dict[str, Shaped[Array, "slots ..."]]
     hidden: Float[Array, "tokens hidden"]
+    adapters: dict[str, Stack]
 
     @classmethod
     def zeros(cls, plan: Plan, model: DecoderConfig, platform: str, devices: int) -> Self:
@@ -63,10 +67,12 @@ class State(NamedTuple):
         )
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
+        stacks = stacks_of(plan.adapter_rooms, plan.config.max_adapters, plan.dtype)
         return cls(
             pool=jnp.zeros(pool_shape, _pool_dtype(plan, platform)),
             recurrent=recurrent,
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
+            adapters=jax.tree.map(jnp.zeros_like, stacks),
             **per_slot,
         )
 

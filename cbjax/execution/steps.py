@@ -10,7 +10,14 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from cbjax.execution.batch import Batch
-from cbjax.execution.features import draft_layer, drafts, model_args, recurrent, routed_experts
+from cbjax.execution.features import (
+    adapters,
+    draft_layer,
+    drafts,
+    model_args,
+    recurrent,
+    routed_experts,
+)
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens
@@ -22,6 +29,7 @@ from cbjax.models.layers import Hidden
 from cbjax.models.protocol import Module
 from cbjax.parallel.meshes import AnyMesh
 from cbjax.planning.backends import Backends
+from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import StepKind
 from cbjax.scheduling.kv_layout import Place
 from cbjax_kernels import Filters, Heads, Signals, Values
@@ -47,6 +55,7 @@ class Step:
     """
 
     kind: StepKind
+    plan: Plan
     config: DecoderConfig
     places: Mapping[int, Place]
     backends: Backends
@@ -64,6 +73,7 @@ class Step:
             state, token_ids = drafts.insert_drafts(state, batch, placement, tokens)
         state = state.with_pages(batch.new_pages)
 
+        model = adapters.with_adapters(model, self.plan, state, placement.slots)
         ops = PagedOps(self, state, placement)
         hidden = self._forward(model, ops, placement, token_ids)
         computed = Computed(placement, token_ids, hidden)

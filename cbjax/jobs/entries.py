@@ -18,6 +18,7 @@ from cbjax.sampling import FOREIGN_NAMES, PYTHON_ONLY, SamplingParams, with_inte
 from cbjax.text.prompts import Prompt
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
+ADAPTER = "adapter"  # A sampling column of any job that has adapters.
 CHAT_COLUMNS = "system", "tools"
 SAMPLING_FIELDS = (
     frozenset(field.name for field in dataclasses.fields(SamplingParams)) - PYTHON_ONLY
@@ -46,6 +47,7 @@ class Columns:
     sampling: Collection[str] | None = None
     chat: Collection[str] = CHAT_COLUMNS
     chat_text: ChatText | None = None
+    has_adapters: bool = False
 
     @property
     def prompt_names(self) -> tuple[str, ...]:
@@ -84,15 +86,17 @@ class Entry(NamedTuple):
         sampling = {
             name: _sampling_value(name, value, isinstance(record, TextRow))
             for name in columns.sampling or ()
-            if (value := column(record, name)) is not None
+            if name != ADAPTER and (value := column(record, name)) is not None
         }
+        if ADAPTER in map(folded, others):
+            sampling |= _adapter_field(column(record, ADAPTER), columns, behaviours)
         return cls(prompt, sampling, record)
 
 
 def parse_sampling_columns(text: str) -> list[str]:
     """The value of `--sampling-columns`."""
     names = _listed(text)
-    for name in sorted(set(names) - SAMPLING_FIELDS):
+    for name in sorted(set(names) - SAMPLING_FIELDS - {ADAPTER}):
         advice = f"use {OUR_NAMES[name]}" if name in OUR_NAMES else "list those that are, or none"
         raise ValueError(f"{name!r} is not a sampling field; {advice}")
     return names
@@ -117,6 +121,20 @@ def plain_sampling_value(name: str, value: Any) -> Any:
 def _listed(text: str) -> list[str]:
     names = set(map(folded, text.split(",")))
     return [] if names == {"none"} else sorted(names)
+
+
+def _adapter_field(value: Any, columns: Columns, behaviours: Behaviours) -> dict[str, Any]:
+    """Returns the sampling field that a row's `adapter` makes, if that column is no data."""
+    if columns.has_adapters or ADAPTER in (columns.sampling or ()):
+        # A table's reader makes numbers of names such as a checkpoint's step.
+        name = plain_sampling_value(ADAPTER, value)
+        return {} if name == "" else {ADAPTER: str(name) if type(name) is int else name}
+    if behaviours.notices_adapter_column and columns.sampling is None:
+        raise ValueError(
+            "its adapter could name a LoRA adapter, or be data; pass --adapter NAME=PATH for "
+            "each adapter, or pass --sampling-columns none if it is data"
+        )
+    return {}
 
 
 def _check_unambiguous(names: list[str]) -> None:

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from cbjax.checkpoints.adapters import digest_of
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, TEKKEN, VOCABULARY_FILES
 from cbjax.checkpoints.packed_tensors import MXFP4_PART
@@ -47,6 +48,7 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
         "quantization": "fp8" if setup.config.quantization == "fp8" else None,
         "max_model_len": setup.config.max_model_len,
         "logprobs_mode": None if setup.config.logprobs_mode == "raw" else "processed",
+        **{f"adapter {name}": version for name, version in setup.adapters.versions.items()},
     }
     identity = {
         "format_version": rules.version,
@@ -135,8 +137,9 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     # transformers reads Mistral's own vocabulary only where there is no other.
     unread = [TEKKEN] if len(files.matching(VOCABULARY_FILES)) > 1 else []
-    for content in files.read(x for x in COMPANIONS if x not in unread).values():
-        digest.update(content)
+    for folder in filter(None, [files, checkpoint.tokenizer_files]):
+        for content in folder.read(x for x in COMPANIONS if x not in unread).values():
+            digest.update(content)
     headers = tensors.headers
     names = sorted(
         x for x in headers if headers[x].dtype in (*FLOATS, FP8) or MXFP4_PART.fullmatch(x)
@@ -145,4 +148,6 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
         for name, tensor in zip(names, tensors.read(names), strict=True):
             checksum = zlib.crc32(tensor.ravel().view("uint8").data)  # Faster than SHA-256.
             digest.update(b"%s %d " % (name.encode(), checksum))
+    if checkpoint.adapters:
+        digest.update(digest_of(checkpoint.adapters).encode())
     return digest.hexdigest()

@@ -1,11 +1,11 @@
 """Runs a file of prompts, or what an earlier run left of it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.loading import open_model
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
@@ -53,6 +53,7 @@ class Job:
     output: Path
     sampling: SamplingParams
     config: EngineConfig
+    adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)
     columns: Columns
     last_assistant: LastAssistant | None
     on_too_long: OnTooLong
@@ -62,7 +63,8 @@ class Job:
     def run(self) -> Summary:
         files = input_files(self.input, self.encoding, self.output)
         check_output(self.output, files)
-        setup = startup.prepare(Checkpoint.open(self.model, self.revision), self.config)
+        checkpoint = open_model(self.model, self.revision)
+        setup = startup.prepare_with_adapters(checkpoint, self.config, self.adapters)
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
         rules = kind(*flags, setup.tokenizer, behaviours)
@@ -72,6 +74,11 @@ class Job:
             with status("Checking the prompts"):
                 spool.fill(read_input(self.input, files, self.encoding, names, behaviours))
             self._check_any_left(spool)
+            if self.adapters and not spool.names_an_adapter:
+                raise ValueError(
+                    f"no prompt in {self.input} has an adapter; add an adapter column, "
+                    "or choose one for them all with --adapter NAME"
+                )
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
             setup = dataclasses.replace(setup, workload=spool.workload)
             spool.check_longest(setup.input_processor(setup.forecast()))

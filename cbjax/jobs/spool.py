@@ -66,6 +66,7 @@ class Spool:
         self._longest: Item | None = None
         self._num_items = 0
         self.num_skipped = 0
+        self.names_an_adapter = False
         self.samples = array.array("i")
 
     def __enter__(self) -> Self:
@@ -91,6 +92,7 @@ class Spool:
                 self._digest.update(json.dumps(entry, sort_keys=True, default=as_text).encode())
                 with self._unless_too_long(index, place):
                     params = self._settings(entry).params
+                    self.names_an_adapter |= params.adapter is not None
                     ids = self._inputs.encode(self._rules.prompt(entry), params)
                     self._add(Item(index, place, entry, ids))
 

@@ -10,18 +10,36 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, GroupedRouting, LayerConfig
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, WeightAxes, normalize, param
-from cbjax_kernels import ExpertSpec, ExpertWeights, Routes, mix_experts, rowwise
+from cbjax_kernels import (
+    ExpertLora,
+    ExpertSpec,
+    ExpertWeights,
+    LowRank,
+    Routes,
+    mix_adapted_experts,
+    mix_experts,
+    rowwise,
+)
 from cbjax_kernels.experts.xla import XlaExperts
 from cbjax_kernels.indexing import take
 
-Mix = Callable[[ExpertSpec, Hidden, Routes, ExpertWeights], Hidden]
+Mix = Callable[..., Hidden]  # (spec, x, routes, weights), and the `ExpertLora` of adapted experts.
 # Experts that replace a router's choice, except for tokens whose first entry is negative.
 Forced = Int[Array, "tokens chosen"] | None
 
 
-def mix_in_xla(spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
+def mix_in_xla(
+    spec: ExpertSpec,
+    x: Hidden,
+    routes: Routes,
+    weights: ExpertWeights,
+    lora: ExpertLora | None = None,
+) -> Hidden:
     """Runs the experts with XLA, for a model that is called outside an engine."""
-    return mix_experts(XlaExperts(jax.default_backend()), spec, x, routes, weights)
+    backend = XlaExperts(jax.default_backend())
+    if lora is None:
+        return mix_experts(backend, spec, x, routes, weights)
+    return mix_adapted_experts(backend, spec, x, routes, weights, lora)
 
 
 def route(
@@ -69,7 +87,13 @@ class Experts(nnx.Module):
         gate_up = self.gate_up_proj
         down = self.down_proj
         bias = None if gate_up.bias is None else gate_up.bias[...]
-        y = mix(self.spec, x, routes, ExpertWeights(gate_up.matrix, down.matrix, bias))
+        weights = ExpertWeights(gate_up.matrix, down.matrix, bias)
+        if gate_up.adapters or down.adapters:
+            y = mix(
+                self.spec, x, routes, weights, ExpertLora(_changes(gate_up, x), _changes(down, x))
+            )
+        else:
+            y = mix(self.spec, x, routes, weights)
         if down.bias is None:
             return y
         # Outside `mix`, where devices that divide an expert's width would each add the bias.
@@ -77,6 +101,11 @@ class Experts(nnx.Module):
         for expert, share in zip(routes.experts.T, routes.shares.T, strict=True):
             total = total + rowwise().rounded(take(down.bias[...], expert) * share[:, None])
         return total.astype(y.dtype)
+
+
+def _changes(projection: Linear, x: Hidden) -> list[LowRank]:
+    outputs = projection.weight.shape[:-1]
+    return [adapter.for_experts(x, outputs) for _, adapter in sorted(projection.adapters.items())]
 
 
 class SparseMLP(nnx.Module):

@@ -87,7 +87,10 @@ class Linear(nnx.Module):
     def rows(self, ids: Array) -> Array:
         """Looks up rows of the weight, as an embedding table."""
         rows = self.weight[...].at[ids].get(mode="clip")
-        return rows.astype(self.row_dtype or rows.dtype)
+        rows = rows.astype(self.row_dtype or rows.dtype)
+        for _, adapter in sorted(self.adapters.items()):
+            rows = adapter.add_to_rows(rows, ids)
+        return rows
 
 
 def normalize(x: Array, eps: float, gain: Array | None = None) -> Array:

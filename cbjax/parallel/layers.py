@@ -17,8 +17,10 @@ from cbjax.models.config import DecoderConfig
 from cbjax.parallel.meshes import AnyMesh, Axes, axes_for
 from cbjax_kernels import (
     AttentionSpec,
+    ExpertLora,
     ExpertSpec,
     ExpertWeights,
+    LowRank,
     MatmulBackend,
     MatmulSpec,
     Packed,
@@ -118,20 +120,31 @@ class ExpertSplit(NamedTuple):
         return P(self.expert_axes, None, self.inner_axes)
 
     def on_each_device(self, mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        """For a function from (x, routes, weights) to the sum of those weights' results."""
+        """For a function from (x, routes, weights, any `ExpertLora`) to the sum of its results."""
 
-        def own_part(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
+        def own_part(
+            x: jax.Array, routes: Routes, weights: ExpertWeights, *lora: ExpertLora
+        ) -> jax.Array:
             nth = jax.lax.axis_index(self.expert_axes) if self.expert_axes else 0
             own = routes._replace(experts=routes.experts - nth * weights.held)
-            part = mix(x, own, weights)
+            part = mix(x, own, weights, *lora)
             return jax.lax.psum(part, self.inner_axes + self.expert_axes)
 
-        def call(x: jax.Array, routes: Routes, weights: ExpertWeights) -> jax.Array:
+        def call(
+            x: jax.Array, routes: Routes, weights: ExpertWeights, *lora: ExpertLora
+        ) -> jax.Array:
             own, specs = zip(*(_to_split(w, self.weights, self.mesh) for w in weights), strict=True)
-            mapped = _mapped(own_part, self.mesh, (P(), P(), ExpertWeights(*specs)), P())
-            return mapped(x, routes, ExpertWeights(*own))
+            given = P(), P(), ExpertWeights(*specs), *map(self._lora_specs, lora)
+            return _mapped(own_part, self.mesh, given, P())(x, routes, ExpertWeights(*own), *lora)
 
         return call
+
+    def _lora_specs(self, lora: ExpertLora) -> ExpertLora:
+        """The half of an adapter that spans the inner width is split as the weight is."""
+        by_expert = P(self.expert_axes)
+        gate_up = LowRank._make([by_expert, self.weights, P()])
+        down = LowRank._make([self.weights, by_expert, P()])
+        return ExpertLora([gate_up] * len(lora.gate_up), [down] * len(lora.down))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,11 +49,13 @@ class PackedWeights(NamedTuple):
         matrices: The packed weights outside the experts.
         experts: The packings of (`gate_up_proj`, `down_proj`) in the expert layers.
         floats: The unpacked weights outside the experts.
+        expert_rank: The highest total rank of the adapters on a projection of the experts.
     """
 
     matrices: tuple[MatmulSpec, ...] = ()
     experts: tuple[ExpertPacking, ...] = (UNPACKED,)
     floats: tuple[FloatSpec, ...] = ()
+    expert_rank: int = 0
 
     @classmethod
     def of(cls, model: object, mesh: AnyMesh) -> Self:
@@ -74,7 +76,10 @@ class PackedWeights(NamedTuple):
             for linear in multiplied(model).values()
             if not isinstance(linear.matrix, Packed)
         )
+        adapted = (linear for name, linear in linears.items() if is_experts(name))
+        ranks = (adapter.rank for linear in adapted for adapter in linear.adapters.values())
         return cls(
+            expert_rank=max(ranks, default=0),
             matrices=tuple(dict.fromkeys(matrices)),
             experts=tuple(dict.fromkeys(experts or [UNPACKED])),
             floats=tuple(dict.fromkeys(floats)),
@@ -167,6 +172,8 @@ def _choose_experts(
             obstacle = option.obstacle(expert_backend, mixture, model.hidden_size, packing)
             if obstacle:
                 break
+        if packed.expert_rank and option.kernels == "mosaic":
+            obstacle = obstacle or "the experts have adapters, or adapter_targets includes them"
         (name,) = option.choose([("the experts", obstacle or faults.get("experts"))])
     return name
 

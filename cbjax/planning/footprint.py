@@ -10,13 +10,14 @@ from cbjax.config import EngineConfig
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.recurrent import projected_widths
 from cbjax.planning import buckets, peaks
+from cbjax.planning.adapter_room import Room, stack_bytes
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
 from cbjax.planning.plan import Drafting, Limits, Overhead
 from cbjax.planning.slots import SlotSizes, history_width, slot_arrays, slot_bytes
 from cbjax.scheduling import swap
 from cbjax.scheduling.kv_layout import KVLayout, KVShape
-from cbjax_kernels import Load, RecurrenceSpec
+from cbjax_kernels import Load, RecurrenceSpec, adapted_workspace
 
 
 def kv_layout(model: DecoderConfig, page_size: int, dtype: str) -> KVLayout:
@@ -47,6 +48,8 @@ class Footprint:
     max_len: int
     drafting: Drafting
     has_token_tables: bool
+    adapter_rooms: tuple[Room, ...] = ()
+    expert_rank: int = 0
 
     @property
     def on_gpu(self) -> bool:
@@ -71,10 +74,13 @@ class Footprint:
             self._widths, self._compiler, sizes.max_rows, history, sizes.scored_rows
         )
         left_for_drafts = self._left_for_drafts(sizes)
+        held = recurrent + self._adapter_bytes + kept_hidden + self._swap_bytes
+        in_layers, in_head = self._adapter_peaks(sizes)
         return Overhead(
-            slots=self._slot_bytes(limits) + recurrent + kept_hidden + self._swap_bytes,
-            layer_peak=left_for_drafts + self._layer_peak(sizes),
-            head_peak=left_for_drafts + head_peak,
+            slots=self._slot_bytes(limits) + held,
+            layer_peak=left_for_drafts + self._layer_peak(sizes) + in_layers,
+            head_peak=left_for_drafts + head_peak + in_head,
+            adapters=self._adapter_bytes,
             recurrent=recurrent,
         )
 
@@ -120,6 +126,21 @@ class Footprint:
         """Room for a piece on its way to or from the host: it is gathered, and perhaps copied."""
         piece = swap.largest_piece(self.layout.block_bytes, self.user.host_cache_bytes or 0)
         return 2 * max(piece, self._state_bytes) if piece else 0
+
+    @functools.cached_property
+    def _adapter_bytes(self) -> int:
+        """The stacks, and one more adapter on its way into them."""
+        return stack_bytes(self.adapter_rooms, self.user.max_adapters + 1, self.dtype)
+
+    def _adapter_peaks(self, sizes: buckets.Buckets) -> tuple[int, int]:
+        """Returns what named adapters add to the layers' peak, and to the head's."""
+        if not self.adapter_rooms:
+            return 0, 0
+        rank = self.user.max_adapters * max(room.total_rank for room in self.adapter_rooms)
+        widest = max(max(x.qkv, 2 * x.mlp, self.model.hidden_size) for x in self._widths.layers)
+        in_layers = sizes.tokens[-1] * (2 * rank + widest)
+        in_head = max(sizes.max_rows, sizes.scored_rows) * (2 * rank + self.model.vocab_size)
+        return peaks.WORD * in_layers, peaks.WORD * in_head
 
     def _slot_bytes(self, limits: Limits) -> int:
         sizes = SlotSizes(
@@ -182,6 +203,9 @@ class Footprint:
         experts = 0
         if layer.experts:
             experts = self.backends.experts.workspace(layer.experts, self.model.hidden_size, load)
+        if layer.experts and self.expert_rank:
+            hidden = self.model.hidden_size
+            experts += adapted_workspace(layer.experts, hidden, load.tokens, self.expert_rank)
         spec = layer.attention
         if isinstance(spec, RecurrenceSpec):
             return self.backends.recurrence.workspace(spec, load), experts

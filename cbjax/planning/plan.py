@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, Self
 
 from cbjax.config import FP8, EngineConfig
+from cbjax.planning.adapter_room import Room
 from cbjax.planning.buckets import Buckets
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
@@ -29,13 +30,14 @@ class Limits(NamedTuple):
 class Overhead:
     """The bytes beside the pool. The peaks belong to different programs, and so never add up.
 
-    `recurrent` is the part of `slots` that recurrent layers keep.
+    `recurrent` and `adapters` are the parts of `slots` for recurrent layers and named adapters.
     """
 
     slots: int
     layer_peak: int
     head_peak: int
     recurrent: int = 0
+    adapters: int = 0
 
     @property
     def peak(self) -> int:
@@ -169,6 +171,7 @@ class Plan:
         kernels: The back ends, by name.
         expert_packings: Each way in which some layer has its experts.
         float_weights: Each kind of weight that is neither packed nor an expert's.
+        adapter_rooms: The linear maps that take named adapters.
         has_token_tables: Whether each slot has tables for penalties, a bias and a constraint.
         budget: The bytes that the pool and the `overhead` have to fit in.
         autotuning: What compiling a step may take beside the budget.
@@ -190,6 +193,7 @@ class Plan:
     kernels: Kernels
     expert_packings: tuple[ExpertPacking, ...]
     float_weights: tuple[FloatSpec, ...]
+    adapter_rooms: tuple[Room, ...]
     swap: SwapPlan | None
     has_token_tables: bool
     budget: int

@@ -47,6 +47,7 @@ class Task(enum.StrEnum):
     LOAD_MASKS = enum.auto()
     LOAD_HISTORY = enum.auto()
     LOAD_MODEL_ARGS = enum.auto()
+    LOAD_ADAPTER = enum.auto()
     SCORE = enum.auto()  # Computes prompt logprobs.
     SAVE_BLOCKS = enum.auto()
     RESTORE_BLOCKS = enum.auto()
@@ -107,8 +108,10 @@ def all_keys(
     tasks = [Task.SCORE, Task.SET_PAGES]
     if has_token_tables:
         tasks += [Task.LOAD_TOKEN_TABLES, Task.LOAD_MASKS]
-    if config.model_args:
+    if config.model_args or config.max_adapters:
         tasks.append(Task.LOAD_MODEL_ARGS)
+    if config.max_adapters:
+        tasks.append(Task.LOAD_ADAPTER)
     if config.logits_processors:
         tasks.append(Task.LOAD_HISTORY)
     if config.host_cache_bytes:

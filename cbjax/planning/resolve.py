@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 
+from cbjax.checkpoints.adapters import Kind
 from cbjax.config import FP8, EngineConfig
 from cbjax.models.config import DecoderConfig
 from cbjax.parallel.splits import per_device
 from cbjax.planning import buckets
+from cbjax.planning.adapter_room import DEFAULT_RANK, Room, adapter_rooms
 from cbjax.planning.backends import Backends, Faults, PackedWeights, choose_kernels
 from cbjax.planning.budget import Budget, Division
 from cbjax.planning.choices import Choices
@@ -49,6 +51,10 @@ def resolve(
     faults = faults or {}
 
     # The sizes.
+    rooms = _adapter_rooms(choices, model)
+    expert_ranks = (room.total_rank for room in rooms if room.kind == Kind.EXPERTS)
+    named_rank = user.max_adapters * max(expert_ranks, default=0)
+    packed = packed._replace(expert_rank=packed.expert_rank + named_rank)
     model = per_device(model, choices.choose("tensor_parallel", 1, "the default"))
     max_len = _length(choices, model, workload)
     first_limits = _batch_limits(choices, defaults, workload)
@@ -94,6 +100,8 @@ def resolve(
         max_len=max_len,
         drafting=drafting,
         has_token_tables=has_token_tables,
+        adapter_rooms=rooms,
+        expert_rank=packed.expert_rank,
     )
     autotuning = footprint.autotuning(first_limits.tokens)
     budget = Budget(user, footprint, free, share, autotuning, workload, defaults.modest_pool)
@@ -121,6 +129,7 @@ def resolve(
         kernels=kernels,
         expert_packings=packed.experts,
         float_weights=packed.floats,
+        adapter_rooms=rooms,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
         has_token_tables=has_token_tables,
         budget=budget.size,
@@ -152,6 +161,13 @@ def _way_to_a_larger_pool(device: jax.Device, division: Division) -> str:
         variable, _ = memory_fraction()
         shares += f" or {variable}"
     return f"raise {shares}, or set max_model_len so that the batch limits shrink"
+
+
+def _adapter_rooms(choices: Choices, model: DecoderConfig) -> tuple[Room, ...]:
+    choices.keep("max_adapters")
+    choices.choose("max_adapter_rank", DEFAULT_RANK, "the default")
+    choices.choose("adapter_targets", (), "adapters may then have any")
+    return adapter_rooms(choices.user, model)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from cbjax.config import EngineConfig
+from cbjax.planning.adapter_room import SLOT_ARG
 from cbjax.scheduling.kv_layout import KVLayout
 
 MASK_BITS = 32  # In a word of a constraint's mask.
@@ -34,6 +35,12 @@ def slot_arrays(config: EngineConfig, layout: KVLayout, sizes: SlotSizes) -> dic
     def ints(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
+    model_args = {
+        name: jax.ShapeDtypeStruct(default.shape, default.dtype)
+        for name, default in (config.model_args or {}).items()
+    }
+    if config.max_adapters:
+        model_args[SLOT_ARG] = ints()
     table_rows = layout.table_rows(sizes.max_len, sizes.max_tokens)
     return {
         "tables": tuple(ints(*row) for row in table_rows),
@@ -44,10 +51,7 @@ def slot_arrays(config: EngineConfig, layout: KVLayout, sizes: SlotSizes) -> dic
         "bias": jax.ShapeDtypeStruct((sizes.table_width,), jnp.float32),
         "masks": ints(mask_words(sizes.table_width)),
         "history": ints(history_width(config, sizes.max_len)),
-        "model_args": {
-            name: jax.ShapeDtypeStruct(default.shape, default.dtype)
-            for name, default in (config.model_args or {}).items()
-        },
+        "model_args": model_args,
     }
 
 

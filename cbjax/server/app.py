@@ -35,6 +35,9 @@ def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
     model["max_model_len"] = client.inputs.max_len
 
+    def describe(wanted: str) -> Json:
+        return model if wanted == name else model | {"id": wanted, "parent": name}
+
     async def answer(kind: Callable[[Any, Served], Call], request: Request) -> Response:
         call = await asyncio.to_thread(kind, await _read_json(request), served)
         return WhileConnected(functools.partial(responder.answer, call))
@@ -66,12 +69,12 @@ def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -
 
     @api.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(map(describe, served.names))}
 
     @api.get("/models/{wanted:path}")
     async def one_model(wanted: str) -> Json:
         served.check_name(wanted)
-        return model
+        return describe(wanted)
 
     handlers: Any = dict.fromkeys([ApiError, HTTPException, Exception], refuse)
     app = FastAPI(

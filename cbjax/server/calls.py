@@ -44,9 +44,23 @@ class Served:
         token_names = TokenNames(tokenizer, checkpoint.config.vocab_size)
         return cls(name, inputs, tokenizer, replies, token_names)
 
+    @property
+    def names(self) -> list[str]:
+        """The names that a client may give as the model: its own, and then its adapters'."""
+        return list(dict.fromkeys([self.name, *self.inputs.adapters.versions]))
+
+    def adapter_for(self, wanted: str | None) -> str | None:
+        """Returns the adapter that a request's `model` names, or None for the model itself."""
+        if wanted is None or wanted == self.name:
+            return None
+        self.check_name(wanted)
+        return wanted
+
     def check_name(self, wanted: str) -> None:
-        if wanted != self.name:
-            message = f"the model {wanted!r:.200} is not served here; {self.name!r} is"
+        if wanted not in self.names:
+            names = " and ".join(map(repr, self.names))
+            verb = "are" if len(self.names) > 1 else "is"
+            message = f"the model {wanted!r:.200} is not served here; {names} {verb}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
@@ -57,10 +71,11 @@ class Call(abc.ABC):
     end_of_stream = ""
 
     def __init__(self, body: Body, served: Served) -> None:
-        served.check_name(served.name if body.model is None else body.model)
+        adapter = served.adapter_for(body.model)
+        self.model_name = adapter or served.name
         self.served = served
         self.streams = body.stream
-        self.sampling = body.sampling
+        self.sampling = body.sampling | {"adapter": adapter}
         self.requests: list[Request] = []
 
     @property

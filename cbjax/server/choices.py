@@ -45,7 +45,7 @@ class ChoicesCall(Call):
         self._header = {
             "id": new_id(f"{self.id_prefix}-"),
             "created": int(time.time()),
-            "model": served.name,
+            "model": self.model_name,
         }
 
     @property

@@ -56,7 +56,7 @@ class ResponseCall(Call):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.name,
+            "model": self.model_name,
             "status": "in_progress",
             "store": False,
             **dict.fromkeys(["error", "incomplete_details", "usage"]),

@@ -14,6 +14,7 @@ from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sin
 from cbjax_kernels.cards import mosaic_obstacle
 from cbjax_kernels.cpus import llvm_obstacle
 from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
+from cbjax_kernels.experts.lora import ExpertLora, LowRank, adapted_workspace, mix_adapted_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
 from cbjax_kernels.matmuls.api import MatmulBackend, matmul, matmul_backend
@@ -32,6 +33,7 @@ __all__ = [
     "AttentionSpec",
     "CombinedAttention",
     "ExpertBackend",
+    "ExpertLora",
     "ExpertSpec",
     "ExpertWeights",
     "Filters",
@@ -39,6 +41,7 @@ __all__ = [
     "Heads",
     "KeysOrValues",
     "Load",
+    "LowRank",
     "MatmulBackend",
     "MatmulSpec",
     "Packed",
@@ -53,6 +56,7 @@ __all__ = [
     "States",
     "Values",
     "Weight",
+    "adapted_workspace",
     "as_stored",
     "attention_backend",
     "blockwise_attention",
@@ -63,6 +67,7 @@ __all__ = [
     "llvm_obstacle",
     "matmul",
     "matmul_backend",
+    "mix_adapted_experts",
     "mix_experts",
     "mosaic_obstacle",
     "plan_mixed",

@@ -1,5 +1,6 @@
 """The features that an engine has, in the order in which the runner calls them."""
 
+from cbjax.execution.features.adapters import AdapterStacks
 from cbjax.execution.features.draft_layer import DraftLayer
 from cbjax.execution.features.feature import Feature
 from cbjax.execution.features.history import History
@@ -19,7 +20,8 @@ def features_of(plan: Plan, config: DecoderConfig) -> list[Feature]:
     is_used: dict[type[Feature], bool] = {
         Penalties: plan.has_token_tables,
         Masks: plan.has_token_tables,
-        ModelArgTables: bool(plan.config.model_args),
+        ModelArgTables: bool(plan.config.model_args or plan.adapter_rooms),
+        AdapterStacks: bool(plan.adapter_rooms),
         History: bool(plan.config.logits_processors),
         Recurrent: bool(config.recurrences),
         PromptLogprobs: True,

@@ -49,30 +49,35 @@ class PromptLogprobs(Feature):
         rows = self.plan.buckets.scored_rows
 
         def score(
-            weights: Leaves, state: State, start: Array, next_ids: Array
+            weights: Leaves, state: State, start: Array, next_ids: Array, slots: Array
         ) -> tuple[State, Logprobs]:
             hidden = jax.lax.dynamic_slice_in_dim(state.hidden, start, rows)
-            return state, logprobs_of(builder.logits(weights, hidden), next_ids, ranked=True)
+            logits = builder.logits(weights, state, hidden, slots)
+            return state, logprobs_of(logits, next_ids, ranked=True)
 
-        return {SCORE: Program(score, (shaped(()), shaped((rows,))))}
+        return {SCORE: Program(score, (shaped(()), shaped((rows,)), shaped((rows,))))}
 
     def after_sampler(self, runner: Runner, forward: ForwardPass) -> PromptScores | None:
         if not forward.step.scored:
             return None
         rows = self.plan.buckets.scored_rows
-        spans, next_ids = _scored_tokens(forward.step, padding=rows)
+        spans, next_ids, slots = _scored_tokens(forward.step, padding=rows)
         numbers = {token // rows for _, tokens in spans for token in tokens}
         pieces = {}
         for number in sorted(numbers):
             start = number * rows
-            piece = runner.run(SCORE, np.int32(start), next_ids[start : start + rows])
+            within = slice(start, start + rows)
+            piece = runner.run(SCORE, np.int32(start), next_ids[within], slots[within])
             pieces[number] = jax.copy_to_host_async(piece)
         return PromptScores(spans, pieces, rows)
 
 
-def _scored_tokens(step: ScheduledStep[Sample], padding: int) -> tuple[list[Span], np.ndarray]:
-    """Finds the tokens of a step that are scored, and the prompt's token that follows each."""
+def _scored_tokens(
+    step: ScheduledStep[Sample], padding: int
+) -> tuple[list[Span], np.ndarray, np.ndarray]:
+    """Finds the tokens of a step that are scored, with each one's next token and its slot."""
     next_ids = np.zeros(step.tokens + padding, np.int32)
+    slots = np.zeros_like(next_ids)
     spans = []
     offset = len(step.decodes)
     for sample, start, end in step.chunks:
@@ -82,6 +87,7 @@ def _scored_tokens(step: ScheduledStep[Sample], padding: int) -> tuple[list[Span
             last = first + len(positions)
             following = slice(positions.start + 1, positions.stop + 1)
             next_ids[first:last] = sample.request.prompt_ids[following]
+            slots[first:last] = sample.slot
             spans.append((sample.prompt_logprobs, range(first, last)))
         offset += end - start
-    return spans, next_ids
+    return spans, next_ids, slots

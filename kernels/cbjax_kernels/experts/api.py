@@ -52,12 +52,17 @@ def mix_experts(
     size = backend.tile_size(spec, len(x))
     sorting = sort_by_expert(routes.experts, weights.held, size)
     results = backend.run(spec, size, sorting.tiles, take(x, sorting.tokens), weights)
+    return sum_choices(results, sorting.rows, routes.shares).astype(x.dtype)
+
+
+def sum_choices(results: Array, rows: Array, shares: Array) -> Array:
+    """Adds up each token's rows of `results`, weighted by their shares, in float32."""
     # A term for each choice. For a sum along an axis, a CPU would first copy all the results.
     terms = (
         jnp.where(row[:, None] < 0, 0, take(results, row)) * share[:, None].astype(jnp.float32)
-        for row, share in zip(sorting.rows.T, routes.shares.T, strict=True)
+        for row, share in zip(rows.T, shares.T, strict=True)
     )
-    return functools.reduce(jnp.add, map(rowwise().rounded, terms)).astype(x.dtype)
+    return functools.reduce(jnp.add, map(rowwise().rounded, terms))
 
 
 def expert_backend(name: str, device: Any) -> ExpertBackend:

@@ -11,6 +11,7 @@ from cbjax_kernels.experts.sorting import routing_bytes, row_capacity
 from cbjax_kernels.experts.spec import UNPACKED, ExpertPacking, ExpertSpec, ExpertWeights
 from cbjax_kernels.indexing import take
 from cbjax_kernels.llvm.weights import TILE_ROWS, obstacle, tiled_matmul
+from cbjax_kernels.packed import Weight
 from cbjax_kernels.rows import Load
 
 
@@ -37,12 +38,16 @@ class LlvmExperts:
         self, spec: ExpertSpec, size: int, tiles: Array, rows: Array, weights: ExpertWeights
     ) -> Array:
         gate_up, down, bias = weights
-        fused = jax.tree.map(lambda part: part.reshape(weights.held, -1, part.shape[-1]), gate_up)
-        both = tiled_matmul(self.cpu, tiles, rows, fused).reshape(len(rows), 2, -1)
+        both = self.grouped_matmul(tiles, rows, gate_up)
         if bias is not None:
             both += take(bias, _expert_of_each_row(tiles, len(rows)))
         joined = spec.join(both[:, 0], both[:, 1]).astype(rows.dtype)
         return tiled_matmul(self.cpu, tiles, joined, down)
+
+    def grouped_matmul(self, tiles: Array, rows: Array, weight: Weight) -> Array:
+        """Multiplies each tile by its expert's part of `[experts, *outputs, inputs]`."""
+        fused = jax.tree.map(lambda part: part.reshape(len(part), -1, part.shape[-1]), weight)
+        return tiled_matmul(self.cpu, tiles, rows, fused).reshape(len(rows), *weight.shape[1:-1])
 
 
 def _expert_of_each_row(tiles: Array, rows: int) -> Array:

@@ -81,14 +81,14 @@ def _run_first_tiles(
     experts = weights.held
     is_first = (expert != jnp.roll(expert, 1).at[0].set(-1)) & (count > 0)
     firsts = put(jnp.zeros((experts, 3), jnp.int32), jnp.where(is_first, expert, experts), tiles)
-    row = _rows_of(firsts, size)
+    row = rows_of(firsts, size)
     results = _mlp(spec, jnp.take(rows, row, axis=0, fill_value=0), weights)
     is_left = ~is_first & (count > 0)
     place = jnp.where(is_left, jnp.cumsum(is_left) - 1, len(tiles))
     return put(jnp.zeros_like(tiles), place, tiles), put(rows, row, results)
 
 
-def _rows_of(tiles: Array, size: int) -> Array:
+def rows_of(tiles: Array, size: int) -> Array:
     """Their rows' numbers, with one that is out of bounds for each row that a tile lacks."""
     _, first, count = tiles.T
     nth = jnp.arange(size)
@@ -106,7 +106,7 @@ def _run(
         )
         return put(bits, row, as_bits(results))
 
-    return _each_pass(together, size, tiles, run_pass, as_bits(rows)).view(rows.dtype)
+    return each_pass(together, size, tiles, run_pass, as_bits(rows)).view(rows.dtype)
 
 
 def _run_and_keep(*arguments: Any) -> tuple[Array, Any]:
@@ -129,20 +129,20 @@ def _run_backward(spec: ExpertSpec, together: int, size: int, kept: Any, gradien
 
     trained = ExpertWeights._make(None if is_packed(w) else w for w in weights)
     zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), trained)
-    sums = _each_pass(together, size, tiles, run_pass, (gradient.astype(jnp.float32), zeros))
+    sums = each_pass(together, size, tiles, run_pass, (gradient.astype(jnp.float32), zeros))
     return None, *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, (rows, trained))
 
 
 _run.defvjp(_run_and_keep, _run_backward)
 
 
-def _each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any], carry: Any) -> Any:
+def each_pass(together: int, size: int, tiles: Array, step: Callable[..., Any], carry: Any) -> Any:
     """Calls `step(carry, experts, rows)` until the tiles in use are done."""
     tiles = jnp.pad(tiles, ((0, -len(tiles) % together), (0, 0)))
 
     def run_pass(i: Array, carry: Any) -> Any:
         own = lax.dynamic_slice_in_dim(tiles, i * together, together)
-        return step(carry, own[:, 0], _rows_of(own, size))
+        return step(carry, own[:, 0], rows_of(own, size))
 
     return lax.fori_loop(0, -(-(tiles[:, 2] > 0).sum() // together), run_pass, carry)
 

@@ -1,0 +1,126 @@
+"""The whole weights that a PEFT folder has beside its adapters, and their place in its base.
+
+They come from `modules_to_save`, `bias`, `trainable_token_indices` and added tokens. Beside an
+adapter on the embedding or the head, PEFT also saves an unchanged copy of that weight.
+"""
+
+import dataclasses
+import re
+
+import numpy as np
+from flax import nnx
+
+from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.packed_tensors import read_floats
+from cbjax.checkpoints.peft_format import LORA, PeftFolder
+from cbjax.checkpoints.sources import StoredTensor
+from cbjax.checkpoints.tensors import Overlay
+from cbjax.models.decoder import abstract_decoder
+from cbjax.models.protocol import named_weights
+
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite their name, they replace rows.
+WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
+
+
+def with_replacements(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
+    """Returns the base with the folder's whole weights in place of its own."""
+    replaced = replaced_tensors(folder, base)
+    if not replaced:
+        return base
+    names = Names.find(base.config, base.packed().headers)
+    vocab_size = len(replaced.get(names.embedding, range(base.config.vocab_size)))
+    checkpoint = base
+    if vocab_size != base.config.vocab_size:
+        assert base.files is not None
+        overrides = {**(base.overrides or {}), "vocab_size": vocab_size}
+        checkpoint = Checkpoint.of_files(base.files, overrides)
+    if base.config.tied_head and names.head in replaced:
+        embedding = replaced.get(names.embedding)
+        if embedding is None:
+            embedding = _read(base, names.embedding)
+        is_tied = np.array_equal(replaced[names.head], embedding)
+        config = dataclasses.replace(checkpoint.config, tied_head=is_tied)
+        checkpoint = checkpoint.changed(config=config)
+    tensors = Overlay.of(base.tensors, replaced)
+    return checkpoint.changed(tensors=tensors, replaced=tuple(sorted(replaced)))
+
+
+def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarray]:
+    """Returns the folder's whole weights that differ from the base's, by the base's names."""
+    theirs = folder.names(base.config)
+    stored = {name: x for name, x in folder.of_decoder(theirs).items() if not LORA.search(name)}
+    if not stored:
+        return {}
+    if base.files is None:
+        raise ValueError(
+            f"{folder.files.name} has {min(stored)}, and {base.name} has no checkpoint to compare "
+            "it with; save the adapter with save_embedding_layers=False"
+        )
+    ours = Names.find(base.config, base.packed().headers)
+    counterparts = _counterparts(theirs, ours)
+
+    def counterpart(name: str) -> StoredTensor:
+        if name not in counterparts:
+            raise folder.misfit(f"the model has no weight for {name}")
+        return counterparts[name]
+
+    whole = {}
+    for name, tensor in stored.items():
+        if not name.endswith(TOKEN_ROWS):
+            source = counterpart(WRAPPERS.sub("", name))
+            may_be_resized = source.name in (ours.embedding, ours.head)
+            first_axis = 1 if may_be_resized else 0
+            if tensor.shape[first_axis:] != source.shape[first_axis:]:
+                raise folder.misfit(f"{name} has shape {tensor.shape}, and must be {source.shape}")
+            whole[source.name] = tensor
+    for name, rows in stored.items():
+        if name.endswith(TOKEN_ROWS):
+            module = name.removesuffix(TOKEN_ROWS)
+            table = counterpart(module + ".weight").name
+            old = whole[table] if table in whole else _read(base, table)
+            whole[table] = _with_rows(folder, module, old, rows)
+    if base.config.tied_head and ours.embedding in whole and ours.head not in whole:
+        # A module that PEFT saves is a copy, so the head stays the base's embedding.
+        saved = folder.settings.get("modules_to_save") or ()
+        is_copy = any(f".{theirs.embedding}".endswith(f".{x}.weight") for x in saved)
+        whole[ours.head] = _read(base, ours.embedding) if is_copy else whole[ours.embedding]
+
+    replaced = {
+        name: x for name, x in whole.items() if not np.array_equal(_read(base, name, x.dtype), x)
+    }
+    if base.config.tied_head and ours.embedding in replaced:
+        replaced[ours.head] = whole[ours.head]
+    return replaced
+
+
+def _counterparts(theirs: Names, ours: Names) -> dict[str, StoredTensor]:
+    """Maps an adapter's names for tensors to the base's tensors."""
+    config = dataclasses.replace(ours.config, tied_head=False)
+    found = {}
+    for name, weight in named_weights(nnx.state(abstract_decoder(config, "float32"))).items():
+        their_sources = theirs.sources(name, weight.shape)
+        our_sources = ours.sources(name, weight.shape)
+        if their_sources == our_sources:  # The names take no part in this.
+            found |= {x.name: y for x, y in zip(their_sources, our_sources, strict=True)}
+    return found
+
+
+def _read(base: Checkpoint, name: str, dtype: np.dtype | None = None) -> np.ndarray:
+    """Reads one of the base's tensors. A tied head that is not stored is the embedding."""
+    tensors = base.packed()
+    if name not in tensors.headers:
+        name = Names.find(base.config, tensors.headers).embedding
+    return np.asarray(next(read_floats(tensors, [name])), dtype)
+
+
+def _with_rows(folder: PeftFolder, module: str, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Returns a copy of a table with the rows of its `trainable_token_indices`."""
+    ids = folder.settings.get("trainable_token_indices") or []
+    if isinstance(ids, dict):
+        ids = next((x for key, x in ids.items() if f".{module}".endswith(f".{key}")), [])
+    if rows.shape != (len(ids), table.shape[1]) or not all(0 <= x < len(table) for x in ids):
+        raise folder.misfit(f"its trainable_token_indices do not fit {module}, of {table.shape}")
+    changed = table.astype(np.float32)
+    changed[ids] = rows
+    return changed
