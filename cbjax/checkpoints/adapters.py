@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from cbjax.checkpoints.names import Names
 from cbjax.checkpoints.narrow import is_narrow
@@ -90,7 +91,7 @@ class Projection(NamedTuple):
     def adapter(self) -> Adapter | None:
         return self.linear.adapters.get(self.key)
 
-    def factors(self, a: np.ndarray, b: np.ndarray, alpha: float) -> Factors:
+    def factors(self, a: ArrayLike, b: ArrayLike, alpha: float) -> Factors:
         """Copies a pair of arrays for this projection."""
         wide_a = np.array(a, np.float32, order="C")
         wide_b = np.array(b, np.float32, order="C")
@@ -99,12 +100,14 @@ class Projection(NamedTuple):
     def attach(self, factors: Factors) -> None:
         """Adapters are float32, whatever the base is, and every device has all of them."""
         like = jax.tree.leaves(self.linear.matrix)[0]
-        if isinstance(like, jax.ShapeDtypeStruct):
-            a, b = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (factors.a, factors.b))
-        else:
-            a, b = (put(x, replicated(like.sharding)) for x in (factors.a, factors.b))
+
+        def placed(array: np.ndarray) -> Any:
+            if isinstance(like, jax.ShapeDtypeStruct):
+                return jax.ShapeDtypeStruct(array.shape, array.dtype)
+            return put(array, replicated(like.sharding))
+
         kind = TableAdapter if self.kind == Kind.TABLE else Adapter
-        adapter = kind(a, b, factors.alpha, self.parts)
+        adapter = kind(placed(factors.a), placed(factors.b), factors.alpha, self.parts)
         self.linear.lora = nnx.Dict({**self.linear.adapters, self.key: adapter})
 
     def matches(self, target: str) -> bool:

@@ -220,7 +220,7 @@ def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.nda
     adapters = factors_of(model, names)
     places = places_of(model, adapters)
     adapted = Counter(x.path.rpartition(".")[0] for x in places if x.kind == Kind.EXPERTS)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     modules: dict[str, Factors] = {}
     parameters: dict[str, Factors] = {}  # Weights that transformers has in no linear layer.
     for place, factors in zip(places, adapters, strict=True):

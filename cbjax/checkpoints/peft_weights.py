@@ -20,6 +20,7 @@ from cbjax.models.decoder import abstract_decoder
 from cbjax.models.protocol import named_weights
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite their name, they replace rows.
+UNUSED = ".original_module."  # The module that one of `modules_to_save` stands in for.
 WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
 
 
@@ -49,7 +50,11 @@ def with_replacements(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
 def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarray]:
     """Returns the folder's whole weights that differ from the base's, by the base's names."""
     theirs = folder.names(base.config)
-    stored = {name: x for name, x in folder.of_decoder(theirs).items() if not LORA.search(name)}
+    stored = {
+        name: tensor
+        for name, tensor in folder.of_decoder(theirs).items()
+        if not LORA.search(name) and UNUSED not in name
+    }
     if not stored:
         return {}
     if base.files is None:
@@ -97,7 +102,7 @@ def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarr
 def _counterparts(theirs: Names, ours: Names) -> dict[str, StoredTensor]:
     """Maps an adapter's names for tensors to the base's tensors."""
     config = dataclasses.replace(ours.config, tied_head=False)
-    found = {}
+    found: dict[str, StoredTensor] = {}
     for name, weight in named_weights(nnx.state(abstract_decoder(config, "float32"))).items():
         their_sources = theirs.sources(name, weight.shape)
         our_sources = ours.sources(name, weight.shape)

@@ -19,7 +19,7 @@ class AdapterSlots:
 
     A version keeps its slot while any live request has it, even once its name is replaced or
     removed. So more versions than slots may be wanted, and a request then waits here for a slot.
-    The stacks are a cache of the host's copies, which are uploaded ahead of the step that needs them.
+    The stacks are a cache of the host's copies, each uploaded ahead of its first step.
     """
 
     def __init__(self, runner: Runner, outputs: OutputProcessor, num_slots: int) -> None:

@@ -23,8 +23,7 @@ from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import Header, Overlay, Tensors
 from cbjax.models.decoder import Decoder
-from cbjax.models.protocol import named_weights
-from cbjax_kernels.packed import is_packed
+from cbjax_kernels import Packed
 
 REMEDY = "build the engine from a model with such an adapter, or use add_adapter"
 
@@ -33,7 +32,7 @@ def adapter_arrays(model: Decoder, checkpoint: Checkpoint) -> dict[str, np.ndarr
     """Returns new values for all the model's adapters. One that the checkpoint lacks is zero."""
     places_of(model, checkpoint.adapters)
     given = {(x.path, x.key): x for x in checkpoint.adapters}
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for projection in projections(model):
         adapter = projection.adapter
         if adapter is None:
@@ -50,7 +49,6 @@ def adapter_arrays(model: Decoder, checkpoint: Checkpoint) -> dict[str, np.ndarr
         is_tied_head = projection.path == HEAD and model.config.tied_head
         name = f"{'embed_tokens' if is_tied_head else projection.path}.lora.{projection.key}"
         arrays |= {f"{name}.a": a, f"{name}.b": b}
-    assert arrays.keys() <= named_weights(model).keys()
     return arrays
 
 
@@ -70,7 +68,8 @@ def merged_tensors(model: Decoder, checkpoint: Checkpoint) -> Tensors:
     def change_of(path: str) -> np.ndarray:
         adapted = [(available[path, x.key], x) for x in to_merge[path]]
         shape = adapted[0][0].linear.weight.shape
-        return sum(weight_change(shape, where.parts, x.a, x.scale * x.b) for where, x in adapted)
+        changes = (weight_change(shape, where.parts, x.a, x.scale * x.b) for where, x in adapted)
+        return functools.reduce(np.add, changes)
 
     def merged(path: str, source: StoredTensor) -> np.ndarray:
         base = next(read_floats(checkpoint.packed(), [source.name]))
@@ -85,11 +84,20 @@ def merged_tensors(model: Decoder, checkpoint: Checkpoint) -> Tensors:
     return Overlay(checkpoint.tensors, readers)
 
 
+def check_keeps_base(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Refuses an adapter that would end up in the weights, and so under all named adapters."""
+    merged = [x.name for x in places_of(model, checkpoint.adapters) if x.adapter is None]
+    if changed := [*checkpoint.replaced, *merged]:
+        raise ValueError(
+            f"this adapter would change {changed[0]}, which named adapters share; {REMEDY}"
+        )
+
+
 def _check_can_merge(model: Decoder, projection: Projection) -> None:
     weight = projection.linear.matrix
     if projection.linear is model.embed_tokens and model.config.tied_head:
         cause = "its embedding and head are tied"
-    elif is_packed(weight) or weight.dtype != np.float32:
+    elif isinstance(weight, Packed) or weight.dtype != np.float32:
         cause = "a weight that is not float32 would round most of an adapter away"
     else:
         return

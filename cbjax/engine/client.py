@@ -62,7 +62,7 @@ class EngineClient:
         model = runner.programs.model
         if isinstance(runner.weights, NarrowWeights):  # An update must not be rounded on its way.
             model = widened(cast(Decoder, model))
-        self._updates = UpdateChecker(model, plan.has_fp8_pool)
+        self._updates = UpdateChecker(model, plan.has_fp8_pool, bool(plan.adapter_rooms))
         self._thread = ThreadPoolExecutor(1, "cbjax-engine")
         self._num_requests = 0
         self._ids_lock = threading.Lock()

@@ -85,6 +85,11 @@ class NamedAdapters:
     def _check_room_for(self, name: str) -> None:
         if not checks.text("name", name):
             raise ValueError("an adapter's name must not be empty")
+        if self._checkpoint.replaced:
+            raise ValueError(
+                f"the engine's adapter replaced {self._checkpoint.replaced[0]}, which named "
+                "adapters would share; build the engine from their base"
+            )
         limit = self._config.max_adapters
         if name not in self._by_name and len(self._by_name) >= limit:
             remedy = "remove one, or build" if limit else "build"
@@ -140,7 +145,7 @@ def read_adapter(source: AdapterSource, base: Checkpoint) -> list[Factors]:
 
 
 def with_room_for(config: EngineConfig, adapters: Mapping[str, list[Factors]]) -> EngineConfig:
-    """Fills in the room that a config leaves unset, for an engine that takes only these adapters."""
+    """Fills in the room that a config leaves unset, for an engine with only these adapters."""
     factors = [x for adapter in adapters.values() for x in adapter]
     if not factors:
         return config

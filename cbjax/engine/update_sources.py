@@ -18,7 +18,7 @@ from cbjax.checkpoints.names import DRAFT_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Overlay, Tensors, Unwrapped
-from cbjax.engine.adapter_updates import adapter_arrays, merged_tensors
+from cbjax.engine.adapter_updates import adapter_arrays, check_keeps_base, merged_tensors
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
@@ -42,9 +42,11 @@ class UpdateChecker:
     Args:
         model: The engine's, with shapes and shardings in place of weights.
         has_fp8_pool: Whether the engine has a use for scales of K and V.
+        has_named_adapters: Whether it has room for any. They need its weights to stay a base.
     """
 
-    def __init__(self, model: Module, has_fp8_pool: bool) -> None:
+    def __init__(self, model: Module, has_fp8_pool: bool, has_named_adapters: bool = False) -> None:
+        self._has_named_adapters = has_named_adapters
         self._model = model
         self._has_fp8_pool = has_fp8_pool
         self._shapes = named_weights(model)
@@ -82,6 +84,8 @@ class UpdateChecker:
         model = self._model
         if not isinstance(model, Decoder):
             raise ValueError(f"cbjax does not know the projections of a {type(model).__name__}")
+        if self._has_named_adapters:
+            check_keeps_base(model, checkpoint)
         arrays = adapter_arrays(model, checkpoint)
         update = self._from_checkpoint_tensors(model, merged_tensors(model, checkpoint), checkpoint)
         sources = {name: [StoredTensor(name, array.shape)] for name, array in arrays.items()}

@@ -94,7 +94,7 @@ class ProgramBuilder:
 
     def logits(self, weights: Leaves, state: State, hidden: Array, slots: Array) -> Array:
         """Runs the head over hidden states, each of which is of the sample in its slot."""
-        model = with_adapters(self.model_with(weights), self.plan, state, slots)
+        model = with_adapters(self.model_with(weights), self.plan, self.backends, state, slots)
         return gathered(logits_of(model, hidden), self.mesh)
 
     def placed(self, shapes: T) -> T:

@@ -73,7 +73,7 @@ class Step:
             state, token_ids = drafts.insert_drafts(state, batch, placement, tokens)
         state = state.with_pages(batch.new_pages)
 
-        model = adapters.with_adapters(model, self.plan, state, placement.slots)
+        model = adapters.with_adapters(model, self.plan, self.backends, state, placement.slots)
         ops = PagedOps(self, state, placement)
         hidden = self._forward(model, ops, placement, token_ids)
         computed = Computed(placement, token_ids, hidden)

@@ -1,19 +1,17 @@
 """Named adapters within a step: their stacked weights, of which each token takes its request's."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from cbjax.models.lora import Adapter
-from cbjax_kernels import LowRank, matmul
+from cbjax_kernels import LowRank, LowRankSpec, MatmulBackend, add_low_rank
 from cbjax_kernels.indexing import take
+from cbjax_kernels.matmuls.low_rank import Selected, add_masked, columns_of
 
 NO_ADAPTER = -1  # In place of an adapter's number, it selects the engine's own model.
-
-Selected = Int[Array, "tokens"]  # Each token's adapter.
 
 
 class Stack(NamedTuple):
@@ -28,24 +26,6 @@ class Stack(NamedTuple):
     b: Float[Array, "..."]
 
 
-def columns_of(selected: Selected, adapters: int, rank: int) -> Array:
-    """Says for each token which of a stack's `rank` columns are its adapter's."""
-    return selected[:, None] == jnp.arange(rank) // (rank // adapters)
-
-
-def add_by_masking(adapters: int, y: Array, x: Array, stack: Stack, selected: Selected) -> Array:
-    """Adds each token's change to `y`. All adapters are computed, and the others' are masked."""
-    low_rank = matmul(x, stack.a, x.dtype)
-    return _add_masked(adapters, y, low_rank, stack.b, selected)
-
-
-def _add_masked(adapters: int, y: Array, low_rank: Array, b: Array, selected: Selected) -> Array:
-    masked = jnp.where(columns_of(selected, adapters, len(b)), low_rank, 0)
-    precision = "highest" if b.dtype == jnp.float32 else None
-    change = jnp.dot(masked, b, precision=precision, preferred_element_type=y.dtype)
-    return y + change.reshape(y.shape)
-
-
 class SelectedAdapters(nnx.Module):
     """A stack with each token's choice. Among a `Linear`'s adapters, it acts as one more."""
 
@@ -53,23 +33,23 @@ class SelectedAdapters(nnx.Module):
         self,
         stack: Stack,
         selected: Selected,
-        adapters: int,
-        add: Callable[[Array, Array, Stack, Selected], Array],
+        spec: LowRankSpec,
+        backend: MatmulBackend | None,
     ) -> None:
         self.stack = nnx.data(stack)
         self.selected = nnx.data(selected)
-        self.adapters = adapters
-        self.add = add
+        self.spec = spec
+        self.backend = backend
 
     def add_to(self, y: Array, x: Array) -> Array:
-        return self.add(y, x, self.stack, self.selected)
+        return add_low_rank(self.spec, y, x, *self.stack, self.selected, self.backend)
 
     def add_to_rows(self, rows: Array, ids: Array) -> Array:
         return rows
 
     def for_experts(self, x: Array, outputs: tuple[int, ...]) -> LowRank:
         a, b = self.stack
-        is_selected = columns_of(self.selected, self.adapters, a.shape[1])
+        is_selected = columns_of(self.selected, self.spec.adapters, a.shape[1])
         return LowRank(a, b, is_selected.astype(jnp.float32))
 
 
@@ -81,7 +61,7 @@ class SelectedTableAdapters(SelectedAdapters):
 
     def add_to_rows(self, rows: Array, ids: Array) -> Array:
         a, b = self.stack
-        return _add_masked(self.adapters, rows, take(a, ids), b, self.selected)
+        return add_masked(self.spec, rows, take(a, ids), b, self.selected)
 
 
 class UnlessNamed(nnx.Module):

@@ -14,6 +14,7 @@ from cbjax.config import EngineConfig
 from cbjax.models.adapter_stacks import Stack
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import abstract_decoder
+from cbjax_kernels import LowRankSpec, Span
 
 DEFAULT_RANK = 16
 SLOT_ARG = "cbjax.adapter"  # The entry of `model_args` that has a request's place in the stacks.
@@ -46,14 +47,31 @@ class Room(NamedTuple):
             return 1, len(self.shape) - 1
         return (1, 0) if self.kind == Kind.TABLE else (0, 0)
 
+    def spec(self, adapters: int) -> LowRankSpec:
+        spans = (tuple(map(self._span, parts)) for _, parts in self.projections)
+        return LowRankSpec(adapters, self.rank, tuple(spans))
+
+    def _span(self, part: tuple[range, ...]) -> Span:
+        """Finds a part, which has a range along up to two axes, among the flattened outputs."""
+        outputs = self.shape[:-1]
+        stride = math.prod(outputs[1:])
+        outer = part[0] if part else range(outputs[0])
+        if len(part) < 2:
+            return Span(outer.start * stride, len(outer) * stride)
+        _, inner = part
+        width = math.prod(outputs[2:])
+        start = outer.start * stride + inner.start * width
+        return Span(start, len(inner) * width, len(outer), stride)
+
     def stack(self, adapters: int, dtype: DTypeLike) -> Stack:
         """Returns the shapes of a stack of this many adapters."""
         rank = adapters * self.total_rank
         *outputs, inputs = self.shape
-        shapes = {
-            Kind.TABLE: [(outputs[0], rank), (rank, inputs)],
-            Kind.EXPERTS: [(outputs[0], rank, inputs), (*outputs, rank)],
-        }.get(self.kind, [(rank, inputs), (rank, math.prod(outputs))])
+        shapes: list[tuple[int, ...]] = [(rank, inputs), (rank, math.prod(outputs))]
+        if self.kind == Kind.TABLE:
+            shapes = [(outputs[0], rank), (rank, inputs)]
+        elif self.kind == Kind.EXPERTS:
+            shapes = [(outputs[0], rank, inputs), (*outputs, rank)]
         return Stack._make(jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape in shapes)
 
 

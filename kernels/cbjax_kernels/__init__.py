@@ -17,7 +17,8 @@ from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
 from cbjax_kernels.experts.lora import ExpertLora, LowRank, adapted_workspace, mix_adapted_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
-from cbjax_kernels.matmuls.api import MatmulBackend, matmul, matmul_backend
+from cbjax_kernels.matmuls.api import MatmulBackend, add_low_rank, matmul, matmul_backend
+from cbjax_kernels.matmuls.low_rank import LowRankSpec, Span
 from cbjax_kernels.matmuls.spec import FloatSpec, MatmulSpec
 from cbjax_kernels.packed import Packed, Packing, Weight
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
@@ -42,6 +43,7 @@ __all__ = [
     "KeysOrValues",
     "Load",
     "LowRank",
+    "LowRankSpec",
     "MatmulBackend",
     "MatmulSpec",
     "Packed",
@@ -53,10 +55,12 @@ __all__ = [
     "Rows",
     "Signals",
     "Sinks",
+    "Span",
     "States",
     "Values",
     "Weight",
     "adapted_workspace",
+    "add_low_rank",
     "as_stored",
     "attention_backend",
     "blockwise_attention",

@@ -148,8 +148,6 @@ def test_new_adapters_change_nothing_and_bad_ones_are_refused(llama, engine):
     [
         ({"use_dora": True}, "sets use_dora to True"),
         ({"init_lora_weights": "pissa"}, "sets init_lora_weights to 'pissa'"),
-        ({"modules_to_save": ["norm"]}, r"replaces model\..*norm\.weight"),
-        ({"target_modules": ["embed_tokens"]}, "has no projection for model.embed_tokens"),
     ],
 )
 def test_an_adapter_that_is_more_than_lora_is_refused(llama, tmp_path, settings, message):
@@ -171,7 +169,7 @@ def test_an_adapter_for_another_base_is_refused(llama, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"the base of .*gone.*load_model\(BASE, adapter="):
         cbjax.load_model(folder)
     with pytest.raises(ValueError, match=r"is a PEFT adapter; load it with cbjax\.load_model"):
-        cbjax.Engine(folder)
+        cbjax.convert(folder, tmp_path / "converted")
 
 
 def test_adapters_are_never_saved_beside_a_base_that_is_not_theirs(llama, tmp_path):

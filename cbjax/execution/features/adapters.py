@@ -5,8 +5,7 @@ A request's place in the stacks is one of its `model_args`. `engine/adapter_slot
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import jax
 from flax import nnx
@@ -21,11 +20,11 @@ from cbjax.models.adapter_stacks import (
     SelectedTableAdapters,
     Stack,
     UnlessNamed,
-    add_by_masking,
 )
-from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Linear
+from cbjax.models.protocol import Module
 from cbjax.planning.adapter_room import SLOT_ARG, stacks_of
+from cbjax.planning.backends import Backends
 from cbjax.planning.plan import Plan
 from cbjax.planning.program_keys import ProgramKey, Task
 from cbjax_kernels.indexing import take
@@ -33,7 +32,6 @@ from cbjax_kernels.indexing import take
 if TYPE_CHECKING:
     from cbjax.execution.builder import ProgramBuilder
 
-M = TypeVar("M")
 
 LOAD = ProgramKey(Task.LOAD_ADAPTER)
 
@@ -62,14 +60,15 @@ class AdapterStacks(Feature):
         return {LOAD: Program(load, (shaped(()), stacks_of(rooms, 1, self.plan.dtype)))}
 
 
-def with_adapters(model: M, plan: Plan, state: State, slots: Int[Array, "tokens"]) -> M:
+def with_adapters(
+    model: Module, plan: Plan, backends: Backends, state: State, slots: Int[Array, "tokens"]
+) -> Module:
     """Returns the model with which each token gets the adapter of the sample in its slot."""
     if not plan.adapter_rooms:
         return model
     adapters = plan.config.max_adapters
     selected = take(state.model_args[SLOT_ARG], slots)
     copy = jax.tree.map(lambda x: x, model)
-    assert isinstance(copy, Decoder)
     for _, node in list(nnx.iter_graph(copy)):
         if isinstance(node, Linear) and node.adapters:
             node.lora = nnx.Dict(
@@ -77,13 +76,8 @@ def with_adapters(model: M, plan: Plan, state: State, slots: Int[Array, "tokens"
             )
     for room in plan.adapter_rooms:
         kind = SelectedTableAdapters if room.kind == Kind.TABLE else SelectedAdapters
-        named = kind(state.adapters[room.path], selected, adapters, _masking(adapters))
+        named = kind(state.adapters[room.path], selected, room.spec(adapters), backends.floats)
         linear = linear_at(copy, room.path)
         # The key is the same in every layer, so that layers of one kind are traced once.
         linear.lora = nnx.Dict({**linear.adapters, f"named_{room.kind}": named})
     return copy
-
-
-@functools.cache
-def _masking(adapters: int):
-    return functools.partial(add_by_masking, adapters)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from cbjax_kernels.experts.xla import each_pass
 from cbjax_kernels.indexing import put, take_weights
 from cbjax_kernels.matmuls.api import matmul
-from cbjax_kernels.packed import Weight, expand, is_packed
+from cbjax_kernels.packed import Packed, Weight, expand, is_packed
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -71,4 +71,4 @@ def _rows_at(array: Array, row: Int[Array, "1 size"]) -> Array:
 
 def _matrix_of(expert: Int[Array, "1"], weight: Weight, dtype: DTypeLike) -> Array:
     taken = take_weights(weight, expert)
-    return (expand(taken, dtype) if is_packed(taken) else taken.astype(dtype))[0]
+    return (expand(taken, dtype) if isinstance(taken, Packed) else taken.astype(dtype))[0]

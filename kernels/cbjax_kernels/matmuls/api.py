@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from cbjax_kernels.cards import Card
 from cbjax_kernels.cpus import Cpu
+from cbjax_kernels.matmuls.low_rank import LowRankSpec, Selected, add_by_masking
 from cbjax_kernels.matmuls.spec import MatmulSpec
 from cbjax_kernels.matmuls.xla import XlaMatmul
 from cbjax_kernels.packed import Packed, Weight
@@ -48,6 +49,19 @@ def matmul(
     if weight.tail is None:
         return y
     return jnp.concatenate([y, backend.run_floats(x, weight.tail.astype(x.dtype), dtype)], axis=-1)
+
+
+def add_low_rank(
+    spec: LowRankSpec,
+    y: Float[Array, "tokens *outputs"],
+    x: Float[Array, "tokens inputs"],
+    a: Float[Array, "rows inputs"],
+    b: Float[Array, "rows outputs"],
+    selected: Selected,
+    backend: MatmulBackend | None = None,
+) -> Array:
+    """Adds each token's adapter's change to `y`, with the back end's kernel if it has one."""
+    return getattr(backend, "add_low_rank", add_by_masking)(spec, y, x, a, b, selected)
 
 
 def matmul_backend(name: str, device: Any, decode_tokens: int = 0) -> MatmulBackend:

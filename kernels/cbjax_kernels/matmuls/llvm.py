@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from cbjax_kernels.cpus import Cpu
-from cbjax_kernels.llvm import weights
+from cbjax_kernels.llvm import low_rank, weights
 from cbjax_kernels.llvm.weights import TILE_ROWS
+from cbjax_kernels.matmuls.low_rank import LowRankSpec
 from cbjax_kernels.matmuls.spec import MatmulSpec
 from cbjax_kernels.packed import Weight
 from cbjax_kernels.rows import Load
@@ -35,3 +36,8 @@ class LlvmMatmul:
         return y.reshape(len(x), *weight.shape[:-1]).astype(dtype)
 
     run_floats = run
+
+    def add_low_rank(
+        self, spec: LowRankSpec, y: Array, x: Array, a: Array, b: Array, selected: Array
+    ) -> Array:
+        return low_rank.add_low_rank(self.cpu, spec, y, x, a, b, selected)
