@@ -3,11 +3,13 @@
 No verdict is stored, so that a fork's edit, a new driver or another card is checked too.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, get_args
 
 from jax.sharding import Mesh
 
+from cbjax.checkpoints.adapters import Kind
 from cbjax.execution.graph_loops import LoopCase
 from cbjax.execution.trial import Trial, Verdict
 from cbjax.models.config import DecoderConfig
@@ -20,7 +22,7 @@ from cbjax_kernels import FloatSpec, MatmulBackend
 from cbjax_kernels.attention.selfcheck import attention_cases, cpu_attention_case
 from cbjax_kernels.comparison import on_few_multiprocessors
 from cbjax_kernels.experts.selfcheck import expert_cases
-from cbjax_kernels.matmuls.selfcheck import MatmulCase, cpu_matmul_case, matmul_cases
+from cbjax_kernels.matmuls.selfcheck import LowRankCase, MatmulCase, cpu_matmul_case, matmul_cases
 from cbjax_kernels.recurrence.selfcheck import recurrence_cases
 from cbjax_kernels.reductions.selfcheck import RowwiseCase
 
@@ -160,3 +162,15 @@ def _matmul_trials(
     if plan.kernels.floats:
         sums = RowwiseCase(model.hidden_size, model.vocab_size)
         yield Trial("matmul", "the norm and the head's sums", sums, "llvm", backends.rowwise)
+        yield from _adapter_trials(plan, backends)
+
+
+def _adapter_trials(plan: Plan, backends: Backends) -> Iterator[Trial]:
+    """Tries the CPU's kernel for named adapters, on the linear map that fuses most projections."""
+    rooms = [room for room in plan.adapter_rooms if room.kind not in (Kind.TABLE, Kind.EXPERTS)]
+    if rooms:
+        room = max(rooms, key=lambda room: len(room.projections))
+        *outputs, inputs = room.shape
+        spec = room.spec(plan.config.max_adapters)
+        case = LowRankCase(spec, inputs, math.prod(outputs), plan.dtype)
+        yield Trial("matmul", f"the adapters of {room.path}", case, "llvm", backends.floats)

@@ -101,3 +101,17 @@ def test_a_decode_step_holds_no_expanded_weight(model, flags, op, smallest):
     assert (report["ok"], report["kernels"]) == (True, {"attention": "mosaic", op: "mosaic"})
     assert report["programs"]["decode"]["working_bytes"] < 2 * smallest
     assert all(program["cuda_graphs"] == 1 for program in report["programs"].values())
+
+
+@slow
+@compiles
+def test_named_adapters_keep_one_graph_a_program_and_copy_no_weight():
+    room = "--max-adapters=8", "--max-adapter-rank=512"
+    plain, adapted = (checked("Llama-3.1-8B", "sm_90", *flags) for flags in ((), room))
+    assert (adapted["ok"], adapted["kernels"]) == (True, {"attention": "mosaic"})
+    for name, program in adapted["programs"].items():
+        assert (program["cuda_graphs"], program["outside_graphs"]) == (1, 0), name
+    smallest = 2 * 4096 * 4096  # The bytes of o_proj, and of each half of its stack.
+    for name in "decode", "top-p sampler":
+        before, after = (x["programs"][name]["working_bytes"] for x in (plain, adapted))
+        assert after - before < smallest, name

@@ -235,10 +235,19 @@ def test_a_job_reads_an_adapter_column_and_resumes_only_with_the_same(llama, ada
 
     with pytest.raises(ValueError, match="could name a LoRA adapter, or be data"):
         command("generate", llama.folder, *job, *output)
-    job_with_ends = ["generate", llama.folder, *job, *output, f"--adapter=ends={adapters['ends'].folder}"]
+    job_with_ends = [
+        "generate",
+        llama.folder,
+        *job,
+        *output,
+        f"--adapter=ends={adapters['ends'].folder}",
+    ]
     with pytest.raises(ValueError, match="line 1: there is no adapter named 'all'"):
         command(*job_with_ends)
-    for source in adapters["all"].folder, shutil.copytree(adapters["all"].folder, tmp_path / "moved"):
+    for source in (
+        adapters["all"].folder,
+        shutil.copytree(adapters["all"].folder, tmp_path / "moved"),
+    ):
         command(*job_with_ends, f"--adapter=all={source}")
     check(tmp_path / "out.jsonl", names)
     with pytest.raises(ValueError, match=r"--adapter all \(it was"):

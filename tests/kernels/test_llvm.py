@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cbjax_kernels import AttentionSpec, FloatSpec, MatmulSpec, Packed, Packing, PagedKV, Rows
+from cbjax_kernels import (
+    AttentionSpec,
+    FloatSpec,
+    LowRankSpec,
+    MatmulSpec,
+    Packed,
+    Packing,
+    PagedKV,
+    Rows,
+    Span,
+)
 from cbjax_kernels.attention.llvm import LlvmAttention, work
 from cbjax_kernels.attention.llvm.blocks import Blocks
 from cbjax_kernels.attention.selfcheck import AttentionCase
@@ -21,7 +31,7 @@ from cbjax_kernels.llvm import vectors, weights
 from cbjax_kernels.llvm.launch import Kernel, Stage
 from cbjax_kernels.llvm.tracing import loop
 from cbjax_kernels.matmuls.llvm import LlvmMatmul
-from cbjax_kernels.matmuls.selfcheck import MatmulCase
+from cbjax_kernels.matmuls.selfcheck import LowRankCase, MatmulCase
 from cbjax_kernels.recurrence.llvm import LlvmRecurrence
 from cbjax_kernels.recurrence.selfcheck import RecurrenceCase
 from cbjax_kernels.recurrence.spec import RecurrenceSpec
@@ -35,10 +45,12 @@ CPUS = {"host": HOST, "8-lanes": HOST.without("avx512"), "4-lanes": HOST.without
 BACKENDS = {
     AttentionCase: LlvmAttention,
     ExpertCase: LlvmExperts,
+    LowRankCase: LlvmMatmul,
     MatmulCase: LlvmMatmul,
     RecurrenceCase: LlvmRecurrence,
     RowwiseCase: LlvmRowwise,
 }
+FUSED = (Span(0, 70, 2, 90),), (Span(70, 3, 2, 90), Span(73, 17, 2, 90))
 # Sizes that fill no vector, tile or chunk.
 ODD = {
     "odd-heads": attention("mixed", ((1, 1300), (70, 99)), 2, 5, 21, lanes=7, tiles=4, page_size=3),
@@ -48,6 +60,7 @@ ODD = {
     "bfloat16-in-chunks": MatmulCase(FloatSpec(3110, "bfloat16"), 65, "bfloat16"),
     "few-outputs": MatmulCase(MatmulSpec(3, 45, Packing("fp8", 45)), 65, "float32"),
     "recurrence": RecurrenceCase(RecurrenceSpec(2, 3, 21, 10, taps=4), STEPS, "float32"),
+    "adapters": LowRankCase(LowRankSpec(3, 7, FUSED), 77, 180, "float32"),
     "sums": RowwiseCase(37, 262_147),
 }
 CASES = {
@@ -56,6 +69,7 @@ CASES = {
     **{f"experts-{name}": in_float32(case) for name, case in EXPERTS.items()},
     **{f"matmul-{name}": in_float32(case) for name, case in MATMULS.items()},
     "float16-pool": ATTENTION["decode-split-head"],
+    "bfloat16-adapters": LowRankCase(LowRankSpec(2, 1, FUSED), 77, 180, "bfloat16"),
     "bfloat16-experts": EXPERTS["gpt-oss"],
 }
 EVERYDAY = *ODD, "mixed-fp8", "ragged-dim-256-cap", "experts-mxfp4", "experts-fp8"

@@ -149,6 +149,12 @@ def training(folder, target):
             return {"results": results, "rollouts": rollouts(engine)}
 
 
+def adapted(folder, adapter):
+    with cbjax.Engine(folder, tensor_parallel=4, max_adapters=2, **OPTIONS) as engine:
+        engine.add_adapter("named", adapter)
+        return [rollouts(engine), rollouts(engine, adapter="named")]
+
+
 def own_module(folder):
     from examples.custom_model import ParallelTransformer
 

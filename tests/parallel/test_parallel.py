@@ -12,7 +12,9 @@ import jax
 import numpy as np
 import pytest
 
+import cbjax
 from cbjax.bench.shapes import SHAPES
+from tests.checkpoints.test_adapters import adapted, in_peft
 from tests.engine.test_model_args import steered
 from tests.helpers import collectives, command, tokens
 from tests.parallel.on_devices import PROMPTS, rollouts
@@ -218,3 +220,15 @@ def test_blocks_that_span_the_devices_of_an_explicit_mesh(llama, tmp_path):
     result = result_of(start("packed_on_an_explicit_mesh", folder))
     np.testing.assert_allclose(result["dense"], [reference.logits(PROMPTS[2])] * 2, atol=1e-4)
     reference.check_logprobs(as_completions(result["rollouts"]))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_named_adapters_run_on_devices_that_split_experts_both_ways(tmp_path):
+    shape = QWEN_3_5_EXPERTS | {"moe_intermediate_size": 256}
+    tiny = Tiny(tmp_path / "base", "qwen3_5_moe_text", **shape)
+    targets = ["all-linear", "experts", "gate", "embed_tokens", "lm_head"]
+    cbjax.save_model(adapted(tiny, targets), tmp_path / "adapter", format="peft")
+    base, named = result_of(start("adapted", tiny.folder, tmp_path / "adapter"))
+    tiny.check_logprobs(as_completions(base))
+    in_peft(tiny, tmp_path / "adapter").check_logprobs(as_completions(named))

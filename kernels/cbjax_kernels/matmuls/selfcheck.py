@@ -4,12 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cbjax_kernels.comparison import Case, random_packed, worst_error
-from cbjax_kernels.matmuls.api import MatmulBackend, matmul
+from cbjax_kernels.matmuls.api import MatmulBackend, add_low_rank, matmul
+from cbjax_kernels.matmuls.low_rank import LowRankSpec, add_by_masking
 from cbjax_kernels.matmuls.spec import FloatSpec, MatmulSpec
 from cbjax_kernels.packed import Weight, expand
 
@@ -67,3 +69,40 @@ def cpu_matmul_case(spec: MatmulSpec | FloatSpec, dtype: str) -> MatmulCase:
     if isinstance(spec, MatmulSpec):
         spec = spec._replace(outputs=FEW_OUTPUTS)
     return MatmulCase(spec, CPU_TOKENS, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRankCase(Case):
+    """A batch for one stack of adapters, in which some tokens select none."""
+
+    spec: LowRankSpec
+    inputs_size: int
+    outputs: int
+    dtype: str
+
+    def inputs(self) -> tuple[Any, ...]:
+        random = np.random.default_rng(0)
+        spec = self.spec
+        is_output = np.zeros((len(spec.spans), 1, self.outputs), bool)
+        for projection, spans in enumerate(spec.spans):
+            for start, length, repeats, stride in spans:
+                for first in start + stride * np.arange(repeats):
+                    is_output[projection, 0, first : first + length] = True
+        rows = spec.adapters, len(spec.spans), spec.rank
+        y = random.standard_normal((CPU_TOKENS, self.outputs))
+        x = random.standard_normal((CPU_TOKENS, self.inputs_size))
+        a = random.standard_normal((math.prod(rows), self.inputs_size)) * self.inputs_size**-0.5
+        b = random.standard_normal((*rows, self.outputs)) * is_output
+        floats = (z.astype(jnp.dtype(self.dtype)) for z in (y, x, a, b.reshape(len(a), -1)))
+        return *floats, random.integers(-1, spec.adapters, CPU_TOKENS, np.int32)
+
+    def compare(self, backend: MatmulBackend, /, *inputs: Any) -> Array:
+        """The back end gets NaN for the first token."""
+        y, x, a, b, selected = inputs
+        expected = add_by_masking(self.spec, *jax.tree.map(_widened, inputs))
+        found = add_low_rank(self.spec, y, x.at[0].set(jnp.nan), a, b, selected, backend)
+        return worst_error(found[1:], expected[1:])
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
