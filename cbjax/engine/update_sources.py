@@ -19,11 +19,13 @@ from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_float
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Overlay, Tensors, Unwrapped
 from cbjax.engine.adapter_updates import adapter_arrays, check_keeps_base, merged_tensors
+from cbjax.engine.hook_updates import HookChecker
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen
 from cbjax.models.protocol import Module, named_weights, without_dropout
+from cbjax.planning.plan import Plan
 from cbjax_kernels import Packed
 from cbjax_kernels.packed import MXFP4, packing_of
 
@@ -41,14 +43,13 @@ class UpdateChecker:
 
     Args:
         model: The engine's, with shapes and shardings in place of weights.
-        has_fp8_pool: Whether the engine has a use for scales of K and V.
-        has_named_adapters: Whether it has room for any. They need its weights to stay a base.
     """
 
-    def __init__(self, model: Module, has_fp8_pool: bool, has_named_adapters: bool = False) -> None:
-        self._has_named_adapters = has_named_adapters
+    def __init__(self, model: Module, plan: Plan) -> None:
         self._model = model
-        self._has_fp8_pool = has_fp8_pool
+        self._has_fp8_pool = plan.has_fp8_pool
+        self._has_named_adapters = bool(plan.adapter_rooms)
+        self._hooks = HookChecker(model, plan.config)
         self._shapes = named_weights(model)
         self._attributes = static_attributes(without_dropout(model))
         self._adapters: set[str] = set()
@@ -60,6 +61,7 @@ class UpdateChecker:
 
     def checked(self, source: object) -> WeightUpdate:
         """Returns the update that a source means, or raises an error that says what is wrong."""
+        self._hooks.check(source)
         model = self._model
         if isinstance(source, str | os.PathLike):
             checkpoint = open_model(source)

@@ -21,6 +21,7 @@ from cbjax.execution.features import (
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens
+from cbjax.execution.rotations import RecordingPhases
 from cbjax.execution.state import State
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import DecoderLayer, LayerInputs, LayerOutputs
@@ -90,7 +91,9 @@ class Step:
         inputs: LayerInputs,
     ) -> tuple[State, tuple[LayerOutputs, AuxOutputs]]:
         """Runs the layer whose state lies at `offset`, and which has the config of layer `like`."""
-        ops = PagedOps(self, state, placement)
+        phases = RecordingPhases(*inputs.phases) if inputs.phases else None
+        inputs = inputs._replace(phases=phases)
+        ops = PagedOps(self, state, placement, phases)
         mix_tokens = ops.recur if layer.is_recurrent else ops.attend
         outputs = layer(hidden, inputs, functools.partial(mix_tokens, offset, like), ops.mix)
         return ops.state, (outputs, ops.aux)
@@ -104,6 +107,7 @@ class Step:
         self, model: Module, ops: PagedOps, placement: Placement, token_ids: Array
     ) -> Hidden:
         # Layers of one kind are traced once, and only for this step, so no later edit is missed.
+        # JAX caches traces by function, and the partial makes a new function.
         jitted_layer = jax.jit(functools.partial(self.layer), static_argnums=0)
 
         def run_layer(
