@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -58,7 +59,8 @@ class Adapter(nnx.Module):
         """Adds the adapter's output for `x` to the linear map's output `y`."""
         a = self.a[...].astype(x.dtype)
         b = self.b[...].astype(x.dtype)
-        low_rank = self.product(x, a, x.dtype)
+        # On a GPU, XLA would merge two products of `x`, and for that copy both weights into one.
+        low_rank = self.product(jax.lax.optimization_barrier(x), a, x.dtype)
         change = self.product(low_rank, b, y.dtype) * self.scale
         for ranges, piece in pieces(self.parts, change, y.shape[1:]):
             axes = zip(ranges, y.shape[1:], strict=True)

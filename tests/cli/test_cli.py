@@ -58,6 +58,7 @@ def test_every_field_has_a_flag():
         for f in fields
         if f.name
         not in ("logits_processors", "processor_args", "model_args", "return_routed_experts")
+        and f.name != "adapter"  # The commands have a flag of their own for it.
     ]
 
 

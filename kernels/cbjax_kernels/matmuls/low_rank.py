@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -45,6 +46,8 @@ def add_by_masking(
     selected: Selected,
 ) -> Array:
     """Adds each token's change to `y`. All adapters are computed, and the others' are masked."""
+    # On a GPU, XLA would merge two products of `x`, and for that copy both weights into one.
+    x = jax.lax.optimization_barrier(x)
     return add_masked(spec, y, XlaMatmul().run_floats(x, a, x.dtype), b, selected)
 
 
