@@ -77,3 +77,4 @@ class EngineKeywords(TypedDict, total=False):
     max_adapter_rank: int | None
     adapter_targets: Sequence[str] | None
     tensor_parallel: int | None
+    weight_version: int

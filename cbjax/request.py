@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cbjax.models.adapter_stacks import Stack
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
@@ -62,6 +64,25 @@ class NamedAdapter:
     stacks: dict[str, Stack] = dataclasses.field(compare=False, repr=False)
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class PoolingRecord:
+    """The sum so far of a prompt's hidden states at `positions`, or of a classifier's scores."""
+
+    positions: range
+    classifies: bool = False
+    total: np.ndarray | float = 0.0
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.total).all())
+
+    def add(self, vector: np.ndarray) -> None:
+        self.total = self.total + vector
+
+    def mean(self) -> np.ndarray:
+        return np.asarray(self.total) / len(self.positions)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
     """A checked and tokenized prompt, with its sampling options.
@@ -77,6 +98,8 @@ class Request:
         siblings: Requests with the same one share pages, even without the prefix cache.
         routes_shape: The model's (expert layers, top_k), if it asks for routed experts.
         adapter: The version that its adapter's name had when the request was made.
+        pooling: For `embed` and `classify`, where its one sample leaves its result.
+        cache_salt: Requests share pages only if theirs are equal.
     """
 
     prompt_ids: list[int]
@@ -95,6 +118,8 @@ class Request:
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None
     adapter: NamedAdapter | None = None
+    pooling: PoolingRecord | None = None
+    cache_salt: str | None = None
 
     @property
     def num_samples(self) -> int:

@@ -125,8 +125,10 @@ def projections(model: Decoder, names: Names | None = None) -> list[Projection]:
     found = []
     for path, linear in nnx.iter_graph(model):
         modules = list(map(str, path))
-        if isinstance(linear, Linear) and not {HEAD, "conv1d", "mtp"} & set(modules):
+        if isinstance(linear, Linear) and not {HEAD, "score", "conv1d", "mtp"} & set(modules):
             found += _projections_of(linear, modules, names)
+    if not model.config.generates:
+        return found
     head = model.lm_head or model.embed_tokens
     name = names.head.removesuffix(".weight")
     return [*found, Projection(name, HEAD, Kind.HEAD, head, ((),), head.weight.shape)]

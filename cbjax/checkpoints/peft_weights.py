@@ -85,7 +85,8 @@ def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarr
             table = counterpart(module + ".weight").name
             old = whole[table] if table in whole else _read(base, table)
             whole[table] = _with_rows(folder, module, old, rows)
-    if base.config.tied_head and ours.embedding in whole and ours.head not in whole:
+    is_tied = ours.embedding in whole and _is_tied(base, ours)
+    if is_tied and ours.head not in whole:
         # A module that PEFT saves is a copy, so the head stays the base's embedding.
         saved = folder.settings.get("modules_to_save") or ()
         is_copy = any(f".{theirs.embedding}".endswith(f".{x}.weight") for x in saved)
@@ -94,9 +95,17 @@ def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarr
     replaced = {
         name: x for name, x in whole.items() if not np.array_equal(_read(base, name, x.dtype), x)
     }
-    if base.config.tied_head and ours.embedding in replaced:
+    if is_tied and ours.embedding in replaced:
         replaced[ours.head] = whole[ours.head]
     return replaced
+
+
+def _is_tied(base: Checkpoint, names: Names) -> bool:
+    """Says whether the base's head is its embedding. A stored head that differs unties them."""
+    if not (base.config.generates and base.config.tied_head):
+        return False
+    is_stored = names.head in base.packed().headers
+    return not is_stored or np.array_equal(_read(base, names.head), _read(base, names.embedding))
 
 
 def _counterparts(theirs: Names, ours: Names) -> dict[str, StoredTensor]:

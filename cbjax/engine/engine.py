@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self, Unpack
 
+import numpy as np
 from jax.sharding import Mesh
 
 from cbjax.config import EngineConfig
@@ -13,6 +14,7 @@ from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
 from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.output_queue import OutputQueue
+from cbjax.engine.pooling import PoolingMethod, classifying_job, embedding_job
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
 from cbjax.keywords import EngineKeywords, SamplingKeywords
@@ -122,6 +124,42 @@ class Engine:
         )
         return scores_of(requests, _complete(self._client, requests, queue, progress))
 
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling: PoolingMethod = "last",
+        model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        progress: bool | None = None,
+    ) -> np.ndarray:
+        """Returns each prompt's hidden state after the last norm, as float32 `[prompts, hidden]`.
+
+        Args:
+            pooling: `last` takes the last token's state, and `mean` the mean over all tokens.
+            model_args: Values for some of the engine's `model_args`, for all the prompts.
+            adapter: The name of an adapter, for all the prompts.
+        """
+        queue = self._new_queue(streaming=False)
+        job = embedding_job(self._client.inputs, prompts, pooling, model_args, adapter)
+        return job.results(_complete(self._client, job.requests, queue, progress))
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        progress: bool | None = None,
+    ) -> np.ndarray:
+        """Returns a `...ForSequenceClassification` model's logits, as float32 `[prompts, labels]`.
+
+        As in transformers, they are those of a prompt's last token that is not the pad token.
+        """
+        queue = self._new_queue(streaming=False)
+        job = classifying_job(self._client.inputs, prompts, model_args, adapter)
+        return job.results(_complete(self._client, job.requests, queue, progress))
+
     def stream(
         self,
         prompt: Prompt,
@@ -168,17 +206,23 @@ class Engine:
         """Ends every request. Calls under way on other threads return what they have so far."""
         self._client.cancel_all()
 
-    def update_weights(self, source: object) -> int:
+    def update_weights(
+        self, source: object, *, keep_kv: bool = False, version: int | None = None
+    ) -> int:
         """Replaces weights, with no compilation of steps, and returns their new version.
 
-        Live requests go on with the new weights, which also compute their KV again.
+        Live requests go on with the new weights, which by default compute their KV again.
 
         Args:
             source: A model, its parameter pytree, a checkpoint or PEFT folder, or (Hugging Face
                 tensor name, array) pairs. A pytree and pairs may cover only some of the weights. A
                 model or a checkpoint must differ from the engine's in nothing but its weights.
+            keep_kv: Samples that are past their prompts go on from the KV that they have. No other
+                request gets that KV.
+            version: The number that completions report for these weights. Unset, it is one more
+                than the last.
         """
-        return self._client.update_weights(source)
+        return self._client.update_weights(source, keep_kv, version)
 
     def add_adapter(self, name: str, source: AdapterSource) -> None:
         """Adds a LoRA adapter that requests can name, or replaces the one of that name.

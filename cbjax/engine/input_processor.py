@@ -11,7 +11,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine.named_adapters import NamedAdapters
 from cbjax.engine.replies import Replies, ReplyConstraint
 from cbjax.model_args import merged_args, with_default_args
-from cbjax.request import NamedAdapter, Request
+from cbjax.request import NamedAdapter, PoolingRecord, Request
 from cbjax.sampling import (
     HUGE,
     ModelSchema,
@@ -126,9 +126,18 @@ class InputProcessor:
         options |= params.chat_template_kwargs or {}
         return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
 
-    def request(self, index: int, ids: list[int], settings: Settings, shared_seed: bool) -> Request:
+    def request(
+        self,
+        index: int,
+        ids: list[int],
+        settings: Settings,
+        shared_seed: bool,
+        pooling: PoolingRecord | None = None,
+    ) -> Request:
         """Makes the request for a tokenized prompt. A shared seed is combined with `index`."""
         params = settings.params
+        if pooling is None:
+            self.checkpoint.config.check_generates()
         if not ids:
             raise ValueError("it is empty; give it at least one token")
         self._check_length(ids, params)
@@ -149,6 +158,7 @@ class InputProcessor:
             tokenizer=self.tokenizer,
             adapter=settings.adapter,
             routes_shape=self._routes_shape if params.return_routed_experts else None,
+            pooling=pooling,
         )
         return settings.constraint.applied_to(request) if settings.constraint else request
 

@@ -64,6 +64,7 @@ class Job:
         files = input_files(self.input, self.encoding, self.output)
         check_output(self.output, files)
         checkpoint = open_model(self.model, self.revision)
+        checkpoint.config.check_generates()
         setup = startup.prepare_with_adapters(checkpoint, self.config, self.adapters)
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw

@@ -31,7 +31,8 @@ class Admission:
     def has_room(self, sequence: Sequence, shared_blocks: int) -> bool:
         """Says whether a sequence that finds so many of its blocks in use could start now."""
         layout = self._layout
-        needed = layout.blocks_for(sequence.length + 1) - shared_blocks
+        next_length = min(sequence.length + 1, sequence.max_length)
+        needed = layout.blocks_for(next_length) - shared_blocks
         horizon = sequence.length + (sequence.length - sequence.prompt_length) // 2
         growth = layout.blocks_for(horizon) - layout.blocks_for(sequence.length)
         headroom = needed + (len(self._claims) + 1) * (layout.blocks_for(1) + growth)

@@ -48,14 +48,19 @@ def published(tiny, folder, seed=0, vocab_size=None, **settings):
     return reference
 
 
+def last_hidden(reference):
+    with torch.no_grad():
+        outputs = reference.model(torch.tensor([IDS]), output_hidden_states=True)
+    return outputs.hidden_states[-1][0, -1].numpy()
+
+
 def check_engine(engine, reference, **fields):
     done = engine.generate([IDS], exactly([3]), logprobs=0, prompt_logprobs=0, **fields)
     reference.check_logprobs(done)
 
 
-@pytest.mark.parametrize(
-    "family", [x if x == "qwen3_moe" else pytest.param(x, marks=slow) for x in MIXTURES]
-)
+@slow
+@pytest.mark.parametrize("family", MIXTURES)
 def test_an_adapter_on_experts_loads_saves_and_merges(family, tmp_path):
     shape, settings = MIXTURES[family]
     tiny = Tiny(tmp_path / "base", family, **shape)
@@ -165,7 +170,7 @@ def test_each_kind_of_adapter_gives_pefts_logits_and_merges(kind, base, request,
 def test_an_engine_runs_an_adapters_folder_and_updates_from_others(tied, tmp_path):
     head = {"modules_to_save": ["lm_head"]}
     first = published(tied, tmp_path / "first", target_modules=["q_proj", "o_proj"], **head)
-    # Another alpha and rank, a projection more and one less, and no head of its own.
+    # Another scale and rank, and one projection for another.
     second = published(
         tied, tmp_path / "second", 1, r=2, target_modules=["q_proj", "v_proj"], **head
     )

@@ -6,7 +6,10 @@ import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
+import torch
+import transformers
 
 import cbjax
 from cbjax import SamplingParams
@@ -14,7 +17,7 @@ from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.entries import Columns, Entry
 from cbjax.utils.units import format_bytes
 from tests.checkpoints.test_adapters import IDS, adapted, in_peft, train
-from tests.checkpoints.test_published_adapters import check_engine, published
+from tests.checkpoints.test_published_adapters import check_engine, last_hidden, published
 from tests.helpers import SMALL, command, compilations, random_prompts, results_in
 from tests.tiny import ENGINE, EXPERTS, GPT_OSS, QWEN_3_5_EXPERTS, Reference, Tiny
 
@@ -108,6 +111,23 @@ def test_live_requests_keep_their_adapter_through_any_change(named, adapters):
     assert len(done) == 5 and named.stats().preemptions > preemptions
     for request_id, completion in done.items():
         expected[request_id].check_logprobs([completion])
+
+
+@slow
+def test_embed_and_classify_take_an_adapter(named, adapters, llama, tmp_path):
+    found = named.embed([IDS], adapter="all")[0]
+    np.testing.assert_allclose(found, last_hidden(adapters["all"]), atol=1e-3)
+
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(llama.folder)
+    classifier.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    theirs = peft.get_peft_model(classifier, config)
+    theirs.save_pretrained(tmp_path / "adapter")
+    expected = theirs(torch.tensor([IDS])).logits.detach().numpy()
+    with cbjax.Engine(tmp_path / "base", **ENGINE | ROOM) as engine:
+        engine.add_adapter("reward", tmp_path / "adapter")
+        np.testing.assert_allclose(engine.classify([IDS], adapter="reward"), expected, atol=1e-3)
+        assert np.abs(engine.classify([IDS]) - expected).max() > 0.01
 
 
 def test_a_resumed_sample_shows_a_change_of_its_adapter(named, adapters):

@@ -1,12 +1,14 @@
 """Named adapters as the server's models."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import openai
 import pytest
 
 from benchmarks.serving import MODEL
 from tests.checkpoints.test_adapters import IDS
-from tests.checkpoints.test_published_adapters import published
+from tests.checkpoints.test_published_adapters import last_hidden, published
 from tests.helpers import command
 from tests.server.serving import serving
 from tests.vocabularies import tokenizer_that_calls
@@ -34,7 +36,25 @@ def test_a_client_names_an_adapter_as_its_model(llama, tmp_path):
             greedy = {"model": name, "temperature": 0}
             chat = client.chat.completions.create(messages=messages, max_tokens=16, **greedy)
             response = client.responses.create(input="hi", max_output_tokens=16, **greedy)
-            assert scored.model == chat.model == response.model == name
+            embedded = client.embeddings.create(
+                model=name, input=[IDS], extra_body={"normalize": False}
+            )
+            np.testing.assert_allclose(
+                embedded.data[0].embedding, last_hidden(reference), atol=1e-3
+            )
+            body = {
+                "model": name,
+                "token_ids": IDS,
+                "sampling_params": {"temperature": 0, "max_tokens": 5},
+            }
+            sampled = client.post(
+                f"http://127.0.0.1:{server.port}/inference/v1/generate", body=body, cast_to=object
+            )
+            new_ids = sampled["choices"][0]["token_ids"]
+            reference.check_greedy(
+                [SimpleNamespace(prompt_ids=IDS, token_ids=new_ids, prompt_index=0)], [5]
+            )
+            assert scored.model == chat.model == response.model == embedded.model == name
             assert chat.choices[0].message.content == response.output_text
             replies.add(response.output_text)
         assert len(replies) == 2
