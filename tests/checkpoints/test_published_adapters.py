@@ -167,6 +167,14 @@ def test_each_kind_of_adapter_gives_pefts_logits_and_merges(kind, base, request,
 
 
 @slow
+def test_the_reference_policy_leaves_out_an_adapter_on_the_embedding(tied):
+    model = adapted(tied, ["embed_tokens", "lm_head", "q_proj"])
+    base = nnx.jit(lambda x: cbjax.token_logprobs(x, np.array(IDS), adapters=False))(model)
+    np.testing.assert_allclose(base, tied.logprobs(IDS)[range(29), IDS[1:]], atol=1e-4)
+    assert len(model.embed_tokens.adapters) == 2
+
+
+@slow
 def test_an_engine_runs_an_adapters_folder_and_updates_from_others(tied, tmp_path):
     head = {"modules_to_save": ["lm_head"]}
     first = published(tied, tmp_path / "first", target_modules=["q_proj", "o_proj"], **head)

@@ -149,6 +149,18 @@ def test_a_resumed_sample_shows_a_change_of_its_adapter(named, adapters):
         named.resume(begun)
 
 
+def test_pack_refuses_completions_of_different_adapters(named):
+    base, first, second = (
+        named.generate([IDS[:5]], adapter=name, max_new_tokens=2, n=2, **FIELDS)
+        for name in (None, "all", "ends")
+    )
+    assert cbjax.pack(first, length=16).is_output.sum() == 4
+    for others in base, second:
+        with pytest.raises(ValueError, match="agree in their adapter: completion 0 has 'all'"):
+            cbjax.pack(first + others, length=16)
+
+
+@slow
 def test_bad_adapters_are_refused_and_the_engine_goes_on(named, adapters, llama, engine, tmp_path):
     wide = Tiny(tmp_path / "wide", "llama", hidden_size=64)
     broken = adapted(llama)
