@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cbjax.models.adapter_stacks import Stack
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
@@ -55,6 +56,14 @@ class LogprobRecord:
         return self.chosen[start:], self.best[start:] if self.k else None
 
 
+@dataclasses.dataclass(frozen=True)
+class NamedAdapter:
+    """One version of a named adapter, on the host. `version` is a hash of its weights."""
+
+    version: str
+    stacks: dict[str, Stack] = dataclasses.field(compare=False, repr=False)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class PoolingRecord:
     """The sum so far of a prompt's hidden states at `positions`, or of a classifier's scores."""
@@ -88,6 +97,7 @@ class Request:
         first_scored: The position of the first token of the prompt that gets a logprob.
         siblings: Requests with the same one share pages, even without the prefix cache.
         routes_shape: The model's (expert layers, top_k), if it asks for routed experts.
+        adapter: The version that its adapter's name had when the request was made.
         pooling: For `embed` and `classify`, where its one sample leaves its result.
         cache_salt: Requests share pages only if theirs are equal.
     """
@@ -107,6 +117,7 @@ class Request:
     first_scored: int = 1
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None
+    adapter: NamedAdapter | None = None
     pooling: PoolingRecord | None = None
     cache_salt: str | None = None
 

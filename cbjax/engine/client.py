@@ -12,6 +12,7 @@ from typing import Self, TypeVar, cast
 from cbjax.checkpoints.narrow import widened
 from cbjax.config import check_version
 from cbjax.engine.core import EngineCore, RecoverableError
+from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.output_queue import AsyncOutputQueue, OutputQueue, wake_readers
 from cbjax.engine.startup import Setup
 from cbjax.engine.update_sources import UpdateChecker
@@ -156,7 +157,7 @@ class EngineClient:
     def cancel_all(self) -> None:
         def cancel_all(core: EngineCore) -> None:
             self.epoch += 1
-            core.outputs.cancel_all()
+            core.cancel_all()
 
         self.call(cancel_all)
 
@@ -172,6 +173,16 @@ class EngineClient:
             if keep_kv:
                 update.check_same_kv_scales(arrays)
             return self.call(lambda core: core.update_weights(update, keep_kv, version))
+
+    @outside_any_mesh
+    def add_adapter(self, name: str, source: AdapterSource) -> None:
+        """Reads and checks on the caller's thread, so that steps go on meanwhile."""
+        self._open_core()
+        self.inputs.adapters.add(name, source)
+
+    def remove_adapter(self, name: str) -> None:
+        self._open_core()
+        self.inputs.adapters.remove(name)
 
     def sleep(self) -> None:
         caller = threading.current_thread()

@@ -19,6 +19,7 @@ from cbjax_kernels import (
     Attended,
     AttentionBackend,
     AttentionSpec,
+    ExpertLora,
     ExpertSpec,
     ExpertWeights,
     Filters,
@@ -34,6 +35,7 @@ from cbjax_kernels import (
     Sinks,
     Values,
     as_stored,
+    mix_adapted_experts,
     mix_experts,
     plan_mixed,
     plan_short,
@@ -148,14 +150,17 @@ class PagedOps:
         self.state = self.state._replace(recurrent=states)
         return values
 
-    def mix(self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights) -> Hidden:
+    def mix(
+        self, spec: ExpertSpec, x: Hidden, routes: Routes, weights: ExpertWeights, *lora: ExpertLora
+    ) -> Hidden:
         """Runs the experts. Padding goes to none, or a step would read more weights for it."""
         self.aux.experts.append(routes.experts)
         split = ExpertSplit.of(spec, self._step.mesh)
         is_real = self._placement.positions >= 0
         routes = routes._replace(experts=jnp.where(is_real[:, None], routes.experts, -1))
-        mix = functools.partial(mix_experts, self._step.backends.experts, split.local)
-        return split.on_each_device(mix)(x, routes, weights)
+        function = mix_adapted_experts if lora else mix_experts
+        mix = functools.partial(function, self._step.backends.experts, split.local)
+        return split.on_each_device(mix)(x, routes, weights, *lora)
 
     def _fused(
         self,

@@ -91,6 +91,20 @@ class DensePass:
                     del node.lora
         return copy
 
+    def _for_embedding(self, model: M) -> M:
+        """Returns the model, less any unwanted adapters ahead of its layers, which it shares."""
+        adapted = {
+            name: node
+            for name, node in vars(model).items()
+            if isinstance(node, Linear) and node.adapters
+        }
+        if self.adapters or not adapted:
+            return model
+        uncast = dataclasses.replace(self, dtype=self.stored)
+        shallow = object.__new__(type(model))
+        vars(shallow).update(vars(model) | uncast.prepared(adapted))
+        return shallow
+
     def layer_outputs(self, model: Module, batch: Sequences) -> list[Hidden]:
         """Returns the hidden states after each layer. A user's module gives only the last."""
         config = config_of(model)
@@ -121,7 +135,7 @@ class DensePass:
         # As in a layer, the weights are cast and `context.layer` is traced.
         run_hook = keeping_writes(Hook.__call__, jax.checkpoint, self.prepared)
         ops = ops._replace(run_layer=run_layer, run_hook=run_hook)
-        last = forward(model, token_ids, batch.context, ops)
+        last = forward(self._for_embedding(model), token_ids, batch.context, ops)
         return [*layer_inputs[1:], last]  # So each has been through the hooks.
 
     def logprobs(

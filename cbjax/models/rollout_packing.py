@@ -26,6 +26,7 @@ class Rollout(NamedTuple):
     logprobs: np.ndarray | None
     routed_experts: np.ndarray | None
     model_args: ModelArgs
+    adapter: str | None
 
     def traits(self) -> dict[str, object]:
         """Returns what all the rollouts of one batch must have in common, by name."""
@@ -35,6 +36,7 @@ class Rollout(NamedTuple):
             "logprobs": "none" if self.logprobs is None else "them",
             "routed_experts": "none" if experts is None else experts.shape[1:],
             "model_args": args or "none",
+            "adapter": "none" if self.adapter is None else repr(self.adapter),
         }
 
     def prompt_key(self) -> Hashable:
@@ -56,8 +58,8 @@ def pack(
 ) -> RolloutBatch:
     """Packs completions into rows for `token_logprobs`, in NumPy arrays.
 
-    A completion that is too long for a row, or that ended in an error, is refused. One with no
-    output takes no room.
+    A completion that is too long for a row, or that ended in an error, is refused, and so are
+    completions of different adapters. One with no output takes no room.
 
     Args:
         length: The tokens in a row.
@@ -131,6 +133,7 @@ def _as_rollout(number: int, completion: Completion, length: int) -> Rollout:
         logprobs=optional("logprobs", np.float32, output),
         routed_experts=optional("routed_experts", np.int16, prompt + output - 1),
         model_args=ModelArgs((sampling and sampling.model_args) or {}),
+        adapter=sampling.adapter if sampling else None,
     )
 
 

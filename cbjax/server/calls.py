@@ -44,9 +44,23 @@ class Served:
         token_names = TokenNames(tokenizer, checkpoint.config.vocab_size)
         return cls(name, inputs, tokenizer, replies, token_names)
 
+    @property
+    def names(self) -> list[str]:
+        """The names that a client may give as the model: its own, and then its adapters'."""
+        return list(dict.fromkeys([self.name, *self.inputs.adapters.versions]))
+
+    def adapter_for(self, wanted: str | None) -> str | None:
+        """Returns the adapter that a request's `model` names, or None for the model itself."""
+        if wanted is None or wanted == self.name:
+            return None
+        self.check_name(wanted)
+        return wanted
+
     def check_name(self, wanted: str) -> None:
-        if wanted != self.name:
-            message = f"the model {wanted!r:.200} is not served here; {self.name!r} is"
+        if wanted not in self.names:
+            names = " and ".join(map(repr, self.names))
+            verb = "are" if len(self.names) > 1 else "is"
+            message = f"the model {wanted!r:.200} is not served here; {names} {verb}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
@@ -56,7 +70,8 @@ class Call(abc.ABC):
     samples = 1
 
     def __init__(self, body: ModelBody, served: Served) -> None:
-        served.check_name(served.name if body.model is None else body.model)
+        self.adapter = served.adapter_for(body.model)
+        self.model_name = self.adapter or served.name
         self.served = served
         self.requests: list[Request] = []
         self._cache_salt = body.cache_salt if isinstance(body, EngineBody) else None
@@ -102,7 +117,7 @@ class SamplingCall(Call):
     def __init__(self, body: Body, served: Served) -> None:
         super().__init__(body, served)
         self.streams = body.stream
-        self.sampling = body.sampling
+        self.sampling = body.sampling | {"adapter": self.adapter}
 
     @property
     def needs_each_token(self) -> bool:

@@ -153,6 +153,12 @@ def training(folder, target):
             return {"results": results, "rollouts": rollouts(engine)}
 
 
+def adapted(folder, adapter):
+    with cbjax.Engine(folder, tensor_parallel=4, max_adapters=2, **OPTIONS) as engine:
+        engine.add_adapter("named", adapter)
+        return [rollouts(engine), rollouts(engine, adapter="named")]
+
+
 def training_twice(folder):
     """How often a step that returns its weights compiles, under each kind of mesh."""
     counts = []
