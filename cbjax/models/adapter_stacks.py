@@ -47,9 +47,13 @@ class SelectedAdapters(nnx.Module):
     def add_to_rows(self, rows: Array, ids: Array) -> Array:
         return rows
 
-    def for_experts(self, x: Array, outputs: tuple[int, ...]) -> LowRank:
+    def as_factors(self, x: Array, outputs: tuple[int, ...]) -> LowRank:
         a, b = self.stack
-        is_selected = columns_of(self.selected, self.spec.adapters, a.shape[1])
+        rank = a.shape[-2]
+        is_dense = a.ndim == 2
+        if is_dense:
+            b = b.T.reshape(*outputs, rank)
+        is_selected = columns_of(self.selected, self.spec.adapters, rank)
         return LowRank(a, b, is_selected.astype(jnp.float32))
 
 
@@ -77,8 +81,8 @@ class UnlessNamed(nnx.Module):
     def add_to_rows(self, rows: Array, ids: Array) -> Array:
         return self._where_it_applies(self.adapter.add_to_rows(rows, ids), rows)
 
-    def for_experts(self, x: Array, outputs: tuple[int, ...]) -> LowRank:
-        change = self.adapter.for_experts(x, outputs)
+    def as_factors(self, x: Array, outputs: tuple[int, ...]) -> LowRank:
+        change = self.adapter.as_factors(x, outputs)
         return change._replace(gains=change.gains * self.applies[:, None])
 
     def _where_it_applies(self, adapted: Array, plain: Array) -> Array:

@@ -105,7 +105,7 @@ class Experts(nnx.Module):
 
 def _changes(projection: Linear, x: Hidden) -> list[LowRank]:
     outputs = projection.weight.shape[:-1]
-    return [adapter.for_experts(x, outputs) for _, adapter in sorted(projection.adapters.items())]
+    return [adapter.as_factors(x, outputs) for _, adapter in sorted(projection.adapters.items())]
 
 
 class SparseMLP(nnx.Module):

@@ -19,7 +19,7 @@ from cbjax.models.attention import KV
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm
 from cbjax.models.rotary import Phases
-from cbjax_kernels import AttentionSpec, Heads
+from cbjax_kernels import AttentionSpec, Heads, LowRank
 from cbjax_kernels.packed import expand
 
 LATENT_NORM_EPS = 1e-6  # The two norms ignore the config's `rms_norm_eps`.
@@ -111,17 +111,11 @@ class LatentAttention(nnx.Module):
     def _weight(self, dtype: DTypeLike) -> Float[Array, "heads key_and_value latent"]:
         return expand(self.kv_b_proj.matrix, dtype)
 
-    def _changes(self, x: ByHead) -> list[tuple[Array, Array, Array]]:
-        """Returns the factors of each adapter of `kv_b_proj`, and each token's gains."""
+    def _changes(self, x: ByHead) -> list[LowRank]:
+        """Returns the adapters of `kv_b_proj`, the model's and the requests', as factors."""
         outputs = self.kv_b_proj.weight.shape[:-1]
-        return [
-            (
-                adapter.a[...].astype(x.dtype),
-                adapter.b[...].astype(x.dtype).reshape(*outputs, adapter.rank),
-                jnp.full((len(x), adapter.rank), adapter.scale),
-            )
-            for _, adapter in sorted(self.kv_b_proj.adapters.items())
-        ]
+        adapters = sorted(self.kv_b_proj.adapters.items())
+        return [adapter.as_factors(x, outputs) for _, adapter in adapters]
 
 
 def _latent_norm(config: DecoderConfig, size: int, dtype: DTypeLike) -> RMSNorm:

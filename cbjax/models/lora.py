@@ -72,8 +72,8 @@ class Adapter(nnx.Module):
         """Adds nothing: a tied head's adapter leaves the embedding as it is."""
         return rows
 
-    def for_experts(self, x: Float[Array, "tokens hidden"], outputs: tuple[int, ...]) -> LowRank:
-        """Returns the change to experts whose weight has these axes ahead of its inputs."""
+    def as_factors(self, x: Float[Array, "tokens hidden"], outputs: tuple[int, ...]) -> LowRank:
+        """Returns the change to a weight that has these axes ahead of its inputs."""
         a = self.a[...].astype(x.dtype)
         b = self.b[...].astype(x.dtype).reshape(*outputs, self.rank)
         return LowRank(a, b, jnp.full((len(x), self.rank), self.scale, jnp.float32))

@@ -12,6 +12,8 @@ import cbjax
 from cbjax.bench.shapes import SHAPES
 from cbjax.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints.test_adapters import adapted, in_peft, train
+from tests.checkpoints.test_published_adapters import published
+from tests.engine.test_named_adapters import check_one_batch
 from tests.helpers import collectives, command, dense_logits, exactly, random_prompts, runner_of
 from tests.parallel.test_parallel import as_completions, result_of, start
 from tests.quantization.checkpoints import block_fp8, in_fp8, packings, rounded
@@ -79,6 +81,20 @@ def test_new_weights_and_adapters_reach_what_derives_from_kv_b_proj(deepseek, tm
         engine.update_weights(nnx.state(train(model, seed=1), nnx.LoRAParam))
         cbjax.save_model(model, tmp_path / "adapter", format="peft")
         check(engine, in_peft(deepseek, tmp_path / "adapter"))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_each_request_has_its_adapter_on_kv_b_proj(deepseek, tmp_path):
+    every = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    named = {
+        "one": published(deepseek, tmp_path / "one", target_modules=["kv_b_proj"], r=2),
+        "every": published(deepseek, tmp_path / "every", 1, target_modules=every),
+    }
+    with deepseek.engine(max_adapters=2, max_adapter_rank=4) as engine:
+        for name, reference in named.items():
+            engine.add_adapter(name, reference.folder)
+        check_one_batch(engine, {None: deepseek, **named})
 
 
 @slow

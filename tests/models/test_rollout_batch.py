@@ -22,7 +22,7 @@ from tests.tiny import ENGINE, EXPERTS, VOCAB, Tiny
 
 PROMPTS = random_prompts([23, 1, 9])
 # Windows, sinks and experts, reused KV, learned positions, and recurrent layers.
-CASES = "llama", "gpt_oss", "gemma4_text", "gpt2", "qwen3_5_moe_text"
+CASES = "llama", "deepseek_v3", "gpt_oss", "gemma4_text", "gpt2", "qwen3_5_moe_text"
 
 
 @pytest.fixture(autouse=True)
