@@ -92,21 +92,23 @@ class LatentAttention(nnx.Module):
     def _absorb_keys(self, q: ByHead) -> ByHead:
         """Returns queries whose product with a latent is that of `q` with the latent's keys."""
         keys = slice(0, self.shape.key_dim)
-        absorbed = _product("thd,hdl->thl", q, self._weight(q.dtype)[:, keys])
+        heads_first = q.swapaxes(0, 1)  # A CPU multiplies this order faster.
+        absorbed = _product("htd,hdl->htl", heads_first, self._weight(q.dtype)[:, keys])
         for a, b, gains in self._changes(q):
-            low_rank = _product("thd,hdr->thr", q, b[:, keys]) * gains[:, None]
-            absorbed += _product("thr,rl->thl", low_rank.astype(q.dtype), a)
-        return absorbed.astype(q.dtype)
+            low_rank = _product("htd,hdr->htr", heads_first, b[:, keys]) * gains
+            absorbed += _product("htr,rl->htl", low_rank.astype(q.dtype), a)
+        return absorbed.astype(q.dtype).swapaxes(0, 1)
 
     def _expand_values(self, latents: ByHead) -> ByHead:
         """Turns each head's weighted sum of latents into the same sum of its values."""
         dtype = latents.dtype
         values = slice(self.shape.key_dim, None)
-        expanded = _product("thl,hdl->thd", latents, self._weight(dtype)[:, values])
+        heads_first = latents.swapaxes(0, 1)
+        expanded = _product("htl,hdl->htd", heads_first, self._weight(dtype)[:, values])
         for a, b, gains in self._changes(latents):
-            low_rank = _product("thl,rl->thr", latents, a) * gains[:, None]
-            expanded += _product("thr,hdr->thd", low_rank.astype(dtype), b[:, values])
-        return expanded.astype(dtype)
+            low_rank = _product("htl,rl->htr", heads_first, a) * gains
+            expanded += _product("htr,hdr->htd", low_rank.astype(dtype), b[:, values])
+        return expanded.astype(dtype).swapaxes(0, 1)
 
     def _weight(self, dtype: DTypeLike) -> Float[Array, "heads key_and_value latent"]:
         return expand(self.kv_b_proj.matrix, dtype)
