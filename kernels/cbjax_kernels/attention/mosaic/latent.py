@@ -38,7 +38,6 @@ HEAD_DIM = 576
 LATENT = 512
 PANEL = 64
 PANELS = HEAD_DIM // PANEL
-MOST_COLUMNS = 32  # Their sums fill half of a warpgroup's registers.
 MERGING_BLOCKS = 2  # For each multiprocessor.
 MERGED_AT_ONCE = 8192  # The numbers of partial results that are loaded together.
 
@@ -61,7 +60,8 @@ class LatentTiling(DecodeTiling):
 
     @property
     def resident(self) -> int:
-        if self.columns > MOST_COLUMNS:
+        most_columns = 32 if self.card.has_wgmma else 24  # mma's factors take registers too.
+        if self.columns > most_columns:
             return 0
         return next((n for n in (2, 1) if self._slots(n) >= PANELS), 0)
 

@@ -123,7 +123,7 @@ class Pipelined:
 
         def multiply_keys(index: Array) -> Array:
             scores = full((WGMMA_ROWS, self.block), 0)
-            if self.spec.latent is not None and card.has_wgmma:
+            if self.spec.latent is not None and card.has_tma:
                 # Unrolled, the addresses of so many panels of Q would overflow the registers.
                 add = functools.partial(add_keys, index)
                 return lax.fori_loop(0, len(task.key_panels), add, scores)
