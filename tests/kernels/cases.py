@@ -117,7 +117,7 @@ ATTENTION = {
     "latent-decode-20-heads": latent("decode", ((1, 400), (1, 1)), 20, page_size=16, tiles=3),
     # More heads, or more drafts, than one warpgroup holds.
     "latent-decode-64-heads": latent("decode", ((1, 270), (1, 5)), 64, dtype="float16"),
-    "latent-decode-width-3": latent("decode", ((3, 321), (1, 9)), width=3),
+    "latent-decode-width-3": latent("decode", ((3, 321), (1, 9)), width=3, sinks=True),
     "latent-prefill": latent("prefill", ((5, 5), (70, 70)), 4, poisoned=(0,)),
     "latent-mixed": latent(
         "mixed", ((1, 300), (9, 9), (1, 1), (11, 140)), 8, poisoned=(1,), stores=True

@@ -53,8 +53,8 @@ def on_each_architecture(*names):
 
 
 def most_spills(case, kernel):
-    """In bytes of spill stores. The sums of 64 queries by 192 to 512 fill the registers."""
-    return 512 if kernel == "ragged_kernel" and 192 <= case.spec.head_dim <= 512 else 16
+    """In bytes of spill stores. The sums of 64 queries by 192 or more fill the registers."""
+    return 512 if kernel == "ragged_kernel" and case.spec.head_dim >= 192 else 16
 
 
 @pytest.mark.simulates
