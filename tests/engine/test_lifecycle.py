@@ -158,10 +158,7 @@ def test_an_unusable_donation_is_an_error(llama, monkeypatch):
         return state._replace(pool=state.pool[1:]), last_hidden
 
     monkeypatch.setattr(Step, "_end", reshaping_end)
-    with (
-        llama.engine() as engine,
-        pytest.raises(RuntimeError, match="copy the KV pool"),
-    ):
+    with pytest.raises(RuntimeError, match="copy the KV pool"), llama.engine() as engine:
         engine.generate([3])
 
 

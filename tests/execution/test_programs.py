@@ -80,6 +80,8 @@ def test_a_server_pads_to_a_ready_program_while_the_right_one_compiles(llama):
             assert ProgramKey(StepKind.DECODE, 1) not in programs
             may_compile.set()
             programs._background.result()
+        engine.generate(PROMPTS[1], exactly([5]))  # The sampler had the thread first.
+        programs._background.result()
         before = engine.stats().padding_tokens
         engine.generate(random_prompts([32], seed=7), exactly([5]))
         assert engine.stats().padding_tokens == before
