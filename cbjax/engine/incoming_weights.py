@@ -70,39 +70,33 @@ class FromModule(IncomingWeights):
 class FromCheckpoint(IncomingWeights):
     """The weights of a checkpoint. Their shapes are what its config declares."""
 
-    is_narrow = False
-
     def __init__(self, checkpoint: Checkpoint, mesh: Mesh, dtype: str, quantization: str) -> None:
-        self._checkpoint = checkpoint
-        self._mesh = mesh
-        self._dtype = dtype
-        self._quantization = quantization
+        self.checkpoint = checkpoint
         self.shapes = shapes_on(mesh, declared_shapes(checkpoint, dtype, quantization), dtype)
         self.incoming_bytes = device_bytes(self.shapes)
+        self._options = dtype, mesh, quantization
 
     def for_plan(self, plan: Plan) -> IncomingWeights:
-        if not _can_be_narrow(plan):
-            return self
-        return NarrowFromCheckpoint(self._checkpoint, self._mesh, self._dtype, self._quantization)
+        return NarrowFromCheckpoint(self) if _can_be_narrow(plan) else self
 
-    def load(self) -> Module:
-        return load_weights(
-            self._checkpoint, self._dtype, self._mesh, self._quantization, self.is_narrow
-        )
+    def load(self, is_narrow: bool = False) -> Module:
+        return load_weights(self.checkpoint, *self._options, is_narrow)
 
 
-class NarrowFromCheckpoint(FromCheckpoint):
+class NarrowFromCheckpoint(IncomingWeights):
     """A checkpoint's weights that stay in 16 bits, while the kernels compute in float32.
 
     An update may widen them, so the plan keeps room for that.
     """
 
-    is_narrow = True
+    def __init__(self, wide: FromCheckpoint) -> None:
+        self._wide = wide
+        self.shapes = narrowed(cast(Decoder, wide.shapes), wide.checkpoint.packed().headers)
+        self.incoming_bytes = wide.incoming_bytes
+        self.reserved_bytes = wide.incoming_bytes - device_bytes(self.shapes)
 
-    def __init__(self, checkpoint: Checkpoint, mesh: Mesh, dtype: str, quantization: str) -> None:
-        super().__init__(checkpoint, mesh, dtype, quantization)
-        self.shapes = narrowed(cast(Decoder, self.shapes), checkpoint.packed().headers)
-        self.reserved_bytes = self.incoming_bytes - device_bytes(self.shapes)
+    def load(self) -> Module:
+        return self._wide.load(is_narrow=True)
 
     def held(self, model: Module, plan: Plan) -> tuple[Module, Weights]:
         if _can_be_narrow(plan):
