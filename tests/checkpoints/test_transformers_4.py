@@ -10,7 +10,7 @@ import pytest
 
 import cbjax
 from tests.helpers import random_prompts
-from tests.models.test_models import FAMILIES
+from tests.models.test_models import FAMILIES, YARN
 from tests.tiny import Tiny
 
 pytestmark = pytest.mark.slow
@@ -20,6 +20,8 @@ PACKAGES = "transformers==4.57.6", "huggingface-hub<1", "tokenizers<0.23"
 TOO_NEW = "gemma4", "glm4_moe_lite", "qwen3_5", "ministral3"
 # Its code has one limit for gpt-oss's gate, and one window for all of Qwen2-MoE's layers.
 AS_PUBLISHED = {"gpt_oss": {"swiglu_limit": 7.0}, "qwen2_moe": {"use_sliding_window": False}}
+# Its DeepSeek-V2 leaves YaRN's `mscale_all_dim` out of the score's scale.
+AS_PUBLISHED["deepseek_v2"] = {"rope_parameters": YARN}
 LOGITS = """
 import json, sys, numpy, torch, transformers
 for folder in sys.argv[2:]:

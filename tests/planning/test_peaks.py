@@ -26,11 +26,13 @@ MODELS = {
     "Gemma 4 31B": {"layer_types": [SLIDING, SLIDING, FULL]},
     "Gemma 4 E2B": {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2},
     "Qwen3-30B-A3B": {},
+    "DeepSeek-V2-Lite": {"num_attention_heads": 128},  # So that attention is the highest point.
     "gpt-oss-20b": {"layer_types": [SLIDING, FULL]},
     # A narrow MLP makes a recurrent layer the highest point. Nothing of one may outlast it.
     "Qwen3.5-9B": {"layer_types": [RECURRENT] * 5 + [FULL], "intermediate_size": 512},
 }
 HEAD_LIKE_ANOTHERS = "Gemma 3 27B", "Gemma 4 31B", "Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-9B"
+HEAD_LIKE_ANOTHERS += ("DeepSeek-V2-Lite",)
 
 
 def read_history(logits, token_ids, lengths):
@@ -91,6 +93,7 @@ def check_peaks(mesh, name, options, **changes):
         ("Gemma 4 E2B", {}),
         ("gpt-oss-20b", {}),
         ("Qwen3.5-9B", {}),
+        ("DeepSeek-V2-Lite", {}),
     ],
 )
 def test_sm_90(name, options):
