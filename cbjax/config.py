@@ -184,6 +184,15 @@ class EngineConfig:
         "The arrays that a request may give the model's layers and hooks, by name, with their "
         "defaults. A default sets the shape and the dtype.",
     )
+    vision: bool | None = option(
+        checks.flag,
+        "Loads the vision tower, so that chats may have images. Unset, it is on for a module that "
+        "has its tower, and for a job or a call of cbjax.generate that has an image.",
+    )
+    max_image_pixels: int | None = option(
+        checks.integer(0),
+        "The area that larger images are scaled down to. Unset or 0, it is the checkpoint's.",
+    )
     tensor_parallel: int | None = option(
         checks.integer(1),
         "The number of devices to shard the model over. Sizes in bytes are then for each.",
@@ -210,6 +219,7 @@ _OUR_NAMES = {
     "max_num_seqs": "max_batch_requests",
     "gpu_memory_utilization": "max_memory_percent",
     "kv_cache_memory_bytes": "kv_cache_bytes",
+    "max_pixels": "max_image_pixels",
     "swap_space": "host_cache_bytes",
     "enable_prefix_caching": "prefix_cache",
     "enforce_eager": "cuda_graphs=False",

@@ -72,5 +72,7 @@ class EngineKeywords(TypedDict, total=False):
     logits_processors: Sequence[LogitsProcessor]
     processor_args: Mapping[str, float] | None
     model_args: Mapping[str, Any] | None
+    vision: bool | None
+    max_image_pixels: int | None
     tensor_parallel: int | None
     weight_version: int

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from cbjax.images import PromptImage
 from cbjax.sampling import SamplingParams
 
 TopLogprobs = dict[int, float]
@@ -66,6 +67,7 @@ class Completion:
             if there is no constraint, or the model called a tool instead.
         cached_tokens: The prompt's tokens that were not computed, since their pages were there.
         sampling: Its options with their defaults filled in, which `Engine.resume` goes on with.
+        images: The prompt's, resized, for `Engine.resume` and `pack`. Its samples share them.
     """
 
     text: str
@@ -88,12 +90,13 @@ class Completion:
     answer: str | None = dataclasses.field(default=None, compare=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
     sampling: SamplingParams | None = dataclasses.field(default=None, compare=False, repr=False)
+    images: tuple[PromptImage, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 def as_record(completion: Completion) -> dict[str, Any]:
     """The fields that the command writes as JSON."""
     record = vars(completion) | {"timing": dataclasses.asdict(completion.timing)}
-    left_out = "routed_experts", "draw_key", "answer", "cached_tokens", "sampling"
+    left_out = "routed_experts", "draw_key", "answer", "cached_tokens", "sampling", "images"
     return {name: x for name, x in record.items() if name not in left_out}
 
 

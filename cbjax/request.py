@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cbjax.images import PromptImage
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence
@@ -104,6 +105,7 @@ class Request:
     constraint: Callable[[], Constraint] | None = None
     reply_format: ReplyFormat | None = None
     resumed: Completion | None = None
+    images: tuple[PromptImage, ...] = ()
     first_scored: int = 1
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None

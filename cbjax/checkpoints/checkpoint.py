@@ -22,6 +22,7 @@ from cbjax.checkpoints.packed_tensors import PackedTensors
 from cbjax.checkpoints.quantized import Quantization, declared_in_config, declared_in_files
 from cbjax.checkpoints.tensors import Tensors, Unwrapped
 from cbjax.checkpoints.tokenizer_files import load_tokenizer, tokenizer_in
+from cbjax.checkpoints.vision_settings import read_vision_config, takes_images
 from cbjax.models.config import FULL, SLIDING, DecoderConfig
 from cbjax.models.families import MULTIMODAL, check_model_type, decoder_config
 from cbjax.sampling import CheckpointDefaults
@@ -112,6 +113,16 @@ class Checkpoint:
                 "use speculation='ngram'"
             )
         return self.changed(config=config)
+
+    def with_vision(self) -> Self:
+        """With the vision tower in its config."""
+        if not takes_images(self.settings):
+            raise ValueError(f"vision is for Qwen3.5 and Qwen3-VL, and {self.name} is neither")
+        try:
+            tower = read_vision_config(self.settings, self.companions if self.files else {})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self.name}: its settings for images: {error}") from error
+        return self.changed(config=dataclasses.replace(self.config, vision=tower))
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:

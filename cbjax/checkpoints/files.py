@@ -33,7 +33,7 @@ COMPANIONS = (
     "additional_chat_templates/*.jinja",
     "chat_template.json",
 )
-EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # cbjax only passes these on.
+EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # A model for text only passes these on.
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZERS_FILES = {

@@ -30,6 +30,7 @@ def load_model(
     mesh: Mesh | None = None,
     quantization: str = "none",
     mtp: bool = False,
+    vision: bool = False,
     max_model_len: int | None = None,
 ) -> Decoder:
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
@@ -45,6 +46,7 @@ def load_model(
         quantization: `none` gives float weights, `stored` keeps a quantized checkpoint's packed,
             and `fp8` packs any. Packed weights are not trained, but take LoRA adapters.
         mtp: Loads the checkpoint's draft layer too, for `speculation="mtp"`.
+        vision: Loads the vision tower too, for prompts with images.
         max_model_len: For a model with `longrope`, such as Phi-3, chooses the rotary factors.
     """
     checks.one_of(*QUANTIZATIONS)("quantization", quantization)
@@ -64,6 +66,7 @@ def load_model(
     checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
     if peft and peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
         checkpoint = checkpoint.changed(tokenizer_files=peft.files)
+    checkpoint = checkpoint.with_vision() if vision else checkpoint
     _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
 
     make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)

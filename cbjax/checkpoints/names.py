@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Self
 
 from cbjax.checkpoints.sources import Part, StoredTensor, part_shape, side_by_side
@@ -15,6 +15,7 @@ Spelling = dict[str, str]
 
 HALVES = "gate_proj", "up_proj"
 DRAFT_ROOT = "mtp."
+TOWER_ROOT = "visual."  # In a decoder. A checkpoint may have "model." ahead of it.
 SCORE = "score.weight"  # A classifier's head, both in a checkpoint and in a decoder.
 # A bare backbone's tensors lack the "model." that a class with a head puts ahead of them.
 BARE_NAME = re.compile(r"((?:language_model\.)?)(?:embed_tokens|layers|norm)\.")
@@ -22,7 +23,10 @@ BARE_NAME = re.compile(r"((?:language_model\.)?)(?:embed_tokens|layers|norm)\.")
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """The names that one checkpoint has for a decoder's weights."""
+    """The names that one checkpoint has for a decoder's weights.
+
+    `stored` has its tensors' names. To read or write tensors, it has to map those to their headers.
+    """
 
     config: DecoderConfig
     stored: Collection[str]
@@ -48,6 +52,8 @@ class Names:
             own = dataclasses.replace(self.config, layers=(self.config.draft_layer,))
             names = dataclasses.replace(self, config=own, root=DRAFT_ROOT)
             return names.sources(weight.removeprefix(DRAFT_ROOT), shape)
+        if weight.startswith(TOWER_ROOT):
+            return [self._tower_tensor(weight, shape)]
         path = weight.split(".")
         for way in self._ways(path, shape):
             if any(x.name in self.stored for x in way):
@@ -68,6 +74,17 @@ class Names:
         patterns = self.config.storage.idle, *(rf"\.{i}\.self_attn\.[kv]_" for i in reusing)
         idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
+
+    def _tower_tensor(self, weight: str, shape: Shape) -> StoredTensor:
+        tower = self.config.vision
+        if tower and weight.endswith("patch_embed.proj.weight"):  # A convolution's kernel.
+            shape = shape[0], 3, tower.frames, tower.patch_size, tower.patch_size
+        return StoredTensor(weight if weight in self.stored else f"model.{weight}", shape)
+
+    def _is_transposed(self, name: str, shape: Shape) -> bool:
+        """Says whether fused experts are stored in another shape, in a family that allows it."""
+        header = self.stored.get(name) if isinstance(self.stored, Mapping) else None
+        return bool(self.config.storage.may_transpose_experts and header and header.shape != shape)
 
     def _ways(self, path: list[str], shape: Shape) -> Iterator[list[StoredTensor]]:
         for spelling in self.config.storage.spellings:
@@ -99,7 +116,12 @@ class Names:
         name = self.root + _spelled(spelling, *path[:-1]) + "_bias" * is_bias
         outputs, inputs = (shape[1:], ()) if is_bias else (shape[1:-1], shape[-1:])
         if not self.config.storage.interleaved_experts:
-            return StoredTensor(name, (shape[0], math.prod(outputs), *inputs))
+            usual = shape[0], math.prod(outputs), *inputs
+            if not self._is_transposed(name, usual):
+                return StoredTensor(name, usual)
+            stored = shape[0], *inputs, math.prod(outputs)
+            axes = 0, *range(2, len(shape)), 1
+            return StoredTensor(name, stored, view=(shape[0], *inputs, *outputs), axes=axes)
         stored, axes = (shape[0], *inputs, math.prod(outputs)), (0, *range(len(shape) - 1, 0, -1))
         return StoredTensor(name, stored, view=tuple(shape[axis] for axis in axes), axes=axes)
 

@@ -21,7 +21,7 @@ NARROW = {"bfloat16", "float16"}
 def narrowed(shapes: Decoder, headers: Mapping[str, Header]) -> Decoder:
     """A copy of a decoder's shapes, with each matrix in the 16-bit dtype of all its tensors."""
     copy = jax.tree.map(lambda x: x, shapes)
-    names = Names.find(copy.config, headers.keys())
+    names = Names.find(copy.config, headers)
     for path, node in nnx.iter_graph(copy):
         if not isinstance(node, Linear) or isinstance(node.matrix, Packed):
             continue

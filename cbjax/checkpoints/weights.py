@@ -91,7 +91,7 @@ class Loader:
         self._tensors = checkpoint.packed()
         config, stored = checkpoint.config, self._tensors.headers.keys()
         check_names(self._name, stored, declared=None)  # Scales of what is not FP8 are left.
-        names = Names.find(config, stored)
+        names = Names.find(config, self._tensors.headers)
         # As in transformers, what is stored decides: a head unlike the embedding unties them.
         if config.tied_head and names.head in stored - {names.embedding}:
             self._check(names.head, (config.vocab_size, config.hidden_size))

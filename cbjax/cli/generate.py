@@ -61,8 +61,8 @@ def generate(
         _for_jobs("The input's columns that are sampling fields, such as n,seed; or none."),
     ] = None,
     chat_columns: Annotated[
-        str, _for_jobs("Which of the columns system and tools go into the chat; or none.")
-    ] = "system,tools",
+        str, _for_jobs("Which of the default's columns go into the chat; or none.")
+    ] = "system,tools,image,images",
     chat_text: Annotated[
         ChatText | None,
         _for_jobs("Whether to parse or keep a prompt's text that spells out a conversation."),

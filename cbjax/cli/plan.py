@@ -70,6 +70,7 @@ def plan(
     """Show how a device's memory would be divided, with no GPU and no weights."""
     total, config = parse_flag("memory", memory, parse_bytes), from_flags(EngineConfig, flags)
     checkpoint, described = Checkpoint.open(model, revision), DEVICES[device]
+    checkpoint = checkpoint.with_vision() if config.vision else checkpoint
     decoder = checkpoint.config.for_length(config.max_model_len)
     decoder = decoder.with_draft_layer() if config.speculation == "mtp" else decoder
     dtype, devices = config.dtype or default_dtype(described), config.tensor_parallel or 1

@@ -126,6 +126,7 @@ class EngineCore:
             self.scheduler.span_update()
         else:
             self._empty_pool(keep_swapped=False)
+        self.runner.drop_cached()
         weights = self.runner.weights
         try:
             weights.replace(update.indices, update.arrays(weights.arrays))

@@ -21,6 +21,7 @@ from cbjax.outputs import Completion, Delta, EngineStats, Score, in_order
 from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
+from cbjax.text.content_parts import has_images
 from cbjax.text.prompts import Prompt, split_prompts
 from cbjax.utils.progress import progress_bar
 
@@ -262,7 +263,10 @@ def generate(
     """
     # A bad prompt or option should not cost the user a download and a load.
     setup = startup.prepare(model, config)
-    requests = setup.input_processor().requests(split_prompts(prompts), sampling, sampling_fields)
+    prompts = split_prompts(prompts)
+    if any(map(has_images, prompts)):
+        setup = setup.for_images()
+    requests = setup.input_processor().requests(prompts, sampling, sampling_fields)
     if not requests:
         return []
     first, *others = map(WorkloadBounds.of, requests)

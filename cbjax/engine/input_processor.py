@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
+from cbjax.engine.image_prompts import EncodedPrompt, ImagePrompts
 from cbjax.engine.replies import Replies, ReplyConstraint
+from cbjax.images import PromptImage
 from cbjax.model_args import merged_args, with_default_args
 from cbjax.request import PoolingRecord, Request
 from cbjax.sampling import (
@@ -78,8 +80,8 @@ class InputProcessor:
             with naming(f"prompt {index}"):
                 if id(params) not in settings:
                     settings[id(params)] = self.settings(params)
-                ids = self.encode(prompt, params, add_special_tokens)
-                requests.append(self.request(index, ids, settings[id(params)], shared_seed))
+                ids, images = self.encode(prompt, params, add_special_tokens)
+                requests.append(self.request(index, ids, settings[id(params)], shared_seed, images=images))
         return requests
 
     def each_with_defaults(
@@ -116,11 +118,17 @@ class InputProcessor:
 
     def encode(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool | None = None
-    ) -> list[int]:
-        """Tokenizes a prompt. A chat that is only scored gets no generation prompt."""
+    ) -> EncodedPrompt:
+        """Tokenizes a prompt, and reads its images. A chat that is only scored gets no generation prompt."""
         options = {"add_generation_prompt": False} if params.max_new_tokens == 0 else {}
         options |= params.chat_template_kwargs or {}
-        return encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
+        sources = self.image_prompts.sources_in(prompt)
+        ids = encode_prompt(prompt, self.tokenizer, options, self.max_len, add_special_tokens)
+        return self.image_prompts.expanded(ids, sources)
+
+    @property
+    def image_prompts(self) -> ImagePrompts:
+        return ImagePrompts(self.checkpoint, self.config, self.max_len, self.length_limit)
 
     def request(
         self,
@@ -129,6 +137,7 @@ class InputProcessor:
         settings: Settings,
         shared_seed: bool,
         pooling: PoolingRecord | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> Request:
         """Makes the request for a tokenized prompt. A shared seed is combined with `index`."""
         params = settings.params
@@ -144,6 +153,7 @@ class InputProcessor:
         new_tokens = self.max_len if params.max_new_tokens is None else params.max_new_tokens
         request = Request(
             prompt_ids=ids,
+            images=images,
             prompt_index=index,
             params=params,
             portable_params=settings.portable_params,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cbjax.engine.image_prompts import EncodedPrompt
 from cbjax.engine.input_processor import InputProcessor, naming
 from cbjax.outputs import Completion
 from cbjax.request import PoolingRecord, Request
@@ -48,9 +49,10 @@ def embedding_job(
     requests = []
     for index, prompt in enumerate(split_prompts(prompts)):
         with naming(f"prompt {index}"):
-            ids = maker.encode(prompt, add_special_tokens)
+            ids, images = maker.encode(prompt, add_special_tokens)
             first = 0 if pooling == "mean" else len(ids) - 1
-            requests.append(maker.request(index, ids, PoolingRecord(range(first, len(ids)))))
+            record = PoolingRecord(range(first, len(ids)))
+            requests.append(maker.request(index, EncodedPrompt(ids, images), record))
     return PoolingJob(requests, inputs.checkpoint.config.hidden_size)
 
 
@@ -70,12 +72,12 @@ def classifying_job(
     requests = []
     for index, prompt in enumerate(split_prompts(prompts)):
         with naming(f"prompt {index}"):
-            ids = maker.encode(prompt)
+            ids, images = maker.encode(prompt)
             # Later tokens change nothing. If all are padding, transformers takes the first.
             while len(ids) > 1 and ids[-1] == classifier.pad_token_id:
                 ids.pop()
             record = PoolingRecord(range(len(ids) - 1, len(ids)), classifies=True)
-            requests.append(maker.request(index, ids, record))
+            requests.append(maker.request(index, EncodedPrompt(ids, images), record))
     return PoolingJob(requests, classifier.labels)
 
 
@@ -88,8 +90,9 @@ class _RequestMaker:
         self._inputs = inputs
         self._settings = inputs.settings(params)
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> EncodedPrompt:
         return self._inputs.encode(prompt, self._settings.params, add_special_tokens)
 
-    def request(self, index: int, ids: list[int], record: PoolingRecord) -> Request:
-        return self._inputs.request(index, ids, self._settings, shared_seed=False, pooling=record)
+    def request(self, index: int, prompt: EncodedPrompt, record: PoolingRecord) -> Request:
+        ids, images = prompt
+        return self._inputs.request(index, ids, self._settings, shared_seed=False, pooling=record, images=images)

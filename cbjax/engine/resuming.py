@@ -77,7 +77,9 @@ class Resumption:
         inputs = self._inputs
         inputs.check_vocabulary("token id", done.token_ids)
         settings = self._settings_for(done, params)
-        request = inputs.request(place, done.prompt_ids, settings, shared_seed=False)
+        images = tuple(done.images)
+        inputs.image_prompts.check_placed(done.prompt_ids, images)
+        request = inputs.request(place, done.prompt_ids, settings, shared_seed=False, images=images)
         routes = done.routed_experts
         if routes is not None and routes.shape[1:] != request.routes_shape:
             raise ValueError("its routed_experts are those of another model")

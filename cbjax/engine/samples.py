@@ -39,11 +39,18 @@ def new_samples(
         token_ids = token_ids + request.resumed.token_ids
     top_logprobs = request.params.logprobs
     scope = _scope(request_id, request, sharing.prefix_cache)
+    # All images have one placeholder, so a hash takes the place of each one's first token.
+    stand_ins = tuple(
+        (image.start, int.from_bytes(image.digest))
+        for image in request.images
+        if image.start < len(token_ids)
+    )
     for index in request.keys:
         sample = Sample(
             token_ids=token_ids,
             max_length=max_length,
             scope=scope,
+            stand_ins=stand_ins,
             request=request,
             request_id=request_id,
             index=index,
@@ -61,7 +68,7 @@ def new_samples(
 def _scope(request_id: int, request: Request, prefix_cache: bool) -> Hashable:
     """Returns what joins the tokens in the prefix key. Only samples of one scope share pages.
 
-    Anything that changes a request's KV, beside its tokens and the weights, has to be in it.
+    Anything that changes a request's KV, beside its tokens, images and weights, has to be in it.
     """
     scope: Hashable = None
     if not prefix_cache:
@@ -199,6 +206,7 @@ def completion_of(
         answer=_answer_in(text, sample, stop_token),
         cached_tokens=min(sample.num_reused, len(request.prompt_ids)),
         sampling=request.portable_params,
+        images=request.images,
     )
 
 

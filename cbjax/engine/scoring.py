@@ -38,11 +38,13 @@ def scoring_requests(
     requests = []
     for index, pair in enumerate(zip(contexts, continuations, strict=True)):
         with naming(f"pair {index}"):
+            sources = inputs.image_prompts.sources_in(pair[0])
             context, continuation = _encode(inputs, *pair)
+            context, images = inputs.image_prompts.expanded(context, sources)
             if not (context and continuation):
                 empty = "continuation" if context else "context"
                 raise ValueError(f"its {empty} is empty; give it at least one token")
-            request = inputs.request(index, context + continuation, settings, shared_seed=False)
+            request = inputs.request(index, context + continuation, settings, shared_seed=False, images=images)
         requests.append(dataclasses.replace(request, first_scored=len(context), siblings=siblings))
     return requests
 

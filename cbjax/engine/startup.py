@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.kv_scales import kv_scales_for, with_kv_scales
 from cbjax.checkpoints.tokenizer_files import given_tokenizer
+from cbjax.checkpoints.vision_settings import takes_images
 from cbjax.config import EngineConfig
 from cbjax.engine import device_memory
 from cbjax.engine.incoming_weights import FromCheckpoint, FromModule, IncomingWeights
@@ -29,7 +30,7 @@ from cbjax.execution.runner import Runner
 from cbjax.execution.sampler.processors import check_processors
 from cbjax.execution.selfcheck import SelfCheck, fallback_of
 from cbjax.models.decoder import Decoder, abstract_decoder
-from cbjax.models.forward import check_module
+from cbjax.models.forward import check_module, check_takes_images
 from cbjax.models.hook_traces import HookTracer
 from cbjax.models.hooks import hooks_of
 from cbjax.models.protocol import Module, config_of, main_dtype, without_dropout
@@ -40,6 +41,7 @@ from cbjax.planning.budget import NoRoomError
 from cbjax.planning.plan import Plan, WorkloadBounds
 from cbjax.planning.program_keys import first_keys
 from cbjax.planning.resolve import resolve, way_to_a_longer_limit
+from cbjax.text.image_files import check_pillow
 from cbjax.text.tokenizer import Tokenizer
 from cbjax.utils.allocator import make_room
 from cbjax.utils.device import default_dtype
@@ -74,6 +76,14 @@ class Setup:
     @property
     def device(self) -> jax.Device:
         return self.mesh.local_devices[0]
+
+    def for_images(self) -> "Setup":
+        """Turns `vision` on for prompts that have images, if it is unset and the model has it."""
+        can_load_tower = self.loaded is None and takes_images(self.checkpoint.settings)
+        if self.config.vision is not None or not can_load_tower:
+            return self
+        config = dataclasses.replace(self.config, vision=True)
+        return dataclasses.replace(self, config=config, checkpoint=self.checkpoint.with_vision())
 
     def input_processor(self, plan: Plan | None = None) -> InputProcessor:
         """Makes an input processor. Without a plan, only the model and the user limit lengths."""
@@ -207,8 +217,11 @@ def prepare(
         checkpoint.config.check_generates()
 
     loaded = cast(Module, model) if isinstance(model, nnx.Module) else None
+    if config.vision:
+        check_pillow()
     if loaded is not None:
         config = dataclasses.replace(config, dtype=config.dtype or main_dtype(loaded))
+        config = _with_vision_of(loaded, config)
         _check_loaded(loaded, config, mesh)
     elif config.model_args:  # Only a layer that was edited can read them.
         dtype = config.dtype or default_dtype(mesh.local_devices[0])
@@ -252,7 +265,19 @@ def _describe(model: Model, config: EngineConfig) -> Checkpoint:
             f"not {type(model).__name__}"
         )
     checkpoint = model.for_length(config.max_model_len)
+    checkpoint = checkpoint.with_vision() if config.vision else checkpoint
     return checkpoint.with_draft_layer() if config.speculation == "mtp" else checkpoint
+
+
+def _with_vision_of(model: Module, config: EngineConfig) -> EngineConfig:
+    """Turns `vision` on for a module that has its tower, unless the user has turned it off."""
+    has_tower = config_of(model).vision is not None
+    if config.vision and not has_tower:
+        raise ValueError("vision is set, but the model has no tower; load it with vision=True")
+    if not has_tower or config.vision is False:
+        return config
+    check_takes_images(model)
+    return dataclasses.replace(config, vision=True)
 
 
 def _check_loaded(model: Module, config: EngineConfig, mesh: Mesh) -> None:

@@ -13,7 +13,7 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
-from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, Names
+from cbjax.checkpoints.names import DRAFT_ROOT, TOWER_ROOT, SCORE, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
@@ -91,8 +91,8 @@ class UpdateChecker:
         has_other_names = not tensors.headers.keys() <= self._shapes.keys()
         if has_other_names and not config_of(self._model).generates:
             return False
-        # A checkpoint names some of the draft layer's tensors as we do.
-        return any(not name.startswith(DRAFT_ROOT) for name in telling)
+        # A checkpoint names some of the draft layer's tensors and the tower's as we do.
+        return any(not name.startswith((DRAFT_ROOT, TOWER_ROOT)) for name in telling)
 
     def _from_module(self, source: object, tensors: Tensors) -> WeightUpdate:
         """Makes the update from arrays that are named as the model's weights are."""
@@ -125,7 +125,7 @@ class UpdateChecker:
         described = checkpoint or model.checkpoint
         tensors = described.packed(stored) if described else PackedTensors(stored)
         given = tensors.headers.keys()
-        names = Names.find(model.config, given)
+        names = Names.find(model.config, tensors.headers)
         wanted = {
             name: names.sources(name, like.shape)
             for name, like in self._shapes.items()
@@ -232,6 +232,8 @@ def _check_tie(tensors: Tensors, names: Names) -> None:
 
 
 def _check_config(model: Decoder, checkpoint: Checkpoint) -> None:
+    if model.config.vision:
+        checkpoint = checkpoint.with_vision()
     # The stored tensors decide whether a head is tied, and whether there is a draft layer.
     config = dataclasses.replace(
         checkpoint.config.for_length(model.config.max_positions),

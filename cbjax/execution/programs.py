@@ -68,7 +68,8 @@ class Programs:
     def all_keys(self) -> list[ProgramKey]:
         is_recurrent = bool(self.builder.config.recurrences)
         plan = self._plan
-        keys = program_keys.all_keys(plan.config, plan.buckets, is_recurrent, plan.has_token_tables)
+        image_sizes = plan.images.sizes if plan.images else ()
+        keys = program_keys.all_keys(plan.config, plan.buckets, is_recurrent, plan.has_token_tables, image_sizes)
         return keys if self.builder.config.generates else program_keys.keys_without_logits(keys)
 
     def trace(self, key: ProgramKey) -> Traced:

@@ -71,6 +71,8 @@ class Runner:
         """Dispatches a step's forward pass, without waiting for it."""
         if step.admitted:
             self._admit(step.admitted)
+        for feature in self._features:
+            feature.before_forward(self, step)
         kind = self._kind(step)
         tokens = step.tokens
         key = self._usable(step_key(kind, tokens, self._plan.buckets))
@@ -130,7 +132,13 @@ class Runner:
             raise RuntimeError(DONATED_MID_STEP) from error
         return result
 
+    def drop_cached(self) -> None:
+        """Has the features forget what they computed with the old state or the old weights."""
+        for feature in self._features:
+            feature.drop_cached()
+
     def allocate_state(self) -> None:
+        self.drop_cached()
         with contextlib.ExitStack() as stack:
             for device in self._devices:
                 stack.enter_context(sparing_the_driver(device))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from cbjax.execution.image_state import ImageState
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.plan import Plan
 from cbjax.planning.slots import SlotSizes, slot_arrays
@@ -33,6 +34,7 @@ class State(NamedTuple):
         history: Each sample's tokens, for `logits_processors`.
         model_args: Each sample's arrays for the model's layers and hooks, by name.
         hidden: The result of the last step with prompts in it, for their logprobs.
+        images: For an engine with `vision`.
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
@@ -48,6 +50,7 @@ class State(NamedTuple):
     history: Int[Array, "slots tokens"]
     model_args: dict[str, Shaped[Array, "slots ..."]]
     hidden: Float[Array, "tokens hidden"]
+    images: ImageState | None
 
     @classmethod
     def zeros(cls, plan: Plan, model: DecoderConfig, platform: str, devices: int) -> Self:
@@ -66,11 +69,15 @@ class State(NamedTuple):
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
         has_mosaic = "mosaic" in plan.kernels.attention_names
+        images = None
+        if plan.images:
+            images = ImageState.zeros(plan.images, plan.max_requests, plan.dtype)
         return cls(
             pool=jnp.zeros(pool_shape, _pool_dtype(plan, platform)),
             recurrent=recurrent,
             counters=new_counters() if has_mosaic else jnp.zeros(0, jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
+            images=images,
             **per_slot,
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from cbjax.execution.batch import Batch
-from cbjax.execution.features import draft_layer, drafts, model_args, recurrent, routed_experts
+from cbjax.execution.features import draft_layer, drafts, images, model_args, recurrent, routed_experts
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens
@@ -117,6 +117,7 @@ class Step:
             return ops.recur(self.offset(layer), layer, signals, filters)
 
         context = model_args.context_of(ops.state, placement)
+        context = context._replace(images=images.inputs_of(ops.state, placement))
         handed = Ops(attend, recur, ops.mix, run_layer)
         return forward(model, token_ids, context, handed, ops.state.hidden.dtype)
 

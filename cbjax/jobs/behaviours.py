@@ -21,6 +21,7 @@ class Behaviours:
         sanitizes_chats: A tokenizer's `sanitize_control_tokens` applies.
         reads_whole_generation_config: So do the fields beyond the filters and penalties.
         spells_out_unsigned: In a result's `input`, an integer from 2^63 on is text.
+        reads_images: For a model with vision, a column named `image` or `images` joins the chat.
     """
 
     keeps_line_ends: bool = False
@@ -32,6 +33,7 @@ class Behaviours:
     sanitizes_chats: bool = False
     reads_whole_generation_config: bool = False
     spells_out_unsigned: bool = False
+    reads_images: bool = False
 
 
 NEWEST = Behaviours(**{field.name: True for field in dataclasses.fields(Behaviours)})

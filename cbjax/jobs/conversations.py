@@ -9,6 +9,8 @@ from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.padding import schema_without_padding, without_nulls
 from cbjax.jobs.records import from_json
 from cbjax.text.arrangements import PART_SEPARATOR
+from cbjax.text.content_parts import is_image
+from cbjax.text.image_files import NO_VIDEO
 
 Message = dict[str, Any]
 
@@ -112,6 +114,9 @@ def _message(message: Message, behaviours: Behaviours) -> Message:
             message = _from_sharegpt(speaker, text)
             if behaviours.reads_whole_messages:
                 message = others | message
+        case {"content": list(parts)} if behaviours.reads_images and any(map(is_image, parts)):
+            parts = [x if is_image(x) else {"type": "text", "text": _text_of(x)} for x in parts]
+            message = message | {"content": parts}
         case {"content": list(parts)}:
             separator = PART_SEPARATOR if behaviours.separates_text_parts else ""
             message = message | {"content": separator.join(map(_text_of, parts))}
@@ -129,7 +134,9 @@ def _text_of(part: Any) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise ValueError(f"a message may have only parts of type text, not {part!r:.60}")
+        case {"type": "video" | "video_url"}:
+            raise ValueError(NO_VIDEO)
+    raise ValueError(f"a message may have only parts of type text or image, not {part!r:.60}")
 
 
 def _with_object(key: str, item: dict[str, Any]) -> dict[str, Any]:

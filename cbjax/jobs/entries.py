@@ -18,7 +18,7 @@ from cbjax.sampling import FOREIGN_NAMES, PYTHON_ONLY, SamplingParams, with_inte
 from cbjax.text.prompts import Prompt
 
 PROMPT_FIELDS = "prompt", "prompt_ids", "messages"
-CHAT_COLUMNS = "system", "tools"
+CHAT_COLUMNS = "system", "tools", "image", "images"
 SAMPLING_FIELDS = (
     frozenset(field.name for field in dataclasses.fields(SamplingParams)) - PYTHON_ONLY
 )
@@ -52,7 +52,7 @@ class Columns:
         return PROMPT_FIELDS if self.prompt is None else (self.prompt,)
 
     def chat_value(self, record: dict[str, Any], name: str) -> Any:
-        """The record's `system` or `tools`, unless that column is data or is the prompt."""
+        """The record's value in one of `CHAT_COLUMNS`, unless that column is data or is the prompt."""
         if name not in self.chat or name in map(folded, self.prompt_names):
             return None
         return column(record, name)
@@ -102,7 +102,7 @@ def parse_chat_columns(text: str) -> list[str]:
     """The value of `--chat-columns`."""
     names = _listed(text)
     if not set(names) <= set(CHAT_COLUMNS):
-        raise ValueError("list system, tools or both, or give none")
+        raise ValueError("list some of system, tools, image and images, or give none")
     return names
 
 

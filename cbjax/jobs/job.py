@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.checkpoints.vision_settings import takes_images
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
@@ -66,15 +67,15 @@ class Job:
         setup.checkpoint.config.check_generates()
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
-        rules = kind(*flags, setup.tokenizer, behaviours)
+        rules = kind(*flags, setup.tokenizer, behaviours, takes_images(setup.checkpoint.settings))
         setup = rules.model_as_it_was(setup)
         inputs, names = setup.input_processor(), self.columns.prompt_names
-        with Spool(self.output, rules, inputs, self.on_too_long) as spool:
+        with Spool(self.output, rules, setup, self.on_too_long) as spool:
             with status("Checking the prompts"):
                 spool.fill(read_input(self.input, files, self.encoding, names, behaviours))
             self._check_any_left(spool)
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
-            setup = dataclasses.replace(setup, workload=spool.workload)
+            setup = dataclasses.replace(spool.setup, workload=spool.workload)
             spool.check_longest(setup.input_processor(setup.forecast()))
             job_file = JobFile(self.output, identify(setup, rules, spool.digest))
             with Results(self.output) as results:

@@ -8,13 +8,14 @@ from typing import Any, ClassVar, TypeGuard
 
 from cbjax.engine.input_processor import InputProcessor, Settings
 from cbjax.engine.startup import Setup
-from cbjax.jobs import conversations
+from cbjax.jobs import conversations, images
 from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.entries import Columns, Entry
-from cbjax.jobs.records import portable
+from cbjax.jobs.records import column, portable
 from cbjax.outputs import Completion, as_record
 from cbjax.request import Request
 from cbjax.sampling import CheckpointDefaults, SamplingParams
+from cbjax.text.image_files import NO_VIDEO
 from cbjax.text.prompts import Prompt, as_user_message
 from cbjax.text.replies.parser import Parts, ToolCall
 from cbjax.text.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class Rules:
     raw: bool
     tokenizer: Tokenizer | None
     behaviours: Behaviours
+    model_takes_images: bool = False
 
     def flags(self) -> dict[str, Any]:
         """Returns the flags that are set. So a later release's new flags change no job file."""
@@ -74,6 +76,8 @@ class Rules:
     def entry(self, record: Any) -> Entry:
         """With its system message in its prompt, and its tools among its template's variables."""
         entry = self._with_chat_columns(Entry.parse(record, self.columns, self.behaviours))
+        if self.behaviours.reads_images and self.model_takes_images:
+            entry = self._with_images(entry)
         if not is_chat(entry.prompt) or entry.prompt[-1].get("role") != "assistant":
             return entry
         if self.last_assistant is LastAssistant.DROP:
@@ -130,6 +134,22 @@ class Rules:
         if tools and self._template_options(entry).get("tools", tools) != tools:
             raise ValueError("it has tools, and chat_template_kwargs has others; keep one")
         return self._with_template_options(entry, tools=tools) if tools else entry
+
+    def _with_images(self, entry: Entry) -> Entry:
+        as_data = "if that column is data, leave it out of --chat-columns"
+        has_video = any(column(entry.carried, name) for name in ("video", "videos"))
+        if has_video and "images" in self.columns.chat:
+            raise ValueError(f"{NO_VIDEO}; if that column is data, pass --chat-columns system,tools")
+        values = [self.columns.chat_value(entry.carried, name) for name in ("image", "images")]
+        single, several = map(images.read_images, values)
+        if not (single or several):
+            return entry
+        if single and several:
+            raise ValueError("it has both image and images; choose one with --chat-columns")
+        messages = self.prompt(entry)
+        if not is_chat(messages):
+            raise ValueError(f"only a chat can show its images, and it is none; {as_data}")
+        return entry._replace(prompt=images.with_images(messages, single or several))
 
     def _template_options(self, entry: Entry) -> dict[str, Any]:
         return dict(self.params(entry).chat_template_kwargs or {})

@@ -17,12 +17,15 @@ from pathlib import Path
 from typing import Self
 
 from cbjax.engine.input_processor import InputProcessor, Settings, naming
+from cbjax.engine.startup import Setup
+from cbjax.images import PromptImage
 from cbjax.jobs.entries import Entry
 from cbjax.jobs.records import Record, as_text
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import Rules
 from cbjax.planning.plan import WorkloadBounds
 from cbjax.request import Request
+from cbjax.text.content_parts import has_images
 from cbjax.text.prompts import TooLongError
 
 logger = logging.getLogger("cbjax")
@@ -45,6 +48,7 @@ class Item:
     place: str
     entry: Entry
     prompt_ids: list[int]
+    images: tuple[PromptImage, ...]
 
 
 class Spool:
@@ -52,13 +56,16 @@ class Spool:
 
     Attributes:
         samples: How many each prompt has. One that is skipped has none.
+        setup: The engine's, with `vision` on once a prompt has an image.
         workload: Bounds on the prompts that fit the model's limit.
     """
 
     def __init__(
-        self, output: Path, rules: Rules, inputs: InputProcessor, on_too_long: OnTooLong
+        self, output: Path, rules: Rules, setup: Setup, on_too_long: OnTooLong
     ) -> None:
-        self._output, self._rules, self._inputs = output, rules, inputs
+        self._output, self._rules = output, rules
+        self.setup = setup
+        self._inputs = setup.input_processor()
         self._on_too_long = on_too_long
         self._last_settings: tuple[str, Settings] | None = None
         self._digest = hashlib.sha256()
@@ -89,10 +96,15 @@ class Spool:
             with naming(place), _refusing_deep_nesting():
                 entry = self._rules.entry(record)
                 self._digest.update(json.dumps(entry, sort_keys=True, default=as_text).encode())
+                if not self.setup.config.vision and has_images(entry.prompt):
+                    self.setup = self.setup.for_images()
+                    self._inputs = self.setup.input_processor()
                 with self._unless_too_long(index, place):
                     params = self._settings(entry).params
-                    ids = self._inputs.encode(self._rules.prompt(entry), params)
-                    self._add(Item(index, place, entry, ids))
+                    ids, images = self._inputs.encode(self._rules.prompt(entry), params)
+                    for image in images:  # The entry may have only its path.
+                        self._digest.update(image.digest)
+                    self._add(Item(index, place, entry, ids, images))
 
     def check_longest(self, inputs: InputProcessor) -> None:
         """Refuses a prompt that is too long for this limit, unless such prompts are skipped."""
@@ -113,7 +125,8 @@ class Spool:
 
     def request(self, item: Item, inputs: InputProcessor) -> Request:
         shared_seed = "seed" not in item.entry.sampling
-        return inputs.request(item.index, item.prompt_ids, self._settings(item.entry), shared_seed)
+        settings = self._settings(item.entry)
+        return inputs.request(item.index, item.prompt_ids, settings, shared_seed, images=item.images)
 
     def _add(self, item: Item) -> None:
         request = self.request(item, self._inputs)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from cbjax.models.rotary import Rotary
+from cbjax.models.vision_config import VisionConfig
 from cbjax_kernels import AttentionSpec, ExpertSpec, RecurrenceSpec
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Storage:
         in_proj_by_head: A recurrent layer's projections are two tensors, in order of key head.
         transposed: A layer's matrices are `[inputs, outputs]`.
         interleaved_experts: Fused experts are transposed, and gate and up outputs alternate.
+        may_transpose_experts: Fused experts are transposed if their shape says so.
         idle: A pattern for tensors that are stored but never used.
     """
 
@@ -48,6 +50,7 @@ class Storage:
     in_proj_by_head: bool = False
     transposed: bool = False
     interleaved_experts: bool = False
+    may_transpose_experts: bool = False
     idle: str = "inv_freq"
 
     @property
@@ -128,6 +131,7 @@ class DecoderConfig:
         learned_positions: An embedding of each position is added to its token's.
         per_layer_table: The (vocabulary, width) of a further embedding that each layer gets.
         draft_layer: The layer for multi-token prediction, if loaded. Equal to one of `layers`.
+        vision: The vision tower, if loaded.
         logit_cap: Logits become `logit_cap * tanh(logits / logit_cap)`.
         generates: The model has a head over the vocabulary. A classifier or a backbone has none.
     """
@@ -159,6 +163,7 @@ class DecoderConfig:
     per_layer_table: tuple[int, int] | None = None
     long_context: LongContext | None = None
     draft_layer: LayerConfig | None = None
+    vision: VisionConfig | None = None
     logit_cap: float | None = None
     generates: bool = True
     classifier: Classifier | None = None

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from cbjax.models.image_inputs import ImageInputs
+
 
 class MissingArgError(KeyError):
     """A layer or a hook has read a name that `model_args` lacks."""
@@ -45,11 +47,13 @@ class Context(NamedTuple):
         positions: Each token's position in its sequence. An engine's padding has -1.
         layer: The layer's number, from 0, or None outside the layers. Within a layer or a hook the
             number is traced: select with `jnp.where`, and not with `if`.
+        images: For the decoder's loop alone. Within a layer or a hook it is None.
     """
 
     positions: Int[Array, "tokens"]
     args: TokenArgs
     layer: Int[Array, ""] | np.int32 | None = None
+    images: ImageInputs | None = None
 
     def at_layer(self, layer: int) -> Self:
-        return self._replace(layer=np.int32(layer))
+        return self._replace(layer=np.int32(layer), images=None)

@@ -18,6 +18,7 @@ from cbjax.models.hooks import Hook, HookFunction, RunHook, hooks_of
 from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
+from cbjax.models.vision import VisionTower
 from cbjax_kernels import Filters, Heads, RecurrenceSpec, Signals, Values
 
 Attend = Callable[..., Heads]  # (layer, q, k, v), and the sinks of a layer that has them.
@@ -178,6 +179,8 @@ class Decoder(nnx.Module):
             self.score = Linear((config.classifier.labels, hidden), WHOLE, dtype, rngs)
         if config.draft_layer:
             self.mtp = DraftLayer(config, config.draft_layer, dtype, rngs)
+        if config.vision:
+            self.visual = VisionTower(config.vision, dtype, rngs)
         if config.learned_positions:
             self.embed_positions = Linear((config.max_positions, hidden), WHOLE, dtype, rngs)
         if config.per_layer_table:
@@ -233,6 +236,11 @@ class Decoder(nnx.Module):
         lent_kv: dict[int | None, KV | None] = {}
 
         x, phases, per_layer_inputs = self.embed(token_ids, positions)
+        images = context.images
+        if images and config.vision:
+            x = images.embedded(x)
+            sections = config.vision.rotary_sections
+            phases = [images.phases(rotary, sections) if rotary else None for rotary in rotaries]
         for index, (layer, described) in enumerate(zip(self.layers, config.layers, strict=True)):
             inputs = LayerInputs(
                 context=context.at_layer(index),
@@ -241,6 +249,8 @@ class Decoder(nnx.Module):
                 kv=lent_kv.get(described.kv_from),
             )
             x, kv = run_layer(index, layer, x, inputs)
+            if images:
+                x = images.after_layer(index, x)
             for hook in hooks_of(self):
                 x = run_hook(hook, x, inputs.context) if run_hook else hook(x, inputs.context)
             if index in lenders:

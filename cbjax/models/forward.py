@@ -52,6 +52,8 @@ def forward(
     """
     config = config_of(model)
     keywords: dict[str, Any] = {"context": context} if _takes_context(model) else {}
+    if context.images:
+        check_takes_images(model)
     if ops.run_layer and has_layers(model):
         if hooks_of(model):
             keywords["run_hook"] = ops.run_hook
@@ -71,6 +73,11 @@ def has_layers(model: Module) -> bool:
     """Says whether a model lets its caller run its layers. A subclass's `__call__` may not."""
     needed = {"run_layer", "run_hook"} if hooks_of(model) else {"run_layer"}
     return isinstance(model, Decoder) and needed <= inspect.signature(model).parameters.keys()
+
+
+def check_takes_images(model: Module) -> None:
+    if not _takes_context(model):
+        raise ValueError(f"for images, {type(model).__name__}.__call__ has to pass `context` on")
 
 
 def logits_of(model: Module, hidden: Hidden) -> Float[Array, "tokens vocab"]:

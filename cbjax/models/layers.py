@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from cbjax.models.config import DecoderConfig
 from cbjax.models.lora import Adapter
+from cbjax.models.vision_config import VisionConfig
 from cbjax_kernels import Weight, matmul, rowwise
 
 Hidden = Float[Array, "tokens hidden"]
@@ -123,7 +124,7 @@ class RMSNorm(nnx.Module):
 class LayerNorm(nnx.Module):
     """Layer normalization over the last axis, with a gain and a bias."""
 
-    def __init__(self, config: DecoderConfig, size: int, dtype: DTypeLike) -> None:
+    def __init__(self, config: DecoderConfig | VisionConfig, size: int, dtype: DTypeLike) -> None:
         self.weight = param(jnp.ones(size, dtype), WHOLE)
         self.bias = param(jnp.zeros(size, dtype), WHOLE)
         self.eps = config.norm_eps

@@ -12,7 +12,8 @@ from cbjax_kernels.packed import packing_of
 
 # The large projections. Embeddings, the head and routers stay floats, as in published checkpoints.
 PROJECTIONS = "qkv_proj", "o_proj", "in_proj", "out_proj", "gate_up_proj", "up_proj", "down_proj"
-TABLES = "embed_positions", "embed_tokens_per_layer"  # `embed_tokens` may be the head too.
+# Not `embed_tokens`, which may be the head too.
+TABLES = "embed_positions", "embed_tokens_per_layer", "pos_embed"
 
 Packings = Mapping[str, Packing | None]  # By the names of the weights. None is for floats.
 

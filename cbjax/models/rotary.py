@@ -75,8 +75,8 @@ class Rotary:
         amplitude = _yarn_amplitude(rope) if kind == "yarn" else 1.0
         return cls(tuple(scaled.tolist()), amplitude)
 
-    def phases(self, positions: Int[Array, "tokens"]) -> Phases:
-        """Computes the cosines and sines for a step's positions."""
+    def phases(self, positions: Int[Array, "tokens *frequencies"]) -> Phases:
+        """Computes the cosines and sines for a step's positions, which may differ by frequency."""
 
         def at(position: Array) -> Phases:
             angles = position.astype(jnp.float32) * np.array(self.frequencies, np.float32)

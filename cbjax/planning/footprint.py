@@ -12,6 +12,7 @@ from cbjax.models.recurrent import projected_widths
 from cbjax.planning import buckets, peaks
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
+from cbjax.planning.image_room import ImageRoom
 from cbjax.planning.plan import Drafting, Limits, Overhead
 from cbjax.planning.slots import SlotSizes, history_width, slot_arrays, slot_bytes
 from cbjax.scheduling import swap
@@ -71,11 +72,21 @@ class Footprint:
             self._widths, self._compiler, sizes.max_rows, history, sizes.scored_rows
         )
         left_for_drafts = self._left_for_drafts(sizes)
-        return Overhead(
+        overhead = Overhead(
             slots=self._slot_bytes(limits) + recurrent + kept_hidden + self._swap_bytes,
             layer_peak=left_for_drafts + self._layer_peak(sizes),
             head_peak=left_for_drafts + head_peak,
             recurrent=recurrent,
+        )
+        images = ImageRoom.of(self.user, self.model, self.max_len, sizes)
+        if images is None:
+            return overhead
+        step_peak = overhead.layer_peak + images.step_bytes(self._compiler)
+        image_state = images.state_bytes(limits.requests, jnp.dtype(self.dtype).itemsize)
+        return dataclasses.replace(
+            overhead,
+            slots=overhead.slots + image_state,
+            layer_peak=max(step_peak, images.peak(self._compiler)),
         )
 
     def autotuning(self, most_tokens: int) -> int:

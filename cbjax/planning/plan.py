@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 from cbjax.config import FP8, EngineConfig
 from cbjax.planning.buckets import Buckets
+from cbjax.planning.image_room import ImageRoom
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
@@ -191,6 +192,7 @@ class Plan:
     expert_packings: tuple[ExpertPacking, ...]
     float_weights: tuple[FloatSpec, ...]
     swap: SwapPlan | None
+    images: ImageRoom | None
     has_token_tables: bool
     budget: int
     overhead: Overhead

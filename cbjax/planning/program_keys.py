@@ -55,6 +55,9 @@ class Task(enum.StrEnum):
     SAVE_STATE = enum.auto()
     RESTORE_STATE = enum.auto()
     COMMIT = enum.auto()  # Runs a verify step's accepted tokens into the recurrent states.
+    ENCODE_IMAGE = enum.auto()  # Runs the vision tower.
+    STAGE_IMAGE = enum.auto()  # Copies an image's vectors to a step's tokens.
+    LOAD_IMAGE_LAYOUT = enum.auto()
     DRAFT = enum.auto()  # Runs the draft layer.
 
 
@@ -95,6 +98,7 @@ def all_keys(
     buckets: Buckets,
     is_recurrent: bool = False,
     has_token_tables: bool = True,
+    image_sizes: tuple[int, ...] = (),
 ) -> list[ProgramKey]:
     """Lists every program of an engine, in the order in which `warmup` compiles them."""
     keys = [ProgramKey(StepKind.MIXED, size) for size in buckets.tokens]
@@ -118,6 +122,9 @@ def all_keys(
         tasks.append(Task.COPY_STATE)
     if is_recurrent and config.host_cache_bytes:
         tasks += [Task.SAVE_STATE, Task.RESTORE_STATE]
+    if image_sizes:
+        keys += [ProgramKey(Task.ENCODE_IMAGE, size) for size in image_sizes]
+        tasks += [Task.STAGE_IMAGE, Task.LOAD_IMAGE_LAYOUT]
     return keys + [ProgramKey(task) for task in tasks]
 
 

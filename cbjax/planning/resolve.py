@@ -22,6 +22,7 @@ from cbjax.planning.defaults import (
     for_device,
 )
 from cbjax.planning.footprint import Footprint, kv_layout
+from cbjax.planning.image_room import ImageRoom, tower_sizes
 from cbjax.planning.plan import Drafting, Kernels, Limits, Plan, WorkloadBounds
 from cbjax.planning.program_keys import all_keys
 from cbjax.utils.allocator import FreeMemory, memory_fraction
@@ -64,6 +65,9 @@ def resolve(
     choices.keep("mixed_batches", "scheduler", "logprobs_mode", "weight_version")
     choices.choose("processor_args", {}, "the default")
     choices.choose("model_args", {}, "the default")
+    choices.choose("vision", False, "the default")
+    max_pixels = model.vision.preprocessing.max_pixels if model.vision else 0
+    choices.choose("max_image_pixels", max_pixels, "the checkpoint's" if max_pixels else "no tower")
 
     # The kernels and the programs.
     kernels = choose_kernels(choices, model, device, dtype, layout, faults, drafting.width, packed)
@@ -71,9 +75,10 @@ def resolve(
     options = {**defaults.compiler_options, **(user.compiler_options or {})}
     whose = f"{usual}, and yours" if user.compiler_options else usual
     choices.settle("compiler_options", options, whose)
+    image_sizes = tower_sizes(user, model, max_len)
     has_prefill = _has_prefill(kernels, workload, first_limits)
     choose_buckets = functools.partial(
-        _buckets, choices, defaults, drafting, bool(model.recurrences), has_prefill
+        _buckets, choices, defaults, drafting, bool(model.recurrences), has_prefill, image_sizes
     )
     choose_buckets(first_limits)  # Again below, if the limits shrink.
     _cuda_graphs(choices, device, options)
@@ -122,6 +127,7 @@ def resolve(
         expert_packings=packed.experts,
         float_weights=packed.floats,
         swap=footprint.swap_plan(division.blocks, defaults.flops_per_copied_byte),
+        images=ImageRoom.of(user, model, max_len, sizes),
         has_token_tables=has_token_tables,
         budget=budget.size,
         overhead=division.overhead,
@@ -235,6 +241,7 @@ def _buckets(
     drafting: Drafting,
     is_recurrent: bool,
     has_prefill: bool,
+    image_sizes: tuple[int, ...],
     limits: Limits,
 ) -> buckets.Buckets:
     """Chooses the buckets, and thins them if they would take too many programs."""
@@ -252,7 +259,7 @@ def _buckets(
         return dataclasses.replace(sizes, has_prefill=has_prefill)
 
     def programs(sizes: buckets.Buckets) -> int:
-        return len(all_keys(user, sizes, is_recurrent))
+        return len(all_keys(user, sizes, is_recurrent, image_sizes=image_sizes))
 
     ladder = choices.choose("token_buckets", usual, f"the default on {defaults.name}")
     while bound and programs(build(ladder)) > bound:

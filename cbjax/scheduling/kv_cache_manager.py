@@ -69,7 +69,7 @@ class KVCacheManager:
         """Adds a new prompt to the tree, so that earlier sequences keep what it can reuse."""
         sequence.weights_epoch = self.weights_epoch
         if self._windowed or self.states:
-            sequence.registered_prefix = self.pool.tree.register(sequence.root, sequence.token_ids)
+            sequence.registered_prefix = self.pool.tree.register(sequence.root, sequence.key_ids)
 
     def unregister(self, sequence: Sequence) -> None:
         """Forgets a sequence that has ended and holds no pages."""
@@ -174,7 +174,7 @@ class KVCacheManager:
         writes all its KV before reading any. So sequences can share pages within one step.
         """
         size = self._page_size
-        ids = sequence.token_ids
+        ids = sequence.key_ids
         cacheable = min(sequence.num_scheduled, len(ids))
         if sequence.spans_from is not None:
             cacheable = min(cacheable, sequence.spans_from)
@@ -272,7 +272,7 @@ class KVCacheManager:
                 yield index, number
 
     def _path(self, sequence: Sequence, limit: int) -> list[Prefix]:
-        return list(self.pool.tree.path(sequence.root, sequence.token_ids, limit))
+        return list(self.pool.tree.path(sequence.root, sequence.key_ids, limit))
 
     def _start_from_swap(self, sequence: Sequence, path: list[Prefix]) -> CacheHit | None:
         """Returns the start after a sequence's swapped tokens, if all their pages can be had."""

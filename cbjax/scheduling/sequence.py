@@ -37,6 +37,7 @@ class Sequence:
         weights_epoch: The cache's epoch in which the sequence's KV began.
         spans_from: If the sequence kept its KV across updates, the tokens that had KV at the
             first. Later tokens' KV mixes old and new weights, and is never cached.
+        stand_ins: By position, what replaces a token in the prefix key, such as an image's hash.
         routes: The record of routed experts, if wanted. A scope's sequences all have one, or none.
         length: The confirmed tokens plus the tokens in flight, not counting drafts.
         num_scheduled: The tokens whose KV is in the pool, or on its way there.
@@ -58,6 +59,7 @@ class Sequence:
     token_ids: list[int]
     max_length: int
     scope: Hashable = None
+    stand_ins: tuple[tuple[int, int], ...] = ()
     weights_epoch: int = 0
     spans_from: int | None = None
     scoring: Scoring | None = None
@@ -98,6 +100,16 @@ class Sequence:
     def root(self) -> Hashable:
         """The root of the prefix tree under which the sequence finds and caches pages."""
         return self.weights_epoch, self.scope
+
+    @property
+    def key_ids(self) -> list[int]:
+        """The tokens as the prefix tree knows them."""
+        if not self.stand_ins:
+            return self.token_ids
+        ids = self.token_ids.copy()
+        for position, stand_in in self.stand_ins:
+            ids[position] = stand_in
+        return ids
 
     @property
     def skippable(self) -> int:

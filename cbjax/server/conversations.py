@@ -6,6 +6,7 @@ import secrets
 import typing
 from typing import NamedTuple
 
+from cbjax.engine.image_prompts import EncodedPrompt
 from cbjax.engine.input_processor import naming
 from cbjax.outputs import Delta
 from cbjax.request import Request
@@ -21,7 +22,8 @@ from cbjax.server.protocol.chat import (
     PastCall,
 )
 from cbjax.server.protocol.common import Json
-from cbjax.text.arrangements import CALL_ID_LENGTH, PART_SEPARATOR
+from cbjax.text.arrangements import CALL_ID_LENGTH
+from cbjax.text.content_parts import as_content
 from cbjax.text.replies.parser import Parser
 from cbjax.text.replies.reply_format import Start, ToolChoice
 from cbjax.text.tokenizer import Tokenizer
@@ -94,17 +96,18 @@ class Conversation:
         params = inputs.with_defaults(SamplingParams(), self._sampling)
         with naming("prompt 0"):
             settings = inputs.settings(params, self._choice)
-            request = inputs.request(0, self.prompt_ids(), settings, shared_seed=True)
+            ids, images = self.prompt()
+            request = inputs.request(0, ids, settings, shared_seed=True, images=images)
             return self._served.replies.with_markup(request)
 
-    def prompt_ids(self) -> list[int]:
+    def prompt(self) -> EncodedPrompt:
         body = self._body
         params = SamplingParams(chat_template_kwargs=self._sampling["chat_template_kwargs"])
         messages = list(map(for_template, body.messages))
-        ids = self._served.inputs.encode(messages, params, body.add_special_tokens)
+        ids, images = self._served.inputs.encode(messages, params, body.add_special_tokens)
         if body.reasoning_effort == "none":
             ids += self._end_of_reasoning(ids)
-        return ids
+        return EncodedPrompt(ids, images)
 
     def reply_to(self, request: Request) -> Reply:
         assert request.reply_format is not None
@@ -138,10 +141,10 @@ class Conversation:
 def for_template(message: ChatMessage) -> Json:
     result = dict(message.model_extra or {})
     result["role"] = "system" if message.role == "developer" else message.role
-    texts = [getattr(part, part.type) for part in message.content or ()]
+    parts = [part.value for part in message.content or ()]
     if message.refusal:
-        texts = [*filter(None, texts), message.refusal]
-    result["content"] = PART_SEPARATOR.join(texts)
+        parts = [*filter(None, parts), message.refusal]
+    result["content"] = as_content(parts)
     if isinstance(result.get("reasoning"), str):  # vLLM's name for it, which few templates read.
         result.setdefault("reasoning_content", result["reasoning"])
     if message.tool_calls:

@@ -39,7 +39,7 @@ class TokenizeCall(Call):
         body = self._body
         if isinstance(body, TokenizeChatBody):
             chat = Conversation(body, self._tools, body.sampling, self.served, "messages")
-            self._ids = chat.prompt_ids()
+            self._ids = chat.prompt().token_ids
         elif len(body.prompt) > MAX_TOKENIZED:
             raise ValueError(f"prompt may have at most {MAX_TOKENIZED:,} characters; split it")
         else:

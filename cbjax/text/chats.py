@@ -20,6 +20,7 @@ from cbjax.text.arrangements import (
     with_function,
     with_references_replaced,
 )
+from cbjax.text.content_parts import for_template, has_images
 from cbjax.text.tokenizer import Tokenizer
 
 TemplateOptions = Mapping[str, Any]
@@ -42,6 +43,7 @@ def render_chat(
     messages: Sequence[Message], tokenizer: Tokenizer, options: TemplateOptions
 ) -> RenderedChat:
     """Renders a chat. If the template refuses it, it is rearranged as far as it has to be."""
+    messages = [for_template(index, message) for index, message in enumerate(messages)]
     for index, message in enumerate(messages):
         _check_message(index, message)
     if not isinstance(options.get("documents") or [], list | tuple):
@@ -50,6 +52,8 @@ def render_chat(
     try:
         return _render_whole(chat, tokenizer, options)
     except ValueError:
+        if has_images(messages):  # Arrangements join and split plain texts.
+            raise
         if rendered := _rearranged(chat, tokenizer, options):
             return rendered
         raise
@@ -108,8 +112,8 @@ def _check_message(index: int, message: Any) -> None:
         raise ValueError(f"message {index} must be a dict with a 'role' and a 'content'")
     calls, content = message.get("tool_calls") or [], message.get("content")
     # Templates drop other content, or print it as Python would.
-    if not isinstance(content, str) and not (calls and content is None):
-        raise ValueError(f"the 'content' of message {index} must be a string")
+    if not isinstance(content, str | list) and not (calls and content is None):
+        raise ValueError(f"the 'content' of message {index} must be a string or a list of parts")
     if not isinstance(calls, Sequence) or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError(f"the 'tool_calls' of message {index} must be a list of dicts")
 
@@ -140,7 +144,9 @@ def _check_nothing_is_dropped(
     for index, message in enumerate(messages):
         own, calls = dict(message), message.get("tool_calls") or []
         if message.get("content") and not (calls and is_reasoning):
-            own["content"] += tag(f"message {index}, whose role is {message['role']!r:.40}")
+            text = tag(f"message {index}, whose role is {message['role']!r:.40}")
+            ending = text if isinstance(own["content"], str) else [{"type": "text", "text": text}]
+            own["content"] = own["content"] + ending
         if calls:
             where = f"the tool_calls of message {index}"
             own["tool_calls"] = [_renamed(call, tag(where)) for call in calls]

@@ -3,6 +3,7 @@
 from cbjax.execution.features.draft_layer import DraftLayer
 from cbjax.execution.features.feature import Feature
 from cbjax.execution.features.history import History
+from cbjax.execution.features.images import Images
 from cbjax.execution.features.masks import Masks
 from cbjax.execution.features.model_args import ModelArgTables
 from cbjax.execution.features.penalties import Penalties
@@ -22,6 +23,7 @@ def features_of(plan: Plan, config: DecoderConfig) -> list[Feature]:
         Masks: plan.has_token_tables,
         ModelArgTables: bool(plan.config.model_args),
         History: bool(plan.config.logits_processors),
+        Images: plan.images is not None,
         Recurrent: bool(config.recurrences),
         PromptLogprobs: config.generates,
         Pooling: True,

@@ -51,6 +51,12 @@ class Feature:
     def admit(self, runner: Runner, sample: Sample) -> None:
         """Fills in a slot that a sample has just taken, as it does again after a preemption."""
 
+    def drop_cached(self) -> None:
+        """Forgets what it has computed, since the state or the weights are new."""
+
+    def before_forward(self, runner: Runner, step: ScheduledStep[Sample]) -> None:
+        """Runs once a step's samples are admitted, ahead of its forward pass."""
+
     def before_sampler(self, runner: Runner, forward: ForwardPass) -> None:
         """Runs once the forward pass is dispatched, and earlier tokens have reached the host."""
 

@@ -28,6 +28,7 @@ from cbjax.models.families import (
     qwen3_moe,
     qwen3_next,
     qwen3_vl,
+    qwen3_vl_moe,
     smollm3,
 )
 
@@ -59,11 +60,12 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], DecoderConfig]] = {
     "qwen3_5_text": qwen3_5.decoder_config,
     "qwen3_moe": qwen3_moe.decoder_config,
     "qwen3_next": qwen3_next.decoder_config,
+    "qwen3_vl_moe_text": qwen3_vl_moe.decoder_config,
     "qwen3_vl_text": qwen3_vl.decoder_config,
     "smollm3": smollm3.decoder_config,
 }
 # Types that hold one of those under `text_config`, beside encoders for images or sound.
-MULTIMODAL = "gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
 
 def check_model_type(kind: object) -> None:

@@ -17,6 +17,7 @@ from cbjax.server.protocol.common import (
     Ranks,
     required,
 )
+from cbjax.text.image_files import data_url_bytes
 from cbjax.utils import checks
 
 MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of their number.
@@ -24,20 +25,36 @@ MAX_MESSAGES = 4096  # Some templates take a time that grows with the square of 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
+class ImageUrl(Object):
+    """An image in a message. Its `detail` changes nothing."""
+
+    ignored = None
+
+    # It becomes bytes, so no URL is ever fetched and no path opened.
+    url: Annotated[str, AfterValidator(data_url_bytes)]
+
+
 class ContentPart(Object):
     """One part of a message's content."""
 
     ignored = None
 
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | None = None
 
     @pydantic.model_validator(mode="after")
     def _has_its_text(self) -> Self:
         if getattr(self, self.type) is None:
             raise required(self.type)
         return self
+
+    @property
+    def value(self) -> str | bytes:
+        """Its text, or its image's file."""
+        value = getattr(self, self.type)
+        return value.url if isinstance(value, ImageUrl) else value
 
 
 def _as_parts(content: Any) -> Any:

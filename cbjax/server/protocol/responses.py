@@ -28,6 +28,7 @@ from cbjax.server.protocol.common import (
     unsupported,
 )
 from cbjax.text.arrangements import PART_SEPARATOR
+from cbjax.text.image_files import data_url_bytes
 from cbjax.utils import checks
 
 NO_STATE = "needs stored state, which this server has none of; send the whole conversation as input"
@@ -56,6 +57,29 @@ def _as_parts(content: Any) -> Any:
 Text = Annotated[ListOf[TextPart], BeforeValidator(_as_parts)]
 
 
+class ImagePart(Object):
+    """An image in an item's content. Its `detail` changes nothing."""
+
+    ignored = None
+    neutral: ClassVar = {"file_id": None}
+
+    image_url: str
+
+    @pydantic.field_validator("image_url")
+    @classmethod
+    def _holds_its_image(cls, url: str) -> str:
+        data_url_bytes(url)
+        return url
+
+
+def _part(value: Any) -> TextPart | ImagePart:
+    is_image = isinstance(value, dict) and value.get("type") == "input_image"
+    return (ImagePart if is_image else TextPart).model_validate(value)
+
+
+Content = Annotated[ListOf[Annotated[Any, AfterValidator(_part)]], BeforeValidator(_as_parts)]
+
+
 class ResponseItem(Object):
     """One item of the input. Its id and status say nothing to the model."""
 
@@ -70,13 +94,13 @@ class MessageItem(ResponseItem):
     """A message of any role."""
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
     def add_to(self, messages: list[Json]) -> None:
         if self.role == "assistant":
-            _turn(messages, without="content")["content"] = _joined(self.content)
+            _turn(messages, without="content")["content"] = _for_chat(self.content)
         else:
-            messages.append({"role": self.role, "content": _joined(self.content)})
+            messages.append({"role": self.role, "content": _for_chat(self.content)})
 
 
 class ReasoningItem(ResponseItem):
@@ -109,10 +133,10 @@ class CallOutputItem(ResponseItem):
     """What a call returned."""
 
     call_id: str
-    output: Text
+    output: Content
 
     def add_to(self, messages: list[Json]) -> None:
-        content = _joined(self.output)
+        content = _for_chat(self.output)
         messages.append({"role": "tool", "tool_call_id": self.call_id, "content": content})
 
 
@@ -126,6 +150,18 @@ ITEMS: dict[str, type[ResponseItem]] = {
 
 def _joined(parts: list[TextPart]) -> str:
     return PART_SEPARATOR.join(part.text for part in parts)
+
+
+def _for_chat(parts: list[TextPart | ImagePart]) -> str | list[Json]:
+    texts = [part for part in parts if isinstance(part, TextPart)]
+    if len(texts) == len(parts):
+        return _joined(texts)
+    return [
+        {"type": "text", "text": part.text}
+        if isinstance(part, TextPart)
+        else {"type": "image_url", "image_url": {"url": part.image_url}}
+        for part in parts
+    ]
 
 
 def _turn(messages: list[Json], without: str = "") -> Json:
