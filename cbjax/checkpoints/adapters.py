@@ -24,7 +24,7 @@ from cbjax_kernels.packed import expand, is_packed
 ALL_LINEAR = "all-linear"  # PEFT's word for every projection but the head.
 HEAD = "lm_head"
 # What transformers does not have as linear layers.
-NOT_PROJECTIONS = "embed_", "conv1d", "experts", "router", "mtp"
+NOT_PROJECTIONS = "embed_", "conv1d", "experts", "router", "mtp", "visual"
 
 
 class Projection(NamedTuple):

@@ -46,6 +46,7 @@ def identify(setup: Setup, rules: Rules, input_digest: str) -> Identity:
         "kv_dtype": FP8 if setup.config.kv_dtype == FP8 else None,
         "quantization": "fp8" if setup.config.quantization == "fp8" else None,
         "max_model_len": setup.config.max_model_len,
+        "max_image_pixels": setup.config.max_image_pixels if setup.config.vision else None,
         "logprobs_mode": None if setup.config.logprobs_mode == "raw" else "processed",
     }
     identity = {

@@ -52,8 +52,8 @@ def data_url_bytes(url: str) -> bytes:
 def read_squares(source: object, config: VisionConfig, max_pixels: int | None) -> np.ndarray:
     """Returns an image's `PromptImage.squares`, or raises `ValueError`.
 
-    As in transformers, a file's alpha is dropped, and a Pillow image is laid on white. So is an
-    entry of `datasets`, which gives transformers a Pillow image.
+    As in transformers, a file's alpha channel is dropped, and a Pillow image is laid on white.
+    So is an entry of `datasets`, which gives transformers a Pillow image.
     """
     check_pillow()
     from PIL import Image, ImageOps
@@ -62,7 +62,9 @@ def read_squares(source: object, config: VisionConfig, max_pixels: int | None) -
         _check_header(image)
         with _decoding():
             upright = ImageOps.exif_transpose(image)
-            if isinstance(source, Image.Image | Mapping) and upright.has_transparency_data:
+            if not isinstance(source, Image.Image | Mapping):
+                upright = upright.convert("RGB")
+            if upright.has_transparency_data:
                 white = Image.new("RGBA", upright.size, "white")
                 upright = Image.alpha_composite(white, upright.convert("RGBA"))
             colours = upright.convert("RGB")

@@ -136,7 +136,7 @@ def test_a_bad_line_is_reported_with_its_number(llama, tmp_path, monkeypatch, li
         ("in.csv", b"id,prompt\n", [], "has no prompts"),
         ("in.csv", "prompt\nhi".encode("utf-16"), [], "is not utf-8 text .* --encoding"),
         ("in.txt", b"b" * 300, ["--on-too-long=skip"], "every prompt in .* is too long"),
-        ("in.txt", b"hi\n", ["--chat-columns=id"], "--chat-columns 'id': list system, tools"),
+        ("in.txt", b"hi\n", ["--chat-columns=id"], "--chat-columns 'id': list some of system"),
         ("in.txt", b"hi\n", ["--json-schema=@none.json"], "'@none.json': the file could not be"),
         ("stdin", b"hi\n", [], "has no extension"),
         ("in.txt", "hi\ncafé\n".encode("cp1252"), [], "is not utf-8 text near .*caf.* --encoding"),
