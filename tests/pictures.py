@@ -1,5 +1,6 @@
 """Tiny checkpoints with a vision tower, and what transformers computes for chats with images."""
 
+import io
 import json
 
 import numpy as np
@@ -45,6 +46,12 @@ TEXT_MODELS = {
 
 def picture(seed, width=40, height=24):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
+
+
+def as_file(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
 
 
 def chat(*items):

@@ -81,7 +81,9 @@ class InputProcessor:
                 if id(params) not in settings:
                     settings[id(params)] = self.settings(params)
                 ids, images = self.encode(prompt, params, add_special_tokens)
-                requests.append(self.request(index, ids, settings[id(params)], shared_seed, images=images))
+                requests.append(
+                    self.request(index, ids, settings[id(params)], shared_seed, images=images)
+                )
         return requests
 
     def each_with_defaults(
@@ -119,7 +121,7 @@ class InputProcessor:
     def encode(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool | None = None
     ) -> EncodedPrompt:
-        """Tokenizes a prompt, and reads its images. A chat that is only scored gets no generation prompt."""
+        """Tokenizes a prompt and reads its images. A scored chat gets no generation prompt."""
         options = {"add_generation_prompt": False} if params.max_new_tokens == 0 else {}
         options |= params.chat_template_kwargs or {}
         sources = self.image_prompts.sources_in(prompt)

@@ -95,4 +95,6 @@ class _RequestMaker:
 
     def request(self, index: int, prompt: EncodedPrompt, record: PoolingRecord) -> Request:
         ids, images = prompt
-        return self._inputs.request(index, ids, self._settings, shared_seed=False, pooling=record, images=images)
+        return self._inputs.request(
+            index, ids, self._settings, shared_seed=False, pooling=record, images=images
+        )

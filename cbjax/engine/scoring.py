@@ -44,7 +44,9 @@ def scoring_requests(
             if not (context and continuation):
                 empty = "continuation" if context else "context"
                 raise ValueError(f"its {empty} is empty; give it at least one token")
-            request = inputs.request(index, context + continuation, settings, shared_seed=False, images=images)
+            request = inputs.request(
+                index, context + continuation, settings, shared_seed=False, images=images
+            )
         requests.append(dataclasses.replace(request, first_scored=len(context), siblings=siblings))
     return requests
 

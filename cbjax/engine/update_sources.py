@@ -13,7 +13,7 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
-from cbjax.checkpoints.names import DRAFT_ROOT, TOWER_ROOT, SCORE, Names
+from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, TOWER_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped

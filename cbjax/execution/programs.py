@@ -69,7 +69,9 @@ class Programs:
         is_recurrent = bool(self.builder.config.recurrences)
         plan = self._plan
         image_sizes = plan.images.sizes if plan.images else ()
-        keys = program_keys.all_keys(plan.config, plan.buckets, is_recurrent, plan.has_token_tables, image_sizes)
+        keys = program_keys.all_keys(
+            plan.config, plan.buckets, is_recurrent, plan.has_token_tables, image_sizes
+        )
         return keys if self.builder.config.generates else program_keys.keys_without_logits(keys)
 
     def trace(self, key: ProgramKey) -> Traced:

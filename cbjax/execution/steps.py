@@ -10,7 +10,14 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from cbjax.execution.batch import Batch
-from cbjax.execution.features import draft_layer, drafts, images, model_args, recurrent, routed_experts
+from cbjax.execution.features import (
+    draft_layer,
+    drafts,
+    images,
+    model_args,
+    recurrent,
+    routed_experts,
+)
 from cbjax.execution.features.recurrent import Uncommitted
 from cbjax.execution.layer_ops import AuxOutputs, Offset, PagedOps
 from cbjax.execution.placement import Computed, LastHidden, Placement, place_tokens

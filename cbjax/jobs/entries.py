@@ -52,7 +52,7 @@ class Columns:
         return PROMPT_FIELDS if self.prompt is None else (self.prompt,)
 
     def chat_value(self, record: dict[str, Any], name: str) -> Any:
-        """The record's value in one of `CHAT_COLUMNS`, unless that column is data or is the prompt."""
+        """The record's value in one of `CHAT_COLUMNS`, unless that is data or is the prompt."""
         if name not in self.chat or name in map(folded, self.prompt_names):
             return None
         return column(record, name)

@@ -139,7 +139,9 @@ class Rules:
         as_data = "if that column is data, leave it out of --chat-columns"
         has_video = any(column(entry.carried, name) for name in ("video", "videos"))
         if has_video and "images" in self.columns.chat:
-            raise ValueError(f"{NO_VIDEO}; if that column is data, pass --chat-columns system,tools")
+            raise ValueError(
+                f"{NO_VIDEO}; if that column is data, pass --chat-columns system,tools"
+            )
         values = [self.columns.chat_value(entry.carried, name) for name in ("image", "images")]
         single, several = map(images.read_images, values)
         if not (single or several):

@@ -60,9 +60,7 @@ class Spool:
         workload: Bounds on the prompts that fit the model's limit.
     """
 
-    def __init__(
-        self, output: Path, rules: Rules, setup: Setup, on_too_long: OnTooLong
-    ) -> None:
+    def __init__(self, output: Path, rules: Rules, setup: Setup, on_too_long: OnTooLong) -> None:
         self._output, self._rules = output, rules
         self.setup = setup
         self._inputs = setup.input_processor()
@@ -126,7 +124,9 @@ class Spool:
     def request(self, item: Item, inputs: InputProcessor) -> Request:
         shared_seed = "seed" not in item.entry.sampling
         settings = self._settings(item.entry)
-        return inputs.request(item.index, item.prompt_ids, settings, shared_seed, images=item.images)
+        return inputs.request(
+            item.index, item.prompt_ids, settings, shared_seed, images=item.images
+        )
 
     def _add(self, item: Item) -> None:
         request = self.request(item, self._inputs)

@@ -14,12 +14,13 @@ from jaxtyping import Array, Float, Int
 
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.context import Context, TokenArgs
-from cbjax.models.decoder import DecoderLayer, LayerInputs, LayerOutputs
+from cbjax.models.decoder import Decoder, DecoderLayer, LayerInputs, LayerOutputs
 from cbjax.models.experts import mix_in_xla
 from cbjax.models.forward import Ops, forward, has_layers, logits_of
 from cbjax.models.hooks import Hook
 from cbjax.models.layers import Hidden, Linear, stays_float32
 from cbjax.models.protocol import Module, config_of
+from cbjax.models.rollout_images import RolloutImages
 from cbjax_kernels import RecurrenceSpec, Signals, blockwise_attention, dense_recurrence
 from cbjax_kernels.packed import is_packed
 
@@ -56,6 +57,7 @@ class Sequences(NamedTuple):
     args: TokenArgs
     experts: Int[Array, "batch length expert_layers chosen"] | None = None
     seen_until: Int[Array, "batch length"] | None = None
+    images: RolloutImages | None = None
 
     @property
     def layout(self) -> Layout:
@@ -95,6 +97,9 @@ class DensePass:
         """Returns the hidden states after each layer. A user's module gives only the last."""
         config = config_of(model)
         token_ids = batch.token_ids.ravel()
+        context = batch.context
+        if batch.images and isinstance(model, Decoder):
+            context = context._replace(images=batch.images.encoded(self.prepared(model.visual)))
 
         def mix_tokens(index: int, *inputs: Any) -> Array:
             return _mix_tokens(config.layers[index], batch.layout, *inputs)
@@ -102,7 +107,7 @@ class DensePass:
         ops = Ops(attend=mix_tokens, recur=mix_tokens)
         if not has_layers(model):
             whole = keeping_writes(forward, prepare=self.prepared)
-            return [whole(model, token_ids, batch.context, ops)]
+            return [whole(model, token_ids, context, ops)]
 
         # The cast is inside, so that the gradient keeps no second copy of the weights.
         call_layer = keeping_writes(_call_layer, _rematerialized, self.prepared)
@@ -121,7 +126,7 @@ class DensePass:
         # As in a layer, the weights are cast and `context.layer` is traced.
         run_hook = keeping_writes(Hook.__call__, jax.checkpoint, self.prepared)
         ops = ops._replace(run_layer=run_layer, run_hook=run_hook)
-        last = forward(model, token_ids, batch.context, ops)
+        last = forward(model, token_ids, context, ops)
         return [*layer_inputs[1:], last]  # So each has been through the hooks.
 
     def logprobs(

@@ -3,10 +3,10 @@
 import dataclasses
 
 import jax
-import numpy as np
 from jaxtyping import Bool, Float, Int
 
-NDArray = np.ndarray | jax.Array
+from cbjax.models.rollout_images import RolloutImages
+from cbjax.models.vision import NDArray
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +28,7 @@ class RolloutBatch:
         segments: The number of its segment in the row.
         routed_experts: -1 where the router chooses. None if the completions have none.
         model_args: By name, each segment's value.
+        images: None if the completions have none.
     """
 
     token_ids: Int[NDArray, "rows length"]
@@ -42,3 +43,4 @@ class RolloutBatch:
     routed_experts: Int[NDArray, "rows length expert_layers top_k"] | None
     model_args: dict[str, NDArray]
     shares_prompts: bool = dataclasses.field(metadata={"static": True})
+    images: RolloutImages | None = None

@@ -1,13 +1,16 @@
 """`pack`: lays completions out in the rows of a `RolloutBatch`."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from cbjax.images import PromptImage
 from cbjax.model_args import ModelArgs
 from cbjax.models.rollout_batch import RolloutBatch
+from cbjax.models.rollout_images import Prompted, RolloutImages
 from cbjax.outputs import Completion
 from cbjax.utils import checks
 
@@ -26,6 +29,7 @@ class Rollout(NamedTuple):
     logprobs: np.ndarray | None
     routed_experts: np.ndarray | None
     model_args: ModelArgs
+    images: tuple[PromptImage, ...]
 
     def traits(self) -> dict[str, object]:
         """Returns what all the rollouts of one batch must have in common, by name."""
@@ -41,7 +45,8 @@ class Rollout(NamedTuple):
         """Returns all that the prompt's hidden states follow from, beside the weights."""
         experts = self.routed_experts
         routes = None if experts is None else experts[: len(self.prompt_ids)].tobytes()
-        return self.prompt_ids.tobytes(), routes, self.model_args.digest
+        images = tuple((image.start, image.digest) for image in self.images)
+        return self.prompt_ids.tobytes(), routes, images, self.model_args.digest
 
 
 Segment = list[Rollout]  # Their outputs follow one copy of their prompt.
@@ -82,12 +87,17 @@ def pack(
 
     num_rows = math.ceil(max(len(layout), 1) / multiple) * multiple
     batch = _padding(template, (num_rows, length), places, share_prompts)
+    prompted: list[list[Prompted]] = [[] for _ in range(num_rows)]
     for row, members in enumerate(layout):
         start = 0
         for place, member in enumerate(members):
             _write(batch, row, place, start, segments[member])
-            start += _size(segments[member])
-    return batch
+            end = start + _size(segments[member])
+            prompted[row].append(Prompted(range(start, end), segments[member][0].images))
+            start = end
+    return dataclasses.replace(
+        batch, images=RolloutImages.of(prompted, np.asarray(batch.positions))
+    )
 
 
 def _checked(number: int, completion: Completion, length: int) -> Rollout:
@@ -113,6 +123,10 @@ def _as_rollout(number: int, completion: Completion, length: int) -> Rollout:
             f"its {prompt + output} tokens ({prompt} of prompt and {output} of output) "
             f"exceed length={length}"
         )
+    for number_of_image, image in enumerate(completion.images):
+        placeholders = completion.prompt_ids[image.start : image.end]
+        if len(placeholders) != image.tokens or len(set(placeholders)) > 1:
+            raise ValueError(f"its image {number_of_image} does not fit its prompt_ids")
 
     def optional(name: str, dtype: type, due: int) -> np.ndarray | None:
         values = getattr(completion, name)
@@ -131,6 +145,7 @@ def _as_rollout(number: int, completion: Completion, length: int) -> Rollout:
         logprobs=optional("logprobs", np.float32, output),
         routed_experts=optional("routed_experts", np.int16, prompt + output - 1),
         model_args=ModelArgs((sampling and sampling.model_args) or {}),
+        images=tuple(completion.images),
     )
 
 

@@ -47,7 +47,8 @@ def token_logprobs(
     """Returns the logprob of each token but the first, as float32 `[..., length - 1]`.
 
     For a `RolloutBatch` the result is `[rows, length]`, in line with the batch's `token_ids`, and 0
-    for padding and for a prompt's first token. The batch has its segments, experts and arguments.
+    for padding and for a prompt's first token. The batch has its segments, experts, arguments and
+    images.
 
     It can be jitted and differentiated, and its memory grows only with the number of tokens. Pad
     sequences on the right, with any id. An id outside the vocabulary, such as -100, gets NaN, so

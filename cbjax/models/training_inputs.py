@@ -15,6 +15,7 @@ from cbjax.models.dense_pass import Sequences
 from cbjax.models.forward import has_layers
 from cbjax.models.protocol import Module, config_of
 from cbjax.models.rollout_batch import RolloutBatch
+from cbjax.models.rollout_images import RolloutImages
 from cbjax.utils import checks
 
 
@@ -78,6 +79,7 @@ class PackedInputs(NamedTuple):
     segments: Array
     experts: Array | None
     model_args: dict[str, Array]
+    images: RolloutImages | None
 
     @classmethod
     def checked(cls, model: Module, batch: RolloutBatch) -> Self:
@@ -93,6 +95,8 @@ class PackedInputs(NamedTuple):
             )
         if isinstance(batch.positions, np.ndarray):
             _check_limit(model, batch.positions.max() + 1)
+        if batch.images:
+            batch.images.check(config_of(model))
         routed = batch.routed_experts
         return cls(
             token_ids=ids,
@@ -102,13 +106,16 @@ class PackedInputs(NamedTuple):
             segments=jnp.asarray(batch.segments),
             experts=None if routed is None else _checked_experts(model, ids, routed),
             model_args=_checked_args(ids, batch.model_args),
+            images=jax.tree.map(jnp.asarray, batch.images),
         )
 
     def sequences(self) -> Sequences:
         args = TokenArgs()
         for name, by_segment in self.model_args.items():
             args[name] = jax.lax.collapse(_take_in_rows(by_segment, self.segments), 0, 2)
-        return Sequences(self.token_ids, self.positions, args, self.experts, self.seen_until)
+        return Sequences(
+            self.token_ids, self.positions, args, self.experts, self.seen_until, self.images
+        )
 
     def before_each(self, x: Array) -> Array:
         """Gives each token the entry of `x` of the token that it is predicted from."""

@@ -21,7 +21,7 @@ from cbjax.execution.features.images import Images
 from cbjax.execution.programs import working_bytes
 from cbjax.planning.program_keys import Task
 from cbjax.text.image_files import read_squares
-from tests.pictures import MARKERS, TEXT_MODELS, TinyVision, chat, picture
+from tests.pictures import MARKERS, TEXT_MODELS, TinyVision, as_file, chat, picture
 from tests.tiny import ENGINE, stored_tensors
 
 CHATS = [
@@ -47,12 +47,6 @@ def engine(tiny):
 def encodings():
     with mock.patch.object(Images, "_encode", autospec=True, side_effect=Images._encode) as spy:
         yield spy
-
-
-def as_file(image, format="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
 
 
 def png_that_claims(width, height):

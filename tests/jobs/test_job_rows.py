@@ -95,7 +95,7 @@ def test_the_prompt_of_a_row(row, flags, expected):
             "chat_template_kwargs has others",
         ),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "audio"}]}]},
             {},
             "only parts of type",
         ),

@@ -76,6 +76,7 @@ def test_results_are_those_of_the_library_with_every_column_carried(finished, en
         if "odd" in row["input"]:
             row["input"] = row["input"] | {"odd": ["\u2028é\\ud83e", str(2**70)]}
         left_out = "timing", "routed_experts", "draw_key", "answer", "cached_tokens", "sampling"
+        left_out += ("images",)
         return {name: value for name, value in row.items() if name not in left_out}
 
     def user(text):

@@ -65,7 +65,16 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], DecoderConfig]] = {
     "smollm3": smollm3.decoder_config,
 }
 # Types that hold one of those under `text_config`, beside encoders for images or sound.
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 
 
 def check_model_type(kind: object) -> None:

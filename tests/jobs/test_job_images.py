@@ -1,0 +1,91 @@
+"""Jobs whose input has images."""
+
+import json
+
+import datasets
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import command, results_in
+from tests.pictures import TinyVision, chat, picture
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return TinyVision(tmp_path_factory.mktemp("vision"), "qwen3_vl")
+
+
+def run(tiny, source, *flags, status=0):
+    output = source.with_name("out.jsonl")
+    options = "--max-new-tokens=4", "--temperature=0", "--logprobs=0", "--token-buckets=32"
+    files = f"--input={source}", f"--output={output}"
+    result = command("generate", tiny.folder, *files, *options, *flags, status=status)
+    return " ".join(result.stderr.split()) if status else results_in(output)
+
+
+def check(tiny, chats, rows):
+    for messages, row in zip(chats, rows, strict=True):
+        assert row["prompt_ids"] == tiny.inputs(messages)[0]
+        with torch.no_grad():
+            expected = tiny.output_logprobs(messages, row["token_ids"])
+        np.testing.assert_allclose(row["logprobs"], expected, atol=1e-3)
+
+
+def test_a_column_as_datasets_stores_it(tiny, tmp_path):
+    columns = {
+        "prompt": ["None.", "What is it?", "Is <image> like <image>?"],
+        "images": [[], [picture(0)], [picture(1), picture(2, 20, 50)]],
+    }
+    features = {"prompt": datasets.Value("string"), "images": datasets.List(datasets.Image())}
+    table = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    table.to_parquet(tmp_path / "in.parquet")
+    chats = [
+        chat("None."),
+        chat(picture(0), "What is it?"),
+        chat("Is ", picture(1), " like ", picture(2, 20, 50), "?"),
+    ]
+    check(tiny, chats, run(tiny, tmp_path / "in.parquet"))
+
+
+def test_paths_and_parts_and_a_picture_that_changes_under_a_job(tiny, tmp_path):
+    path = tmp_path / "picture.png"
+    picture(0).save(path)
+    text = {"type": "text", "text": "See "}
+    rows = [
+        {"messages": [{"role": "user", "content": [text, {"type": "image"}]}], "image": str(path)},
+        {"messages": [{"role": "user", "content": [text, {"type": "image", "image": str(path)}]}]},
+    ]
+    source = tmp_path / "in.json"
+    source.write_text(json.dumps(rows))
+    check(tiny, [chat("See ", picture(0))] * 2, run(tiny, source))
+    picture(1).save(path)
+    assert "the input changed" in run(tiny, source, status=1)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "<image><image>", "image": "a.png"}, "1 images, and its chat has places for 2"),
+        ({"prompt": "?", "image": {"bytes": "/wA="}}, "line 1: image 0: it is damaged"),
+        ({"prompt": "?", "videos": ["a.mp4"]}, "video is not supported"),
+    ],
+)
+def test_a_bad_row_is_refused(tiny, tmp_path, row, message):
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    assert message in run(tiny, tmp_path / "in.jsonl", status=1)
+
+
+def test_a_job_from_before_images_keeps_its_column_as_data(tiny, tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text(2 * (json.dumps({"prompt": "?", "image": "no such file"}) + "\n"))
+    whole = run(tiny, source, "--chat-columns=system,tools")
+    output = tmp_path / "out.jsonl"
+    output.write_text(output.read_text().splitlines(keepends=True)[0])
+    job_file = tmp_path / "out.jsonl.job"
+    job = json.loads(job_file.read_text())
+    del job["behaviours"]["reads_images"]
+    job_file.write_text(json.dumps(job))
+    assert [row["token_ids"] for row in run(tiny, source)] == [row["token_ids"] for row in whole]
