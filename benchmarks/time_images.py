@@ -109,11 +109,9 @@ def main() -> None:
             seconds(ours)  # It compiles.
             cbjax_seconds = min(seconds(ours) for _ in range(2))
     print(f"cbjax: {cbjax_seconds:.2f} s")
-    ways = {
-        "generate": seconds(peer.generate),
-        "loop with a copied cache": min(seconds(peer.with_copied_cache) for _ in range(2)),
-    }
-    for name, taken in ways.items():
+    ways = [("loop with a copied cache", peer.with_copied_cache, 2), ("generate", peer.generate, 1)]
+    for name, way, runs in ways:
+        taken = min(seconds(way) for _ in range(runs))
         print(f"transformers, {name}: {taken:.2f} s, {taken / cbjax_seconds:.2f} times as long")
 
 

@@ -21,6 +21,7 @@ from cbjax.execution.features.images import Images
 from cbjax.execution.programs import working_bytes
 from cbjax.planning.program_keys import Task
 from cbjax.text.image_files import read_squares
+from tests.helpers import runner_of
 from tests.pictures import MARKERS, TEXT_MODELS, TinyVision, as_file, chat, picture
 from tests.tiny import ENGINE, stored_tensors
 
@@ -221,7 +222,7 @@ def test_images_outlast_sleep_new_weights_and_a_pickle(tiny, tmp_path):
 @pytest.mark.slow
 def test_the_tower_fits_its_plan_and_warmup_compiles_it(tiny):
     with tiny.engine(vision=True, max_image_pixels=256 * 8**2) as engine:
-        programs = engine._client._core.runner.programs
+        programs = runner_of(engine).programs
         room = programs.builder.plan.images
         keys = [key for key in programs.all_keys if key.kind == Task.ENCODE_IMAGE]
         assert [key.size for key in keys] == [64, 128, 256] == list(room.sizes)

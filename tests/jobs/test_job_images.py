@@ -18,12 +18,12 @@ def tiny(tmp_path_factory):
     return TinyVision(tmp_path_factory.mktemp("vision"), "qwen3_vl")
 
 
-def run(tiny, source, *flags, status=0):
+def run(tiny, source, *flags):
     output = source.with_name("out.jsonl")
     options = "--max-new-tokens=4", "--temperature=0", "--logprobs=0", "--token-buckets=32"
     files = f"--input={source}", f"--output={output}"
-    result = command("generate", tiny.folder, *files, *options, *flags, status=status)
-    return " ".join(result.stderr.split()) if status else results_in(output)
+    command("generate", tiny.folder, *files, *options, *flags)
+    return results_in(output)
 
 
 def check(tiny, chats, rows):
@@ -62,7 +62,8 @@ def test_paths_and_parts_and_a_picture_that_changes_under_a_job(tiny, tmp_path):
     source.write_text(json.dumps(rows))
     check(tiny, [chat("See ", picture(0))] * 2, run(tiny, source))
     picture(1).save(path)
-    assert "the input changed" in run(tiny, source, status=1)
+    with pytest.raises(ValueError, match="the input changed"):
+        run(tiny, source)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,8 @@ def test_paths_and_parts_and_a_picture_that_changes_under_a_job(tiny, tmp_path):
 )
 def test_a_bad_row_is_refused(tiny, tmp_path, row, message):
     (tmp_path / "in.jsonl").write_text(json.dumps(row))
-    assert message in run(tiny, tmp_path / "in.jsonl", status=1)
+    with pytest.raises(ValueError, match=message):
+        run(tiny, tmp_path / "in.jsonl")
 
 
 def test_a_job_from_before_images_keeps_its_column_as_data(tiny, tmp_path):

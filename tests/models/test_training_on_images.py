@@ -61,6 +61,6 @@ def test_logprobs_gradients_and_a_saved_tower_are_transformers(tmp_path, family,
 
 def test_adapters_leave_the_tower_alone(tmp_path):
     model = cbjax.load_model(TinyVision(tmp_path, "qwen3_vl").folder, vision=True)
-    cbjax.add_lora(model, rank=2)
+    cbjax.add_lora(model, "all-linear", rank=2, alpha=2)
     assert nnx.state(model, nnx.LoRAParam)
     assert not nnx.state(model.visual, nnx.LoRAParam)
