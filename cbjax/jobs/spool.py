@@ -94,7 +94,8 @@ class Spool:
             with naming(place), _refusing_deep_nesting():
                 entry = self._rules.entry(record)
                 self._digest.update(json.dumps(entry, sort_keys=True, default=as_text).encode())
-                if not self.setup.config.vision and has_images(entry.prompt):
+                needs_vision = self._rules.behaviours.reads_images and has_images(entry.prompt)
+                if needs_vision and not self.setup.config.vision:
                     self.setup = self.setup.for_images()
                     self._inputs = self.setup.input_processor()
                 with self._unless_too_long(index, place):

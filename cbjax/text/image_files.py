@@ -6,7 +6,6 @@ import base64
 import contextlib
 import io
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -83,8 +82,7 @@ def _opened(source: object) -> Iterator[Image]:
         yield source
         return
     file = _file_of(source)
-    with _decoding(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # The limit here is lower.
+    with _decoding():
         image = Image.open(file, formats=FORMATS)
     with image:
         yield image

@@ -71,6 +71,7 @@ def test_pages_are_shared_up_to_the_first_image_that_differs(tiny, engine):
     tiny.check([chats[1]], [second])
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("source", "message"),
     [
