@@ -12,6 +12,7 @@ from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
 from cbjax.engine.input_processor import Sampling
+from cbjax.engine.named_adapters import AdapterSource
 from cbjax.engine.pooling import PoolingMethod, classifying_job, embedding_job
 from cbjax.engine.resuming import Resumption
 from cbjax.engine.scoring import scores_of, scoring_requests
@@ -82,11 +83,12 @@ class AsyncEngine:
         continuations: Iterable[Prompt],
         *,
         model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> list[Score]:
         inputs = self._client.inputs
         epoch = self._client.epoch
         requests = await asyncio.to_thread(
-            scoring_requests, inputs, contexts, continuations, model_args
+            scoring_requests, inputs, contexts, continuations, model_args, adapter
         )
         return scores_of(requests, await self._complete(requests, epoch))
 
@@ -96,18 +98,23 @@ class AsyncEngine:
         *,
         pooling: PoolingMethod = "last",
         model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> np.ndarray:
         inputs = self._client.inputs
         epoch = self._client.epoch
-        job = await asyncio.to_thread(embedding_job, inputs, prompts, pooling, model_args)
+        job = await asyncio.to_thread(embedding_job, inputs, prompts, pooling, model_args, adapter)
         return job.results(await self._complete(job.requests, epoch))
 
     async def classify(
-        self, prompts: Prompt | Iterable[Prompt], *, model_args: Mapping[str, Any] | None = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        model_args: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> np.ndarray:
         inputs = self._client.inputs
         epoch = self._client.epoch
-        job = await asyncio.to_thread(classifying_job, inputs, prompts, model_args)
+        job = await asyncio.to_thread(classifying_job, inputs, prompts, model_args, adapter)
         return job.results(await self._complete(job.requests, epoch))
 
     def stream(
@@ -131,6 +138,12 @@ class AsyncEngine:
         self, source: object, *, keep_kv: bool = False, version: int | None = None
     ) -> int:
         return await asyncio.to_thread(self._client.update_weights, source, keep_kv, version)
+
+    async def add_adapter(self, name: str, source: AdapterSource) -> None:
+        await asyncio.to_thread(self._client.add_adapter, name, source)
+
+    async def remove_adapter(self, name: str) -> None:
+        self._client.remove_adapter(name)
 
     async def sleep(self) -> None:
         """Frees the pool. Requests wait until some task calls `wake`."""

@@ -41,11 +41,12 @@ def embedding_job(
     prompts: Prompt | Iterable[Prompt],
     pooling: PoolingMethod,
     model_args: Mapping[str, Any] | None,
+    adapter: str | None,
     add_special_tokens: bool | None = None,
 ) -> PoolingJob:
     """Makes the requests for prompts' embeddings."""
     checks.one_of("last", "mean")("pooling", pooling)
-    maker = _RequestMaker(inputs, model_args)
+    maker = _RequestMaker(inputs, model_args, adapter)
     requests = []
     for index, prompt in enumerate(split_prompts(prompts)):
         with naming(f"prompt {index}"):
@@ -60,6 +61,7 @@ def classifying_job(
     inputs: InputProcessor,
     prompts: Prompt | Iterable[Prompt],
     model_args: Mapping[str, Any] | None,
+    adapter: str | None,
 ) -> PoolingJob:
     """Makes the requests for prompts' scores, at the last token of each that is not padding."""
     classifier = inputs.checkpoint.config.classifier
@@ -68,7 +70,7 @@ def classifying_job(
             f"{inputs.checkpoint.name} has no head for labels; "
             "classify needs a ...ForSequenceClassification checkpoint"
         )
-    maker = _RequestMaker(inputs, model_args)
+    maker = _RequestMaker(inputs, model_args, adapter)
     requests = []
     for index, prompt in enumerate(split_prompts(prompts)):
         with naming(f"prompt {index}"):
@@ -84,8 +86,12 @@ def classifying_job(
 class _RequestMaker:
     """Makes requests that only read their prompts."""
 
-    def __init__(self, inputs: InputProcessor, model_args: Mapping[str, Any] | None) -> None:
-        params = SamplingParams(max_new_tokens=0, temperature=0, model_args=model_args)
+    def __init__(
+        self, inputs: InputProcessor, model_args: Mapping[str, Any] | None, adapter: str | None
+    ) -> None:
+        params = SamplingParams(
+            max_new_tokens=0, temperature=0, model_args=model_args, adapter=adapter
+        )
         params = dataclasses.replace(inputs.with_defaults(params, {}), prompt_logprobs=None)
         self._inputs = inputs
         self._settings = inputs.settings(params)

@@ -13,10 +13,12 @@ from flax import nnx
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
+from cbjax.checkpoints.loading import open_model
 from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, TOWER_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
-from cbjax.checkpoints.tensors import FLOATS, Header, Tensors, Unwrapped
+from cbjax.checkpoints.tensors import FLOATS, Header, Overlay, Tensors, Unwrapped
+from cbjax.engine.adapter_updates import adapter_arrays, check_keeps_base, merged_tensors
 from cbjax.engine.hook_updates import HookChecker
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
@@ -46,6 +48,7 @@ class UpdateChecker:
     def __init__(self, model: Module, plan: Plan) -> None:
         self._model = model
         self._has_fp8_pool = plan.has_fp8_pool
+        self._has_named_adapters = bool(plan.adapter_rooms)
         self._hooks = HookChecker(model, plan.config)
         self._shapes = named_weights(model)
         # Each walk over a module takes milliseconds, and a trainer may update every few steps.
@@ -66,9 +69,11 @@ class UpdateChecker:
         self._hooks.check(source)
         model = self._model
         if isinstance(source, str | os.PathLike):
+            checkpoint = open_model(source)
+            if checkpoint.adapters:
+                return self._from_adapter(checkpoint)
             if self._adapters:
                 raise ValueError(ADAPTERS_WOULD_STAY)
-            checkpoint = Checkpoint.open(source)
             if isinstance(model, Decoder):
                 return self._from_checkpoint_tensors(model, checkpoint.tensors, checkpoint)
             return self._from_module(checkpoint, checkpoint.tensors)
@@ -80,6 +85,19 @@ class UpdateChecker:
             if not self._uses_our_names(source, tensors):
                 return self._from_checkpoint_tensors(model, tensors, None)
         return self._from_module(source, tensors)
+
+    def _from_adapter(self, checkpoint: Checkpoint) -> WeightUpdate:
+        """Makes the update from a PEFT adapter with its base."""
+        model = self._model
+        if not isinstance(model, Decoder):
+            raise ValueError(f"cbjax does not know the projections of a {type(model).__name__}")
+        if self._has_named_adapters:
+            check_keeps_base(model, checkpoint)
+        arrays = adapter_arrays(model, checkpoint)
+        update = self._from_checkpoint_tensors(model, merged_tensors(model, checkpoint), checkpoint)
+        sources = {name: [StoredTensor(name, array.shape)] for name, array in arrays.items()}
+        tensors = Overlay.of(update.tensors, arrays)
+        return dataclasses.replace(update, tensors=tensors, sources=update.sources | sources)
 
     def _uses_our_names(self, source: object, tensors: Tensors) -> bool:
         if isinstance(source, nnx.Module):

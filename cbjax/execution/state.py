@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from cbjax.models.adapter_stacks import Stack
 from cbjax.execution.image_state import ImageState
 from cbjax.models.config import DecoderConfig
+from cbjax.planning.adapter_room import stacks_of
 from cbjax.planning.plan import Plan
 from cbjax.planning.slots import SlotSizes, slot_arrays
 from cbjax_kernels import States, new_counters
@@ -34,6 +36,7 @@ class State(NamedTuple):
         history: Each sample's tokens, for `logits_processors`.
         model_args: Each sample's arrays for the model's layers and hooks, by name.
         hidden: The result of the last step with prompts in it, for their logprobs.
+        adapters: The named adapters' weights, by the path of their linear map.
         images: For an engine with `vision`.
     """
 
@@ -50,6 +53,7 @@ class State(NamedTuple):
     history: Int[Array, "slots tokens"]
     model_args: dict[str, Shaped[Array, "slots ..."]]
     hidden: Float[Array, "tokens hidden"]
+    adapters: dict[str, Stack]
     images: ImageState | None
 
     @classmethod
@@ -68,6 +72,7 @@ class State(NamedTuple):
         )
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
+        stacks = stacks_of(plan.adapter_rooms, plan.config.max_adapters, plan.dtype)
         has_mosaic = "mosaic" in plan.kernels.attention_names
         images = None
         if plan.images:
@@ -77,6 +82,7 @@ class State(NamedTuple):
             recurrent=recurrent,
             counters=new_counters() if has_mosaic else jnp.zeros(0, jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
+            adapters=jax.tree.map(jnp.zeros_like, stacks),
             images=images,
             **per_slot,
         )

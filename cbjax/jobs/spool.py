@@ -71,6 +71,7 @@ class Spool:
         self._longest: Item | None = None
         self._num_items = 0
         self.num_skipped = 0
+        self.names_an_adapter = False
         self.samples = array.array("i")
 
     def __enter__(self) -> Self:
@@ -100,6 +101,7 @@ class Spool:
                     self._inputs = self.setup.input_processor()
                 with self._unless_too_long(index, place):
                     params = self._settings(entry).params
+                    self.names_an_adapter |= params.adapter is not None
                     ids, images = self._inputs.encode(self._rules.prompt(entry), params)
                     for image in images:  # The entry may have only its path.
                         self._digest.update(image.digest)

@@ -38,7 +38,7 @@ class EmbeddingCall(Call):
         tokens = sum(len(request.prompt_ids) for request in self.requests)
         return {
             "object": "list",
-            "model": self.served.name,
+            "model": self.model_name,
             "data": LazyList(itertools.starmap(self._item, enumerate(vectors))),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
@@ -46,7 +46,12 @@ class EmbeddingCall(Call):
     def _new_requests(self) -> list[Request]:
         body = self._body
         self._job = embedding_job(
-            self.served.inputs, body.input, body.pooling, None, body.add_special_tokens
+            self.served.inputs,
+            body.input,
+            body.pooling,
+            None,
+            self.adapter,
+            body.add_special_tokens,
         )
         return self._job.requests
 

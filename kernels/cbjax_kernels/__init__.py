@@ -23,9 +23,11 @@ from cbjax_kernels.attention.spec import AttentionSpec, Heads, KeysOrValues, Sin
 from cbjax_kernels.cards import mosaic_obstacle
 from cbjax_kernels.cpus import llvm_obstacle
 from cbjax_kernels.experts.api import ExpertBackend, expert_backend, mix_experts
+from cbjax_kernels.experts.lora import ExpertLora, LowRank, adapted_workspace, mix_adapted_experts
 from cbjax_kernels.experts.reference import dense_experts
 from cbjax_kernels.experts.spec import ExpertSpec, ExpertWeights, Routes
-from cbjax_kernels.matmuls.api import MatmulBackend, matmul, matmul_backend
+from cbjax_kernels.matmuls.api import MatmulBackend, add_low_rank, matmul, matmul_backend
+from cbjax_kernels.matmuls.low_rank import LowRankSpec, Span
 from cbjax_kernels.matmuls.spec import FloatSpec, MatmulSpec
 from cbjax_kernels.packed import Packed, Packing, Weight
 from cbjax_kernels.recurrence.api import RecurrenceBackend, recur, recurrence_backend
@@ -42,6 +44,7 @@ __all__ = [
     "AttentionSpec",
     "CombinedAttention",
     "ExpertBackend",
+    "ExpertLora",
     "ExpertSpec",
     "ExpertWeights",
     "Filters",
@@ -50,6 +53,8 @@ __all__ = [
     "Heads",
     "KeysOrValues",
     "Load",
+    "LowRank",
+    "LowRankSpec",
     "MatmulBackend",
     "MatmulSpec",
     "NewTokens",
@@ -63,9 +68,12 @@ __all__ = [
     "Rows",
     "Signals",
     "Sinks",
+    "Span",
     "States",
     "Values",
     "Weight",
+    "adapted_workspace",
+    "add_low_rank",
     "as_stored",
     "attention_backend",
     "blockwise_attention",
@@ -76,6 +84,7 @@ __all__ = [
     "llvm_obstacle",
     "matmul",
     "matmul_backend",
+    "mix_adapted_experts",
     "mix_experts",
     "mosaic_obstacle",
     "new_counters",
