@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbjax.models.adapter_stacks import Stack
 from cbjax.images import PromptImage
+from cbjax.models.adapter_stacks import Stack
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
 from cbjax.scheduling.sequence import Sequence

@@ -125,7 +125,9 @@ def projections(model: Decoder, names: Names | None = None) -> list[Projection]:
     found = []
     for path, linear in nnx.iter_graph(model):
         modules = list(map(str, path))
-        if isinstance(linear, Linear) and not {HEAD, "score", "conv1d", "mtp", "visual"} & set(modules):
+        if isinstance(linear, Linear) and not {HEAD, "score", "conv1d", "mtp", "visual"} & set(
+            modules
+        ):
             found += _projections_of(linear, modules, names)
     if not model.config.generates:
         return found

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.config import EngineConfig
-from cbjax.engine.named_adapters import NamedAdapters
 from cbjax.engine.image_prompts import EncodedPrompt, ImagePrompts
+from cbjax.engine.named_adapters import NamedAdapters
 from cbjax.engine.replies import Replies, ReplyConstraint
 from cbjax.images import PromptImage
 from cbjax.model_args import merged_args, with_default_args

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from cbjax.models.adapter_stacks import Stack
 from cbjax.execution.image_state import ImageState
+from cbjax.models.adapter_stacks import Stack
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.adapter_room import stacks_of
 from cbjax.planning.plan import Plan

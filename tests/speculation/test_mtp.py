@@ -90,6 +90,7 @@ def test_right_drafts_are_accepted_a_step_late_too(qwen):
         assert engine.stats().accepted_tokens == engine.stats().drafted_tokens > 30
 
 
+@pytest.mark.slow
 def test_it_drafts_from_a_checkpoint_in_16_bits(qwen, tmp_path):
     cbjax.convert(qwen.folder, tmp_path / "narrow", to="hf", dtype="bfloat16")
     with cbjax.Engine(tmp_path / "narrow", **ENGINE, **DRAFTING) as engine, eagerly():
