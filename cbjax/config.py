@@ -195,6 +195,15 @@ class EngineConfig:
         "The projections that named adapters may have, as add_lora names them. Unset, it is all "
         "of them, with the embedding, the head and routed experts.",
     )
+    vision: bool | None = option(
+        checks.flag,
+        "Loads the vision tower, so that chats may have images. Unset, it is on for a module that "
+        "has its tower, and for a job or a call of cbjax.generate that has an image.",
+    )
+    max_image_pixels: int | None = option(
+        checks.integer(0),
+        "The area that larger images are scaled down to. Unset or 0, it is the checkpoint's.",
+    )
     tensor_parallel: int | None = option(
         checks.integer(1),
         "The number of devices to shard the model over. Sizes in bytes are then for each.",
@@ -221,6 +230,7 @@ _OUR_NAMES = {
     "max_num_seqs": "max_batch_requests",
     "gpu_memory_utilization": "max_memory_percent",
     "kv_cache_memory_bytes": "kv_cache_bytes",
+    "max_pixels": "max_image_pixels",
     "swap_space": "host_cache_bytes",
     "enable_prefix_caching": "prefix_cache",
     "enforce_eager": "cuda_graphs=False",

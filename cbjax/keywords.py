@@ -76,5 +76,7 @@ class EngineKeywords(TypedDict, total=False):
     max_adapters: int
     max_adapter_rank: int | None
     adapter_targets: Sequence[str] | None
+    vision: bool | None
+    max_image_pixels: int | None
     tensor_parallel: int | None
     weight_version: int

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from cbjax.images import PromptImage
 from cbjax.sampling import SamplingParams
 
 TopLogprobs = dict[int, float]
@@ -69,6 +70,7 @@ class Completion:
         adapter_versions: For a named adapter, a hash of its weights, by the index in `token_ids`
             from which it made the tokens. Only `Engine.resume` can add a second; there, None is
             the engine's own model.
+        images: The prompt's, resized, for `Engine.resume` and `pack`. Its samples share them.
     """
 
     text: str
@@ -92,6 +94,7 @@ class Completion:
     cached_tokens: int = dataclasses.field(default=0, compare=False)
     sampling: SamplingParams | None = dataclasses.field(default=None, compare=False, repr=False)
     adapter_versions: dict[int, str | None] | None = dataclasses.field(default=None, compare=False)
+    images: tuple[PromptImage, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 def as_record(completion: Completion) -> dict[str, Any]:
@@ -104,6 +107,7 @@ def as_record(completion: Completion) -> dict[str, Any]:
         "answer",
         "cached_tokens",
         "sampling",
+        "images",
     )
     return {name: x for name, x in record.items() if name not in left_out}
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cbjax.images import PromptImage
 from cbjax.models.adapter_stacks import Stack
 from cbjax.outputs import Completion, TopLogprobs
 from cbjax.sampling import SamplingParams
@@ -114,6 +115,7 @@ class Request:
     constraint: Callable[[], Constraint] | None = None
     reply_format: ReplyFormat | None = None
     resumed: Completion | None = None
+    images: tuple[PromptImage, ...] = ()
     first_scored: int = 1
     siblings: Hashable = None
     routes_shape: tuple[int, int] | None = None

@@ -32,6 +32,7 @@ def load_model(
     mesh: Mesh | None = None,
     quantization: str = "none",
     mtp: bool = False,
+    vision: bool = False,
     max_model_len: int | None = None,
 ) -> Decoder:
     """Loads a Hub model, a Hugging Face folder or a converted one as a Flax NNX module.
@@ -47,6 +48,7 @@ def load_model(
         quantization: `none` gives float weights, `stored` keeps a quantized checkpoint's packed,
             and `fp8` packs any. Packed weights are not trained, but take LoRA adapters.
         mtp: Loads the checkpoint's draft layer too, for `speculation="mtp"`.
+        vision: Loads the vision tower too, for prompts with images.
         max_model_len: For a model with `longrope`, such as Phi-3, chooses the rotary factors.
     """
     checks.one_of(*QUANTIZATIONS)("quantization", quantization)
@@ -57,6 +59,7 @@ def load_model(
     length = max_model_len and checks.integer(2)("max_model_len", max_model_len)
     checkpoint = open_model(source, revision, adapter, config_overrides).for_length(length)
     checkpoint = checkpoint.with_draft_layer() if mtp else checkpoint
+    checkpoint = checkpoint.with_vision() if vision else checkpoint
     _ = checkpoint.companions  # For `save_model`, by when a trainer may have deleted the folder.
 
     make_room_for(declared_shapes(checkpoint, dtype, quantization), mesh)

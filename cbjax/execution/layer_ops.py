@@ -142,7 +142,8 @@ class PagedOps:
         if step.kind == StepKind.VERIFY:
             commits = False
             rule = functools.partial(recur_drafts, split.local, step.width, commits)
-            self.aux.recurrent.append((signals, filters))
+            # A CPU's engine may hold the filters in a narrower dtype than the commit takes.
+            self.aux.recurrent.append((signals, filters.astype(self.state.hidden.dtype)))
         else:
             rule = functools.partial(recur, step.backends.recurrence, split.local, step.kind.value)
         inputs = self._placement.rows, signals, filters, self.state.recurrent, jnp.asarray(offset)

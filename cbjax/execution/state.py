@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from cbjax.execution.image_state import ImageState
 from cbjax.models.adapter_stacks import Stack
 from cbjax.models.config import DecoderConfig
 from cbjax.planning.adapter_room import stacks_of
@@ -36,6 +37,7 @@ class State(NamedTuple):
         model_args: Each sample's arrays for the model's layers and hooks, by name.
         hidden: The result of the last step with prompts in it, for their logprobs.
         adapters: The named adapters' weights, by the path of their linear map.
+        images: For an engine with `vision`.
     """
 
     pool: Shaped[Array, "blocks tiles page_size lanes"]
@@ -52,6 +54,7 @@ class State(NamedTuple):
     model_args: dict[str, Shaped[Array, "slots ..."]]
     hidden: Float[Array, "tokens hidden"]
     adapters: dict[str, Stack]
+    images: ImageState | None
 
     @classmethod
     def zeros(cls, plan: Plan, model: DecoderConfig, platform: str, devices: int) -> Self:
@@ -71,12 +74,16 @@ class State(NamedTuple):
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
         stacks = stacks_of(plan.adapter_rooms, plan.config.max_adapters, plan.dtype)
         has_mosaic = "mosaic" in plan.kernels.attention_names
+        images = None
+        if plan.images:
+            images = ImageState.zeros(plan.images, plan.max_requests, plan.dtype)
         return cls(
             pool=jnp.zeros(pool_shape, _pool_dtype(plan, platform)),
             recurrent=recurrent,
             counters=new_counters() if has_mosaic else jnp.zeros(0, jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
             adapters=jax.tree.map(jnp.zeros_like, stacks),
+            images=images,
             **per_slot,
         )
 

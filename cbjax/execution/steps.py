@@ -14,6 +14,7 @@ from cbjax.execution.features import (
     adapters,
     draft_layer,
     drafts,
+    images,
     model_args,
     recurrent,
     routed_experts,
@@ -127,6 +128,7 @@ class Step:
             return ops.recur(self.offset(layer), layer, signals, filters)
 
         context = model_args.context_of(ops.state, placement)
+        context = context._replace(images=images.inputs_of(ops.state, placement))
         handed = Ops(attend, recur, ops.mix, run_layer)
         return forward(model, token_ids, context, handed, ops.state.hidden.dtype)
 

@@ -22,6 +22,7 @@ class Behaviours:
         reads_whole_generation_config: So do the fields beyond the filters and penalties.
         spells_out_unsigned: In a result's `input`, an integer from 2^63 on is text.
         notices_adapter_column: A column named `adapter` needs `--adapter`, or to be called data.
+        reads_images: For a model with vision, a column named `image` or `images` joins the chat.
     """
 
     keeps_line_ends: bool = False
@@ -34,6 +35,7 @@ class Behaviours:
     reads_whole_generation_config: bool = False
     spells_out_unsigned: bool = False
     notices_adapter_column: bool = False
+    reads_images: bool = False
 
 
 NEWEST = Behaviours(**{field.name: True for field in dataclasses.fields(Behaviours)})

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cbjax.checkpoints.loading import open_model
+from cbjax.checkpoints.vision_settings import takes_images
 from cbjax.config import EngineConfig
 from cbjax.engine import startup
 from cbjax.engine.client import EngineClient
@@ -68,10 +69,10 @@ class Job:
         setup = startup.prepare_with_adapters(checkpoint, self.config, self.adapters)
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
-        rules = kind(*flags, setup.tokenizer, behaviours)
+        rules = kind(*flags, setup.tokenizer, behaviours, takes_images(setup.checkpoint.settings))
         setup = rules.model_as_it_was(setup)
         inputs, names = setup.input_processor(), self.columns.prompt_names
-        with Spool(self.output, rules, inputs, self.on_too_long) as spool:
+        with Spool(self.output, rules, setup, self.on_too_long) as spool:
             with status("Checking the prompts"):
                 spool.fill(read_input(self.input, files, self.encoding, names, behaviours))
             self._check_any_left(spool)
@@ -81,7 +82,7 @@ class Job:
                     "or choose one for them all with --adapter NAME"
                 )
             # The whole input sizes the engine, so that a later run finds its programs in the cache.
-            setup = dataclasses.replace(setup, workload=spool.workload)
+            setup = dataclasses.replace(spool.setup, workload=spool.workload)
             spool.check_longest(setup.input_processor(setup.forecast()))
             job_file = JobFile(self.output, identify(setup, rules, spool.digest))
             with Results(self.output) as results:

@@ -13,6 +13,7 @@ from cbjax.planning import buckets, peaks
 from cbjax.planning.adapter_room import Room, stack_bytes
 from cbjax.planning.backends import Backends
 from cbjax.planning.defaults import AUTOTUNED_TOKENS, autotune_level
+from cbjax.planning.image_room import ImageRoom
 from cbjax.planning.plan import Drafting, Limits, Overhead
 from cbjax.planning.slots import SlotSizes, history_width, slot_arrays, slot_bytes
 from cbjax.scheduling import swap
@@ -76,12 +77,22 @@ class Footprint:
         left_for_drafts = self._left_for_drafts(sizes)
         held = recurrent + self._adapter_bytes + kept_hidden + self._swap_bytes
         in_layers, in_head = self._adapter_peaks(sizes)
-        return Overhead(
+        overhead = Overhead(
             slots=self._slot_bytes(limits) + held,
             layer_peak=left_for_drafts + self._layer_peak(sizes) + in_layers,
             head_peak=left_for_drafts + head_peak + in_head,
             adapters=self._adapter_bytes,
             recurrent=recurrent,
+        )
+        images = ImageRoom.of(self.user, self.model, self.max_len, sizes)
+        if images is None:
+            return overhead
+        step_peak = overhead.layer_peak + images.step_bytes(self._compiler)
+        image_state = images.state_bytes(limits.requests, jnp.dtype(self.dtype).itemsize)
+        return dataclasses.replace(
+            overhead,
+            slots=overhead.slots + image_state,
+            layer_peak=max(step_peak, images.peak(self._compiler)),
         )
 
     def autotuning(self, most_tokens: int) -> int:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 from cbjax.config import FP8, EngineConfig
 from cbjax.planning.adapter_room import Room
 from cbjax.planning.buckets import Buckets
+from cbjax.planning.image_room import ImageRoom
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
@@ -195,6 +196,7 @@ class Plan:
     float_weights: tuple[FloatSpec, ...]
     adapter_rooms: tuple[Room, ...]
     swap: SwapPlan | None
+    images: ImageRoom | None
     has_token_tables: bool
     budget: int
     overhead: Overhead

@@ -14,7 +14,7 @@ import cbjax
 from cbjax.speculation.mtp import MtpDrafter
 from tests.helpers import exactly, random_prompts, runner_of
 from tests.speculation.scripted import eagerly
-from tests.tiny import ENGINE, QWEN_3_5, Tiny, check_same_tensors, stored_tensors
+from tests.tiny import ENGINE, QWEN_3_5, Reference, Tiny, check_same_tensors, stored_tensors
 
 PROMPTS = random_prompts([45, 3])
 DRAFTING = {"speculation": "mtp", "max_draft_tokens": 2}
@@ -88,6 +88,15 @@ def test_right_drafts_are_accepted_a_step_late_too(qwen):
         (done,) = engine.generate(PROMPTS[1], exactly([60]))
         assert done.token_ids == [0] * 60
         assert engine.stats().accepted_tokens == engine.stats().drafted_tokens > 30
+
+
+@pytest.mark.slow
+def test_it_drafts_from_a_checkpoint_in_16_bits(qwen, tmp_path):
+    cbjax.convert(qwen.folder, tmp_path / "narrow", to="hf", dtype="bfloat16")
+    with cbjax.Engine(tmp_path / "narrow", **ENGINE, **DRAFTING) as engine, eagerly():
+        completions = engine.generate(PROMPTS, max_new_tokens=6, ignore_eos=True, temperature=0)
+        assert engine.stats().drafted_tokens
+    Reference(tmp_path / "narrow").check_greedy(completions, [6, 6])
 
 
 def test_updates_and_saving_carry_it(qwen, tmp_path):
