@@ -14,7 +14,7 @@ from cbjax.models.config import DecoderConfig
 from cbjax.planning.adapter_room import stacks_of
 from cbjax.planning.plan import Plan
 from cbjax.planning.slots import SlotSizes, slot_arrays
-from cbjax_kernels import States, new_counters
+from cbjax_kernels import States
 
 
 class State(NamedTuple):
@@ -73,14 +73,13 @@ class State(NamedTuple):
         rows = slot_arrays(plan.config, layout, sizes)
         per_slot = jax.tree.map(lambda x: jnp.zeros((plan.max_requests, *x.shape), x.dtype), rows)
         stacks = stacks_of(plan.adapter_rooms, plan.config.max_adapters, plan.dtype)
-        has_mosaic = "mosaic" in plan.kernels.attention_names
         images = None
         if plan.images:
             images = ImageState.zeros(plan.images, plan.max_requests, plan.dtype)
         return cls(
             pool=jnp.zeros(pool_shape, _pool_dtype(plan, platform)),
             recurrent=recurrent,
-            counters=new_counters() if has_mosaic else jnp.zeros(0, jnp.int32),
+            counters=jnp.zeros(plan.kernels.counters, jnp.int32),
             hidden=jnp.zeros((plan.buckets.kept_rows, model.hidden_size), plan.dtype),
             adapters=jax.tree.map(jnp.zeros_like, stacks),
             images=images,

@@ -49,6 +49,7 @@ class Footprint:
     max_len: int
     drafting: Drafting
     has_token_tables: bool
+    counters: int
     adapter_rooms: tuple[Room, ...] = ()
     expert_rank: int = 0
 
@@ -76,6 +77,7 @@ class Footprint:
         )
         left_for_drafts = self._left_for_drafts(sizes)
         held = recurrent + self._adapter_bytes + kept_hidden + self._swap_bytes
+        held += peaks.WORD * self.counters
         in_layers, in_head = self._adapter_peaks(sizes)
         overhead = Overhead(
             slots=self._slot_bytes(limits) + held,

@@ -11,7 +11,7 @@ from cbjax.planning.image_room import ImageRoom
 from cbjax.request import Request
 from cbjax.scheduling.kv_layout import KVLayout
 from cbjax.scheduling.swap import SwapPlan
-from cbjax_kernels import FloatSpec, MatmulSpec
+from cbjax_kernels import NUM_COUNTERS, FloatSpec, MatmulSpec
 from cbjax_kernels.experts.spec import ExpertPacking
 
 AttentionKernel = Literal["decode", "ragged"]
@@ -99,6 +99,11 @@ class Kernels(NamedTuple):
     def attention_names(self) -> set[str]:
         """The back ends that serve any attention."""
         return {name for group in self.attention for name in group}
+
+    @property
+    def counters(self) -> int:
+        """The length of `State.counters`."""
+        return NUM_COUNTERS if "mosaic" in self.attention_names else 0
 
     @property
     def summary(self) -> dict[str, str]:

@@ -105,6 +105,7 @@ def resolve(
         max_len=max_len,
         drafting=drafting,
         has_token_tables=has_token_tables,
+        counters=kernels.counters,
         adapter_rooms=rooms,
         expert_rank=packed.expert_rank,
     )

@@ -10,12 +10,12 @@ from cbjax_kernels.attention.api import (
 )
 from cbjax_kernels.attention.blockwise import blockwise_attention
 from cbjax_kernels.attention.pool import (
+    NUM_COUNTERS,
     Attended,
     NewTokens,
     PagedKV,
     Rotation,
     as_stored,
-    new_counters,
     write_kv,
 )
 from cbjax_kernels.attention.reference import dense_attention
@@ -39,6 +39,7 @@ from cbjax_kernels.reductions.api import rowwise, rowwise_backend
 from cbjax_kernels.rows import Load, Rows
 
 __all__ = [
+    "NUM_COUNTERS",
     "Attended",
     "AttentionBackend",
     "AttentionSpec",
@@ -87,7 +88,6 @@ __all__ = [
     "mix_adapted_experts",
     "mix_experts",
     "mosaic_obstacle",
-    "new_counters",
     "plan_mixed",
     "plan_short",
     "recur",

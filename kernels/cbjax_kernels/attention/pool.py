@@ -14,10 +14,11 @@ Rotation: TypeAlias = tuple[Array, Array]  # The cosines and the sines, [tokens,
 # Zeros, by which a kernel's thread blocks count each other. Each launch leaves them zero, so a step
 # can pass them from layer to layer, and needs no launch to clear them.
 Counters: TypeAlias = Int[Array, "counters"]
+NUM_COUNTERS = 2048  # More than the thread blocks that any card holds at once.
 
 
 def new_counters() -> Counters:
-    return jnp.zeros(2048, jnp.int32)  # More than the thread blocks that any card holds at once.
+    return jnp.zeros(NUM_COUNTERS, jnp.int32)
 
 
 class PagedKV(NamedTuple):
