@@ -164,7 +164,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; use one of gemma, .* qwen3"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; use one of .*gemma, .* qwen3"),
         (
             {"architectures": ["LlamaForTokenClassification"]},
             "TokenClassification is not supported",

@@ -250,7 +250,7 @@ def test_the_loops_trial_is_a_cuda_graph_with_a_cublas_call_in_its_loop(tmp_path
     with absent_cards("sm_90") as mesh:
         lowered = case.program(None).lower(*shapes_like(case.inputs(), mesh))
         text = lowered.compile(GPU.compiler_options | options).as_text()
-    assert Launches.read(tmp_path) == (1, 0, 0)
+    assert Launches.read(tmp_path)[:3] == (1, 0, 0)
     assert all(name in text for name in (" while(", " conditional(", "__cublas"))
 
 

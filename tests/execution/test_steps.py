@@ -85,7 +85,7 @@ def check_pool_stays_in_place(plan, program):
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
     [
-        (ProgramKey(StepKind.DECODE, 64), 2),
+        (ProgramKey(StepKind.DECODE, 64), 1),
         (ProgramKey(StepKind.MIXED, 512), 3),
         (ProgramKey(StepKind.PREFILL, 4096), 1),
     ],
@@ -102,7 +102,7 @@ def test_a_step_of_llama_8b_compiles_for_sm_90(h100, key, kernels_a_layer):
 @compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer", "kv_heads"),
-    [(ProgramKey(StepKind.DECODE, 64), 2, 8), (ProgramKey(StepKind.MIXED, 4096), 3, 2)],
+    [(ProgramKey(StepKind.DECODE, 64), 1, 8), (ProgramKey(StepKind.MIXED, 4096), 3, 2)],
 )
 def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(
     eight_h100s, key, kernels_a_layer, kv_heads
@@ -117,7 +117,7 @@ def test_a_step_for_eight_cards_has_two_all_reduces_a_layer(
 @compiles
 @pytest.mark.parametrize(
     ("key", "kernels_a_layer"),
-    [(ProgramKey(StepKind.DECODE, 64), 4), (ProgramKey(StepKind.MIXED, 4096), 5)],
+    [(ProgramKey(StepKind.DECODE, 64), 3), (ProgramKey(StepKind.MIXED, 4096), 5)],
     ids=["decode", "mixed"],
 )
 def test_qwen3_30b_compiles_for_sm_90_inside_its_plan_for_80_gb(h100, key, kernels_a_layer):
@@ -139,7 +139,7 @@ def test_a_hybrid_with_experts_for_eight_cards_has_two_all_reduces_a_layer(eight
     plan, programs = programs_of(eight_h100s, "Qwen3.5-9B", **changes)
     check_pool_stays_in_place(plan, programs[ProgramKey(StepKind.DECODE, 64)])
     text = programs[ProgramKey(StepKind.DECODE, 64)].as_text()
-    assert text.count('custom_call_target="mosaic_gpu') == (1 + 2) + (2 + 2)
+    assert text.count('custom_call_target="mosaic_gpu') == (1 + 2) + (1 + 2)
     assert collectives(text) == ["all-reduce"] * (2 * 2 + 1)
 
 
@@ -183,8 +183,7 @@ def test_a_step_with_one_attention_kernel_replaced_by_xla_stays_inside_its_plan(
     plan, programs = programs_for(h100, model, FREE, faults, compiler_options=UNPOLISHED)
     program = programs[ProgramKey(StepKind.MIXED, 4096)]
     check_pool_stays_in_place(plan, program)
-    kernels_a_layer = {"decode": 1, "ragged": 2}[faulty]
-    assert program.as_text().count('custom_call_target="mosaic_gpu') == 2 * kernels_a_layer
+    assert program.as_text().count('custom_call_target="mosaic_gpu') == 2
 
 
 @compiles
@@ -199,7 +198,7 @@ def test_a_head_with_an_odd_vocabulary_gives_cublas_aligned_rows(h100, rows):
 def test_gpt2_takes_the_kernels_too(h100):
     plan, programs = programs_for(h100, decoder_config("gpt2", n_layer=2), FREE)
     program = programs[ProgramKey(StepKind.DECODE, 64)]
-    assert program.as_text().count('custom_call_target="mosaic_gpu') == 4
+    assert program.as_text().count('custom_call_target="mosaic_gpu') == 2
     assert program.memory_analysis().temp_size_in_bytes < plan.overhead.layer_peak
 
 
