@@ -14,7 +14,7 @@ from cbjax.parallel.meshes import from_all_processes
 from cbjax.planning.plan import Plan
 from cbjax.utils.allocator import FreeMemory, free_memory, memory_fraction
 from cbjax.utils.device import check_host_cache
-from cbjax.utils.units import format_bytes
+from cbjax.utils.units import MIB, format_bytes
 
 logger = logging.getLogger("cbjax")
 
@@ -22,6 +22,7 @@ JAX_DEFAULT_FRACTION = 0.75
 AMPLE_FRACTION = 0.9
 GROWING_ALLOCATOR = 0, 12, 1  # The version of JAX from which it can grow past its fraction.
 MOSTLY_WHOLE = 0.7  # Of the free memory, in one block.
+WORTH_COLLECTING = 64 * MIB  # A collection walks every object, which is slow.
 
 # The model names of the engines that hold device memory now.
 holders: weakref.WeakKeyDictionary[Runner, str] = weakref.WeakKeyDictionary()
@@ -38,7 +39,7 @@ def free_for_planning(mesh: Mesh, config: EngineConfig, incoming_bytes: int) -> 
 
 def release_dropped_engines() -> None:
     """Frees the pools of engines that only a reference cycle keeps alive."""
-    if holders:
+    if sum(map(_held_bytes, holders)) >= WORTH_COLLECTING:
         gc.collect()
 
 
@@ -63,6 +64,10 @@ def report_small_pool(plan: Plan, device: jax.Device) -> None:
         f"{cause}, which limits the KV pool to {format_bytes(plan.pool_bytes)}; "
         f"for more, set {variable}=0.95 before JAX starts",
     )
+
+
+def _held_bytes(runner: Runner) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves((runner.state, runner.weights.arrays)))
 
 
 def _is_fragmented(device: jax.Device) -> bool:

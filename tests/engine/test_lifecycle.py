@@ -136,6 +136,15 @@ def test_a_second_engine_takes_what_is_left_or_names_the_first(llama, monkeypatc
             llama.engine()
 
 
+def test_a_new_engine_frees_a_large_one_that_only_a_cycle_keeps(llama):
+    cycle = [llama.engine(kv_cache_bytes=2**26)]
+    cycle.append(cycle)
+    pool = weakref.ref(runner_of(cycle[0]).state.pool)
+    del cycle
+    with llama.engine():
+        assert pool() is None
+
+
 def test_a_device_that_reports_no_memory_needs_an_explicit_pool(llama, monkeypatch):
     monkeypatch.setattr("cbjax.engine.device_memory.free_memory", lambda device: None)
     with pytest.raises(ValueError, match="does not report its memory; set kv_cache_bytes"):
