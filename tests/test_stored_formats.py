@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 import cbjax
+from cbjax.text.tokenizer import SANITIZE
 from tests.helpers import SMALL, command, dense_logits, results_in
 
 pytestmark = [pytest.mark.every_jax, pytest.mark.oldest_jax]
@@ -63,7 +65,12 @@ def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags)
     model = shutil.copytree(VERSION_1 / "model", tmp_path / "model")
     for replacement in *folder.glob("chat_template.jinja"), *folder.glob("*_config.json"):
         shutil.copy(replacement, model)
-    command("generate", model, *files, *sampling, *flags, *SMALL)
+    arguments = "generate", model, *files, *sampling, *flags, *SMALL
+    can_sanitize = hasattr(transformers.AutoTokenizer.from_pretrained(model), SANITIZE)
+    if name == "format-4/job" and not can_sanitize:  # Its other rows would get other tokens.
+        assert "upgrade transformers" in command(*arguments, status=1).stderr
+        return
+    command(*arguments)
     found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
     for row in expected:
         row["prompt_logprobs"] = pytest.approx(row["prompt_logprobs"], abs=1e-4)

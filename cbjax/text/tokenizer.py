@@ -40,7 +40,9 @@ class Tokenizer:
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         added = tokenizer.added_tokens_decoder
         self.special_ids = {token.content: i for i, token in added.items() if token.special}
-        self.sanitizes_chats: bool = getattr(tokenizer, SANITIZE, False)
+        self._can_sanitize = hasattr(tokenizer, SANITIZE)
+        in_its_config = getattr(tokenizer, "init_kwargs", {}).get(SANITIZE, False)
+        self.sanitizes_chats: bool = getattr(tokenizer, SANITIZE, in_its_config)
         self.eos_id: int | None = tokenizer.eos_token_id
         self._special = frozenset(self.special_ids.values())
         self._backend.no_truncation()
@@ -168,6 +170,11 @@ class Tokenizer:
         sanitizes = options.get(SANITIZE)
         if not (self.sanitizes_chats if sanitizes is None else sanitizes):
             return self.encode(text, add_special_tokens=False)
+        if not self._can_sanitize:
+            raise ValueError(
+                f"{SANITIZE} is set, and this release of transformers lacks it; upgrade "
+                "transformers, or set it to false in chat_template_kwargs"
+            )
         settings = {"tokenize": True, "return_dict": False, SANITIZE: True}
         return self._apply_template(messages, options, **settings)
 

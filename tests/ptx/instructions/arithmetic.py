@@ -94,11 +94,19 @@ def fused_multiply_add(*operands: Operand, type: str) -> Action:
     return _of_one_type(fma, operands, type)
 
 
+def _widen_bfloat16(x: Values) -> Values:
+    """Converts to float64. A card keeps subnormal inputs, which XLA's threads may read as zero."""
+    bits = x.view(np.uint16)
+    is_subnormal = (bits & 0x7F80) == 0
+    subnormals = np.where(bits >> 15, -1.0, 1.0) * (bits & 0x7F) * 2.0**-133
+    return np.where(is_subnormal, subnormals, x.astype(np.float64))
+
+
 @instruction(r"mul\.rn\.bf16x2|fma\.rn\.bf16x2")
 def multiply_pairs(*operands: Operand) -> Action:
     def multiply_add(a: Values, b: Values, addend: Values | None = None) -> Values:
-        product = a.astype(np.float64) * b.astype(np.float64)
-        exact = product if addend is None else product + addend.astype(np.float64)
+        product = _widen_bfloat16(a) * _widen_bfloat16(b)
+        exact = product if addend is None else product + _widen_bfloat16(addend)
         return exact.astype(TYPES["bf16"])
 
     return _of_one_type(multiply_add, operands, "bf16x2")
