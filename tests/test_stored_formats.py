@@ -68,7 +68,10 @@ def test_a_job_resumes_under_the_rules_that_it_began_with(tmp_path, name, flags)
     arguments = "generate", model, *files, *sampling, *flags, *SMALL
     can_sanitize = hasattr(transformers.AutoTokenizer.from_pretrained(model), SANITIZE)
     if name == "format-4/job" and not can_sanitize:  # Its other rows would get other tokens.
-        assert "upgrade transformers" in command(*arguments, status=1).stderr
+        begun = (folder / "results.jsonl").read_bytes()
+        with pytest.raises(ValueError, match="upgrade transformers"):
+            command(*arguments)
+        assert (folder / "results.jsonl").read_bytes() == begun
         return
     command(*arguments)
     found, expected = (results_in(folder / file) for file in ("results.jsonl", "whole.jsonl"))
