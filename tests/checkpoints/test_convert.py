@@ -230,12 +230,13 @@ def test_weights_saved_on_two_devices_load_on_one(llama, converted, tmp_path):
 def test_a_killed_conversion_leaves_nothing_that_loads_and_the_scripts_go_on(llama, tmp_path):
     target = tmp_path / "target"
     there = [sys.executable, SCRIPTS / "convert_hf_to_orbax.py", llama.folder, target]
+    partial = tmp_path / "target.cbjax-partial"
     with subprocess.Popen(there) as process:
-        while not any(files for _, _, files in os.walk(tmp_path)):
+        while not any(files for _, _, files in os.walk(partial)):
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
-    assert names_in(tmp_path) == ["target.cbjax-partial"]
+    assert names_in(tmp_path) == [".target.lock", partial.name]
     assert not list(tmp_path.rglob("config.json"))
 
     command("convert", llama.folder, target)
