@@ -8,7 +8,7 @@ import pytest
 
 from cbjax_kernels import RecurrenceSpec, dense_recurrence, recurrence_backend, stepwise_recurrence
 from cbjax_kernels.comparison import TOLERANCE, worst_error
-from cbjax_kernels.recurrence.selfcheck import RecurrenceCase
+from cbjax_kernels.recurrence.selfcheck import RecurrenceCase, recurrence_cases
 from cbjax_kernels.recurrence.xla import XlaRecurrence
 from tests.kernels.cases import RECURRENCE, STEPS, check
 
@@ -24,6 +24,11 @@ SMALL = RecurrenceSpec(2, 3, 8, 12, taps=4)
 )
 def test_xla(platform, spec, dtype):
     check(RecurrenceCase(spec, STEPS, dtype), XlaRecurrence.for_platform(platform))
+
+
+def test_the_self_check_passes_a_right_kernel_on_small_heads_in_bfloat16():
+    (case,) = recurrence_cases(RecurrenceSpec(2, 2, 16, 8, taps=3), "bfloat16")
+    check(case, recurrence_backend("llvm", jax.devices("cpu")[0]))
 
 
 def test_the_training_pass_and_its_gradient():

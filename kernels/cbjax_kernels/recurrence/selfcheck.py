@@ -48,8 +48,8 @@ class RecurrenceCase(Case):
     def compare(self, backend: RecurrenceBackend, /, *inputs: Any) -> Array:
         """A write to another layer or to an idle slot counts as an infinite error."""
         sequences, filters = inputs
-        exact = jax.tree.map(lambda x: x.astype(jnp.float32), sequences)
-        expected = jax.vmap(lambda x: stepwise_recurrence(self.spec, x, filters))(exact)
+        expected = jax.vmap(lambda x: stepwise_recurrence(self.spec, x, filters))(sequences)
+        expected = expected.astype(jnp.float32)
         states = jax.tree.map(lambda x: x + jnp.nan, States.zeros(self.spec, 2, len(SLOTS)))
         errors, done = [], [0] * len(SLOTS)
         for kind, parts in self.steps:
