@@ -61,7 +61,7 @@ def check_close(found, expected):
 def interrupted_means(engine, prompts, interrupt, after_steps):
     """Does what `embed` does, a step at a time."""
     queue = OutputQueue(streaming=False)
-    job = embedding_job(engine._client.inputs, prompts, "mean", None)
+    job = embedding_job(engine._client.inputs, prompts, "mean", None, None)
     engine._client.submit(job.requests, queue)
     for step in range(1, 60):
         engine.step()
