@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from cbjax.jobs.entries import PROMPT_FIELDS, Columns, Entry
-from cbjax.jobs.identity import JobFile, rules_for
+from cbjax.jobs.identity import JobFile, format_of
 from cbjax.jobs.inputs import read_records
 from cbjax.jobs.results import Results
 from cbjax.text.constraints.references import CONSTRAINING
@@ -124,7 +124,7 @@ def jobs(rng, folder):
     columns = None if rng.random() < 0.1 else ["n", "logit_bias", "choices"]
     for _, record in read_records(source, "utf-8", PROMPT_FIELDS):
         Entry.parse(record, Columns(sampling=columns))
-    rules_for(output)
+    format_of(output)
     JobFile(output, json.loads((JOB / "results.jsonl.job").read_text())).resume()
     results_before = output.read_bytes().count(b"}}\n")
     try:

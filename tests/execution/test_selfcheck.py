@@ -457,9 +457,10 @@ def test_the_command_passes_on_this_device_and_measures_a_speed():
 @pytest.mark.slow
 def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, monkeypatch):
     as_mosaic(ShortSighted)
-    write = cbjax.execution.steps.write_kv
+    write = cbjax.execution.layer_ops.write_kv
     monkeypatch.setattr(
-        "cbjax.execution.steps.write_kv", lambda kv, k, v, *at: write(kv, k, jnp.flip(v, 1), *at)
+        "cbjax.execution.layer_ops.write_kv",
+        lambda kv, k, v, *at: write(kv, k, jnp.flip(v, 1), *at),
     )
     with unshared():
         report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
