@@ -161,10 +161,11 @@ def test_every_reply_is_valid_calls_or_a_valid_answer(family, options):
 @pytest.mark.parametrize("family", ["qwen3-coder", "gemma4"])
 def test_arguments_for_generated_schemas_are_valid(family):
     rng, calls = random.Random(0), 0
+    one_call = ToolChoice(is_required=True, is_parallel=False)
     for _ in range(150):
         schema = {"properties": {"x": random_schema(rng)}, "required": ["x"]}
         try:
-            form, new_constraint = constrained(family, {"f": schema}, REQUIRED, Start.IN_ANSWER)
+            form, new_constraint = constrained(family, {"f": schema}, one_call, Start.IN_ANSWER)
         except ValueError:
             continue
         for text, error in admitted(family, new_constraint, 3, rng):
