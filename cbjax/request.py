@@ -63,6 +63,7 @@ class NamedAdapter:
 
     version: str
     stacks: dict[str, Stack] = dataclasses.field(compare=False, repr=False)
+    changes_tower: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.names import TOWER_ROOT, Names
 from cbjax.checkpoints.narrow import is_narrow
 from cbjax.models.decoder import Decoder
 from cbjax.models.layers import Frozen, Linear
@@ -26,6 +26,8 @@ from cbjax_kernels.packed import expand, is_packed
 ALL_LINEAR = "all-linear"  # PEFT's word for every projection but the head.
 HEAD = "lm_head"
 GATE_AND_UP = {"gate_proj", "up_proj"}
+# Modules whose weights are not among the `projections`. The head is added by itself.
+NOT_PROJECTIONS = {HEAD, "score", "conv1d", "mtp", "pos_embed"}
 
 
 class Kind(enum.StrEnum):
@@ -36,6 +38,7 @@ class Kind(enum.StrEnum):
     TABLE = enum.auto()
     ROUTER = enum.auto()
     EXPERTS = enum.auto()
+    TOWER = enum.auto()  # A projection of the vision tower.
 
 
 class Factors(NamedTuple):
@@ -59,6 +62,10 @@ class Factors(NamedTuple):
     @property
     def matrix_shape(self) -> tuple[int, ...]:
         return *self.b.shape[:-1], self.a.shape[-1]
+
+    @property
+    def is_on_tower(self) -> bool:
+        return self.path.startswith(TOWER_ROOT)
 
 
 class Projection(NamedTuple):
@@ -125,9 +132,7 @@ def projections(model: Decoder, names: Names | None = None) -> list[Projection]:
     found = []
     for path, linear in nnx.iter_graph(model):
         modules = list(map(str, path))
-        if isinstance(linear, Linear) and not {HEAD, "score", "conv1d", "mtp", "visual"} & set(
-            modules
-        ):
+        if isinstance(linear, Linear) and NOT_PROJECTIONS.isdisjoint(modules):
             found += _projections_of(linear, modules, names)
     if not model.config.generates:
         return found
@@ -148,7 +153,9 @@ def _projections_of(linear: Linear, modules: list[str], names: Names) -> list[Pr
         layers = () if stored == [fused.name] else tuple(stored)
         return [Projection(fused.name, path, Kind.EXPERTS, linear, ((),), matrices, layers)]
     kind = Kind.PROJECTION
-    if modules[-1].startswith("embed_"):
+    if path.startswith(TOWER_ROOT):
+        kind = Kind.TOWER
+    elif modules[-1].startswith("embed_"):
         kind = Kind.TABLE
     elif modules[-1] == "gate" or "router" in modules:
         kind = Kind.ROUTER
@@ -161,7 +168,7 @@ def _projections_of(linear: Linear, modules: list[str], names: Names) -> list[Pr
 def choose(available: list[Projection], targets: Sequence[str]) -> list[Projection]:
     """Returns the projections that some targets name, and refuses a target that names none.
 
-    A target reaches tables, routers and routed experts only if it names nothing else.
+    A target reaches tables, routers, routed experts and the tower only if it names nothing else.
     """
     usual = [x for x in available if x.kind in (Kind.PROJECTION, Kind.HEAD)]
     chosen: set[str] = set()
@@ -200,9 +207,15 @@ def linear_at(model: Decoder, path: str) -> Linear:
 
 def attach(model: Decoder, adapters: Sequence[Factors]) -> None:
     """Gives a decoder, or its shapes, these adapters."""
+    adapters = for_loaded_parts(model, adapters)
     if adapters:
         for projection, factors in zip(places_of(model, adapters), adapters, strict=True):
             projection.attach(factors)
+
+
+def for_loaded_parts(model: Decoder, adapters: Iterable[Factors]) -> list[Factors]:
+    """Leaves out the vision tower's adapters if the model has no tower, and so takes no images."""
+    return [x for x in adapters if model.config.vision or not x.is_on_tower]
 
 
 def places_of(model: Decoder, adapters: Iterable[Factors]) -> list[Projection]:
@@ -251,7 +264,8 @@ def add_lora(
     Args:
         targets: Hugging Face's names, or their ends, such as `q_proj`, `lm_head` or
             `layers.3.mlp.up_proj`. `all-linear` is every projection but the head, the routers
-            and the routed experts, which `lm_head`, `gate` and `experts` name.
+            and the routed experts, which `lm_head`, `gate` and `experts` name. It leaves the
+            vision tower alone.
         alpha: An adapter's product is multiplied by `alpha / rank`.
     """
     check_decoder("add_lora", model)

@@ -47,6 +47,7 @@ class Checkpoint:
         unused_tensors: Those that such a module has no weight for, such as a vision tower's.
         adapters: Those of a PEFT folder, for a model that is yet to be loaded.
         replaced: The tensors that such a folder has in place of the base's.
+        left_out: Its tensors that change a modality which `config` lacks.
     """
 
     config: DecoderConfig
@@ -62,6 +63,7 @@ class Checkpoint:
     unused_tensors: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     adapters: Sequence[Factors] = dataclasses.field(default=(), repr=False)
     replaced: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -127,7 +129,7 @@ class Checkpoint:
             tower = read_vision_config(self.settings, self.companions if self.files else {})
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self.name}: its settings for images: {error}") from error
-        return self.changed(config=dataclasses.replace(self.config, vision=tower))
+        return self.changed(config=dataclasses.replace(self.config, vision=tower), left_out=())
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:

@@ -1,5 +1,6 @@
 """`load_model`: from a checkpoint, and perhaps an adapter, to a module."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -90,9 +91,16 @@ def open_model(
     else:
         check_is_no_adapter(files)
     checkpoint = Checkpoint.of_files(files, config_overrides)
-    if peft is None:
-        return checkpoint
-    checkpoint = with_replacements(peft, checkpoint)
+    return checkpoint if peft is None else _with_adapter(checkpoint, peft)
+
+
+def _with_adapter(base: Checkpoint, peft: PeftFolder) -> Checkpoint:
+    """Returns a checkpoint with all of a PEFT folder, though only `with_vision` loads the tower."""
+    checkpoint = with_replacements(peft, peft.to_read_against(base))
     if peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
         checkpoint = checkpoint.changed(tokenizer_files=peft.files)
-    return checkpoint.changed(adapters=peft.read(abstract_decoder(checkpoint.config, "float32")))
+    adapters = peft.read(abstract_decoder(checkpoint.config, "float32"))
+    text_model = dataclasses.replace(checkpoint.config, vision=None)
+    return checkpoint.changed(
+        config=text_model, adapters=adapters, left_out=peft.left_out(text_model)
+    )

@@ -17,8 +17,9 @@ from cbjax.checkpoints.adapters import Factors, Kind, Projection, factors_of, pl
 from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
 from cbjax.checkpoints.checksums import base_checksums
 from cbjax.checkpoints.files import ADAPTER, ADAPTER_WEIGHTS, FORMAT_FILE, Files
-from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.names import TOWER_ROOT, Names
 from cbjax.checkpoints.tensors import Unwrapped
+from cbjax.checkpoints.vision_settings import takes_images
 from cbjax.models.config import DecoderConfig
 from cbjax.models.decoder import Decoder
 from cbjax.models.families import MULTIMODAL
@@ -28,6 +29,8 @@ PREFIX = "base_model.model."
 HALVES = ".lora_A.weight", ".lora_B.weight"
 TABLE_HALVES = ".lora_embedding_A", ".lora_embedding_B"
 LORA = re.compile(r"\.lora_.*")  # The end of an adapter's tensor's name.
+TOWER_ROOTS = TOWER_ROOT, f"model.{TOWER_ROOT}"
+PATCH_EMBEDDING = f"{TOWER_ROOT}patch_embed.proj"  # To PEFT, a convolution.
 # With any of these, an adapter is more than a product that is added to a weight.
 UNSUPPORTED = (
     "use_dora",
@@ -103,10 +106,25 @@ class PeftFolder:
         return Names.find(dataclasses.replace(config, tied_head=False), weights)
 
     def of_decoder(self, names: Names) -> dict[str, np.ndarray]:
-        """Returns the tensors, less those of a multimodal model's other modalities."""
-        is_nested = "language_model" in names.root
-        roots = (names.root, names.head.removesuffix("weight")) if is_nested else ""
-        return {name: x for name, x in self.tensors.items() if name.startswith(roots)}
+        """Returns the tensors, less those of any modality that the decoder lacks."""
+        if "language_model" not in names.root:
+            return self.tensors
+        roots = [names.root, names.head.removesuffix("weight")]
+        if names.config.vision:
+            roots += TOWER_ROOTS
+        return {name: x for name, x in self.tensors.items() if name.startswith(tuple(roots))}
+
+    def left_out(self, config: DecoderConfig) -> tuple[str, ...]:
+        """Names the tensors with which the folder may change a modality that the decoder lacks."""
+        taken = self.of_decoder(self.names(config))
+        others = {name: x for name, x in self.tensors.items() if name not in taken}
+        # Training on text alone leaves another modality's `lora_B` at zero.
+        return tuple(name for name, x in others.items() if x.any() and not name.endswith(HALVES[0]))
+
+    def to_read_against(self, base: Checkpoint) -> Checkpoint:
+        """Returns the base, with its vision tower if the folder has tensors for that."""
+        has_tower = any(name.startswith(TOWER_ROOTS) for name in self.tensors)
+        return base.with_vision() if has_tower and takes_images(base.settings) else base
 
     def read(self, model: Decoder) -> list[Factors]:
         """Reads the adapters, and refuses any that does not fit the shapes of this model."""
@@ -140,6 +158,9 @@ class PeftFolder:
             return None
         outputs, inputs = projection.matrix_shape
         shapes = [getattr(half, "shape", None) for half in (a, b)]
+        if a is not None and b is not None and projection.path == PATCH_EMBEDDING:
+            a = a.reshape(len(a), -1)
+            b = b.reshape(len(b), -1)
         if a is not None and b is not None and a.ndim == 2:
             if is_table:
                 a, b = b.T, a.T
@@ -191,7 +212,9 @@ def check_base_is_stored(model: Decoder) -> None:
     checksums = base_checksums(model)
     changed = [name for name, value in checksums.items() if value != source.checksums.get(name)]
     as_stored = Checkpoint.describe(json.loads(source.companions["config.json"]), None).config
-    has_other_config = dataclasses.replace(source.config, draft_layer=None) != as_stored
+    has_other_config = (
+        dataclasses.replace(source.config, draft_layer=None, vision=None) != as_stored
+    )
     if source.replaced:
         cause = f"the adapter that it was loaded with replaced {source.replaced[0]}"
     elif changed:
@@ -240,6 +263,9 @@ def write(folder: Path, model: Decoder, cast: Callable[[str, np.ndarray], np.nda
         if place.kind == Kind.TABLE:
             stored_names = [name + half for half in TABLE_HALVES]
             arrays = factors.b.T, factors.a.T
+        if place.path == PATCH_EMBEDDING:
+            (kernel,) = names.sources(f"{PATCH_EMBEDDING}.weight", place.matrix_shape)
+            arrays = factors.a.reshape(-1, *kernel.shape[1:]), factors.b[..., None, None, None]
         tensors |= {PREFIX + x: cast(name, y) for x, y in zip(stored_names, arrays, strict=True)}
     hf_format.save_file(folder / ADAPTER_WEIGHTS, tensors)
 

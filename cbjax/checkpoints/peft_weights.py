@@ -35,7 +35,7 @@ def with_replacements(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
     if vocab_size != base.config.vocab_size:
         assert base.files is not None
         overrides = {**(base.overrides or {}), "vocab_size": vocab_size}
-        checkpoint = Checkpoint.of_files(base.files, overrides)
+        checkpoint = folder.to_read_against(Checkpoint.of_files(base.files, overrides))
     if base.config.tied_head and names.head in replaced:
         embedding = replaced.get(names.embedding)
         if embedding is None:

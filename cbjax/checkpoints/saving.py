@@ -101,6 +101,11 @@ def _check_model(model: Any) -> None:
         )
     if model.checkpoint is None or model.checkpoint.files is None:
         raise ValueError("the model was not loaded from a checkpoint, so it has no config.json")
+    if left_out := model.checkpoint.left_out:
+        raise ValueError(
+            f"the model's adapter has {left_out[0]}, which was not loaded and would be lost; "
+            "load a Qwen with vision=True, or merge the adapter with peft"
+        )
     for name, weight in named_weights(model).items():
         weight = weight.values if is_packed(weight) else weight
         if isinstance(weight, jax.Array) and weight.is_deleted():

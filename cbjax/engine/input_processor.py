@@ -153,6 +153,8 @@ class InputProcessor:
             raise ValueError("it is empty; give it at least one token")
         self._check_length(ids, params)
         self.check_vocabulary("token id", ids)
+        if images and settings.adapter:
+            self.adapters.check_takes_images(settings.adapter)
 
         seed = self.seeds.getrandbits(64) if params.seed is None else int(params.seed)
         seed_index = index if shared_seed else 0

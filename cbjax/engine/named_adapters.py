@@ -8,7 +8,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from flax import nnx
 
-from cbjax.checkpoints.adapters import Factors, Kind, digest_of, factors_of, linear_at, places_of
+from cbjax.checkpoints.adapters import (
+    Factors,
+    Kind,
+    digest_of,
+    factors_of,
+    for_loaded_parts,
+    linear_at,
+    places_of,
+)
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import Files
 from cbjax.checkpoints.in_memory import check_arrays
@@ -36,6 +44,7 @@ class NamedAdapters:
         self._config = config
         self._dtype = dtype
         self._rooms = {room.path: room for room in adapter_rooms(config, checkpoint.config)}
+        self._model_adapts_tower = any(x.is_on_tower for x in checkpoint.adapters)
         self._by_name: dict[str, NamedAdapter] = {}
         self._lock = threading.Lock()
 
@@ -56,8 +65,10 @@ class NamedAdapters:
         self.add_factors(name, read_adapter(source, self._checkpoint))
 
     def add_factors(self, name: str, factors: list[Factors]) -> None:
+        on_text_model = [x for x in factors if not x.is_on_tower]
+        changes_tower = any(x.is_on_tower and x.b.any() for x in factors)
         try:
-            adapter = NamedAdapter(digest_of(factors), self._stacks(factors))
+            adapter = NamedAdapter(digest_of(factors), self._stacks(on_text_model), changes_tower)
         except ValueError as error:
             raise ValueError(f"adapter {name!r}: {error}") from error
         with self._lock:
@@ -69,6 +80,15 @@ class NamedAdapters:
             self.find(checks.text("name", name))
             del self._by_name[name]
 
+    def check_takes_images(self, adapter: NamedAdapter) -> None:
+        """Refuses images for an adapter that needs another vision tower than the engine's."""
+        if adapter.changes_tower or self._model_adapts_tower:
+            owner = "its adapter" if adapter.changes_tower else "the engine's own adapter"
+            raise ValueError(
+                f"it has an image, and {owner} changes the vision tower, which all requests share; "
+                "give its adapter an engine of its own, as in Engine(adapter, vision=True)"
+            )
+
     def check_model(self, model: object) -> None:
         """Refuses a module that lacks a linear map which its config describes."""
         if not self._rooms:
@@ -78,6 +98,8 @@ class NamedAdapters:
                 f"max_adapters is set, but cbjax does not know the projections of a "
                 f"{type(model).__name__}; select among its adapters with model_args"
             )
+        if model.config.vision:
+            self._model_adapts_tower = bool(nnx.state(model.visual, nnx.LoRAParam))
         for path, room in self._rooms.items():
             if linear_at(model, path).weight.shape != room.shape:
                 raise ValueError(f"the model's {path} was edited; leave it out of adapter_targets")
@@ -130,23 +152,23 @@ class NamedAdapters:
 
 def read_adapter(source: AdapterSource, base: Checkpoint) -> list[Factors]:
     """Copies an adapter to the host, and refuses one that does not fit the base."""
-    shapes = abstract_decoder(base.config, "float32")
     if isinstance(source, Decoder):
-        return _of_module(source, shapes)
+        return _of_module(source, abstract_decoder(base.config, "float32"))
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "an adapter must be a PEFT folder, a Hub id, or a loaded model with adapters, "
             f"not {type(source).__name__}"
         )
     folder = PeftFolder.open(Files.find(source))
+    base = folder.to_read_against(base)
     if replaced := replaced_tensors(folder, base):
         raise _replaces_weights(f"{folder.files.name} replaces {min(replaced)}")
-    return folder.read(shapes)
+    return folder.read(abstract_decoder(base.config, "float32"))
 
 
 def with_room_for(config: EngineConfig, adapters: Mapping[str, list[Factors]]) -> EngineConfig:
     """Fills in the room that a config leaves unset, for an engine with only these adapters."""
-    factors = [x for adapter in adapters.values() for x in adapter]
+    factors = [x for adapter in adapters.values() for x in adapter if not x.is_on_tower]
     if not factors:
         return config
     rank = max(
@@ -165,10 +187,12 @@ def _of_module(model: Decoder, shapes: Decoder) -> list[Factors]:
     check_arrays(nnx.state(model, nnx.LoRAParam))
     if model.checkpoint and model.checkpoint.replaced:
         raise _replaces_weights(f"the model's adapter replaced {model.checkpoint.replaced[0]}")
+    if shapes.config.vision and model.checkpoint and model.checkpoint.left_out:
+        raise ValueError("the model lacks its adapter on the vision tower; load with vision=True")
     factors = factors_of(model)
     if not factors:
         raise ValueError("the model has no adapters; call add_lora")
-    places_of(shapes, factors)
+    places_of(shapes, for_loaded_parts(shapes, factors))
     return factors
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import jax
 from flax import nnx
 
+from cbjax.checkpoints.adapters import for_loaded_parts
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
@@ -91,6 +92,7 @@ class UpdateChecker:
         model = self._model
         if not isinstance(model, Decoder):
             raise ValueError(f"cbjax does not know the projections of a {type(model).__name__}")
+        checkpoint = checkpoint.changed(adapters=for_loaded_parts(model, checkpoint.adapters))
         if self._has_named_adapters:
             check_keeps_base(model, checkpoint)
         arrays = adapter_arrays(model, checkpoint)

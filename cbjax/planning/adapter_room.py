@@ -1,5 +1,6 @@
 """The room that an engine keeps for named adapters: a stack for each linear map that takes them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -95,7 +96,9 @@ def stack_bytes(rooms: Iterable[Room], adapters: int, dtype: DTypeLike) -> int:
 
 @functools.lru_cache(4)
 def _rooms(model: DecoderConfig, targets: tuple[str, ...] | None, rank: int) -> tuple[Room, ...]:
-    available = projections(abstract_decoder(model, "float32"))
+    # All requests share the vision tower's results, so the tower gets no room.
+    text_model = dataclasses.replace(model, vision=None)
+    available = projections(abstract_decoder(text_model, "float32"))
     chosen = available if targets is None else choose(available, targets)
     fused: dict[str, list[Projection]] = {x.path: [] for x in chosen}
     for projection in available:
