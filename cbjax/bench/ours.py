@@ -10,7 +10,7 @@ import jax
 
 from cbjax.bench.results import Result, SampleTiming, summarize
 from cbjax.bench.roofline import Machine
-from cbjax.bench.shapes import Subject, random_model
+from cbjax.bench.shapes import Subject, random_model, text_vocabulary
 from cbjax.bench.workloads import REHEARSED_TOKENS, BenchRequest, Workload
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes, load_weights, make_room_for
@@ -37,7 +37,7 @@ class CbjaxTimer:
         warmup: bool,
         traces: Path | None,
     ) -> None:
-        checkpoint, mesh = subject.open(), choose_mesh(None, machine.devices)
+        checkpoint, mesh = subject.open_for(config), choose_mesh(None, machine.devices)
         if config.speculation == "mtp":
             checkpoint = checkpoint.with_draft_layer()
         self._model: Decoder | Checkpoint
@@ -59,7 +59,7 @@ class CbjaxTimer:
         runs = itertools.count()
 
         def jobs(most_new: int | None = None) -> list[BenchRequest]:
-            return workload.jobs(self._model.config.vocab_size, next(runs), most_new)
+            return workload.jobs(text_vocabulary(self._model.config), next(runs), most_new)
 
         start = time.perf_counter()
         with Engine(self._model, self._config, **self._fields(workload)) as engine:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.weights import declared_shapes, make_room_for
+from cbjax.config import EngineConfig
 from cbjax.models import families
 from cbjax.models.config import FULL, SLIDING, DecoderConfig, LayerConfig
 from cbjax.models.decoder import Decoder
@@ -145,6 +146,16 @@ class Subject:
             return Checkpoint.describe(SHAPES[self.model], self.config_overrides)
         return Checkpoint.open(self.model, self.revision, self.config_overrides)
 
+    def open_for(self, config: EngineConfig) -> Checkpoint:
+        """Opens the parts that such an engine loads. With random weights, any model generates."""
+        checkpoint = self.open()
+        if config.vision:
+            checkpoint = checkpoint.with_vision()
+        if not self.is_random:
+            return checkpoint
+        with_logits = dataclasses.replace(checkpoint.config, generates=True, classifier=None)
+        return checkpoint.changed(config=with_logits)
+
 
 def one_of_each_kind(model: DecoderConfig) -> DecoderConfig:
     """The model with only the first of each kind of layer."""
@@ -155,6 +166,11 @@ def one_of_each_kind(model: DecoderConfig) -> DecoderConfig:
         if layer not in kept:
             kept.append(layer)
     return dataclasses.replace(model, layers=tuple(kept))
+
+
+def text_vocabulary(model: DecoderConfig) -> int:
+    """Returns how many ids a random prompt draws from, so that none is an image's placeholder."""
+    return min(model.vocab_size, model.vision.image_token_id) if model.vision else model.vocab_size
 
 
 def with_vocabulary(model: DecoderConfig, most: int) -> DecoderConfig:

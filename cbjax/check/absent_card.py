@@ -50,7 +50,7 @@ def check(subject: Subject, config: EngineConfig, target: str) -> Report:
 def _check_here(subject: Subject, config: EngineConfig, target: str) -> Report:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A hit would leave no dump.
-    report, checkpoint = Report(), subject.open()
+    report, checkpoint = Report(), subject.open_for(config)
     model = one_of_each_kind(checkpoint.config)
     model = model.with_draft_layer() if config.speculation == "mtp" else model
     report.add_versions()
@@ -128,7 +128,9 @@ def _keys(plan: Plan) -> dict[str, ProgramKey]:
         Task.COMMIT: plan.drafting.max_drafts and plan.overhead.recurrent,
         Task.DRAFT: plan.config.speculation == "mtp",
     }
+    tower = {"tower": ProgramKey(Task.ENCODE_IMAGE, plan.images.sizes[0])} if plan.images else {}
     return {
+        **tower,
         **{
             kind.value: ProgramKey(kind, verified)
             for kind, is_used in for_drafts.items()

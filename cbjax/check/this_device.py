@@ -16,7 +16,13 @@ from jax.sharding import Mesh
 
 from cbjax.bench.ours import CbjaxTimer
 from cbjax.bench.roofline import Machine
-from cbjax.bench.shapes import Subject, one_of_each_kind, random_model, with_vocabulary
+from cbjax.bench.shapes import (
+    Subject,
+    one_of_each_kind,
+    random_model,
+    text_vocabulary,
+    with_vocabulary,
+)
 from cbjax.bench.workloads import WORKLOADS
 from cbjax.check.report import Report
 from cbjax.checkpoints.checkpoint import Checkpoint
@@ -55,7 +61,7 @@ def default_model() -> str:
 
 
 def check(subject: Subject, config: EngineConfig, speed: bool) -> Report:
-    report, model = Report(), subject.open()
+    report, model = Report(), subject.open_for(config)
     layers = with_vocabulary(one_of_each_kind(model.config), VOCABULARY)
     small = Checkpoint(layers, quantization=model.quantization)
     setup = startup.prepare(small, config)
@@ -108,7 +114,7 @@ def _compare_engine(report: Report, checkpoint: Checkpoint, config: EngineConfig
     longest = min(max(PROMPT_LENGTHS) + NEW_TOKENS, config.max_model_len or small.max_positions)
     random = np.random.default_rng(0)
     lengths = [max(min(length, longest - NEW_TOKENS), 1) for length in PROMPT_LENGTHS]
-    prompts = [random.integers(small.vocab_size, size=length).tolist() for length in lengths]
+    prompts = [random.integers(text_vocabulary(small), size=length).tolist() for length in lengths]
     # One bucket makes few programs, and cuts the longer prompts into chunks.
     sizes = {"token_buckets": (256,), "max_batch_tokens": 256, "max_batch_requests": 8}
     with Engine(model, config, max_model_len=longest, **sizes) as engine:  # type: ignore[arg-type]

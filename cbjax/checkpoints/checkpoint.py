@@ -123,6 +123,8 @@ class Checkpoint:
 
     def with_vision(self) -> Self:
         """With the vision tower in its config."""
+        if self.config.vision:
+            return self
         if not takes_images(self.settings):
             raise ValueError(f"vision is for Qwen3.5 and Qwen3-VL, and {self.name} is neither")
         try:

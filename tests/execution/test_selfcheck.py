@@ -47,6 +47,7 @@ from cbjax_kernels.matmuls.xla import XlaMatmul
 from cbjax_kernels.packed import MXFP4
 from tests.helpers import card, command, decoder_config, exactly, random_prompts, runner_of
 from tests.kernels.cards import posing_as, simulated
+from tests.pictures import TinyVision
 from tests.verdicts import unshared
 
 pytestmark = pytest.mark.newest_jax
@@ -466,6 +467,13 @@ def test_the_command_fails_for_a_wrong_kernel_and_for_a_wrong_engine(as_mosaic, 
         report = command("check", "tiny", "--no-speed", "--dtype=bfloat16", status=1).stdout
     assert "FAILED: decode attention with heads of 32 failed its self-check" in report
     assert "FAILED: the engine: its outputs' logprobs are off" in report
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_classifier_and_a_vision_tower(tmp_path):
+    classifier = '--config-overrides={"architectures": ["LlamaForSequenceClassification"]}'
+    for arguments in ("tiny", classifier), (TinyVision(tmp_path, "qwen3_vl").folder, "--vision"):
+        assert json.loads(command("check", *arguments, "--json").stdout)["ok"]
 
 
 @pytest.mark.slow
