@@ -12,12 +12,19 @@ from huggingface_hub.errors import StrictDataclassError
 
 from cbjax.checkpoints.adapters import Factors
 from cbjax.checkpoints.checksums import Checksums
-from cbjax.checkpoints.files import ADAPTER, COMPANIONS, EXTRAS, Files
+from cbjax.checkpoints.files import (
+    ADAPTER,
+    COMPANIONS,
+    EXTRAS,
+    VOCABULARY_FILES,
+    Files,
+    with_files_of_adapter,
+)
 from cbjax.checkpoints.generation_config import fields_in_config, read_defaults
 from cbjax.checkpoints.heads import with_head
 from cbjax.checkpoints.hf_format import Safetensors
 from cbjax.checkpoints.kv_scales import read_kv_scales
-from cbjax.checkpoints.names import DRAFT_ROOT
+from cbjax.checkpoints.names import DRAFT_ROOT, TOWER_ROOTS
 from cbjax.checkpoints.orbax_format import OrbaxTensors
 from cbjax.checkpoints.packed_tensors import PackedTensors
 from cbjax.checkpoints.quantized import Quantization, declared_in_config, declared_in_files
@@ -32,6 +39,7 @@ from cbjax.utils import checks
 from cbjax.utils.transformers_import import import_transformers
 
 TIED = "tie_word_embeddings"
+OF_WHOLE_MODEL = "architectures", "id2label", "label2id"  # And not only of its text model.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +49,7 @@ class Checkpoint:
     Attributes:
         settings: transformers' config. A model built in memory has neither this nor `files`.
         overrides: The `config_overrides` that it was opened with.
-        tokenizer_files: An adapter's, if that has a tokenizer of its own.
+        adapter_files: An adapter's folder, if that has a tokenizer, a template or a processor.
         has_long_factors: Whether `config` has the rotary factors of a `longrope` for long texts.
         checksums: Of a module's base weights, as `load_model` gave them.
         unused_tensors: Those that such a module has no weight for, such as a vision tower's.
@@ -56,7 +64,7 @@ class Checkpoint:
     eos_ids: tuple[int, ...] = ()
     defaults: CheckpointDefaults = dataclasses.field(default_factory=CheckpointDefaults)
     quantization: Quantization | None = None
-    tokenizer_files: Files | None = None
+    adapter_files: Files | None = None
     overrides: Mapping[str, Any] | None = None
     has_long_factors: bool = False
     checksums: Checksums | None = dataclasses.field(default=None, repr=False)
@@ -71,9 +79,13 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        files = self.tokenizer_files or self.files
+        files = self.files
         if files is None:
             return None
+        if self.adapter_files:
+            has_vocabulary = any(map(self.adapter_files.has, VOCABULARY_FILES))
+            owner = self.adapter_files if has_vocabulary else files
+            return tokenizer_in(self.companions, owner.name, self.settings)
         if not (files.folder.is_dir() and files.is_unchanged):  # `load_model` kept a copy.
             return tokenizer_in(self.companions, files.name, self.settings)
         with files.one_version():
@@ -83,8 +95,9 @@ class Checkpoint:
     def companions(self) -> dict[str, bytes]:
         """The contents of the files that go with the weights, by their names in the folder."""
         assert self.files is not None
-        contents = (self.tokenizer_files or self.files).read(COMPANIONS)
-        return contents | self.files.read(["config.json", "generation_config.json", *EXTRAS])
+        if self.adapter_files:
+            return with_files_of_adapter(self.files, self.adapter_files)
+        return self.files.read([*COMPANIONS, *EXTRAS])
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -131,7 +144,9 @@ class Checkpoint:
             tower = read_vision_config(self.settings, self.companions if self.files else {})
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self.name}: its settings for images: {error}") from error
-        return self.changed(config=dataclasses.replace(self.config, vision=tower), left_out=())
+        config = dataclasses.replace(self.config, vision=tower)
+        left_out = tuple(name for name in self.left_out if not name.startswith(TOWER_ROOTS))
+        return self.changed(config=config, left_out=left_out)
 
     @classmethod
     def describe(cls, fields: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Self:
@@ -218,8 +233,7 @@ def _read_settings(
     else:
         fields = _overridden(stored, overrides, known)
 
-    if "architectures" in overrides:  # It names the whole model, and not only the text model.
-        fields["architectures"] = overrides["architectures"]
+    fields |= {name: overrides[name] for name in OF_WHOLE_MODEL if name in overrides}
     quantization = declared_in_config(fields)
     if fields.get("text_config") and kind not in MULTIMODAL:
         raise ValueError(f"it has a text_config, but {kind!r} is the model_type of a text model")

@@ -17,10 +17,7 @@ FORMAT_FILE, FORMAT_VERSION = "cbjax.json", 1  # Of a converted folder.
 WEIGHTS = "weights"  # The Orbax checkpoint in a converted folder.
 TEKKEN = "tekken.json"  # Mistral's.
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", TEKKEN
-# The files that go with the weights in either format.
-COMPANIONS = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -31,9 +28,16 @@ COMPANIONS = (
     TEKKEN,
     "*.jinja",
     "additional_chat_templates/*.jinja",
-    "chat_template.json",
 )
-EXTRAS = "*processor_config.json", "LICENSE*", "NOTICE*"  # A model for text only passes these on.
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = "*processor_config.json"
+# The files that go with the weights in either format.
+COMPANIONS = "config.json", "generation_config.json", *TOKENIZER_FILES, PROCESSOR_TEMPLATE
+# Those that a trainer may have changed, and saved beside an adapter.
+INPUT_FILES = *TOKENIZER_FILES, PROCESSOR_TEMPLATE, PROCESSOR_FILES
+# For transformers' `trust_remote_code`, which Kimi's tokenizer needs. cbjax runs none of it.
+REMOTE_CODE = "configuration_*.py", "modeling_*.py", "tokenization_*.py", "tiktoken.model"
+EXTRAS = PROCESSOR_FILES, *REMOTE_CODE, "LICENSE*", "NOTICE*"  # A save passes these on.
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZERS_FILES = {
@@ -160,6 +164,20 @@ class Files:
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object")
         return content
+
+
+def with_files_of_adapter(base: Files, adapter: Files) -> dict[str, bytes]:
+    """Returns the contents of a base's small files, with an adapter's `INPUT_FILES` in their place.
+
+    A tokenizer and an image processor are each replaced whole, so that no old file outranks a new.
+    """
+    replaced: set[str] = set()
+    if adapter.matching(VOCABULARY_FILES):
+        replaced.update(TOKENIZER_FILES)
+    if adapter.matching([PROCESSOR_FILES]):
+        replaced.add(PROCESSOR_FILES)
+    kept = [pattern for pattern in (*COMPANIONS, *EXTRAS) if pattern not in replaced]
+    return base.read(kept) | adapter.read(INPUT_FILES)
 
 
 def _stamps_in(folder: Path) -> dict[Path, Stamp]:

@@ -30,3 +30,14 @@ def with_head(config: DecoderConfig, settings: Any) -> DecoderConfig:
         f"{classes[0]} is not supported; use a ...ForCausalLM, {family}{CLASSIFIER} or "
         f"{family}{BACKBONE} checkpoint"
     )
+
+
+def classifier_fields(settings: Any, labels: int) -> dict[str, Any]:
+    """Returns the fields of config.json that make a model its family's classifier."""
+    family = type(settings).__name__.removesuffix("Config")
+    names = [f"LABEL_{label}" for label in range(labels)]
+    return {
+        "architectures": [family + CLASSIFIER],
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: label for label, name in enumerate(names)},
+    }

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from cbjax.checkpoints.adapters import attach
 from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
 from cbjax.checkpoints.checksums import base_checksums
-from cbjax.checkpoints.files import ADAPTER, VOCABULARY_FILES, Files
+from cbjax.checkpoints.files import ADAPTER, INPUT_FILES, Files
 from cbjax.checkpoints.peft_format import PeftFolder
-from cbjax.checkpoints.peft_weights import with_replacements
+from cbjax.checkpoints.peft_weights import with_head_of, with_replacements
 from cbjax.checkpoints.weights import Loader, declared_shapes, make_room_for
 from cbjax.config import QUANTIZATIONS, dtype_name
 from cbjax.models.decoder import Decoder, abstract_decoder
@@ -96,9 +96,10 @@ def open_model(
 
 def _with_adapter(base: Checkpoint, peft: PeftFolder) -> Checkpoint:
     """Returns a checkpoint with all of a PEFT folder, though only `with_vision` loads the tower."""
+    base = with_head_of(peft, base)
+    if peft.files.matching(INPUT_FILES):
+        base = base.changed(adapter_files=peft.files)
     checkpoint = with_replacements(peft, peft.to_read_against(base))
-    if peft.files.matching(VOCABULARY_FILES):  # A trainer may have changed its template.
-        checkpoint = checkpoint.changed(tokenizer_files=peft.files)
     adapters = peft.read(abstract_decoder(checkpoint.config, "float32"))
     text_model = dataclasses.replace(checkpoint.config, vision=None)
     return checkpoint.changed(

@@ -15,7 +15,10 @@ Spelling = dict[str, str]
 
 HALVES = "gate_proj", "up_proj"
 DRAFT_ROOT = "mtp."
-TOWER_ROOT = "visual."  # In a decoder. A checkpoint may have "model." ahead of it.
+TOWER_ROOT = "visual."  # In a decoder.
+TOWER_ROOTS = TOWER_ROOT, f"model.{TOWER_ROOT}"  # In a checkpoint.
+# The root of another modality, such as visual., embed_audio. or multi_modal_projector.
+OTHER_MODALITY = re.compile(r"(model\.)?\w*(visual|vision|audio|modal)\w*\.")
 SCORE = "score.weight"  # A classifier's head, both in a checkpoint and in a decoder.
 # A bare backbone's tensors lack the "model." that a class with a head puts ahead of them.
 BARE_NAME = re.compile(r"((?:language_model\.)?)(?:embed_tokens|layers|norm)\.")
@@ -74,6 +77,11 @@ class Names:
         patterns = self.config.storage.idle, *(rf"\.{i}\.self_attn\.[kv]_" for i in reusing)
         idle = re.compile("|".join(patterns))
         return sorted(n for n in unused if n.startswith(self.root) and not idle.search(n))
+
+    def beside_decoder(self, unused: Iterable[str]) -> list[str]:
+        """Finds those of a head that transformers' class lacks, such as a custom reward head."""
+        known = self.root, self.head, DRAFT_ROOT
+        return sorted(x for x in unused if not (x.startswith(known) or OTHER_MODALITY.match(x)))
 
     def _tower_tensor(self, weight: str, shape: Shape) -> StoredTensor:
         tower = self.config.vision

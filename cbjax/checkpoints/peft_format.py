@@ -17,7 +17,7 @@ from cbjax.checkpoints.adapters import Factors, Kind, Projection, factors_of, pl
 from cbjax.checkpoints.checkpoint import Checkpoint, check_is_no_adapter
 from cbjax.checkpoints.checksums import base_checksums
 from cbjax.checkpoints.files import ADAPTER, ADAPTER_WEIGHTS, FORMAT_FILE, Files
-from cbjax.checkpoints.names import TOWER_ROOT, Names
+from cbjax.checkpoints.names import SCORE, TOWER_ROOT, TOWER_ROOTS, Names
 from cbjax.checkpoints.tensors import Unwrapped
 from cbjax.checkpoints.vision_settings import takes_images
 from cbjax.models.config import DecoderConfig
@@ -29,7 +29,6 @@ PREFIX = "base_model.model."
 HALVES = ".lora_A.weight", ".lora_B.weight"
 TABLE_HALVES = ".lora_embedding_A", ".lora_embedding_B"
 LORA = re.compile(r"\.lora_.*")  # The end of an adapter's tensor's name.
-TOWER_ROOTS = TOWER_ROOT, f"model.{TOWER_ROOT}"
 PATCH_EMBEDDING = f"{TOWER_ROOT}patch_embed.proj"  # To PEFT, a convolution.
 # With any of these, an adapter is more than a product that is added to a weight.
 UNSUPPORTED = (
@@ -39,6 +38,9 @@ UNSUPPORTED = (
     "lora_bias",
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
+    "velora_config",
+    "monteclora_config",
     "layer_replication",
 )
 # Other ways to start, such as PiSSA, change the base's weights too.
@@ -109,7 +111,7 @@ class PeftFolder:
         """Returns the tensors, less those of any modality that the decoder lacks."""
         if "language_model" not in names.root:
             return self.tensors
-        roots = [names.root, names.head.removesuffix("weight")]
+        roots = [names.root, names.head.removesuffix("weight"), SCORE.removesuffix("weight")]
         if names.config.vision:
             roots += TOWER_ROOTS
         return {name: x for name, x in self.tensors.items() if name.startswith(tuple(roots))}

@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from cbjax.checkpoints.checkpoint import Checkpoint
-from cbjax.checkpoints.names import Names
+from cbjax.checkpoints.heads import classifier_fields
+from cbjax.checkpoints.names import SCORE, Names
 from cbjax.checkpoints.packed_tensors import read_floats
 from cbjax.checkpoints.peft_format import LORA, PeftFolder
 from cbjax.checkpoints.sources import StoredTensor
@@ -22,6 +23,19 @@ from cbjax.models.protocol import named_weights
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite their name, they replace rows.
 UNUSED = ".original_module."  # The module that one of `modules_to_save` stands in for.
 WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
+
+
+def with_head_of(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
+    """Opens the base as a classifier if the folder has the head of one, as a reward model does."""
+    score = folder.tensors.get(SCORE)
+    if score is None:
+        return base
+    classifier = base.config.classifier
+    if classifier and classifier.labels == len(score):
+        return base
+    assert base.files is not None
+    overrides = classifier_fields(base.settings, len(score)) | dict(base.overrides or {})
+    return Checkpoint.of_files(base.files, overrides)
 
 
 def with_replacements(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
@@ -35,7 +49,8 @@ def with_replacements(folder: PeftFolder, base: Checkpoint) -> Checkpoint:
     if vocab_size != base.config.vocab_size:
         assert base.files is not None
         overrides = {**(base.overrides or {}), "vocab_size": vocab_size}
-        checkpoint = folder.to_read_against(Checkpoint.of_files(base.files, overrides))
+        resized = Checkpoint.of_files(base.files, overrides)
+        checkpoint = folder.to_read_against(resized.changed(adapter_files=base.adapter_files))
     if base.config.tied_head and names.head in replaced:
         embedding = replaced.get(names.embedding)
         if embedding is None:
@@ -92,12 +107,16 @@ def replaced_tensors(folder: PeftFolder, base: Checkpoint) -> dict[str, np.ndarr
         is_copy = any(f".{theirs.embedding}".endswith(f".{x}.weight") for x in saved)
         whole[ours.head] = _read(base, ours.embedding) if is_copy else whole[ours.embedding]
 
-    replaced = {
-        name: x for name, x in whole.items() if not np.array_equal(_read(base, name, x.dtype), x)
-    }
+    replaced = {name: x for name, x in whole.items() if not _are_alike(_read(base, name), x)}
     if is_tied and ours.embedding in replaced:
         replaced[ours.head] = whole[ours.head]
     return replaced
+
+
+def _are_alike(stored: np.ndarray, saved: np.ndarray) -> bool:
+    """Says whether one tensor is a copy of the other, perhaps rounded to a narrower dtype."""
+    dtype = stored.dtype if stored.itemsize < saved.itemsize else saved.dtype
+    return np.array_equal(stored.astype(dtype, copy=False), saved.astype(dtype, copy=False))
 
 
 def _is_tied(base: Checkpoint, names: Names) -> bool:
@@ -120,12 +139,12 @@ def _counterparts(theirs: Names, ours: Names) -> dict[str, StoredTensor]:
     return found
 
 
-def _read(base: Checkpoint, name: str, dtype: np.dtype | None = None) -> np.ndarray:
+def _read(base: Checkpoint, name: str) -> np.ndarray:
     """Reads one of the base's tensors. A tied head that is not stored is the embedding."""
     tensors = base.packed()
     if name not in tensors.headers:
         name = Names.find(base.config, tensors.headers).embedding
-    return np.asarray(next(read_floats(tensors, [name])), dtype)
+    return np.asarray(next(read_floats(tensors, [name])))
 
 
 def _with_rows(folder: PeftFolder, module: str, table: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -110,9 +110,10 @@ class Loader:
         needed = {x.name: x.shape for sources in self._sources.values() for x in sources}
         for name, shape in needed.items():
             self._check(name, shape)
-        self._unused = names.unexpected(stored - needed.keys())
+        unused = stored - needed.keys()
+        self._unused = names.unexpected(unused) + names.beside_decoder(unused)
         # A tied head's copy would be stale after training.
-        self._passed_on = stored - needed.keys() - {names.head}
+        self._passed_on = unused - {names.head}
         if checkpoint.overrides:
             depth = len(config.layers)
             self._passed_on -= {x for x in self._unused if _layer_number(x) >= depth}

@@ -162,12 +162,19 @@ def read_adapter(source: AdapterSource, base: Checkpoint) -> list[Factors]:
     folder = PeftFolder.open(Files.find(source))
     base = folder.to_read_against(base)
     if replaced := replaced_tensors(folder, base):
-        raise _replaces_weights(f"{folder.files.name} replaces {min(replaced)}")
+        raise _replaces_weights(
+            f"{folder.files.name} replaces {min(replaced)} of {base.name}",
+            "; or if that is only peft's copy of a weight from update_weights, "
+            "save the adapter with save_embedding_layers=False",
+        )
     return folder.read(abstract_decoder(base.config, "float32"))
 
 
 def with_room_for(config: EngineConfig, adapters: Mapping[str, list[Factors]]) -> EngineConfig:
     """Fills in the room that a config leaves unset, for an engine with only these adapters."""
+    if not adapters:
+        return config
+    config = dataclasses.replace(config, max_adapters=config.max_adapters or len(adapters))
     factors = [x for adapter in adapters.values() for x in adapter if not x.is_on_tower]
     if not factors:
         return config
@@ -177,7 +184,6 @@ def with_room_for(config: EngineConfig, adapters: Mapping[str, list[Factors]]) -
     targets = sorted({".".join(x.path.split(".")[-2:]) for x in factors})
     return dataclasses.replace(
         config,
-        max_adapters=config.max_adapters or len(adapters),
         max_adapter_rank=config.max_adapter_rank or rank,
         adapter_targets=config.adapter_targets or targets,
     )
@@ -196,10 +202,10 @@ def _of_module(model: Decoder, shapes: Decoder) -> list[Factors]:
     return factors
 
 
-def _replaces_weights(cause: str) -> ValueError:
+def _replaces_weights(cause: str, other_remedy: str = "") -> ValueError:
     return ValueError(
         f"{cause}, and named adapters share the engine's weights; "
-        "give it an engine of its own, as in Engine(adapter)"
+        f"give it an engine of its own, as in Engine(adapter){other_remedy}"
     )
 
 

@@ -15,7 +15,7 @@ from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.in_memory import ArraysInMemory
 from cbjax.checkpoints.kv_scales import KVScales, kv_scales_for, neutral_kv_scales, read_kv_scales
 from cbjax.checkpoints.loading import open_model
-from cbjax.checkpoints.names import DRAFT_ROOT, SCORE, TOWER_ROOT, Names
+from cbjax.checkpoints.names import DRAFT_ROOT, OTHER_MODALITY, SCORE, TOWER_ROOT, Names
 from cbjax.checkpoints.packed_tensors import PackedTensors, is_scale, read_floats
 from cbjax.checkpoints.sources import StoredTensor
 from cbjax.checkpoints.tensors import FLOATS, Header, Overlay, Tensors, Unwrapped
@@ -24,6 +24,7 @@ from cbjax.engine.hook_updates import HookChecker
 from cbjax.engine.weight_updates import WeightUpdate
 from cbjax.models.attributes import Attributes, first_difference, static_attributes
 from cbjax.models.decoder import Decoder
+from cbjax.models.families import MULTIMODAL
 from cbjax.models.layers import Frozen
 from cbjax.models.protocol import Module, config_of, named_weights, without_dropout
 from cbjax.planning.plan import Plan
@@ -157,14 +158,15 @@ class UpdateChecker:
             _check_tie(tensors, names)
             unused.remove(names.head)
         strays = names.unexpected(unused)
-        # What lies outside the decoder is another modality's, or in memory more likely a mistake.
-        if checkpoint is None and "language_model" not in names.root:
+        not_loaded = {x for x in unused if _is_of_a_missing_modality(x, model)}
+        if checkpoint is None:  # In memory, a name outside the decoder is likely a mistake.
             strays += sorted(x for x in unused if not x.startswith((names.root, DRAFT_ROOT)))
-        _refuse_strays(strays)
+        _refuse_strays([name for name in strays if name not in not_loaded])
 
         kv_scales = self._new_kv_scales(checkpoint, stored)
         update = self._update(tensors, wanted, kv_scales, needs_all=checkpoint is not None)
-        _check_not_empty(update, stored)
+        if not not_loaded:  # One bucket of a trainer's update may have nothing else.
+            _check_not_empty(update, stored)
         if checkpoint:
             _check_config(model, checkpoint)
         has_lone_head = names.embedding == names.head and not needed <= given
@@ -215,6 +217,13 @@ class UpdateChecker:
         if checkpoint and engine_has_scales:
             return neutral_kv_scales(model.config) | given
         return given
+
+
+def _is_of_a_missing_modality(name: str, model: Decoder) -> bool:
+    """Says whether a tensor is for images or audio, in a model that was loaded for text alone."""
+    settings = model.checkpoint and model.checkpoint.settings
+    is_text_only_family = settings is not None and settings.model_type not in MULTIMODAL
+    return not (model.config.vision or is_text_only_family) and bool(OTHER_MODALITY.match(name))
 
 
 def _refuse_strays(names: list[str]) -> None:

@@ -1,6 +1,8 @@
 """Turns a data set's messages and tools into those that a chat template takes."""
 
 import ast
+import base64
+import binascii
 import contextlib
 import re
 from typing import Any
@@ -79,7 +81,7 @@ def _is_blank(value: Any) -> bool:
 
 def _objects(name: str, what: str, value: Any) -> list[dict[str, Any]]:
     """Reads a list of objects. The list, or each of its items, may be text."""
-    items = _from_text(name, value)
+    items = from_text(name, value)
     if isinstance(items, list):
         items = [from_json(f"an item of {name}", item) for item in items]
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
@@ -87,7 +89,7 @@ def _objects(name: str, what: str, value: Any) -> list[dict[str, Any]]:
     return items
 
 
-def _from_text(name: str, value: Any) -> Any:
+def from_text(name: str, value: Any) -> Any:
     """Reads JSON, or a list as Python or NumPy prints it, which is how pandas writes a CSV."""
     try:
         return from_json(name, value)
@@ -115,8 +117,7 @@ def _message(message: Message, behaviours: Behaviours) -> Message:
             if behaviours.reads_whole_messages:
                 message = others | message
         case {"content": list(parts)} if behaviours.reads_images and any(map(is_image, parts)):
-            parts = [x if is_image(x) else {"type": "text", "text": _text_of(x)} for x in parts]
-            message = message | {"content": parts}
+            message = message | {"content": list(map(_image_or_text, parts))}
         case {"content": list(parts)}:
             separator = PART_SEPARATOR if behaviours.separates_text_parts else ""
             message = message | {"content": separator.join(map(_text_of, parts))}
@@ -128,6 +129,22 @@ def _message(message: Message, behaviours: Behaviours) -> Message:
         return {key: item for key, item in message.items() if key != "tool_calls"}
     calls = [_with_object("arguments", call) for call in _objects("tool_calls", "calls", calls)]
     return message | {"content": message.get("content") or "", "tool_calls": calls}
+
+
+def _image_or_text(part: Any) -> dict[str, Any]:
+    if is_image(part):
+        return {key: with_bytes(value) for key, value in part.items()}
+    return {"type": "text", "text": _text_of(part)}
+
+
+def with_bytes(image: Any) -> object:
+    """Decodes an image's bytes, which JSON has in base64."""
+    if not (isinstance(image, dict) and isinstance(image.get("bytes"), str)):
+        return image
+    try:
+        return image | {"bytes": base64.b64decode(image["bytes"], validate=True)}
+    except binascii.Error:
+        raise ValueError("an image's bytes are text that is not base64") from None
 
 
 def _text_of(part: Any) -> str:

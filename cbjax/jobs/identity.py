@@ -138,7 +138,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     # transformers reads Mistral's own vocabulary only where there is no other.
     unread = [TEKKEN] if len(files.matching(VOCABULARY_FILES)) > 1 else []
-    for folder in filter(None, [files, checkpoint.tokenizer_files]):
+    for folder in filter(None, [files, checkpoint.adapter_files]):
         for content in folder.read(x for x in COMPANIONS if x not in unread).values():
             digest.update(content)
     headers = tensors.headers
@@ -149,6 +149,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
         for name, tensor in zip(names, tensors.read(names), strict=True):
             checksum = zlib.crc32(tensor.ravel().view("uint8").data)  # Faster than SHA-256.
             digest.update(b"%s %d " % (name.encode(), checksum))
+    if checkpoint.config.vision:
+        digest.update(repr(checkpoint.config.vision.preprocessing).encode())
     if checkpoint.adapters:
         digest.update(digest_of(checkpoint.adapters).encode())
     return digest.hexdigest()

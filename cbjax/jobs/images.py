@@ -1,11 +1,9 @@
 """Puts the images of a record's `image` or `images` column into its chat."""
 
-import base64
-import binascii
 from collections.abc import Iterator
 from typing import Any
 
-from cbjax.jobs.conversations import Message
+from cbjax.jobs.conversations import Message, from_text, with_bytes
 from cbjax.text.content_parts import is_image, parts_of, source_of
 
 MARKER = "<image>"  # As in the data sets of verl and LLaMA-Factory.
@@ -15,7 +13,15 @@ def read_images(value: Any) -> list[object]:
     """Reads a column's value: one image or a list, each a path or as `datasets` stores it."""
     if value is None or value == "":
         return []
-    return [_with_bytes(image) for image in (value if isinstance(value, list) else [value])]
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = from_text("images", value)  # A list in a cell of a CSV file.
+    images = value if isinstance(value, list) else [value]
+    return [with_bytes(_unwrapped(image)) for image in images]
+
+
+def _unwrapped(image: Any) -> object:
+    """verl has each image as `{"image": path}`."""
+    return (source_of(image) or image) if isinstance(image, dict) and "image" in image else image
 
 
 def with_images(messages: list[Message], images: list[object]) -> list[Message]:
@@ -32,16 +38,6 @@ def with_images(messages: list[Message], images: list[object]) -> list[Message]:
         raise ValueError(f"it has {len(images)} images, and its chat has places for {gaps}")
     remaining = iter(images)
     return [_filled(message, remaining) for message in messages]
-
-
-def _with_bytes(image: Any) -> object:
-    """JSON has an image's bytes in base64."""
-    if not (isinstance(image, dict) and isinstance(image.get("bytes"), str)):
-        return image
-    try:
-        return image | {"bytes": base64.b64decode(image["bytes"], validate=True)}
-    except binascii.Error:
-        raise ValueError("an image's bytes are text that is not base64") from None
 
 
 def _is_gap(part: Any) -> bool:

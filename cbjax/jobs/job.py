@@ -19,6 +19,7 @@ from cbjax.jobs.ordering import put_types_first
 from cbjax.jobs.results import Results, check_output
 from cbjax.jobs.rules import LastAssistant, Rules
 from cbjax.jobs.spool import Item, OnTooLong, Spool
+from cbjax.models.families import MULTIMODAL
 from cbjax.outputs import in_order
 from cbjax.request import Request
 from cbjax.sampling import SamplingParams
@@ -69,7 +70,9 @@ class Job:
         setup = startup.prepare_with_adapters(checkpoint, self.config, self.adapters)
         kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
-        rules = kind(*flags, setup.tokenizer, behaviours, takes_images(setup.checkpoint.settings))
+        settings = setup.checkpoint.settings
+        modalities = takes_images(settings), settings.model_type in MULTIMODAL
+        rules = kind(*flags, setup.tokenizer, behaviours, *modalities)
         setup = rules.model_as_it_was(setup)
         inputs, names = setup.input_processor(), self.columns.prompt_names
         with Spool(self.output, rules, setup, self.on_too_long) as spool:

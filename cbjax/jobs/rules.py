@@ -44,6 +44,7 @@ class Rules:
     tokenizer: Tokenizer | None
     behaviours: Behaviours
     model_takes_images: bool = False
+    model_is_multimodal: bool = False
 
     def flags(self) -> dict[str, Any]:
         """Returns the flags that are set. So a later release's new flags change no job file."""
@@ -76,7 +77,7 @@ class Rules:
     def entry(self, record: Any) -> Entry:
         """With its system message in its prompt, and its tools among its template's variables."""
         entry = self._with_chat_columns(Entry.parse(record, self.columns, self.behaviours))
-        if self.behaviours.reads_images and self.model_takes_images:
+        if self.behaviours.reads_images and self.model_is_multimodal:
             entry = self._with_images(entry)
         if not is_chat(entry.prompt) or entry.prompt[-1].get("role") != "assistant":
             return entry
@@ -146,6 +147,8 @@ class Rules:
         single, several = map(images.read_images, values)
         if not (single or several):
             return entry
+        if not self.model_takes_images:
+            raise ValueError(f"it has an image, and cbjax has no vision for this model; {as_data}")
         if single and several:
             raise ValueError("it has both image and images; choose one with --chat-columns")
         messages = self.prompt(entry)

@@ -125,6 +125,8 @@ def _as_rollout(number: int, completion: Completion, length: int) -> Rollout:
             f"its {prompt + output} tokens ({prompt} of prompt and {output} of output) "
             f"exceed length={length}"
         )
+    if None in (completion.adapter_versions or {}).values():
+        raise ValueError("it was sampled in part with an adapter, and in part without")
     for number_of_image, image in enumerate(completion.images):
         placeholders = completion.prompt_ids[image.start : image.end]
         if len(placeholders) != image.tokens or len(set(placeholders)) > 1:

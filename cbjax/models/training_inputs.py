@@ -130,7 +130,7 @@ def checked_candidates(candidates: ArrayLike, result_shape: tuple[int, ...]) -> 
             f"candidates must be integers of shape ({expected}, k), like the logprobs, "
             f"not {jax.typeof(ids)}"
         )
-    return ids
+    return ids.astype(jnp.int32)  # A narrower type may not hold the size of the vocabulary.
 
 
 def check_temperature(temperature: ArrayLike) -> None:
@@ -159,7 +159,7 @@ def _checked_ids(token_ids: ArrayLike) -> Array:
         raise ValueError(
             f"token_ids must be integers of shape [..., length], not {jax.typeof(ids)}"
         )
-    return ids
+    return ids.astype(jnp.int32)
 
 
 def _checked_segments(ids: Array, segment_ids: ArrayLike) -> Array:

@@ -165,6 +165,11 @@ class Budget:
         is_bound_by_share = self.size == int(total * self.share)
 
         remedies = []
+        if weights_fit and least.adapters:
+            remedies.append(
+                f"shrink the adapters' {format_bytes(least.adapters)} of the slots "
+                "with adapter_targets, max_adapters or max_adapter_rank"
+            )
         if weights_fit and given:
             remedies.append(f"lower {' or '.join(given)}")
         if weights_fit and is_bound_by_share:

@@ -66,6 +66,8 @@ def create_app(
 
 def build_app(client: EngineClient, name: str, access: Access, max_queue: int) -> FastAPI:
     served, metrics = Served.of(name, client.inputs), Metrics(lambda: client.last_stats)
+    if clash := served.name_clash():
+        raise ValueError(clash)
     responder = Responder(client, metrics, max_queue)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "cbjax"}
     model["max_model_len"] = client.inputs.max_len

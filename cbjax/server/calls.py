@@ -52,9 +52,17 @@ class Served:
     def adapter_for(self, wanted: str | None) -> str | None:
         """Returns the adapter that a request's `model` names, or None for the model itself."""
         if wanted is None or wanted == self.name:
+            if clash := self.name_clash():  # A trainer may add an adapter at any time.
+                raise ApiError(400, clash, param="model")
             return None
         self.check_name(wanted)
         return wanted
+
+    def name_clash(self) -> str | None:
+        """Returns what is wrong if an adapter has the model's name."""
+        if self.name not in self.inputs.adapters.versions:
+            return None
+        return f"{self.name!r} names both the served model and an adapter; rename one of them"
 
     def check_name(self, wanted: str) -> None:
         if wanted not in self.names:

@@ -45,6 +45,16 @@ def arrangements_for(template: str) -> list[Arrangement]:
     return [_with_calls_as_content, *steps] if is_left_to_content else steps
 
 
+def arrangements_around_images() -> list[Arrangement]:
+    """Those that join or move only system messages, and so keep the other messages' parts."""
+    return [
+        _with_described_tools,
+        _with_developer_as_system,
+        _with_system_messages_joined,
+        _with_one_system_message,
+    ]
+
+
 def with_function(item: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     """A tool or a call with new fields, which may or may not lie under "function"."""
     if isinstance(item.get("function"), Mapping):

@@ -15,6 +15,7 @@ from cbjax.text.arrangements import (
     Arrangement,
     Chat,
     Message,
+    arrangements_around_images,
     arrangements_for,
     function_of,
     with_function,
@@ -52,8 +53,6 @@ def render_chat(
     try:
         return _render_whole(chat, tokenizer, options)
     except ValueError:
-        if has_images(messages):  # Arrangements join and split plain texts.
-            raise
         if rendered := _rearranged(chat, tokenizer, options):
             return rendered
         raise
@@ -69,7 +68,7 @@ def _rearranged(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> R
         return None
 
     needed, last, rendered = [], chat, None
-    for step in arrangements_for(tokenizer.chat_template):
+    for step in _arrangements(chat, tokenizer):
         if rendered is None and (arranged := step(last)) != last:
             needed.append(step)
             last, rendered = arranged, render_with(needed)
@@ -78,6 +77,14 @@ def _rearranged(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> R
         if simpler := render_with(fewer):
             needed, rendered = fewer, simpler
     return rendered
+
+
+def _arrangements(chat: Chat, tokenizer: Tokenizer) -> list[Arrangement]:
+    """Lists those that leave a chat's images in their messages and in their order."""
+    if not has_images(chat.messages):
+        return arrangements_for(tokenizer.chat_template)
+    instructions = [x for x in chat.messages if x["role"] in ("system", "developer")]
+    return [] if has_images(instructions) else arrangements_around_images()
 
 
 def _render_whole(chat: Chat, tokenizer: Tokenizer, options: TemplateOptions) -> RenderedChat:

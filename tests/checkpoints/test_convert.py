@@ -246,3 +246,13 @@ def test_a_killed_conversion_leaves_nothing_that_loads_and_the_scripts_go_on(lla
     check_same_tensors(
         stored_tensors(tmp_path / "back"), load_file(llama.folder / "model.safetensors")
     )
+
+
+def test_remote_code_and_its_vocabulary_are_passed_on(llama, tmp_path):
+    source = llama.copy(tmp_path)
+    files = {"tiktoken.model": "YQ== 0", "tokenization_kimi.py": "raise SystemExit"}
+    for name, text in files.items():
+        (source / name).write_text(text)
+    cbjax.save_model(cbjax.load_model(source), tmp_path / "saved")
+    cbjax.convert(tmp_path / "saved", tmp_path / "converted", to="hf")
+    assert {name: (tmp_path / "converted" / name).read_text() for name in files} == files

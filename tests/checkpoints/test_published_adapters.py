@@ -12,6 +12,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import cbjax
+from cbjax.checkpoints.loading import open_model
 from tests.checkpoints.test_adapters import IDS, adapted, check_logits, in_peft
 from tests.helpers import exactly
 from tests.tiny import ENGINE, EXPERTS, GEMMA_4_EXPERTS, GPT_OSS, VOCAB, Reference, Tiny
@@ -201,3 +202,9 @@ def test_an_engine_without_adapters_merges_an_update_if_that_is_exact(llama, tmp
     refusal = pytest.raises(ValueError, match="would round most of an adapter away")
     with llama.engine(dtype="bfloat16") as engine, refusal:
         engine.update_weights(theirs.folder)
+
+
+def test_pefts_copy_of_the_head_replaces_nothing_in_a_rounded_base(llama, tmp_path):
+    published(llama, tmp_path / "adapter", target_modules=["lm_head"])
+    cbjax.convert(llama.folder, tmp_path / "rounded", to="hf", dtype="bfloat16")
+    assert not open_model(tmp_path / "rounded", adapter=tmp_path / "adapter").replaced

@@ -1,12 +1,14 @@
 """PEFT adapters that reach a vision tower, as `all-linear` does, against peft."""
 
+import copy
+
 import numpy as np
 import peft
 import pytest
 import torch
 
 import cbjax
-from tests.pictures import TinyVision, chat, picture
+from tests.pictures import TEMPLATE, TinyVision, chat, picture
 from tests.tiny import ENGINE
 
 WITH_IMAGE = [chat("Look: ", picture(0))]
@@ -111,3 +113,20 @@ def test_a_named_adapter_takes_images_only_with_the_bases_tower(tiny, tmp_path):
             engine.add_adapter("text", tmp_path / "text")
             with pytest.raises(ValueError, match="own adapter changes the vision tower"):
                 engine.generate(WITH_IMAGE, adapter="text")
+
+
+@pytest.mark.slow
+def test_an_adapters_processor_and_template_replace_the_bases(tiny, tmp_path):
+    reference = trained(tiny, tmp_path / "adapter")
+    tuned = copy.copy(tiny)
+    size = {"shortest_edge": 4 * 8**2, "longest_edge": 6 * 8**2}
+    tuned.processor = type(tiny.processor).from_pretrained(tiny.folder, size=size)
+    tuned.processor.save_pretrained(tmp_path / "adapter")
+    tuned.tokenizer = copy.deepcopy(tiny.tokenizer)
+    tuned.tokenizer.chat_template = "New: " + TEMPLATE
+    (tmp_path / "adapter" / "chat_template.jinja").write_text(tuned.tokenizer.chat_template)
+
+    cbjax.save_model(cbjax.load_model(tmp_path / "adapter", vision=True), tmp_path / "saved")
+    for folder in "adapter", "saved":
+        with cbjax.Engine(tmp_path / folder, vision=True, **ENGINE) as engine:
+            check(tuned, engine, WITH_IMAGE, reference)

@@ -1,6 +1,7 @@
 """Chats with images, against transformers."""
 
 import base64
+import copy
 import dataclasses
 import io
 import pickle
@@ -17,12 +18,13 @@ from transformers.image_utils import load_image
 
 import cbjax
 from cbjax.checkpoints.checkpoint import Checkpoint
+from cbjax.engine import startup
 from cbjax.execution.features.images import Images
 from cbjax.execution.programs import working_bytes
 from cbjax.planning.program_keys import Task
 from cbjax.text.image_files import read_squares
 from tests.helpers import runner_of
-from tests.pictures import MARKERS, TEXT_MODELS, TinyVision, as_file, chat, picture
+from tests.pictures import MARKERS, TEMPLATE, TEXT_MODELS, TinyVision, as_file, chat, picture
 from tests.tiny import ENGINE, stored_tensors
 
 CHATS = [
@@ -228,3 +230,26 @@ def test_the_tower_fits_its_plan_and_warmup_compiles_it(tiny):
         keys = [key for key in programs.all_keys if key.kind == Task.ENCODE_IMAGE]
         assert [key.size for key in keys] == [64, 128, 256] == list(room.sizes)
         assert working_bytes(programs[keys[-1]]) <= programs.builder.plan.overhead.peak
+
+
+@pytest.mark.slow
+def test_an_update_refuses_a_misnamed_tower_and_takes_any_buckets(tiny, engine):
+    tensors = stored_tensors(tiny.folder)
+    for old, new in ("attn.qkv.", "attn.qkv.base_layer."), ("lm_head.", "head."):
+        with pytest.raises(ValueError, match=f"no weight for .*{new}"):
+            engine.update_weights({name.replace(old, new): x for name, x in tensors.items()})
+    with tiny.engine() as text_only:
+        for name, tensor in tensors.items():
+            text_only.update_weights({name: tensor})
+        tiny.check(CHATS[2:3], text_only.generate(CHATS[2:3], **tiny.sampling))
+
+
+def test_system_messages_are_joined_around_images(tiny):
+    tokenizer = copy.deepcopy(tiny.tokenizer)
+    refusal = "{% if messages[1].role != 'user' %}{{ raise_exception('one system') }}{% endif %}"
+    tokenizer.chat_template = refusal + TEMPLATE
+    given = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *CHATS[0]]
+    joined = [{"role": "system", "content": "A\n\nB"}, *CHATS[0]]
+    setup = startup.prepare(tiny.folder, None, tokenizer, vision=True)
+    (request,) = setup.input_processor().requests([given], None, {})
+    assert request.prompt_ids == tiny.inputs(joined)[0]

@@ -158,6 +158,8 @@ def test_pack_refuses_completions_of_different_adapters(named):
     for others in base, second:
         with pytest.raises(ValueError, match="agree in their adapter: completion 0 has 'all'"):
             cbjax.pack(first + others, length=16)
+    with pytest.raises(ValueError, match="in part with an adapter"):
+        cbjax.pack(named.resume(base, adapter="all", max_new_tokens=4), length=16)
 
 
 @slow

@@ -1,20 +1,25 @@
 """`embed` and `classify`, and the checkpoints that have no head over the vocabulary."""
 
 import asyncio
+import copy
 import functools
+import shutil
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.numpy import save_file
 
 import cbjax
 from cbjax.engine.output_queue import OutputQueue
 from cbjax.engine.pooling import embedding_job
 from tests import vocabularies
 from tests.helpers import compilations, completions_of, drain, random_prompts
+from tests.pictures import TinyVision
 from tests.tiny import (
     ENGINE,
     EXPERTS,
@@ -262,3 +267,32 @@ def test_a_backbone_that_names_a_generating_class_loads_by_an_override(llama, tm
     model = cbjax.load_model(folder, config_overrides={"architectures": ["LlamaModel"]})
     with cbjax.Engine(model, **ENGINE) as engine:
         check_close(engine.embed(PROMPTS), embeddings(llama.model, PROMPTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_multimodal", [False, True])
+def test_a_lora_reward_model_over_a_generating_base(llama, tmp_path, is_multimodal):
+    base = TinyVision(tmp_path / "base", "qwen3_5") if is_multimodal else llama
+    classifier = CLASSIFIER.from_pretrained(base.folder, num_labels=3)
+    for step in range(2):
+        config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"], r=4)
+        model = peft.get_peft_model(copy.deepcopy(classifier), config).eval()
+        for weight in model.parameters():
+            weight.data += 0.1 * weight.requires_grad * torch.randn_like(weight)
+        model.save_pretrained(tmp_path / f"step-{step}")
+    with torch.no_grad():
+        expected = np.stack([model(input_ids=torch.tensor([ids])).logits[0] for ids in PROMPTS])
+
+    with cbjax.Engine(tmp_path / "step-0", **ENGINE) as engine:
+        engine.update_weights(tmp_path / "step-1")
+        check_close(engine.classify(PROMPTS), expected)
+    cbjax.save_model(cbjax.load_model(tmp_path / "step-1"), tmp_path / "merged")
+    check_close(scores(tmp_path / "merged", PROMPTS), expected)
+
+
+def test_a_head_that_transformers_class_lacks_gets_a_warning(reward, tmp_path, caplog):
+    folder = shutil.copytree(reward, tmp_path / "custom")
+    bias = {"score.bias": np.ones(3, np.float32)}
+    save_file(stored_tensors(folder) | bias, folder / "model.safetensors")
+    cbjax.load_model(folder)
+    assert "1 tensors are unused, such as score.bias" in caplog.text

@@ -1,5 +1,7 @@
 """Jobs whose input has images."""
 
+import base64
+import copy
 import json
 
 import datasets
@@ -8,7 +10,9 @@ import pytest
 import torch
 
 from tests.helpers import command, results_in
+from tests.models.test_models import VISION
 from tests.pictures import TinyVision, chat, picture
+from tests.tiny import SHAPE, Tiny, edit_json
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +95,32 @@ def test_a_job_from_before_images_keeps_its_column_as_data(tiny, tmp_path):
     del job["behaviours"]["reads_images"]
     job_file.write_text(json.dumps(job))
     assert [row["token_ids"] for row in run(tiny, source)] == [row["token_ids"] for row in whole]
+
+
+def test_other_spellings_of_images_and_a_processor_that_changes(tiny, tmp_path):
+    path = tmp_path / "a.png"
+    picture(0).save(path)
+    in_base64 = {"bytes": base64.b64encode(path.read_bytes()).decode()}
+    rows = [
+        {"prompt": "?", "images": str([str(path)])},
+        {"prompt": "?", "images": [{"image": str(path)}]},
+        {"messages": chat(in_base64, "?")},
+    ]
+    source = tmp_path / "in.jsonl"
+    source.write_text("\n".join(map(json.dumps, rows)))
+    changing = copy.copy(tiny)
+    changing.folder = tiny.copy(tmp_path)
+    check(tiny, [chat(picture(0), "?")] * 3, run(changing, source))
+
+    edit_json(changing.folder / "preprocessor_config.json", image_mean=[0, 0, 0])
+    with pytest.raises(ValueError, match="model"):
+        run(changing, source)
+
+
+def test_an_image_for_a_tower_that_cbjax_lacks_is_refused(tmp_path):
+    gemma = Tiny(tmp_path / "gemma", "gemma3", text_config=SHAPE, vision_config=VISION)
+    source = tmp_path / "in.jsonl"
+    source.write_text(json.dumps({"prompt": "?", "image": "a.png"}))
+    with pytest.raises(ValueError, match=r"no vision for this model.*--chat-columns"):
+        run(gemma, source)
+    assert len(run(gemma, source, "--chat-columns=system,tools")) == 1

@@ -156,7 +156,7 @@ def test_shared_prompts_have_transformers_logprobs_and_gradients(name, tmp_path)
 
 def test_candidates_lie_in_line_with_the_logprobs_of_plain_ids(llama):
     ids = np.array(PROMPTS[0])
-    candidates = np.random.default_rng(0).integers(VOCAB, size=(22, 3))
+    candidates = np.random.default_rng(0).integers(256, size=(22, 3), dtype=np.uint8)
     score = jitted(cbjax.token_logprobs, temperature=0.5)
     logprobs, found = score(cbjax.load_model(llama.folder), ids, candidates=candidates)
     logits = llama.logits(ids[:-1]) / 0.5

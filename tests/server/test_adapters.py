@@ -61,6 +61,9 @@ def test_a_client_names_an_adapter_as_its_model(llama, tmp_path):
         server.engine.remove_adapter("tuned")
         with pytest.raises(openai.NotFoundError, match="'tuned' is not served here"):
             client.completions.create(model="tuned", prompt=IDS)
+        server.engine.add_adapter(MODEL, tmp_path)
+        with pytest.raises(openai.BadRequestError, match="both the served model and an adapter"):
+            client.completions.create(model=MODEL, prompt=IDS)
 
 
 @pytest.mark.parametrize(
