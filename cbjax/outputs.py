@@ -11,6 +11,7 @@ from cbjax.sampling import SamplingParams
 
 TopLogprobs = dict[int, float]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+CUT_SHORT = "length", "cancelled", "error"  # The reasons for an end that no text or token chose.
 
 
 class _ListOnFirstRead:

@@ -67,6 +67,8 @@ class Resumption:
         key = id(done.sampling), has_top_logprobs
         if key not in self._carried:
             params = done.sampling or SamplingParams()
+            if isinstance(params, Mapping):  # The completion was stored through `asdict`.
+                params = SamplingParams(**params)
             # A user who edits a completion may set its logprobs to None.
             logprobs = params.logprobs if has_top_logprobs else None
             fields = {"max_new_tokens": None, "logprobs": logprobs, **self._fields}

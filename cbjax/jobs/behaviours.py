@@ -23,6 +23,9 @@ class Behaviours:
         spells_out_unsigned: In a result's `input`, an integer from 2^63 on is text.
         notices_adapter_column: A column named `adapter` needs `--adapter`, or to be called data.
         reads_images: For a model with vision, a column named `image` or `images` joins the chat.
+        checks_input_files: A folder or a pattern leaves out other jobs' results, and is refused if
+            rows would be dropped or read twice.
+        keeps_null_arguments: A call's null argument stays, unless Arrow has padded the messages.
     """
 
     keeps_line_ends: bool = False
@@ -36,6 +39,8 @@ class Behaviours:
     spells_out_unsigned: bool = False
     notices_adapter_column: bool = False
     reads_images: bool = False
+    checks_input_files: bool = False
+    keeps_null_arguments: bool = False
 
 
 NEWEST = Behaviours(**{field.name: True for field in dataclasses.fields(Behaviours)})

@@ -37,8 +37,12 @@ def read_messages(value: Any, behaviours: Behaviours) -> list[Message]:
     """Reads a conversation. What is still wrong with it is reported when it is rendered."""
     messages = _objects("messages", "chat messages", value)
     # A call's null argument is meant, unless the messages themselves are padded.
-    if any(item is None for x in messages for key, item in x.items() if key != "content"):
+    has_nulls = any(item is None for x in messages for key, item in x.items() if key != "content")
+    have_same_keys = len({frozenset(message) for message in messages}) == 1
+    if has_nulls and (have_same_keys or not behaviours.keeps_null_arguments):
         messages = without_nulls(messages)
+    elif has_nulls:
+        messages = [{key: item for key, item in x.items() if item is not None} for x in messages]
     return [_message(message, behaviours) for message in messages]
 
 

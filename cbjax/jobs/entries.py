@@ -71,7 +71,8 @@ class Entry(NamedTuple):
     def parse(cls, record: Any, columns: Columns, behaviours: Behaviours = NEWEST) -> Self:
         """Tables write null where a row has no value, so null counts as absent."""
         if isinstance(record, str):
-            return cls(record, {}, {"prompt": record})
+            text = _prompt_value("prompt", record, columns.chat_text, behaviours)
+            return cls(text, {}, {"prompt": record})
         if not isinstance(record, dict):
             raise ValueError(
                 f"it must be an object with prompt, prompt_ids or messages, not {record!r:.40}"

@@ -21,10 +21,9 @@ from cbjax.jobs.behaviours import NEWEST, Behaviours
 from cbjax.jobs.old_formats import OLD_RULES
 from cbjax.jobs.results import writing
 from cbjax.jobs.rules import Rules
+from cbjax.jobs.shards import JOB_FILE
 from cbjax.utils.device import default_dtype
 from cbjax.utils.progress import status
-
-SUFFIX = ".job"
 
 Identity = dict[str, Any]
 
@@ -120,7 +119,7 @@ class JobFile:
 
 
 def _job_path(output: Path) -> Path:
-    return output.with_name(output.name + SUFFIX)
+    return output.with_name(output.name + JOB_FILE)
 
 
 def _changed_flags(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

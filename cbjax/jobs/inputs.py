@@ -16,6 +16,7 @@ from cbjax.jobs.shards import (
     JSON_LINES,
     SPREADSHEETS,
     TABLES,
+    TEXT,
     files_in,
     files_matching,
     format_of_file,
@@ -23,21 +24,22 @@ from cbjax.jobs.shards import (
 )
 from cbjax.jobs.spreadsheets import read_spreadsheet
 
-TEXT = ".txt"
 MAX_LINE = 2**26  # Characters. A context of ten million tokens is within it.
 BYTE_ORDER_MARK = "\ufeff"
 
 
-def input_files(path: Path, encoding: str, output: Path | None = None) -> list[Path]:
+def input_files(
+    path: Path, encoding: str, output: Path | None = None, behaviours: Behaviours = NEWEST
+) -> list[Path]:
     """The files that `--input` stands for, in the order in which they are read."""
     try:
         "".encode(encoding)
     except LookupError as error:
         raise ValueError(f"--encoding {encoding!r} is not a text encoding") from error
     if path.is_dir():
-        return files_in(path, output)
+        return files_in(path, output, behaviours)
     if not path.exists() and "*" in str(path):
-        return files_matching(path, output)
+        return files_matching(path, output, behaviours)
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}; check the path")
     formats = ".jsonl, .json, .parquet, .arrow, .csv, .tsv, or .txt with a prompt a line"

@@ -26,6 +26,7 @@ from cbjax.sampling import SamplingParams
 from cbjax.utils.progress import progress_bar, status
 
 BACKLOG = 4  # Batches of samples that the engine is given, so that it is full throughout a turn.
+BACKLOG_IMAGE_BYTES = 2 * 2**30  # Some 700,000 tokens of images, which fill most pools.
 
 
 class Summary(NamedTuple):
@@ -63,12 +64,12 @@ class Job:
     encoding: str
 
     def run(self) -> Summary:
-        files = input_files(self.input, self.encoding, self.output)
+        kind, behaviours = format_of(self.output)
+        files = input_files(self.input, self.encoding, self.output, behaviours)
         check_output(self.output, files)
         checkpoint = open_model(self.model, self.revision)
         checkpoint.config.check_generates()
         setup = startup.prepare_with_adapters(checkpoint, self.config, self.adapters)
-        kind, behaviours = format_of(self.output)
         flags = self.sampling, self.columns, self.last_assistant, self.raw
         settings = setup.checkpoint.settings
         modalities = takes_images(settings), settings.model_type in MULTIMODAL
@@ -132,7 +133,7 @@ def _complete(
     with progress_bar(sum(spool.samples), show=None) as update, EngineClient(setup) as client:
         inputs = job_file.settle(client.inputs, spool.workload.longest)
         spool.hold_to(inputs)
-        backlog = BACKLOG * (client.config.max_batch_requests or 1)
+        backlog = _backlog(spool, client.config)
         for deltas in client.run(requests(inputs), queue, backlog):
             for completion in in_order(deltas):
                 entry, request, samples = running[completion.prompt_index]
@@ -141,3 +142,12 @@ def _complete(
                 if not samples:
                     del running[completion.prompt_index]
             update(results.count, queue.tokens)
+
+
+def _backlog(spool: Spool, config: EngineConfig) -> int:
+    """Returns how many samples the engine gets at a time. Waiting prompts hold their pixels."""
+    samples = BACKLOG * (config.max_batch_requests or 1)
+    if not spool.image_bytes:
+        return samples
+    fitting = BACKLOG_IMAGE_BYTES * sum(spool.samples) // spool.image_bytes
+    return max(min(samples, fitting), 1)

@@ -12,7 +12,7 @@ from cbjax.jobs import conversations, images
 from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.entries import Columns, Entry
 from cbjax.jobs.records import column, portable
-from cbjax.outputs import Completion, as_record
+from cbjax.outputs import CUT_SHORT, Completion, as_record
 from cbjax.request import Request
 from cbjax.sampling import CheckpointDefaults, SamplingParams
 from cbjax.text.image_files import NO_VIDEO
@@ -108,7 +108,10 @@ class Rules:
 
     def result(self, completion: Completion, request: Request, entry: Entry) -> dict[str, Any]:
         """A line of the output. The parts of the reply are named as on the server."""
-        parts = request.reply_format.parse(completion.text) if request.reply_format else Parts()
+        parts = Parts()
+        if request.reply_format:
+            is_cut = completion.finish_reason in CUT_SHORT
+            parts = request.reply_format.parse(completion.text, is_cut)
         return as_record(completion) | {
             "content": parts.content if completion.answer is None else completion.answer,
             "reasoning_content": parts.reasoning or None,

@@ -13,11 +13,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from cbjax.jobs.behaviours import Behaviours
+
 PARQUET, ARROW = ".parquet", ".arrow"
 TABLES = PARQUET, ARROW
 JSON_LINES = ".jsonl", ".ndjson"
 JSON = ".json"
 SPREADSHEETS = ".csv", ".tsv"
+TEXT = ".txt"
+ROWS_IN_TEXT = *JSON_LINES, JSON, *SPREADSHEETS
+OTHER_COMPRESSIONS = ".zst", ".zstd", ".lz4", ".zip"
+JOB_FILE = ".job"  # Added to the name of a job's output.
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -39,11 +45,15 @@ def format_of_file(path: Path) -> str:
     return (Path(path.stem) if is_compressed else path).suffix.lower()
 
 
-def files_in(folder: Path, output: Path | None) -> list[Path]:
+def files_in(folder: Path, output: Path | None, behaviours: Behaviours) -> list[Path]:
     """A folder with several splits is refused, since a job on all of them is seldom meant."""
     splits: Splits = collections.defaultdict(list)
-    for path in _with_rows(_data_files(folder), output):
-        pattern = _split_pattern(path)
+    found = _data_files(folder)
+    chosen = _with_rows(found, output)
+    if behaviours.checks_input_files:
+        chosen = _checked(chosen, found)
+    for path in chosen:
+        pattern = _split_pattern(path, in_any_case=behaviours.checks_input_files)
         splits[path.parent if pattern else _above_partitions(path, folder), pattern].append(path)
     if not splits:
         raise ValueError(
@@ -64,10 +74,13 @@ def files_in(folder: Path, output: Path | None) -> list[Path]:
     return files
 
 
-def files_matching(pattern: Path, output: Path | None) -> list[Path]:
+def files_matching(pattern: Path, output: Path | None, behaviours: Behaviours) -> list[Path]:
     """`*` matches within a name, and `**` any folders."""
     escaped = "*".join(map(glob.escape, str(pattern).split("*")))
-    files = _with_rows(map(Path, glob.glob(escaped, recursive=True)), output)
+    found = [path for path in map(Path, glob.glob(escaped, recursive=True)) if not path.is_dir()]
+    files = _with_rows(found, output)
+    if behaviours.checks_input_files:
+        files = _checked(_all_with_rows(found, output), found)
     if not files:
         raise FileNotFoundError(
             f"no Parquet, Arrow, JSON or CSV file matches {pattern}; check the pattern"
@@ -119,17 +132,46 @@ def _with_rows(paths: Iterable[Path], output: Path | None) -> list[Path]:
     files = [path for path in paths if not path.is_dir()]
     if tables := [path for path in files if path.suffix.lower() in TABLES]:
         return tables
-    texts = (path for path in files if format_of_file(path) in (*JSON_LINES, JSON, *SPREADSHEETS))
+    texts = (path for path in files if format_of_file(path) in ROWS_IN_TEXT)
     results = output and output.resolve()
     return [path for path in texts if path.name not in METADATA and path.resolve() != results]
 
 
-def _split_pattern(path: Path) -> str | None:
+def _all_with_rows(files: list[Path], output: Path | None) -> list[Path]:
+    """Picks the files of every format, since the user's pattern has named them."""
+    others = [path for path in files if path.suffix.lower() not in TABLES]
+    chosen = [path for path in files if path.suffix.lower() in TABLES] + _with_rows(others, output)
+    prompt_lists = [path for path in files if format_of_file(path) == TEXT]
+    if chosen and prompt_lists:
+        raise ValueError(
+            f"{prompt_lists[0]} could have prompts, or be a note beside {chosen[0].name}; "
+            "narrow the pattern to one of those formats"
+        )
+    return chosen + prompt_lists
+
+
+def _checked(chosen: list[Path], found: list[Path]) -> list[Path]:
+    """Leaves out other jobs' results, and refuses files whose rows would be lost or read twice."""
+    files = [path for path in chosen if not path.with_name(path.name + JOB_FILE).exists()]
+    formats = set(map(format_of_file, files))
+    for path in found:
+        is_unreadable = path.suffix.lower() in OTHER_COMPRESSIONS
+        if is_unreadable and format_of_file(Path(path.stem)) in formats:
+            raise ValueError(f"{path}: {path.suffix} files are not supported; decompress it")
+    listed = set(files)
+    for path in files:
+        if path.suffix.lower() in DECOMPRESSORS and path.with_suffix("") in listed:
+            raise ValueError(f"{path} lies beside {path.stem}; remove one, or give a pattern")
+    return files
+
+
+def _split_pattern(path: Path, in_any_case: bool) -> str | None:
     """A pattern for the files of this one's split in its folder, if its name tells the split."""
     extension = path.name[path.name.lower().rindex(format_of_file(path)) :]
     if shard := SHARD.match(path.name):
         return f"{shard['name']}-*{extension}"
-    split = SPLIT.search(path.name.removesuffix(extension))
+    stem = path.name.removesuffix(extension)
+    split = SPLIT.search(stem) or (SPLIT.search(stem.lower()) if in_any_case else None)
     return f"{path.name[: split.end()]}*{extension}" if split else None
 
 

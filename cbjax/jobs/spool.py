@@ -42,13 +42,16 @@ class OnTooLong(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """An entry with its prompt's token ids. `index` counts prompts, and not lines."""
+    """An entry with its prompt's token ids. `index` counts prompts, and not lines.
+
+    Images are read again when their prompt runs, since pixels take far more room than a file.
+    """
 
     index: int
     place: str
     entry: Entry
     prompt_ids: list[int]
-    images: tuple[PromptImage, ...]
+    image_digests: tuple[bytes, ...]
 
 
 class Spool:
@@ -58,6 +61,7 @@ class Spool:
         samples: How many each prompt has. One that is skipped has none.
         setup: The engine's, with `vision` on once a prompt has an image.
         workload: Bounds on the prompts that fit the model's limit.
+        image_bytes: Those of all the prompts' pixels.
     """
 
     def __init__(self, output: Path, rules: Rules, setup: Setup, on_too_long: OnTooLong) -> None:
@@ -71,6 +75,7 @@ class Spool:
         self._longest: Item | None = None
         self._num_items = 0
         self.num_skipped = 0
+        self.image_bytes = 0
         self.names_an_adapter = False
         self.samples = array.array("i")
 
@@ -103,9 +108,9 @@ class Spool:
                     params = self._settings(entry).params
                     self.names_an_adapter |= params.adapter is not None
                     ids, images = self._inputs.encode(self._rules.prompt(entry), params)
-                    for image in images:  # The entry may have only its path.
-                        self._digest.update(image.digest)
-                    self._add(Item(index, place, entry, ids, images))
+                    digests = tuple(image.digest for image in images)
+                    self._digest.update(b"".join(digests))  # The entry may have only their paths.
+                    self._add(Item(index, place, entry, ids, digests), images)
 
     def check_longest(self, inputs: InputProcessor) -> None:
         """Refuses a prompt that is too long for this limit, unless such prompts are skipped."""
@@ -125,14 +130,28 @@ class Spool:
         return (item for item in items if self.samples[item.index])
 
     def request(self, item: Item, inputs: InputProcessor) -> Request:
+        with naming(item.place):
+            return self._request(item, inputs, self._images_of(item))
+
+    def _images_of(self, item: Item) -> tuple[PromptImage, ...]:
+        if not item.image_digests:
+            return ()
+        params = self._settings(item.entry).params
+        _, images = self._inputs.encode(self._rules.prompt(item.entry), params)
+        if tuple(image.digest for image in images) != item.image_digests:
+            raise ValueError("its image has changed since the job began")
+        return images
+
+    def _request(
+        self, item: Item, inputs: InputProcessor, images: tuple[PromptImage, ...] = ()
+    ) -> Request:
         shared_seed = "seed" not in item.entry.sampling
         settings = self._settings(item.entry)
-        return inputs.request(
-            item.index, item.prompt_ids, settings, shared_seed, images=item.images
-        )
+        return inputs.request(item.index, item.prompt_ids, settings, shared_seed, images=images)
 
-    def _add(self, item: Item) -> None:
-        request = self.request(item, self._inputs)
+    def _add(self, item: Item, images: tuple[PromptImage, ...]) -> None:
+        request = self._request(item, self._inputs, images)
+        self.image_bytes += sum(image.squares.nbytes for image in images)
         with writing(self._output):
             pickle.dump(item, self._file)
             self._file.flush()
@@ -145,7 +164,7 @@ class Spool:
 
     def _check_length(self, item: Item, inputs: InputProcessor) -> None:
         with naming(item.place), self._unless_too_long(item.index, item.place):
-            self.request(item, inputs)
+            self._request(item, inputs)
 
     @contextlib.contextmanager
     def _unless_too_long(self, index: int, place: str) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import IO
 
 QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 # Spreadsheets quote a cell that has any of these, and other writers do so for fewer.
-CALLS_FOR_QUOTES = re.compile(r'[",;]|^\s|\s$|^$')
+CALLS_FOR_QUOTES = re.compile(r'[",;\t]|^\s|\s$|^$')
 
 
 def has_plain_quotes(file: IO[str], separator: str) -> bool:
@@ -73,6 +73,13 @@ def _is_not_as_a_writer_quotes(cell: str) -> bool:
 
 def _are_alike(rows: list[list[str]]) -> bool:
     """Whether lines look like rows of one table, and not like code or a table inside a cell."""
-    kinds = {tuple(cell.strip().isdigit() for cell in row) for row in rows}
+    width = len(rows[0])
     has_blank_start = any(not row[0].strip() for row in rows[1:])
-    return len(rows[0]) > 1 and len(kinds) == 1 and not has_blank_start
+    if width == 1 or has_blank_start:
+        return False
+    # Each line has just the header's tabs. In a quoted cell, that is a likely chance only with one.
+    if width > 2 or rows[0][0].startswith('"'):
+        return True
+    is_numbered = all(row[0].strip().isdigit() for row in rows)
+    kinds = {tuple(cell.strip().isdigit() for cell in row) for row in rows}
+    return is_numbered or len(kinds) == 1

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cbjax.engine.image_prompts import EncodedPrompt
 from cbjax.engine.input_processor import naming
-from cbjax.outputs import Delta
+from cbjax.outputs import CUT_SHORT, Delta
 from cbjax.request import Request
 from cbjax.sampling import CONSTRAINTS, SamplingParams
 from cbjax.server.calls import Served
@@ -53,7 +53,9 @@ class Reply:
 
     def read(self, delta: Delta) -> tuple[str, str, list[SentCall]]:
         """The new reasoning, content and calls."""
-        parts = self._parser.push(delta.text, is_last=delta.completion is not None)
+        done = delta.completion
+        is_cut = done is not None and done.finish_reason in CUT_SHORT
+        parts = self._parser.push(delta.text, is_last=done is not None, is_cut=is_cut)
         earlier = len(self.calls)
         for name, arguments in parts.calls:
             if self._is_parallel or not self.calls:

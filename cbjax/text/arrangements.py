@@ -39,6 +39,7 @@ def arrangements_for(template: str) -> list[Arrangement]:
         _with_one_system_message,
         _with_system_message_as_the_users,
         _with_alternating_roles,
+        _with_arguments_as_text,
     ]
     # SmolLM3's asks for calls in these tags, and expects to find them in the content.
     is_left_to_content = "<tool_call>" in template and "tool_calls" not in template
@@ -202,6 +203,23 @@ def _with_alternating_roles(chat: Chat) -> Chat:
         last = len(result)
         result.append(message)
     return chat._replace(messages=list(filter(None, result)))
+
+
+def _with_arguments_as_text(chat: Chat) -> Chat:
+    """DeepSeek-V3's template takes a call's arguments only as JSON text."""
+
+    def in_text(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        arguments = function_of(call).get("arguments")
+        if not isinstance(arguments, Mapping):
+            return call
+        return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False, default=str))
+
+    result = []
+    for message in chat.messages:
+        if calls := message.get("tool_calls"):
+            message = {**message, "tool_calls": list(map(in_text, calls))}
+        result.append(message)
+    return chat._replace(messages=result)
 
 
 def _is_system(message: Message) -> bool:

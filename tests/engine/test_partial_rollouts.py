@@ -1,6 +1,7 @@
 """`resume` and `cancel_all`: a sample that is stopped anywhere goes on as the unbroken one."""
 
 import dataclasses
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from cbjax import SamplingParams
+from cbjax import Completion, SamplingParams
 from cbjax.engine.input_processor import InputProcessor
 from tests.helpers import completions_of, drain, random_prompts
 
@@ -176,6 +177,8 @@ def test_a_pickled_completion_goes_on_with_its_own_options(engine):
     wholes = engine.generate(prompts, each, max_new_tokens=20)
     parts = pickle.loads(pickle.dumps(engine.generate(prompts, each, max_new_tokens=4)))
     check_same(engine.resume(parts, max_new_tokens=20), wholes)
+    from_json = Completion(**json.loads(json.dumps(dataclasses.asdict(parts[2]))))
+    assert engine.resume([from_json], max_new_tokens=20)[0].token_ids == wholes[2].token_ids
 
     (other,) = engine.resume(parts[0], max_new_tokens=20, regex="[xyz]{4}ab")
     assert other.text == parts[0].text + "ab"

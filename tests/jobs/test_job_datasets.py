@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from cbjax.jobs.behaviours import Behaviours
 from cbjax.jobs.entries import ChatText
 from cbjax.jobs.inputs import input_files
 from tests.jobs.reading import entries, rows_in
@@ -74,3 +75,46 @@ def test_sparks_timestamps_keep_far_years_and_nanoseconds(tmp_path):
     (row,) = rows_in(tmp_path / "in.parquet")
     assert [text[:10] for text in row["until"]] == ["9999-12-31", "0001-01-01"]
     assert row["at"].endswith(".000000123")
+
+
+def test_a_pattern_reads_every_format_and_no_other_jobs_results(tmp_path):
+    pd.DataFrame({"prompt": ["a"]}).to_parquet(tmp_path / "p1.parquet")
+    for name in "p2.jsonl", "previous.jsonl", "previous.jsonl.job":
+        (tmp_path / name).write_text('{"prompt": "b"}\n')
+    assert prompts_in(tmp_path / "p*") == ["a", "b"]
+    (tmp_path / "p1.parquet").unlink()
+    (tmp_path / "p3.txt").write_text("c\n")
+    assert prompts_in(tmp_path) == ["b"]
+    assert prompts_in(tmp_path / "*.txt") == ["c"]
+    with pytest.raises(ValueError, match=r"p3\.txt could have prompts"):
+        entries(tmp_path / "p*")
+    assert len(input_files(tmp_path, "utf-8", behaviours=Behaviours())) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["p1.jsonl.gz", "p2.jsonl.zst"], "zst files are not supported"),
+        (["p.jsonl.gz", "p.jsonl"], "lies beside p.jsonl"),
+        (["Train.csv", "Test.csv"], "several splits"),
+    ],
+)
+def test_a_folder_whose_rows_would_be_lost_or_doubled_is_refused(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=message):
+        input_files(tmp_path, "utf-8")
+
+
+def test_a_line_of_text_that_spells_a_conversation_needs_the_flag(tmp_path):
+    (tmp_path / "in.txt").write_text(json.dumps(CHAT))
+    with pytest.raises(ValueError, match="--chat-text parse"):
+        entries(tmp_path / "in.txt")
+    assert prompts_in(tmp_path / "in.txt", chat_text=ChatText.PARSE) == [CHAT]
+
+
+def test_a_null_argument_stays_in_messages_that_arrow_did_not_pad(tmp_path):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": None, "b": 1}}}
+    answer = {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]}
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": [*CHAT, answer]}))
+    assert prompts_in(tmp_path / "in.jsonl")[0][-1]["tool_calls"] == [call]

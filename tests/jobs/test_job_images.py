@@ -3,12 +3,15 @@
 import base64
 import copy
 import json
+import pickle
+from unittest import mock
 
 import datasets
 import numpy as np
 import pytest
 import torch
 
+from cbjax.engine.client import EngineClient
 from tests.helpers import command, results_in
 from tests.models.test_models import VISION
 from tests.pictures import TinyVision, chat, picture
@@ -124,3 +127,16 @@ def test_an_image_for_a_tower_that_cbjax_lacks_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"no vision for this model.*--chat-columns"):
         run(gemma, source)
     assert len(run(gemma, source, "--chat-columns=system,tools")) == 1
+
+
+def test_pixels_are_neither_spooled_nor_held_for_many_waiting_rows(tiny, tmp_path, monkeypatch):
+    picture(0).save(tmp_path / "a.png")
+    row = {"prompt": "?", "image": str(tmp_path / "a.png")}
+    (tmp_path / "in.jsonl").write_text(8 * (json.dumps(row) + "\n"))
+    pixels = 40 * 24 * 3
+    monkeypatch.setattr("cbjax.jobs.job.BACKLOG_IMAGE_BYTES", 3 * pixels)
+    running = mock.patch.object(EngineClient, "run", autospec=True, side_effect=EngineClient.run)
+    with running as spy, mock.patch("cbjax.jobs.spool.pickle", wraps=pickle) as spooling:
+        check(tiny, [chat(picture(0), "?")] * 8, run(tiny, tmp_path / "in.jsonl"))
+    assert spy.call_args.args[-1] == 3
+    assert len(pickle.dumps(spooling.dump.call_args.args[0])) < pixels

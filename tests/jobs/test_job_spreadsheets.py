@@ -165,3 +165,24 @@ def test_excels_line_that_names_the_separator(tmp_path, text, caplog):
     (tmp_path / "in.csv").write_bytes(text.encode())
     assert [entry.prompt for entry in entries(tmp_path / "in.csv")] == ["a"]
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "columns", [("id", "prompt", "answer"), ("prompt", "answer"), ("id", "prompt")]
+)
+def test_a_plain_tsv_whose_columns_mix_numbers_and_text(tmp_path, columns):
+    rows = [
+        {"id": "1", "prompt": '"Who said so', "answer": "Hamlet"},
+        {"id": "2", "prompt": "42", "answer": "4"},
+        {"id": "3", "prompt": 'A pipe of 5"', "answer": "steel"},
+    ]
+    rows = [{name: row[name] for name in columns} for row in rows]
+    lines = ["\t".join(cells) + "\n" for cells in (columns, *(row.values() for row in rows))]
+    (tmp_path / "in.tsv").write_text("".join(lines))
+    assert rows_in(tmp_path / "in.tsv") == rows
+
+
+def test_a_tab_calls_for_quotes_in_a_tsv_of_one_column(tmp_path):
+    rows = [{"prompt": "a\tb"}, {"prompt": 'say "hi"'}]
+    (tmp_path / "in.tsv").write_text(written(rows, dialect="excel-tab"))
+    assert rows_in(tmp_path / "in.tsv") == rows

@@ -169,3 +169,11 @@ def test_what_is_done_with_a_given_tokenizer_does_not_reach_the_engine(llama):
             done.set()
             other.join()
     assert [c.prompt_ids for c in completions] == [expected] * 100
+
+
+def test_arguments_become_text_for_a_template_that_takes_no_object():
+    template = (
+        "{% for m in messages %}[{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name + c.function.arguments }}{% endfor %}]{% endfor %}"
+    )
+    assert render(template, [USER, CALLING]) == "[hi][f{}g{}]"

@@ -228,6 +228,16 @@ def test_a_prompts_tokens_say_whether_the_model_is_reasoning(prompt, start):
     assert markup.start_after(tokenizer.encode(prompt)) is start
 
 
+def test_no_cut_turns_a_draft_in_the_reasoning_into_a_call():
+    params = SamplingParams(chat_template_kwargs={"tools": TOOLS})
+    form = markup_of("hermes")[0].reply_format(params, ANY_CALLS, Start.NEW_TURN)
+    thought = f"Maybe {HERMES_CALL} no, wait."
+    reply = f"<think>{thought}</think>I will not."
+    for end in range(len(reply) + 1):
+        assert not form.parse(reply[:end], is_cut=True).calls
+    assert form.parse(f"<think>{thought}") == Parts(reasoning=thought)  # As at a stop string.
+
+
 def test_a_long_call_is_not_searched_again_at_every_token():
     call = FORMATS["hermes"][1].replace('"7"', f'"{"x" * 50_000}"')
     with mock.patch.object(Parser, "_in_call", autospec=True, side_effect=Parser._in_call) as spy:

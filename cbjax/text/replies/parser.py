@@ -57,6 +57,7 @@ class Parser:
         self._after_reasoning = _either(self._close, self._call_open)
         self._after_content = _either(self._headers, self._call_open)
         self._held, self._is_last, self._searched = "", False, 0
+        self._is_cut = False
         self._opening: Match[str] | None = None  # Of the call that `_held` is the rest of.
         self._early_calls: list[ToolCall] = []  # Made in the reasoning, and perhaps again after it.
         self.has_malformed_call = False
@@ -68,7 +69,9 @@ class Parser:
         """The text of a call that is not yet complete."""
         return self._opening[0] + self._held if self._opening else None
 
-    def push(self, text: str, is_last: bool) -> Parts:
+    def push(self, text: str, is_last: bool, is_cut: bool = False) -> Parts:
+        """Reads a piece. With `is_cut`, the reply ends here though the model would have gone on."""
+        self._is_cut = is_cut
         self._held, self._is_last, parts = self._held + text, is_last, Parts()
         if not is_last and ALWAYS_SEARCHED < len(self._held) < self._searched * 9 // 8:
             return parts
@@ -96,14 +99,14 @@ class Parser:
         return self._at_call_in_reasoning
 
     def _at_call_in_reasoning(self, parts: Parts) -> Any:
-        """A call counts if the reasoning is never closed, or goes no further than its calls."""
+        """A call counts only if the model itself ends its reasoning, or its reply, with calls."""
         close = self._close and self._close.search(self._held)
         if not (close or self._is_last):
             return None
         text = self._take(close.start() if close else len(self._held))
         inner = Parser(None, False, self._calls, self._tools).push(text, is_last=True)
-        is_draft = close and inner.content
-        parts.reasoning += text if is_draft else inner.content
+        is_draft = bool(inner.content) or (self._is_cut and not close)
+        parts.reasoning += text if is_draft else ""
         self._early_calls = [] if is_draft else inner.calls
         parts.calls += self._early_calls
         return self._in_reasoning

@@ -76,8 +76,8 @@ class ReplyFormat:
             self.reasoning, is_reasoning, self.calls, self.tools, first_call, self.has_answer
         )
 
-    def parse(self, text: str) -> Parts:
-        return self.parser().push(text, is_last=True)
+    def parse(self, text: str, is_cut: bool = False) -> Parts:
+        return self.parser().push(text, is_last=True, is_cut=is_cut)
 
 
 def with_names(pattern: str, tools: tuple[Tool, ...]) -> str:
