@@ -39,6 +39,8 @@ from cbjax.utils import checks
 from cbjax.utils.transformers_import import import_transformers
 
 TIED = "tie_word_embeddings"
+# These say which numbers of a head rotate, so a new kind of RoPE leaves them as they are.
+ROPE_LAYOUT = "partial_rotary_factor", "mrope_section", "mrope_interleaved"
 OF_WHOLE_MODEL = "architectures", "id2label", "label2id"  # And not only of its text model.
 
 
@@ -277,6 +279,10 @@ def _overridden(
         rope[FULL] |= {name: value for name, value in older.items() if value is not None}
     elif "rope_theta" in rope:
         stored["rope_theta"] = rope.pop("rope_theta")
-    if changes.keys() & {"rope_parameters", "rope_scaling"}:
+    if replaced := changes.keys() & {"rope_parameters", "rope_scaling"}:
+        old = rope | (stored.get("rope_scaling") or {})
+        if layout := {name: old[name] for name in ROPE_LAYOUT if name in old}:
+            for spelling in replaced:
+                changes[spelling] = layout | (changes[spelling] or {"rope_type": "default"})
         stored = {k: v for k, v in stored.items() if k not in ("rope_parameters", "rope_scaling")}
     return stored | changes

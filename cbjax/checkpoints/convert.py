@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -14,6 +13,7 @@ from cbjax.checkpoints import hf_format, orbax_format
 from cbjax.checkpoints.checkpoint import Checkpoint
 from cbjax.checkpoints.files import COMPANIONS, EXTRAS, MODELOPT_FILE, Files
 from cbjax.checkpoints.packed_tensors import is_scale
+from cbjax.checkpoints.saved_config import with_dtype
 from cbjax.checkpoints.staging import staged
 from cbjax.checkpoints.targets import check_target, local_folder
 from cbjax.checkpoints.tensors import FLOATS, Piece, divide
@@ -119,7 +119,7 @@ def _copy_companions(files: Files, folder: Path, dtype: str | None) -> None:
     stored = json.loads(contents["config.json"])
     config = {name: x for name, x in stored.items() if name != hf_format.WEIGHTS_FIELD}
     if dtype:  # transformers loads a model in the dtype that its config names.
-        config = _with_dtype(config, dtype) | {"dtype": dtype}
+        config = with_dtype(config, dtype) | {"dtype": dtype}
     if config != stored:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -136,12 +136,3 @@ def keep_tokenizer_class(source: Checkpoint, folder: Path) -> None:
         # transformers 4 knows the general class only by its older name.
         fields["tokenizer_class"] = name.replace("TokenizersBackend", "PreTrainedTokenizerFast")
         (folder / "tokenizer_config.json").write_text(json.dumps(fields, indent=2) + "\n")
-
-
-def _with_dtype(config: Any, dtype: str) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {
-        name: dtype if name in ("dtype", "torch_dtype") else _with_dtype(value, dtype)
-        for name, value in config.items()
-    }

@@ -37,7 +37,15 @@ COMPANIONS = "config.json", "generation_config.json", *TOKENIZER_FILES, PROCESSO
 INPUT_FILES = *TOKENIZER_FILES, PROCESSOR_TEMPLATE, PROCESSOR_FILES
 # For transformers' `trust_remote_code`, which Kimi's tokenizer needs. cbjax runs none of it.
 REMOTE_CODE = "configuration_*.py", "modeling_*.py", "tokenization_*.py", "tiktoken.model"
-EXTRAS = PROCESSOR_FILES, *REMOTE_CODE, "LICENSE*", "NOTICE*"  # A save passes these on.
+# What sentence-transformers applies behind a backbone.
+SENTENCE_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    *(f"*_{module}/*" for module in ("Pooling", "Dense", "LayerNorm", "Normalize")),
+)
+# A save and a conversion pass these on.
+EXTRAS = PROCESSOR_FILES, *REMOTE_CODE, *SENTENCE_FILES, "LICENSE*", "NOTICE*"
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODELOPT_FILE = "hf_quant_config.json"
 QUANTIZERS_FILES = {

@@ -28,8 +28,6 @@ def saved_config(source: Checkpoint, config: DecoderConfig, dtype: str) -> Field
     for level in fields, text_fields:
         level[TIED] = config.tied_head
         level["dtype"] = dtype
-        if "torch_dtype" in level:
-            level["torch_dtype"] = dtype
         for name in CONFIG_FIELDS:
             level.pop(name, None)
     for alias, name in source.settings.get_text_config().attribute_map.items():
@@ -42,7 +40,7 @@ def saved_config(source: Checkpoint, config: DecoderConfig, dtype: str) -> Field
         if rope.get("rope_type") == "longrope" and source.has_long_factors:
             rope["short_factor"] = rope["long_factor"]  # The module used these at every length.
         text_fields |= _rope_for_transformers_4(rope, text_fields["model_type"])
-    return fields
+    return with_dtype(fields, dtype)
 
 
 def _rope_for_transformers_4(rope: Fields, model_type: str) -> Fields:
@@ -53,7 +51,19 @@ def _rope_for_transformers_4(rope: Fields, model_type: str) -> Fields:
     if model_type == "phi3" and full["rope_type"] == "longrope":  # It takes no other fields.
         scaling = {name: full[name] for name in scaling if name.endswith("factor")}
         scaling["type"] = "longrope"
-    fields["rope_scaling"] = None if full.get("rope_type", "default") == "default" else scaling
+    is_plain = full.get("rope_type", "default") == "default"
+    needs_sections = model_type.startswith("qwen3_vl")  # Its code reads them from `rope_scaling`.
+    fields["rope_scaling"] = None if is_plain and not needs_sections else scaling
     if model_type == "gemma3_text":
         fields["rope_local_base_freq"] = rope[SLIDING]["rope_theta"]
     return fields
+
+
+def with_dtype(config: Any, dtype: str) -> Any:
+    """Returns a config with this dtype wherever it names one, as for a vision tower."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        name: dtype if name in ("dtype", "torch_dtype") else with_dtype(value, dtype)
+        for name, value in config.items()
+    }

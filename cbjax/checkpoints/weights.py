@@ -113,7 +113,7 @@ class Loader:
         unused = stored - needed.keys()
         self._unused = names.unexpected(unused) + names.beside_decoder(unused)
         # A tied head's copy would be stale after training.
-        self._passed_on = unused - {names.head}
+        self._passed_on = unused - {names.head} if config.tied_head else unused
         if checkpoint.overrides:
             depth = len(config.layers)
             self._passed_on -= {x for x in self._unused if _layer_number(x) >= depth}

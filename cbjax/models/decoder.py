@@ -16,7 +16,17 @@ from cbjax.models.context import Context, TokenArgs
 from cbjax.models.experts import Experts, Forced, Mix, ScaledRouter, SparseMLP, mix_in_xla
 from cbjax.models.hooks import Hook, HookFunction, RunHook, hooks_of
 from cbjax.models.latent_attention import LatentAttention
-from cbjax.models.layers import MLP, WHOLE, Hidden, Linear, RMSNorm, gated, hidden_norm, param
+from cbjax.models.layers import (
+    MLP,
+    WHOLE,
+    Hidden,
+    Linear,
+    RMSNorm,
+    ScoreHead,
+    gated,
+    hidden_norm,
+    param,
+)
 from cbjax.models.recurrent import GatedDeltaNet
 from cbjax.models.rotary import Phases
 from cbjax.models.vision import VisionTower
@@ -178,7 +188,7 @@ class Decoder(nnx.Module):
         has_lm_head = config.generates and not config.tied_head
         self.lm_head = Linear(table, ("vocab",), dtype, rngs) if has_lm_head else None
         if config.classifier:
-            self.score = Linear((config.classifier.labels, hidden), WHOLE, dtype, rngs)
+            self.score = ScoreHead((config.classifier.labels, hidden), WHOLE, dtype, rngs)
         if config.draft_layer:
             self.mtp = DraftLayer(config, config.draft_layer, dtype, rngs)
         if config.vision:

@@ -94,6 +94,14 @@ class Linear(nnx.Module):
         return rows
 
 
+class ScoreHead(Linear):
+    """A classifier's head. A trainer applies it to hidden states with any leading axes."""
+
+    def __call__(self, x: Float[Array, "*tokens hidden"], dtype: DTypeLike | None = None) -> Array:
+        scores = super().__call__(x.reshape(-1, x.shape[-1]), dtype)
+        return scores.reshape(*x.shape[:-1], -1)
+
+
 def normalize(x: Array, eps: float, gain: Array | None = None) -> Array:
     """Divides by the root mean square of the last axis, and multiplies by a gain, in float32."""
     return rowwise().normalize(x.astype(jnp.float32), eps, gain)

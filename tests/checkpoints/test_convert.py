@@ -248,10 +248,12 @@ def test_a_killed_conversion_leaves_nothing_that_loads_and_the_scripts_go_on(lla
     )
 
 
-def test_remote_code_and_its_vocabulary_are_passed_on(llama, tmp_path):
+def test_the_files_of_remote_code_and_of_sentence_transformers_are_passed_on(llama, tmp_path):
     source = llama.copy(tmp_path)
     files = {"tiktoken.model": "YQ== 0", "tokenization_kimi.py": "raise SystemExit"}
+    files |= {"modules.json": "[]", "1_Pooling/config.json": "{}", "2_Dense/model.safetensors": "w"}
     for name, text in files.items():
+        (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(text)
     cbjax.save_model(cbjax.load_model(source), tmp_path / "saved")
     cbjax.convert(tmp_path / "saved", tmp_path / "converted", to="hf")

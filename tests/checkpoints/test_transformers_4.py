@@ -11,6 +11,7 @@ import pytest
 import cbjax
 from tests.helpers import random_prompts
 from tests.models.test_models import FAMILIES, YARN
+from tests.pictures import TinyVision
 from tests.tiny import Tiny
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,8 @@ AS_PUBLISHED["deepseek_v2"] = {"rope_parameters": YARN}
 LOGITS = """
 import json, sys, numpy, torch, transformers
 for folder in sys.argv[2:]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    kind = "AutoModelForImageTextToText" if folder == "qwen3_vl" else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_pretrained(folder, attn_implementation="eager")
     logits = model(torch.tensor([json.loads(sys.argv[1])])).logits[0]
     numpy.save(folder + ".npy", logits.detach().numpy())
 """
@@ -41,6 +43,9 @@ def test_it_computes_what_transformers_5_does_for_every_family_that_it_has(tmp_p
             tiny = Tiny(tmp_path / "sources" / name, name, **settings | AS_PUBLISHED.get(name, {}))
             cbjax.save_model(cbjax.load_model(tiny.folder), tmp_path / name)
             expected[name] = tiny.logits(IDS)
+    with_tower = TinyVision(tmp_path / "sources" / "qwen3_vl", "qwen3_vl")
+    cbjax.save_model(cbjax.load_model(with_tower.folder), tmp_path / "qwen3_vl")
+    expected["qwen3_vl"] = with_tower.logits(IDS)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "packages")}
     command = sys.executable, "-c", LOGITS, json.dumps(IDS), *expected
     subprocess.run(command, check=True, env=environment, cwd=tmp_path)

@@ -253,3 +253,11 @@ def test_system_messages_are_joined_around_images(tiny):
     setup = startup.prepare(tiny.folder, None, tokenizer, vision=True)
     (request,) = setup.input_processor().requests([given], None, {})
     assert request.prompt_ids == tiny.inputs(joined)[0]
+
+
+def test_a_new_kind_of_rope_keeps_which_numbers_rotate(tmp_path):
+    TinyVision(tmp_path, "qwen3_5")
+    idle = {"rope_type": "linear", "factor": 1.0}
+    plain = Checkpoint.open(tmp_path).with_vision().config
+    scaled = Checkpoint.open(tmp_path, None, {"rope_parameters": idle}).with_vision().config
+    assert (scaled.layers, scaled.vision) == (plain.layers, plain.vision)

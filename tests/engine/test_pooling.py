@@ -296,3 +296,16 @@ def test_a_head_that_transformers_class_lacks_gets_a_warning(reward, tmp_path, c
     save_file(stored_tensors(folder) | bias, folder / "model.safetensors")
     cbjax.load_model(folder)
     assert "1 tensors are unused, such as score.bias" in caplog.text
+
+
+def test_a_classifiers_head_takes_a_batch_of_hidden_states(reward):
+    model = cbjax.load_model(reward)
+    prompts = random_prompts([9, 9])
+    found = model.score(cbjax.dense_hidden(model, np.array(prompts)))
+    check_close(np.asarray(found[:, -1]), scores(reward, prompts))
+
+
+def test_a_model_that_is_loaded_as_a_backbone_is_saved_with_its_head(llama, tmp_path):
+    backbone = cbjax.load_model(llama.folder, config_overrides={"architectures": ["LlamaModel"]})
+    cbjax.save_model(backbone, tmp_path / "saved")
+    check_same_tensors(stored_tensors(tmp_path / "saved"), stored_tensors(llama.folder))
