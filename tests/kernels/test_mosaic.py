@@ -19,7 +19,7 @@ from cbjax_kernels.matmuls.mosaic import MosaicMatmul
 from cbjax_kernels.matmuls.selfcheck import MatmulCase
 from cbjax_kernels.recurrence.mosaic import MosaicRecurrence
 from tests.kernels.cards import FAMILIES, interpreted, simulated, small_card
-from tests.kernels.cases import ATTENTION, EXPERTS, MATMULS, RECURRENCE, check
+from tests.kernels.cases import ATTENTION, EXPERTS, MATMULS, RECURRENCE, attention, check
 
 pytestmark = pytest.mark.slow
 
@@ -68,11 +68,24 @@ def test_it_is_right_and_fits_the_cards_registers(architecture, name):
         return  # Each TMA load is a call there, which takes registers, so engines refuse this pair.
     for kernel, size in simulation.spills.items():
         assert size <= most_spills(case, kernel), kernel
-    if used := simulation.registers.get("decode_kernel"):  # Its grid counts on being resident.
-        tiling = backend_for(case, ARCHITECTURES[architecture])._decode_tiling(
-            case.spec, case.width
-        )
-        assert tiling.resident * 128 * math.ceil(used / 8) * 8 <= 2**16
+    if "decode_kernel" in simulation.registers:
+        check_decode_grid_is_resident(architecture, case, simulation)
+
+
+def check_decode_grid_is_resident(architecture, case, simulation):
+    """The thread blocks that the grid plans for a multiprocessor fit its registers together."""
+    tiling = backend_for(case, ARCHITECTURES[architecture])._decode_tiling(case.spec, case.width)
+    allocated = math.ceil(simulation.registers["decode_kernel"] / 8) * 8
+    assert tiling.resident * 128 * allocated <= 2**16
+
+
+@pytest.mark.simulates
+@pytest.mark.parametrize(("architecture", "group"), [("sm_80", 4), ("sm_90", 8)])
+def test_a_grid_that_verifies_drafts_is_resident(architecture, group):
+    case = attention("decode", ((4, 70),), 1, group, width=4)
+    with simulated(architecture) as simulation:
+        check(case, backend_for(case, small_card(architecture)))
+    check_decode_grid_is_resident(architecture, case, simulation)
 
 
 @pytest.mark.simulates

@@ -39,7 +39,10 @@ class DecodeTiling:
     @property
     def resident(self) -> int:
         """Warpgroups whose registers and buffers fit one multiprocessor together, if any does."""
-        most = 3 if self.spec.head_dim < 256 else 2
+        # Each column's sums take registers. So do drafts' masks, and copies without TMA.
+        most_columns = 16 if self.card.has_tma or self.width == 1 else 8
+        has_registers_for_three = self.spec.head_dim < 256 and self.columns <= most_columns
+        most = 3 if has_registers_for_three else 2
         return next((n for n in range(most, 0, -1) if self._slots(n) >= FEWEST_SLOTS), 0)
 
     @property
