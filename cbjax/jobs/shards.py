@@ -9,7 +9,7 @@ import json
 import lzma
 import re
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,10 @@ def files_matching(pattern: Path, output: Path | None, behaviours: Behaviours) -
     """`*` matches within a name, and `**` any folders."""
     escaped = "*".join(map(glob.escape, str(pattern).split("*")))
     found = [path for path in map(Path, glob.glob(escaped, recursive=True)) if not path.is_dir()]
-    files = _with_rows(found, output)
     if behaviours.checks_input_files:
         files = _checked(_all_with_rows(found, output), found)
+    else:
+        files = _with_rows(found, output)
     if not files:
         raise FileNotFoundError(
             f"no Parquet, Arrow, JSON or CSV file matches {pattern}; check the pattern"
@@ -127,9 +128,8 @@ def _data_files(folder: Path) -> list[Path]:
     return files
 
 
-def _with_rows(paths: Iterable[Path], output: Path | None) -> list[Path]:
+def _with_rows(files: list[Path], output: Path | None) -> list[Path]:
     """Picks the tables, or if there are none, the rows in text. A job's output is never input."""
-    files = [path for path in paths if not path.is_dir()]
     if tables := [path for path in files if path.suffix.lower() in TABLES]:
         return tables
     texts = (path for path in files if format_of_file(path) in ROWS_IN_TEXT)

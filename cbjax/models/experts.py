@@ -14,7 +14,6 @@ from cbjax_kernels import (
     ExpertLora,
     ExpertSpec,
     ExpertWeights,
-    LowRank,
     Routes,
     mix_adapted_experts,
     mix_experts,
@@ -89,9 +88,7 @@ class Experts(nnx.Module):
         bias = None if gate_up.bias is None else gate_up.bias[...]
         weights = ExpertWeights(gate_up.matrix, down.matrix, bias)
         if gate_up.adapters or down.adapters:
-            y = mix(
-                self.spec, x, routes, weights, ExpertLora(_changes(gate_up, x), _changes(down, x))
-            )
+            y = mix(self.spec, x, routes, weights, ExpertLora(gate_up.changes(x), down.changes(x)))
         else:
             y = mix(self.spec, x, routes, weights)
         if down.bias is None:
@@ -101,11 +98,6 @@ class Experts(nnx.Module):
         for expert, share in zip(routes.experts.T, routes.shares.T, strict=True):
             total = total + rowwise().rounded(take(down.bias[...], expert) * share[:, None])
         return total.astype(y.dtype)
-
-
-def _changes(projection: Linear, x: Hidden) -> list[LowRank]:
-    outputs = projection.weight.shape[:-1]
-    return [adapter.as_factors(x, outputs) for _, adapter in sorted(projection.adapters.items())]
 
 
 class SparseMLP(nnx.Module):

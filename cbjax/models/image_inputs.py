@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from cbjax.models.layers import Hidden
 from cbjax.models.rotary import Phases, Rotary
-
-Hidden = Float[Array, "tokens hidden"]
 
 
 class ImageInputs(NamedTuple):

@@ -19,7 +19,7 @@ from cbjax.models.attention import KV
 from cbjax.models.config import DecoderConfig, LayerConfig
 from cbjax.models.layers import WHOLE, Hidden, Linear, RMSNorm
 from cbjax.models.rotary import Phases
-from cbjax_kernels import AttentionSpec, Heads, LowRank
+from cbjax_kernels import AttentionSpec, Heads
 from cbjax_kernels.packed import expand
 
 LATENT_NORM_EPS = 1e-6  # The two norms ignore the config's `rms_norm_eps`.
@@ -94,7 +94,7 @@ class LatentAttention(nnx.Module):
         keys = slice(0, self.shape.key_dim)
         heads_first = q.swapaxes(0, 1)  # A CPU multiplies this order faster.
         absorbed = _product("htd,hdl->htl", heads_first, self._weight(q.dtype)[:, keys])
-        for a, b, gains in self._changes(q):
+        for a, b, gains in self.kv_b_proj.changes(q):
             low_rank = _product("htd,hdr->htr", heads_first, b[:, keys]) * gains
             absorbed += _product("htr,rl->htl", low_rank.astype(q.dtype), a)
         return absorbed.astype(q.dtype).swapaxes(0, 1)
@@ -105,19 +105,13 @@ class LatentAttention(nnx.Module):
         values = slice(self.shape.key_dim, None)
         heads_first = latents.swapaxes(0, 1)
         expanded = _product("htl,hdl->htd", heads_first, self._weight(dtype)[:, values])
-        for a, b, gains in self._changes(latents):
+        for a, b, gains in self.kv_b_proj.changes(latents):
             low_rank = _product("htl,rl->htr", heads_first, a) * gains
             expanded += _product("htr,hdr->htd", low_rank.astype(dtype), b[:, values])
         return expanded.astype(dtype).swapaxes(0, 1)
 
     def _weight(self, dtype: DTypeLike) -> Float[Array, "heads key_and_value latent"]:
         return expand(self.kv_b_proj.matrix, dtype)
-
-    def _changes(self, x: ByHead) -> list[LowRank]:
-        """Returns the adapters of `kv_b_proj`, the model's and the requests', as factors."""
-        outputs = self.kv_b_proj.weight.shape[:-1]
-        adapters = sorted(self.kv_b_proj.adapters.items())
-        return [adapter.as_factors(x, outputs) for _, adapter in adapters]
 
 
 def _latent_norm(config: DecoderConfig, size: int, dtype: DTypeLike) -> RMSNorm:

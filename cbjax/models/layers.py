@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from cbjax.models.config import DecoderConfig
 from cbjax.models.lora import Adapter
 from cbjax.models.vision_config import VisionConfig
-from cbjax_kernels import Weight, matmul, rowwise
+from cbjax_kernels import LowRank, Weight, matmul, rowwise
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -84,6 +84,11 @@ class Linear(nnx.Module):
     def adapters(self) -> Mapping[str, Adapter]:
         """The LoRA adapters by projection name. The attribute `lora` exists only if any do."""
         return getattr(self, "lora", {})
+
+    def changes(self, x: Array) -> list[LowRank]:
+        """Returns the adapters as factors, for a caller that multiplies by the weight itself."""
+        outputs = self.weight.shape[:-1]
+        return [adapter.as_factors(x, outputs) for _, adapter in sorted(self.adapters.items())]
 
     def rows(self, ids: Array) -> Array:
         """Looks up rows of the weight, as an embedding table."""
